@@ -1,0 +1,1 @@
+"""Change feeds for Django models: every event, in order, or an order to resync."""

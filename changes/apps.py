@@ -1,0 +1,17 @@
+from django.apps import AppConfig
+from django.db.models.signals import post_migrate, pre_migrate
+from django.utils.module_loading import autodiscover_modules
+
+
+class ChangesConfig(AppConfig):
+    name = "changes"
+    verbose_name = "Change feeds"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from changes import checks, guard, install  # noqa: F401
+
+        guard.watch_connections()
+        pre_migrate.connect(install.before_migrate, sender=self)
+        post_migrate.connect(install.after_migrate, sender=self)
+        autodiscover_modules("feeds")

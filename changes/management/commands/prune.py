@@ -1,0 +1,21 @@
+from typing import Any
+
+from django.core.management.base import BaseCommand
+
+from changes.feeds import registry
+from changes.progress import progress
+from changes.pruning import prune
+
+
+class Command(BaseCommand):
+    help = "Delete the events that retention no longer serves."
+
+    def handle(self, **options: Any) -> None:
+        for feed in registry.values():
+            if feed.retention:
+                total = 0
+                with progress(f"Pruning {feed.name}") as advance:
+                    for count in prune(feed):
+                        total += count
+                        advance(count)
+                self.stdout.write(f"{feed.name}: deleted {total} expired events.")

@@ -1,0 +1,18 @@
+import signal
+from typing import Any
+
+from django.core.management.base import BaseCommand
+
+from changes import upkeep
+
+
+class Command(BaseCommand):
+    help = "Prune, number leftover events and watch for restores, until stopped."
+
+    def handle(self, **options: Any) -> None:
+        upkeep.prepare()
+        stop = upkeep.start()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        stop.wait()
+        upkeep.finish()
