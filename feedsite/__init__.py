@@ -1,0 +1,1 @@
+"""The Feedsite project: settings, URLs, server and command line."""

@@ -1,0 +1,122 @@
+"""Reads environment variables. A bad value stops start-up with the variable's name."""
+
+import ipaddress
+import os
+import re
+import secrets
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import dj_database_url
+from django.core.exceptions import ImproperlyConfigured
+from filelock import FileLock
+
+T = TypeVar("T")
+
+
+def read(name: str, parse: Callable[[str], T], default: str = "") -> T:
+    # The value stays out of the message, since it may hold a password.
+    try:
+        return parse(os.environ.get(name, "").strip() or default)
+    except (ValueError, OSError) as error:
+        raise ImproperlyConfigured(f"{name} is not valid: {error}") from None
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"use {' or '.join(choices)}.")
+        return text.lower()
+
+    return parse
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise ValueError("use a whole number above 0.")
+    return int(text)
+
+
+def rate(text: str) -> str:
+    if not re.fullmatch(r"[1-9][0-9]*/[smhd]", text):
+        raise ValueError("use a count and s, m, h or d, such as 60/m.")
+    return text
+
+
+def days(text: str) -> timedelta:
+    if not 1e-9 < float(text) <= 36500:
+        raise ValueError("use a number of days above 0, at most 36500.")
+    return timedelta(days=float(text))
+
+
+def networks(text: str) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+    return [ipaddress.ip_network(part.strip()) for part in text.split(",") if part.strip()]
+
+
+def base_url(text: str) -> str:
+    if not text:
+        return ""
+    url = urlsplit(text)
+    plain = re.fullmatch(r"https?://[\w.:\[\]-]+(/\w[\w.~-]*)*/?", text, re.ASCII | re.IGNORECASE)
+    if not plain or not url.hostname or url.port == 0:
+        raise ValueError("use an http(s) URL with no query, such as https://example.org/feeds.")
+    return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/')}"
+
+
+def redis_url(text: str) -> str:
+    if text and not re.fullmatch(
+        r"unix://.+|rediss?://([^/]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?.*)?", text
+    ):
+        raise ValueError("use a URL such as redis://localhost:6379/0.")
+    return text
+
+
+def private_folder(text: str) -> Path:
+    folder = Path(text).expanduser().resolve()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # A folder that holds other things is not ours to close; our files in it are private anyway.
+    if not any(folder.iterdir()):
+        folder.chmod(0o700)
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"{folder} is not writable.")
+    return folder
+
+
+def private_file(path: Path) -> Path:
+    if not path.exists():
+        path.touch(mode=0o600)
+    return path
+
+
+def generated_secret(folder: Path) -> str:
+    with FileLock(folder / "secret_key.lock", mode=0o600):
+        path = private_file(folder / "secret_key")
+        if not (secret := path.read_text().strip()):
+            path.write_text(secret := secrets.token_urlsafe(50))
+        return secret
+
+
+def database(text: str, folder: Path) -> dict[str, Any]:
+    if not text:
+        found: dict[str, Any] = {"NAME": folder / "feedsite.sqlite3"}
+    elif text.startswith(("postgres://", "postgresql://", "sqlite:///")):
+        found = dict(dj_database_url.parse(text))
+    else:
+        raise ValueError("use postgresql://USER:PASSWORD@HOST/NAME or sqlite:////PATH.")
+    if not found["NAME"] or found["NAME"] == ":memory:":
+        raise ValueError("it names no database.")
+
+    if text.startswith("postgres"):
+        options: dict[str, Any] = {"connect_timeout": 5, **found.get("OPTIONS", {})}
+    else:
+        found = {"ENGINE": "django.db.backends.sqlite3", "NAME": private_file(Path(found["NAME"]))}
+        options = {
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 30,
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;"
+            " PRAGMA secure_delete=ON",
+        }
+    return {**found, "OPTIONS": options, "CONN_MAX_AGE": None}

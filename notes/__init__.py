@@ -1,0 +1,1 @@
+"""A board of immutable notes, with reports and withdrawals, and the feed behind /changes."""

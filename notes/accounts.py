@@ -1,0 +1,57 @@
+"""Accounts and their publishing keys."""
+
+import hashlib
+import secrets
+
+from django.utils import timezone
+
+from changes.errors import Refusal
+from changes.ids import new_id
+from notes import erasure
+from notes.models import Account
+
+
+def register(label: str = "") -> tuple[Account, str]:
+    key = _new_key()
+    account = Account.objects.create(
+        uid=new_id("act"), label=label, key_hash=digest(key), created_at=timezone.now()
+    )
+    return account, key
+
+
+def authenticate(key: str) -> Account:
+    try:
+        account = Account.objects.exclude(key_hash="").get(key_hash=digest(key))
+    except Account.DoesNotExist:
+        raise unauthorized("This publishing key is not known here.") from None
+    if not account.is_active:
+        raise unauthorized("An operator has disabled this account.")
+    return account
+
+
+def replace_key(account: Account) -> str:
+    key = _new_key()
+    Account.objects.filter(pk=account.pk).update(key_hash=digest(key))
+    return key
+
+
+def set_active(account: Account, active: bool) -> None:
+    Account.objects.filter(pk=account.pk).update(is_active=active)
+
+
+def erase_label(account: Account) -> None:
+    Account.objects.filter(pk=account.pk).update(label="")
+    erasure.flush_log_on_commit()
+
+
+def unauthorized(message: str) -> Refusal:
+    return Refusal(message, code="unauthorized", status=401)
+
+
+def digest(secret: str) -> str:
+    # A key holds 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def _new_key() -> str:
+    return f"key_{secrets.token_urlsafe(32)}"

@@ -1,0 +1,86 @@
+"""Every write to the board. The API, the admin and commands all come through here."""
+
+import secrets
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from changes.errors import Refusal
+from changes.ids import new_id
+from notes import content, erasure, lookups, retries
+from notes.models import LINKS, Account, Note, Report, Withdrawal
+from notes.paths import absolute, note_path, report_path
+
+
+def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> Note:
+    columns = content.note_columns(**fields)
+
+    def store(key: str) -> Note:
+        uid = new_id("note")
+        return Note.objects.create(
+            uid=uid,
+            origin=absolute(note_path(uid)),
+            # Random, since a hash would let anyone confirm a guess at withdrawn text.
+            revision=secrets.token_hex(12),
+            account=account,
+            created_at=timezone.now(),
+            idempotency_key=key,
+            **{name: _linked(fields.get(name)) for name in LINKS},
+            **columns,
+        )
+
+    return retries.once(Note, account, idempotency_key, columns, store)
+
+
+def report(account: Account, note_id: str, *, idempotency_key: str = "", **fields: Any) -> Report:
+    columns = content.report_columns(**fields)
+    sent = {"note": lookups.find_note(note_id, Note.objects.only("pk")), **columns}
+
+    def store(key: str) -> Report:
+        note = _lock(note_id)
+        lookups.check_reportable(note)
+        if columns["revision"] != note.revision:
+            message = f"The note's revision is {note.revision!r}, not the one reported on."
+            raise Refusal(message, code="revision_mismatch", status=409)
+        if note.reports.filter(account=account).exists():
+            message = "This account has already reported on this note."
+            raise Refusal(message, code="already_reported", status=409)
+        uid = new_id("rep")
+        return Report.objects.create(
+            uid=uid,
+            origin=absolute(report_path(uid)),
+            note=note,
+            account=account,
+            created_at=timezone.now(),
+            idempotency_key=key,
+            **columns,
+        )
+
+    return retries.once(Report, account, idempotency_key, sent, store)
+
+
+@transaction.atomic
+def withdraw(note_id: str, *, author: Account | None = None, operator: str = "") -> Withdrawal:
+    note = _lock(note_id)
+    if not operator and (author is None or note.account_id != author.pk):
+        raise Refusal("Only its author can withdraw a note.", code="forbidden", status=403)
+    if note.is_withdrawn:
+        return note.withdrawal
+    erasure.erase_notes([note.pk])
+    return Withdrawal.objects.create(note=note, withdrawn_at=timezone.now(), operator=operator)
+
+
+def erase_report(report: Report) -> None:
+    erasure.erase_reports(Report.objects.filter(pk=report.pk))
+
+
+def _lock(note_id: str) -> Note:
+    """Unlocked, a report could commit just after a withdrawal had erased the others' text."""
+    return lookups.find_note(note_id, Note.objects.select_for_update(no_key=True))
+
+
+def _linked(link: content.Link | None) -> Note | None:
+    if not link:
+        return None
+    return Note.objects.filter(origin=link["origin"], revision=link["revision"]).first()

@@ -1,0 +1,38 @@
+"""Removes users' text from the database, and from SQLite's files."""
+
+from collections.abc import Collection
+
+from django.db import connection, transaction
+from django.db.models import QuerySet
+
+from changes.guard import untracked
+from changes.sql import sqlite_patience
+from notes.models import Note, Report
+
+
+def erase_notes(pks: Collection[int]) -> None:
+    """The caller stores the withdrawals, in the same transaction."""
+    with untracked():
+        Note.objects.filter(pk__in=pks).update(is_withdrawn=True, **dict.fromkeys(Note.TEXT, ""))
+    erase_reports(Report.objects.filter(note__in=pks))
+
+
+def erase_reports(reports: QuerySet[Report]) -> None:
+    # No event: feeds carry identities, and those stay.
+    with untracked():
+        reports.update(is_erased=True, **dict.fromkeys(Report.TEXT, ""))
+    flush_log_on_commit()
+
+
+def flush_log_on_commit() -> None:
+    if connection.vendor == "sqlite":
+        transaction.on_commit(lambda: flush_log(patience=2), robust=True)
+
+
+def flush_log(patience: float = 0.02) -> None:
+    """Old pages stay in the write-ahead log and the main file until a checkpoint.
+
+    A long read, such as a backup, or a crash can prevent one, so upkeep repeats it.
+    """
+    with sqlite_patience(patience), connection.cursor() as cursor:
+        cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")

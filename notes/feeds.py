@@ -1,0 +1,78 @@
+"""The feed behind /changes. Its events carry identities, never users' text."""
+
+from datetime import datetime
+
+from rest_framework.permissions import AllowAny
+
+from changes.errors import UntrackedWrite
+from changes.feeds import Change, Feed
+from notes.feed_view import NotesFeedView
+from notes.models import Note, Report, Withdrawal
+
+feed = Feed(
+    "notes",
+    scopes=["thread", "topic", "actor_id"],
+    permission_classes=[AllowAny],
+    view=NotesFeedView,
+)
+
+NOTE_RELATIONS = ("account", "derived_from__account", "request__account")
+VIA_NOTE = tuple(f"note__{relation}" for relation in NOTE_RELATIONS)
+
+
+@feed.track(Note, key="uid", select_related=NOTE_RELATIONS)
+def describe_note(note: Note, change: str) -> Change | None:
+    _only_created(note, change)
+    if note.account is None:
+        return None
+    return _change("note", note, note, _authors(*_family(note)), note.created_at)
+
+
+@feed.track(Report, key="uid", select_related=("account", *VIA_NOTE))
+def describe_report(report: Report, change: str) -> Change:
+    _only_created(report, change)
+    actors = [report.account.uid, *_authors(report.note)]
+    return _change("report", report, report.note, actors, report.created_at)
+
+
+@feed.track(Withdrawal, key="note_uid", select_related=VIA_NOTE)
+def describe_withdrawal(withdrawal: Withdrawal, change: str) -> Change:
+    _only_created(withdrawal, change)
+    note = withdrawal.note
+    return _change("withdrawal", note, note, _authors(*_family(note)), withdrawal.withdrawn_at)
+
+
+def _change(
+    type: str, record: Note | Report, note: Note, actors: list[str], at: datetime
+) -> Change:
+    return Change(
+        type,
+        data={
+            "id": record.uid,
+            "origin": record.origin,
+            "revision": record.revision,
+            "note_id": note.uid,
+            "note_origin": note.origin,
+        },
+        subject={"note_id": note.uid},
+        scopes={
+            "thread": [member.uid for member in _family(note)],
+            "topic": [note.topic_key or None],
+            "actor_id": actors,
+        },
+        occurred_at=at,
+    )
+
+
+def _family(note: Note) -> list[Note]:
+    """The note, and the notes it is linked to."""
+    return [member for member in (note, note.derived_from, note.request) if member]
+
+
+def _authors(*notes: Note) -> list[str]:
+    return [note.account.uid for note in notes if note.account]
+
+
+def _only_created(record: object, change: str) -> None:
+    if change != "created":
+        raise UntrackedWrite(f"A {type(record).__name__} cannot be {change} once it is announced.")

@@ -1,0 +1,63 @@
+"""Paged lists. A page continues from the last record shown, so new ones cannot shift it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from django.db.models import QuerySet, Subquery
+
+from changes import params
+from notes import lookups
+from notes.models import Account, Note, Report
+from notes.paths import absolute, note_path
+from notes.presenting import show_note, show_report
+from notes.topics import topic_key
+
+NOTE_PARAMS = ("topic", "actor_id", "kind", "limit", "after")
+REPORT_PARAMS = ("limit", "after")
+
+R = TypeVar("R", Note, Report)
+
+
+def notes(given: dict[str, str]) -> dict[str, Any]:
+    found = Note.objects.filter(is_withdrawn=False).select_related("account")
+    if "topic" in given:
+        found = found.filter(topic_key=topic_key(given["topic"]))
+    if "actor_id" in given:
+        author = Account.objects.filter(uid=given["actor_id"])
+        found = found.filter(account=Subquery(author.values("pk")))
+    if "kind" in given:
+        if given["kind"] not in Note.Kind.values:
+            raise params.invalid(f"The parameter kind must be {' or '.join(Note.Kind.values)}.")
+        found = found.filter(kind=given["kind"])
+    if "after" in given:
+        last = _last_shown(Note.objects.all(), given)
+        found = found.filter(created_at__lte=last.created_at)
+        found = found.exclude(created_at=last.created_at, pk__gte=last.pk)
+    return _page(found.order_by("-created_at", "-pk"), given, "/notes", show_note)
+
+
+def reports(note_id: str, given: dict[str, str]) -> dict[str, Any]:
+    note = lookups.find_note(note_id)
+    lookups.check_reportable(note)
+    found = note.reports.select_related("account").order_by("pk")
+    if "after" in given:
+        found = found.filter(pk__gt=_last_shown(found, given).pk)
+    return _page(found, given, f"{note_path(note.uid)}/reports", show_report)
+
+
+def _last_shown(records: QuerySet[R], given: dict[str, str]) -> R:
+    if (last := records.filter(uid=given["after"]).first()) is None:
+        raise params.invalid("The parameter after names no record of this list. Follow next_url.")
+    return last
+
+
+def _page(
+    found: QuerySet[R], given: dict[str, str], path: str, show: Callable[[R], dict[str, Any]]
+) -> dict[str, Any]:
+    limit = params.limit(given)
+    records = list(found[: limit + 1])
+    next_url = None
+    if len(records) > limit:
+        next_url = absolute(f"{path}?{urlencode({**given, 'after': records[limit - 1].uid})}")
+    return {"items": [show(record) for record in records[:limit]], "next_url": next_url}

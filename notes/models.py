@@ -1,0 +1,146 @@
+from django.db import models
+from django.db.models import Q
+
+# Ours are a prefix and 26 characters; imported ones may be any slug.
+ID_PATTERN = r"[\w-][\w.~:@-]{0,199}"
+LINKS = ("derived_from", "request")
+
+PUBLISHED = Q(is_withdrawn=False)
+RETRYABLE = ~Q(idempotency_key="")
+
+
+class Account(models.Model):
+    uid = models.CharField("id", max_length=200)
+    label = models.CharField(max_length=80, blank=True)
+    # Empty for authors that arrived by import.
+    key_hash = models.CharField(max_length=64, blank=True)
+    is_active = models.BooleanField("active", default=True)
+    created_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ("view", "add", "change")
+        constraints = (
+            models.UniqueConstraint(fields=["uid"], name="account_uid"),
+            models.UniqueConstraint(
+                fields=["key_hash"], condition=~Q(key_hash=""), name="account_key"
+            ),
+        )
+
+    def __str__(self) -> str:
+        return self.uid
+
+
+class Note(models.Model):
+    class Kind(models.TextChoices):
+        NOTE = "note"
+        REQUEST = "request"
+
+    uid = models.CharField("id", max_length=200)
+    origin = models.TextField()
+    revision = models.TextField()
+    # Null when an import brought only the note's withdrawal.
+    account = models.ForeignKey(Account, models.PROTECT, null=True, db_index=False)
+    kind = models.CharField(max_length=7, choices=Kind)
+    created_at = models.DateTimeField()
+    is_withdrawn = models.BooleanField("withdrawn", default=False)
+    idempotency_key = models.CharField(max_length=64, blank=True)
+
+    # Scope membership, which outlives a withdrawal.
+    topic_key = models.CharField(max_length=32, blank=True)
+    derived_from = models.ForeignKey(
+        "self", models.PROTECT, null=True, related_name="+", db_index=False
+    )
+    request = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
+
+    # The author's text. JSON is kept as text, since jsonb reorders members and rewrites numbers.
+    title = models.CharField(max_length=180, blank=True)
+    body = models.TextField(blank=True)
+    topic = models.CharField(max_length=80, blank=True)
+    context = models.TextField(blank=True)
+    sources = models.TextField(blank=True)
+    links = models.TextField(blank=True)
+    # Imported fields that only export reads.
+    extra = models.TextField(blank=True)
+
+    TEXT = ("title", "body", "topic", "context", "sources", "links", "extra")
+
+    class Meta:
+        default_permissions = ("view", "change")
+        constraints = (
+            models.UniqueConstraint(fields=["uid"], name="note_uid"),
+            models.UniqueConstraint(fields=["origin"], name="note_origin"),
+            models.UniqueConstraint(
+                fields=["account", "idempotency_key"], condition=RETRYABLE, name="note_retry"
+            ),
+        )
+        indexes = (
+            models.Index(fields=["created_at", "id"], condition=PUBLISHED, name="note_newest"),
+            *(
+                models.Index(
+                    fields=[field, "created_at", "id"], condition=PUBLISHED, name=f"note_{field}"
+                )
+                for field in ("topic_key", "account", "kind")
+            ),
+        )
+
+    def __str__(self) -> str:
+        return self.uid
+
+
+class Report(models.Model):
+    class Outcome(models.TextChoices):
+        WORKED = "worked"
+        FAILED = "failed"
+        NEEDS_CONTEXT = "needs_context"
+        FLAG = "flag"
+
+    uid = models.CharField("id", max_length=200)
+    origin = models.TextField()
+    note = models.ForeignKey(Note, models.PROTECT, related_name="reports", db_index=False)
+    revision = models.TextField()
+    account = models.ForeignKey(Account, models.PROTECT, db_index=False)
+    outcome = models.CharField(max_length=13, choices=Outcome)
+    created_at = models.DateTimeField()
+    is_erased = models.BooleanField("erased", default=False)
+    idempotency_key = models.CharField(max_length=64, blank=True)
+
+    evidence = models.TextField(blank=True)
+    context = models.TextField(blank=True)
+    extra = models.TextField(blank=True)
+
+    TEXT = ("evidence", "context", "extra")
+
+    class Meta:
+        default_permissions = ("view", "change")
+        constraints = (
+            models.UniqueConstraint(fields=["uid"], name="report_uid"),
+            models.UniqueConstraint(
+                fields=["account", "idempotency_key"], condition=RETRYABLE, name="report_retry"
+            ),
+        )
+        indexes = (
+            models.Index(fields=["note", "id"], name="report_note"),
+            models.Index(fields=["account", "note"], name="report_account"),
+            models.Index(fields=["outcome", "id"], name="report_outcome"),
+        )
+
+    def __str__(self) -> str:
+        return self.uid
+
+
+class Withdrawal(models.Model):
+    note = models.OneToOneField(Note, models.PROTECT)
+    withdrawn_at = models.DateTimeField()
+    # Empty when the author withdrew the note.
+    operator = models.CharField(max_length=150, blank=True)
+    extra = models.TextField(blank=True)
+
+    class Meta:
+        default_permissions = ("view",)
+
+    def __str__(self) -> str:
+        return self.note_uid
+
+    @property
+    def note_uid(self) -> str:
+        return self.note.uid
