@@ -1,0 +1,43 @@
+from datetime import timedelta
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from rest_framework.permissions import AllowAny
+
+from changes.feeds import Change, Feed
+from tests.shop.feeds import orders
+from tests.shop.models import GiftOrder
+
+
+def test_a_feed_must_name_its_permissions():
+    with pytest.raises(TypeError, match="permission_classes"):
+        Feed("open")
+    with pytest.raises(ImproperlyConfigured, match="AllowAny"):
+        Feed("open", permission_classes=[])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("orders", {}, "Two feeds"),
+        ("My Feed", {}, "lower-case"),
+        ("other", {"scopes": ["limit"]}, "is a parameter"),
+        ("other", {"retention": timedelta(0)}, "positive"),
+    ],
+)
+def test_a_bad_declaration_is_refused(name, options, cause):
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        Feed(name, permission_classes=[AllowAny], **options)
+
+
+@pytest.mark.parametrize(
+    ("scopes", "cause"), [({"client": [1]}, "no scope"), ({"customer": "12"}, "takes a list")]
+)
+def test_scopes_that_would_lose_an_event_are_refused(scopes, cause):
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        orders.scope_keys(Change("order.created", scopes=scopes))
+
+
+def test_a_model_whose_parent_could_be_saved_unseen_cannot_be_tracked():
+    with pytest.raises(ImproperlyConfigured, match="Track the model"):
+        orders.track(GiftOrder)(lambda order, change: None)

@@ -1,0 +1,57 @@
+"""What `migrate` and `baseline` do for records that have no event."""
+
+import pytest
+from django.core.management import call_command
+from django.db.models.signals import pre_migrate
+
+from changes import baseline
+from changes.guard import untracked
+from changes.models import Epoch, Head
+from tests.changes.reading import history
+from tests.factories import CustomerFactory, OrderFactory
+from tests.shop.feeds import orders
+from tests.shop.models import Order
+from tests.support.waiting import in_thread
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def unannounced(count):
+    with untracked():
+        made = Order.objects.bulk_create(
+            OrderFactory.build_batch(count, customer=CustomerFactory())
+        )
+    return [("order.created", order.pk) for order in made]
+
+
+def test_the_first_migrate_announces_existing_records_and_later_ones_do_not():
+    expected = unannounced(3)
+    Head.objects.filter(feed="orders").delete()
+    call_command("migrate", verbosity=0)
+    unannounced(1)
+    call_command("migrate", verbosity=0)
+    assert history() == expected
+    assert Epoch.objects.count() == 1
+
+
+def test_racing_baselines_announce_each_record_once(monkeypatch):
+    monkeypatch.setattr(baseline, "CHUNK", 10)
+    expected = [("order.created", OrderFactory().pk), *unannounced(95)]
+    runs = [in_thread(lambda: list(baseline.baseline(orders))) for _ in range(3)]
+    assert sum(added for run in runs for _, added in run.result()) == 95
+    assert history() == expected
+
+
+def test_a_migration_that_rewrites_tracked_rows_tells_readers_to_resync():
+    OrderFactory()
+
+    def data_migration(**kwargs):
+        Order.objects.update(total=1)
+
+    pre_migrate.connect(data_migration, sender=Order._meta.app_config)
+    try:
+        call_command("migrate", verbosity=0)
+    finally:
+        pre_migrate.disconnect(data_migration, sender=Order._meta.app_config)
+    assert Order.objects.get().total == 1
+    assert "shop.Order" in Epoch.objects.latest().reason

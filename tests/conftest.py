@@ -1,0 +1,76 @@
+import itertools
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+from django.core.cache import caches
+
+from tests.support.databases import new_database
+from tests.support.environment import POSTGRES_URL
+from tests.support.node import Node
+
+pytest.register_assert_rewrite("tests.support.api")
+
+from tests.support.api import Author  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def alice(db):
+    return Author("alice")
+
+
+@pytest.fixture
+def bob(db):
+    return Author("bob")
+
+
+@pytest.fixture
+def limits(settings, monkeypatch):
+    """Rate limits on, with the clock of their windows stopped."""
+    settings.RATELIMIT_ENABLE = True
+    caches["limits"].clear()
+    clock = type("Clock", (), {"now": 1_800_000_000, "time": lambda self: self.now})()
+    monkeypatch.setattr("django_ratelimit.core.time", clock)
+    return clock
+
+
+@pytest.fixture
+def make_node(tmp_path):
+    """Makes nodes on the kind of database that the suite runs on, unless given `database_url`."""
+    numbers = itertools.count()
+    with ExitStack() as stack:
+
+        def make(database_url="", **variables):
+            if database_url == "":
+                database_url = stack.enter_context(new_database(POSTGRES_URL))
+            node = Node(tmp_path / f"node{next(numbers)}", database_url, **variables)
+            stack.callback(node.kill)
+            return node
+
+        yield make
+
+
+@pytest.fixture
+def node(make_node):
+    return make_node().start()
+
+
+@pytest.fixture(scope="module")
+def shared_node(tmp_path_factory):
+    """One server with the demo records, for a module's tests that do not disturb each other."""
+    with new_database(POSTGRES_URL) as url:
+        node = Node(tmp_path_factory.mktemp("shared"), url)
+        try:
+            yield node.start("--demo")
+        finally:
+            node.kill()

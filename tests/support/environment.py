@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+OURS = ("FEEDSITE_", "REDIS_URL", "SECRET_KEY")
+POSTGRES_URL = url if (url := os.environ.get("DATABASE_URL", "")).startswith("postgres") else None
+
+
+def clean_environment(**variables):
+    """For a child process, which must not inherit this one's database or settings."""
+    private = (*OURS, "DATABASE_URL", "DJANGO_SETTINGS_MODULE")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(private)}
+    return kept | {name: str(value) for name, value in variables.items() if value is not None}

@@ -1,0 +1,129 @@
+"""A real Feedsite in processes of its own, driven from outside."""
+
+import json
+import os
+import re
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import httpx
+import psycopg
+
+from tests.support.environment import ROOT, clean_environment
+from tests.support.waiting import eventually, free_port, listening
+
+MANAGE = [sys.executable, str(ROOT / "manage.py")]
+
+
+class Node:
+    def __init__(self, folder, database_url=None, **variables):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.data = folder / "data"
+        self.log = folder / "log"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.variables = {
+            "FEEDSITE_DATA_DIR": self.data,
+            "FEEDSITE_RATE_LIMITS": "off",
+            "DATABASE_URL": database_url,
+            **variables,
+        }
+        self.process = None
+        self.http = httpx.Client(
+            base_url=self.url,
+            timeout=60,
+            trust_env=False,
+            verify=False,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+
+    def environment(self):
+        return clean_environment(**self.variables)
+
+    def start(self, *arguments):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*MANAGE, "serve", "--port", str(self.port), *map(str, arguments)],
+                env=self.environment(),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        eventually(lambda: listening(self.port) or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(30) == 0, self.log.read_text()
+        self.process = None
+
+    def kill(self):
+        if self.process:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            eventually(lambda: not listening(self.port))
+            self.process = None
+
+    def run(self, *arguments, input="", check=True):
+        done = subprocess.run(
+            [*MANAGE, *map(str, arguments)],
+            env=self.environment(),
+            input=input,
+            capture_output=True,
+            text=True,
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def python(self, code, **options):
+        return self.run("shell", "--no-imports", "--command", code, **options)
+
+    def directory(self, *arguments):
+        return json.loads(self.run("directory", *arguments).stdout)
+
+    def sql(self, statement):
+        url = self.variables["DATABASE_URL"]
+        database = psycopg.connect(url) if url else sqlite3.connect(self.sqlite_file, timeout=30)
+        with closing(database):
+            cursor = database.execute(statement)
+            rows = cursor.fetchall() if cursor.description else None
+            database.commit()
+            return rows
+
+    @property
+    def sqlite_file(self):
+        return self.data / "feedsite.sqlite3"
+
+    @property
+    def password(self):
+        return re.search(r"shown once: (\w+)", self.log.read_text())[1]
+
+    def epochs(self):
+        return self.sql("SELECT count(*) FROM changes_epoch")[0][0]
+
+    def get(self, path, **params):
+        return self.http.get(path, params=params or None)
+
+    def register(self, label=""):
+        key = self.http.post("/register", json={"label": label}).json()["key"]
+        return {"Authorization": f"Bearer {key}"}
+
+    def post(self, auth, body="text", **fields):
+        response = self.http.post("/notes", json={"body": body, **fields}, headers=auth)
+        assert response.status_code == 201, response.text
+        return response.json()
+
+    def items(self, **params):
+        """Everything that /changes holds, and the cursor after it."""
+        found = []
+        while True:
+            page = self.get("/changes", **params).raise_for_status().json()
+            found += page["items"]
+            params["since"] = page["next_cursor"]
+            if not page["has_more"]:
+                return found, page["next_cursor"]
