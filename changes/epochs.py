@@ -8,8 +8,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from changes import positions, sql
-from changes.errors import Refusal
 from changes.models import Epoch, Head
+from changes.text import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -24,15 +24,14 @@ def lock_heads() -> list[Head]:
 @transaction.atomic
 def rotate(*, by: str, reason: str, newer_than: datetime | None = None) -> Epoch:
     """`newer_than` is when a lost epoch began: the new one is later, whatever the clock says."""
-    if not reason.strip():
-        raise Refusal("Give a reason for the new epoch.")
+    reason = one_line(reason, "reason")
     lock_heads()
     current = Epoch.objects.latest()
     earliest = max(current.started_at, newer_than or current.started_at)
     epoch = Epoch.objects.create(
         started_at=max(timezone.now(), earliest + timedelta(milliseconds=1)),
         started_by=by,
-        reason=reason.strip(),
+        reason=reason,
         serves_test_events=current.serves_test_events,
     )
     transaction.on_commit(lambda: logger.warning("Epoch %s started by %r: %r", epoch, by, reason))

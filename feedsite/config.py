@@ -56,6 +56,15 @@ def networks(text: str) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
     return [ipaddress.ip_network(part.strip()) for part in text.split(",") if part.strip()]
 
 
+def resolvers(text: str) -> list[tuple[str, int]]:
+    servers = []
+    for part in filter(None, map(str.strip, text.split(","))):
+        bare_ipv6 = part.count(":") > 1 and "[" not in part
+        server = urlsplit(f"//[{part}]" if bare_ipv6 else f"//{part}")
+        servers.append((str(ipaddress.ip_address(server.hostname or "")), server.port or 53))
+    return servers
+
+
 def base_url(text: str) -> str:
     if not text:
         return ""

@@ -19,6 +19,7 @@ TRUSTED_PROXIES = read("FEEDSITE_TRUSTED_PROXIES", config.networks)
 
 NOTES_OPEN_REGISTRATION = read("FEEDSITE_REGISTRATION", one_of("open", "closed"), "open") == "open"
 DIRECTORY_RETENTION = read("FEEDSITE_RETENTION_DAYS", config.days, "90")
+DIRECTORY_RESOLVERS = read("FEEDSITE_DNS_RESOLVER", config.resolvers)
 CHANGES_STATE_DIR = DATA_DIR / "witness"
 CHANGES_SERVE_TEST_EVENTS = (
     read("FEEDSITE_ENVIRONMENT", one_of("production", "test"), "production") == "test"
@@ -56,6 +57,7 @@ INSTALLED_APPS = [
     "feedsite",
     "changes",
     "notes",
+    "feedsite.directory",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",

@@ -3,6 +3,7 @@ from django.urls import include, path
 
 urlpatterns = [
     path("", include("notes.urls")),
+    path("", include("feedsite.directory.urls")),
     path("admin/", admin.site.urls),
 ]
 

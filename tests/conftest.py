@@ -7,6 +7,7 @@ from django.core.cache import caches
 
 from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
+from tests.support.name_server import name_server
 from tests.support.node import Node
 
 pytest.register_assert_rewrite("tests.support.api")
@@ -32,6 +33,13 @@ def alice(db):
 @pytest.fixture
 def bob(db):
     return Author("bob")
+
+
+@pytest.fixture
+def zone(settings):
+    with name_server() as zone:
+        settings.DIRECTORY_RESOLVERS = [("127.0.0.1", zone.port)]
+        yield zone
 
 
 @pytest.fixture

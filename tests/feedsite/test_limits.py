@@ -61,7 +61,7 @@ def test_registrations_are_limited_per_address(db, client, limits):
     assert statuses == [201] * 60 + [429]
 
 
-@pytest.mark.parametrize("path", ["/changes"])
+@pytest.mark.parametrize("path", ["/changes", "/v1/changes"])
 def test_the_61st_request_is_429_with_four_workers(make_node, path):
     rates = {"FEEDSITE_LIMIT_READS": "60/d", "FEEDSITE_LIMIT_DIRECTORY": "60/d"}
     node = make_node(FEEDSITE_RATE_LIMITS="on", **rates).start("--workers", 4)

@@ -31,6 +31,7 @@ def load(monkeypatch, tmp_path):
         ("FEEDSITE_TRUSTED_PROXIES", "10.0.0.0/8, proxy"),
         ("FEEDSITE_ENVIRONMENT", "staging"),
         *[("FEEDSITE_RETENTION_DAYS", days) for days in ("0", "-1", "nan", "inf", "week")],
+        ("FEEDSITE_DNS_RESOLVER", "dns.example"),
         ("FEEDSITE_RATE_LIMITS", "no"),
         ("FEEDSITE_REGISTRATION", "invite"),
         ("FEEDSITE_LIMIT_READS", "600"),

@@ -8,10 +8,13 @@ from tests.support.environment import POSTGRES_URL
 postgres_only = pytest.mark.skipif(not POSTGRES_URL, reason="needs DATABASE_URL for PostgreSQL")
 sqlite_only = pytest.mark.skipif(bool(POSTGRES_URL), reason="is about SQLite")
 
+# Shared, because each new client loads the middleware again.
+_anonymous = Client()
+
 
 class Author:
     def __init__(self, label="author"):
-        account = Client().post("/register", {"label": label}, "application/json").json()
+        account = _anonymous.post("/register", {"label": label}, "application/json").json()
         self.id, self.key = account["actor_id"], account["key"]
         self.client = Client(headers={"Authorization": f"Bearer {self.key}"})
 
@@ -40,7 +43,7 @@ def ok(response, status=200):
 
 
 def get(path, **params):
-    return Client().get(path, params)
+    return _anonymous.get(path, params)
 
 
 def refused(response, status, code, mentions=""):

@@ -1,7 +1,6 @@
 from typing import Any
 
-from django.core.management.base import BaseCommand
-
+from changes.command import Command as BaseCommand
 from changes.feeds import registry
 from changes.progress import progress
 from changes.pruning import prune

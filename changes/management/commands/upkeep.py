@@ -1,9 +1,8 @@
 import signal
 from typing import Any
 
-from django.core.management.base import BaseCommand
-
 from changes import upkeep
+from changes.command import Command as BaseCommand
 
 
 class Command(BaseCommand):

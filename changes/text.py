@@ -1,0 +1,15 @@
+import re
+
+from changes.errors import Refusal
+
+
+def one_line(text: str, what: str, most: int = 1000) -> str:
+    """An operator's words, fit for a database, a log and a terminal."""
+    line = " ".join(text.split())
+    if not line:
+        raise Refusal(f"The {what} must not be empty.")
+    if len(line) > most:
+        raise Refusal(f"The {what} is over {most} characters long.")
+    if re.search("[\0-\x1f\x7f-\x9f\ud800-\udfff]", line):
+        raise Refusal(f"The {what} contains a control character, or is not UTF-8.")
+    return line

@@ -1,0 +1,77 @@
+"""Verifies a directory's signed answers."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import jwt
+
+from feedsite.client.errors import ClientError, NotVerified
+from feedsite.client.transport import base_url, error_text, session
+
+ALGORITHM = "ES256"
+# For clocks that differ.
+LEEWAY_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Resolution:
+    claims: dict[str, Any]
+    # None unless the binding is active.
+    bundle: str | None
+
+
+def bundle_hash(text: str) -> str:
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return jwt.utils.base64url_encode(digest).decode()
+
+
+def resolve(url: str, trust_domain: str, *, issuer: str | None = None) -> Resolution | None:
+    """The verified answer of the node at `url`, or None if it publishes no such binding."""
+    node = base_url(url)
+    name = trust_domain.strip().lower().removeprefix("spiffe://").removesuffix(".")
+    try:
+        with session() as http:
+            answer = http.get(f"{node}/v1/resolve", params={"trust_domain": name})
+            if answer.status_code == 404 and "No binding" in answer.text:
+                return None
+            body = _json(answer)
+            # A cache may hold the last epoch's keys for a minute; the query steps past it.
+            kid = str(jwt.get_unverified_header(body["assertion"]).get("kid"))
+            keys = _json(http.get(f"{node}/.well-known/jwks.json", params={"kid": kid}))
+    except httpx.HTTPError as error:
+        raise ClientError(f"Cannot reach {node}: {error}") from None
+    except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
+        raise NotVerified(f"The answer holds no readable assertion: {error}") from None
+    return verify(body, keys, issuer=base_url(issuer or url), trust_domain=name)
+
+
+def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str) -> Resolution:
+    """Check an answer of /v1/resolve against the node's key set."""
+    try:
+        token = answer["assertion"]
+        key = jwt.PyJWKSet.from_dict(keys)[jwt.get_unverified_header(token).get("kid", "")]
+        claims = jwt.decode(
+            token,
+            key,
+            algorithms=[ALGORITHM],
+            issuer=issuer,
+            subject=trust_domain,
+            leeway=LEEWAY_SECONDS,
+            options={"require": ["iss", "sub", "iat", "exp", "state"]},
+        )
+    except (jwt.PyJWTError, KeyError, AttributeError) as error:
+        raise NotVerified(f"The assertion does not verify: {error}") from None
+    if claims["state"] != "active":
+        return Resolution(claims, None)
+    bundle = answer.get("bundle")
+    if not isinstance(bundle, str) or bundle_hash(bundle) != claims.get("bundle_sha256"):
+        raise NotVerified("The bundle is not the one that the assertion was signed for.")
+    return Resolution(claims, bundle)
+
+
+def _json(response: httpx.Response) -> Any:
+    if response.status_code != 200:
+        raise ClientError(error_text(response))
+    return response.json()

@@ -1,0 +1,94 @@
+"""Checks one key of a bundle as a strict verifier would."""
+
+import base64
+import re
+from typing import Any
+
+import jwt
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+
+USES = ("x509-svid", "jwt-svid", "wit-svid")
+MATERIAL = {"EC": ("x", "y"), "RSA": ("n", "e"), "OKP": ("x",)}
+CURVES = {"EC": ("P-256", "P-384", "P-521"), "OKP": ("Ed25519",)}
+THUMBPRINTS = {"x5t": hashes.SHA1(), "x5t#S256": hashes.SHA256()}
+# Verifiers ignore all other members, so those are not published.
+STRINGS = ("use", "kty", "kid", "alg", "crv", "x", "y", "n", "e", *THUMBPRINTS)
+PRIVATE = {"d", "p", "q", "dp", "dq", "qi", "oth", "k", "priv"}
+
+
+def is_private(value: Any) -> bool:
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case dict(members):
+                if PRIVATE.intersection(map(str.lower, members)):
+                    return True
+                pending += members.values()
+            case list(items):
+                pending += items
+            case str(text) if "PRIVATE KEY-----" in text:
+                return True
+    return False
+
+
+def checked_key(entry: Any) -> dict[str, Any]:
+    """The key's public members. Raises ValueError with the reason."""
+    if not isinstance(entry, dict):
+        raise ValueError("it is not an object.")
+    if is_private(entry):
+        raise ValueError("it holds private key material.")
+    key = {name: entry[name] for name in (*STRINGS, "x5c") if entry.get(name) is not None}
+    for name in STRINGS:
+        if not isinstance(key.get(name, ""), str):
+            raise ValueError(f"{name} is not a string.")
+
+    public_key = _public_key(key)
+    if key.get("use") not in USES:
+        raise ValueError(f"use must be one of {', '.join(USES)}.")
+    certificates = _certificates(key.get("x5c", []))
+    if key["use"] == "x509-svid" and len(certificates) != 1:
+        raise ValueError(f"x5c must hold exactly one certificate, not {len(certificates)}.")
+    if key["use"] != "x509-svid" and not key.get("kid"):
+        raise ValueError(f"a {key['use']} key needs a kid.")
+    if certificates:
+        _check_match(key, public_key, certificates[0])
+    return key
+
+
+def _public_key(key: dict[str, Any]) -> Any:
+    if (kind := key.get("kty")) not in MATERIAL:
+        raise ValueError(f"kty must be one of {', '.join(MATERIAL)}.")
+    if kind in CURVES and key.get("crv") not in CURVES[kind]:
+        raise ValueError(f"crv must be one of {', '.join(CURVES[kind])}.")
+    for name in MATERIAL[kind]:
+        # PyJWT would skip stray characters that other verifiers refuse.
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,4096}", key.get(name, "")):
+            raise ValueError(f"{name} is missing, or is not unpadded base64url.")
+    try:
+        return jwt.PyJWK({name: value for name, value in key.items() if name != "alg"}).key
+    except (jwt.PyJWTError, ValueError):
+        raise ValueError(f"{' and '.join(MATERIAL[kind])} make no valid {kind} key.") from None
+
+
+def _certificates(chain: Any) -> list[x509.Certificate]:
+    if not isinstance(chain, list):
+        raise ValueError("x5c is not an array.")
+    try:
+        return [x509.load_der_x509_certificate(base64.b64decode(c, validate=True)) for c in chain]
+    except (ValueError, TypeError, x509.InvalidVersion):
+        raise ValueError("x5c holds something other than a base64 DER certificate.") from None
+
+
+def _check_match(key: dict[str, Any], public_key: Any, certificate: x509.Certificate) -> None:
+    try:
+        matches = certificate.public_key() == public_key
+    except (ValueError, UnsupportedAlgorithm):
+        matches = False
+    if not matches:
+        raise ValueError("the certificate is for another key.")
+    for name, algorithm in THUMBPRINTS.items():
+        thumbprint = jwt.utils.base64url_encode(certificate.fingerprint(algorithm)).decode()
+        if key.get(name, thumbprint) != thumbprint:
+            raise ValueError(f"{name} is not the certificate's thumbprint.")

@@ -1,0 +1,134 @@
+from django.db import models
+from django.db.models import Q
+
+from changes.models import Epoch
+
+CHALLENGE_LABEL = "_feedsite-challenge"
+
+
+class Record(models.Model):
+    id = models.CharField(max_length=30, primary_key=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    # The event that the next save appends. Only actions set it.
+    event: str | None = None
+
+    class Meta:
+        abstract = True
+        default_permissions = ("view", "add", "change")
+
+    def __str__(self) -> str:
+        return self.id
+
+    def save_as(self, event: str) -> None:
+        self.event = event
+        try:
+            self.save(force_insert=self._state.adding)
+        finally:
+            self.event = None
+
+
+class Organization(Record):
+    name = models.CharField(max_length=200)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.id})"
+
+
+class Claim(Record):
+    class State(models.TextChoices):
+        PENDING = "pending"
+        VERIFIED = "verified"
+        LAPSED = "lapsed"
+        REVOKED = "revoked"
+
+    organization = models.ForeignKey(Organization, models.PROTECT)
+    domain = models.CharField(max_length=255, db_index=True)
+    state = models.CharField(max_length=9, choices=State, default=State.PENDING)
+    txt_value = models.CharField("TXT value", max_length=100)
+    # "dns" or "operator". Empty while the claim has never been public.
+    verified_by = models.CharField(max_length=8, blank=True)
+    verified_at = models.DateTimeField(null=True)
+    reason = models.TextField("operator's reason", blank=True)
+    recheck_at = models.DateTimeField("next recheck", null=True, db_index=True)
+    absent_since = models.DateTimeField("TXT record absent since", null=True)
+
+    class Meta(Record.Meta):
+        constraints = (
+            models.UniqueConstraint(
+                fields=["domain"], condition=Q(state="verified"), name="one_verified_claim"
+            ),
+        )
+
+    @property
+    def txt_name(self) -> str:
+        return f"{CHALLENGE_LABEL}.{self.domain}"
+
+
+class Delegation(Record):
+    class State(models.TextChoices):
+        ACTIVE = "active"
+        REVOKED = "revoked"
+
+    claim = models.ForeignKey(Claim, models.PROTECT, related_name="delegations")
+    organization = models.ForeignKey(Organization, models.PROTECT)
+    domain = models.CharField(max_length=255, db_index=True)
+    state = models.CharField(max_length=9, choices=State, default=State.ACTIVE)
+
+    class Meta(Record.Meta):
+        constraints = (
+            models.UniqueConstraint(
+                fields=["domain"], condition=Q(state="active"), name="one_active_delegation"
+            ),
+        )
+
+
+class Binding(Record):
+    class State(models.TextChoices):
+        PENDING = "pending"
+        ACTIVE = "active"
+        SUSPENDED = "suspended"
+        REVOKED = "revoked"
+
+    organization = models.ForeignKey(Organization, models.PROTECT)
+    trust_domain = models.CharField(max_length=255, db_index=True)
+    state = models.CharField(max_length=9, choices=State, default=State.PENDING)
+    is_test = models.BooleanField("test", default=False)
+    # The canonical text. As jsonb it would not keep the bytes that were hashed.
+    bundle = models.TextField()
+    bundle_sha256 = models.CharField("bundle SHA-256", max_length=43)
+    # The highest spiffe_sequence so far, as text because it may exceed a bigint.
+    sequence = models.CharField(max_length=20, default="0")
+    # Zero while the binding has never been public.
+    version = models.PositiveIntegerField(default=0)
+    # Orders the published changes of one trust domain's bindings, without trusting a clock.
+    turn = models.PositiveIntegerField(default=0)
+    verified_by = models.CharField(max_length=8, blank=True)
+
+    class Meta(Record.Meta):
+        constraints = (
+            models.UniqueConstraint(
+                fields=["trust_domain"], condition=Q(state="active"), name="one_active_binding"
+            ),
+        )
+
+
+class Lock(models.Model):
+    """The one row that every action locks."""
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return "the directory's lock"
+
+
+class SigningKey(models.Model):
+    epoch = models.OneToOneField(Epoch, models.PROTECT, primary_key=True)
+    private_pem = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"the key of epoch {self.pk}"

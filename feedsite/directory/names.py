@@ -1,0 +1,34 @@
+"""Trust domain names, as the SPIFFE ID standard defines them."""
+
+import re
+
+from publicsuffixlist import PublicSuffixList
+
+from changes.errors import Refusal
+
+MAX_LENGTH = 255
+
+
+def normalize(text: str) -> str:
+    name = text.strip().lower().removeprefix("spiffe://").removesuffix(".")
+    if not text.isascii():
+        problem = "write an international name in its xn-- form"
+    elif len(name) > MAX_LENGTH:
+        problem = f"it is over {MAX_LENGTH} characters long"
+    elif stray := re.search(r"[^a-z0-9._-]", name):
+        problem = f"{stray[0]!r} is not a letter, digit, dot, dash or underscore"
+    elif "" in name.split("."):
+        problem = "it has an empty label"
+    else:
+        return name
+    raise Refusal(f"{text[:80]!r} is not a domain name: {problem}.", code="invalid_parameter")
+
+
+def is_public_suffix(name: str) -> bool:
+    return bool(PublicSuffixList().is_public(name))
+
+
+def ancestry(name: str) -> list[str]:
+    """The name and each one above it, most specific first."""
+    labels = name.split(".")
+    return [".".join(labels[start:]) for start in range(len(labels))]
