@@ -3,6 +3,7 @@
 import getpass
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -22,6 +23,18 @@ class Command(BaseCommand):
             return super().execute(*args, **options)
         except (Refusal, OSError) as error:
             raise CommandError(error) from None
+
+
+def output_path(name: str) -> Path:
+    """Where a command may write a file: never over the live database or a device."""
+    path = Path(name).resolve()
+    if path == Path(connection.settings_dict["NAME"]).resolve() and connection.vendor == "sqlite":
+        raise Refusal(f"{name!r} is the live database. Choose another file.")
+    if name == "-" or (path.exists() and not path.is_file()):
+        raise Refusal(f"{name!r} is not a regular file.")
+    if not path.parent.is_dir():
+        raise Refusal(f"The folder of {name!r} does not exist.")
+    return path
 
 
 def add_no_input(parser: CommandParser) -> None:

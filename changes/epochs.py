@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
@@ -22,7 +23,9 @@ def lock_heads() -> list[Head]:
 
 
 @transaction.atomic
-def rotate(*, by: str, reason: str, newer_than: datetime | None = None) -> Epoch:
+def rotate(
+    *, by: str, reason: str, newer_than: datetime | None = None, test_events: bool | None = None
+) -> Epoch:
     """`newer_than` is when a lost epoch began: the new one is later, whatever the clock says."""
     reason = one_line(reason, "reason")
     lock_heads()
@@ -32,7 +35,7 @@ def rotate(*, by: str, reason: str, newer_than: datetime | None = None) -> Epoch
         started_at=max(timezone.now(), earliest + timedelta(milliseconds=1)),
         started_by=by,
         reason=reason,
-        serves_test_events=current.serves_test_events,
+        serves_test_events=current.serves_test_events if test_events is None else test_events,
     )
     transaction.on_commit(lambda: logger.warning("Epoch %s started by %r: %r", epoch, by, reason))
     return epoch
@@ -53,9 +56,10 @@ def reserve(seen: Mapping[str, int]) -> None:
 def serve_test_events(wanted: bool) -> None:
     """Readers' cursors have passed over whatever was hidden, so a change is a new epoch."""
     lock_heads()
-    epoch = Epoch.objects.latest()
-    if epoch.serves_test_events != wanted:
+    if Epoch.objects.latest().serves_test_events != wanted:
         reason = f"Test events are {'now' if wanted else 'no longer'} served."
-        epoch = rotate(by=SERVER, reason=reason)
-        epoch.serves_test_events = wanted
-        epoch.save(update_fields=["serves_test_events"])
+        rotate(by=SERVER, reason=reason, test_events=wanted)
+
+
+def test_events_wanted() -> bool:
+    return getattr(settings, "CHANGES_SERVE_TEST_EVENTS", False)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import reduce
 from typing import Any, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -44,9 +45,18 @@ class Source:
     describe: Describe[Any]
     key: str
     select_related: Sequence[str]
+    exact: bool
+
+    @property
+    def label(self) -> str:
+        return self.model._meta.label_lower
 
     def record_id(self, record: models.Model) -> str:
-        return str(getattr(record, self.key))
+        return str(reduce(getattr, self.key.split("__"), record))
+
+    def records(self) -> models.QuerySet[Any]:
+        records = self.model._base_manager.order_by("pk")
+        return records.select_related(*self.select_related) if self.select_related else records
 
 
 class Feed:
@@ -82,17 +92,23 @@ class Feed:
         registry[name] = self
 
     def track(
-        self, model: type[M], *, key: str = "pk", select_related: Sequence[str] = ()
+        self,
+        model: type[M],
+        *,
+        key: str = "pk",
+        select_related: Sequence[str] = (),
+        exact: bool = False,
     ) -> Callable[[Describe[M]], Describe[M]]:
         """Decorate the function that describes a "created", "updated" or "deleted" record.
 
         `key` names the field that identifies a record, and `select_related` the relations that
-        the function reads, so that a baseline fetches them in bulk.
+        the function reads, so that a baseline fetches them in bulk. `exact` says that records
+        are never deleted and always match their latest event, which `verify_feed` then checks.
         """
 
         def register(describe: Describe[M]) -> Describe[M]:
             source = Source(
-                self, model._meta.concrete_model or model, describe, key, select_related
+                self, model._meta.concrete_model or model, describe, key, select_related, exact
             )
             tracking.track(source)
             self.sources.append(source)

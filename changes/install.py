@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
@@ -33,7 +32,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
                 started_at=timezone.now(),
                 started_by="migrate",
                 reason="The feeds were installed.",
-                serves_test_events=getattr(settings, "CHANGES_SERVE_TEST_EVENTS", False),
+                serves_test_events=epochs.test_events_wanted(),
             )
         elif rewritten:
             labels = ", ".join(sorted(model._meta.label for model in rewritten))

@@ -9,7 +9,7 @@ from django.conf import settings
 from django.db import connection, transaction
 from django.utils import timezone
 
-from changes import numbering, sql
+from changes import bulk, numbering
 from changes.errors import UntrackedWrite
 from changes.ids import new_id
 from changes.models import Audience, Event
@@ -39,7 +39,7 @@ def append(source: "Source", changes: Iterable[tuple[str, "Change | None"]]) -> 
     """Store an event for each (record id, change), and number them once they have committed."""
     if not connection.in_atomic_block:
         raise UntrackedWrite("Append events inside the transaction that writes their records.")
-    feed, label = source.feed, source.model._meta.label_lower
+    feed, label = source.feed, source.label
     adapt_time = connection.ops.adapt_datetimefield_value
     rows = []
     for record_id, change in changes:
@@ -55,7 +55,7 @@ def append(source: "Source", changes: Iterable[tuple[str, "Change | None"]]) -> 
         what = (uid, feed.name, change.type, str(change.audience), stored_at)
         rows.append((*what, label, record_id, subject, keys, payload))
     if rows:
-        sql.insert(Event._meta.db_table, COLUMNS, rows)
+        bulk.insert(Event._meta.db_table, COLUMNS, rows)
         _appended.feeds.add(feed.name)
         # One callback per append, since a savepoint's rollback drops those made inside it.
         transaction.on_commit(_number_appended, robust=True)

@@ -81,11 +81,14 @@ class Event(models.Model):
             models.Index(
                 fields=["feed", "id"], condition=Q(position__isnull=True), name="event_unnumbered"
             ),
-            models.Index(fields=["record_id"], name="event_record"),
-            models.Index(fields=["uid"], condition=NUMBERED, name="event_uid"),
-            models.Index(fields=["subject"], condition=NUMBERED, name="event_subject"),
-            models.Index(
-                fields=["feed", "type", "position"], condition=NUMBERED, name="event_type"
+            models.Index(fields=["record_id", "feed", "position"], name="event_record"),
+            *(
+                models.Index(fields=[*by, "feed", "position"], condition=NUMBERED, name=name)
+                for name, by in [
+                    ("event_uid", ["uid"]),
+                    ("event_subject", ["subject"]),
+                    ("event_kind", ["type", "audience"]),
+                ]
             ),
         )
 

@@ -4,7 +4,7 @@ import logging
 
 from django.db import DatabaseError, connection
 
-from changes import positions, sql
+from changes import bulk, positions, sql
 from changes.models import Event, ScopeEntry
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def _number_batch(feed: str) -> int:
             " WHERE id = batch.column1"
         )
         entries = [(key, at) for (_, keys), at in numbered for key in keys.split()]
-        sql.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
+        bulk.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
         cursor.execute(
             "UPDATE changes_head SET position = %s WHERE feed = %s", [allotted[-1], feed]
         )

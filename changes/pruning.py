@@ -6,10 +6,9 @@ from itertools import chain
 from django.db import transaction
 
 from changes import pages
+from changes.chunks import CHUNK
 from changes.feeds import Feed, registry
 from changes.models import Event, Head, ScopeEntry
-
-CHUNK = 1000
 
 
 def prune(feed: Feed) -> Iterator[int]:

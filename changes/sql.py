@@ -1,8 +1,7 @@
 """The few things that SQLite and PostgreSQL do differently."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from django.db import connection, transaction
 
@@ -14,32 +13,11 @@ CLOCK = {
 JOIN_TEXT = {"postgresql": "string_agg", "sqlite": "group_concat"}
 LOCK_ROW = {"postgresql": "FOR NO KEY UPDATE", "sqlite": ""}
 
-COPY_FROM_ROWS = 20
-
 
 def clock() -> int:
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT {CLOCK[connection.vendor]}")
         return int(cursor.fetchone()[0])
-
-
-def insert(table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """Insert rows of database values, several times faster than `bulk_create`."""
-    if not rows:
-        return
-    quote = connection.ops.quote_name
-    target = f"{quote(table)} ({', '.join(map(quote, columns))})"
-    slots = f"({', '.join(['%s'] * len(columns))})"
-    with connection.cursor() as cursor:
-        if connection.vendor == "sqlite":
-            cursor.executemany(f"INSERT INTO {target} VALUES {slots}", rows)
-        elif len(rows) < COPY_FROM_ROWS:
-            values = [value for row in rows for value in row]
-            cursor.execute(f"INSERT INTO {target} VALUES {', '.join([slots] * len(rows))}", values)
-        else:
-            with connection.wrap_database_errors, cursor.copy(f"COPY {target} FROM STDIN") as copy:
-                for row in rows:
-                    copy.write_row(row)
 
 
 @contextmanager
@@ -74,8 +52,11 @@ def short_transaction(patience: float) -> Iterator[None]:
 def snapshot() -> Iterator[None]:
     """Every read inside sees the database at one moment, and holds up no writer."""
     if connection.vendor == "postgresql":
+        tables = quoted_tables()
         with transaction.atomic(durable=True), connection.cursor() as cursor:
             cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            # A snapshot does not survive TRUNCATE: unlocked, a restore would empty what it reads.
+            cursor.execute(f"LOCK TABLE {tables} IN ACCESS SHARE MODE")
             yield
         return
     # atomic() would begin IMMEDIATE, which takes the write lock.
@@ -85,3 +66,8 @@ def snapshot() -> Iterator[None]:
             yield
         finally:
             cursor.execute("ROLLBACK")
+
+
+def quoted_tables() -> str:
+    tables = connection.introspection.django_table_names(only_existing=True, include_views=False)
+    return ", ".join(map(connection.ops.quote_name, sorted(tables)))

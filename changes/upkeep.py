@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from django.conf import settings
 from django.db import Error, connection
 
 from changes import epochs, numbering, pruning, witness
@@ -26,7 +25,7 @@ def prepare() -> None:
     witness.check()
     # The state folder may have been rolled back with the database, leaving no sign of it.
     epochs.reserve({})
-    epochs.serve_test_events(getattr(settings, "CHANGES_SERVE_TEST_EVENTS", False))
+    epochs.serve_test_events(epochs.test_events_wanted())
     keep_up()
 
 

@@ -1,7 +1,6 @@
 """Notices a restore: the server is its own first reader, with its place kept in a file."""
 
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from django.db.models import OuterRef, Subquery
 from filelock import FileLock
 
 from changes import epochs
+from changes.files import replacing
 from changes.models import Epoch, Event, Head
 
 
@@ -30,7 +30,7 @@ def check() -> None:
         return
     Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
     # Unlocked, a slow worker could replace a sighting with an older one.
-    with FileLock(Path(folder, "lock")):
+    with FileLock(Path(folder, "lock"), mode=0o600):
         # Look first: a restore that lands after the check must not be saved as the truth.
         origin, seen = Epoch.objects.earliest().token, _look()
         # Filed under the first epoch, so that another database is not taken for a restored one.
@@ -41,7 +41,8 @@ def check() -> None:
         if saved and not _still_holds(saved):
             _recover(saved)
             seen = _look()
-        _save(path, seen)
+        with replacing(path) as draft:
+            draft.write_bytes(orjson.dumps(seen))
 
 
 def _look() -> Sighting:
@@ -73,7 +74,12 @@ def _recover(saved: Sighting) -> None:
     # A newer epoch means that another host, or the restore itself, has told the readers.
     if Epoch.objects.latest().started_at <= started_at:
         reason = "The database lacks events or an epoch that it held before: it was restored."
-        epochs.rotate(by=epochs.SERVER, reason=reason, newer_than=started_at)
+        epochs.rotate(
+            by=epochs.SERVER,
+            reason=reason,
+            newer_than=started_at,
+            test_events=epochs.test_events_wanted(),
+        )
 
 
 def _load(path: Path) -> Sighting | None:
@@ -86,12 +92,3 @@ def _load(path: Path) -> Sighting | None:
         epochs.rotate(by=epochs.SERVER, reason=reason)
         path.unlink()
         return None
-
-
-def _save(path: Path, seen: Sighting) -> None:
-    draft = path.with_suffix(".new")
-    with draft.open("wb") as file:
-        file.write(orjson.dumps(asdict(seen)))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -1,5 +1,6 @@
 """Every variable read here is described in docs/settings.md."""
 
+import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -47,6 +48,11 @@ CACHES = {
     },
 }
 
+METRICS_TOKEN = read("FEEDSITE_METRICS_TOKEN", str)
+METRICS_DIR = DATA_DIR / "metrics"
+# prometheus_client reads this when it is imported.
+os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(METRICS_DIR)
+
 DEBUG = False
 USE_I18N = False
 TIME_ZONE = "UTC"
@@ -58,7 +64,7 @@ INSTALLED_APPS = [
     "changes",
     "notes",
     "feedsite.directory",
-    "django.contrib.admin",
+    "feedsite.apps.AdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",

@@ -1,9 +1,13 @@
 from django.contrib import admin
 from django.urls import include, path
 
+from feedsite import monitoring
+
 urlpatterns = [
     path("", include("notes.urls")),
     path("", include("feedsite.directory.urls")),
+    path("healthz", monitoring.Health.as_view()),
+    path("metrics", monitoring.Metrics.as_view()),
     path("admin/", admin.site.urls),
 ]
 

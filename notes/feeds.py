@@ -20,22 +20,23 @@ NOTE_RELATIONS = ("account", "derived_from__account", "request__account")
 VIA_NOTE = tuple(f"note__{relation}" for relation in NOTE_RELATIONS)
 
 
-@feed.track(Note, key="uid", select_related=NOTE_RELATIONS)
+@feed.track(Note, key="uid", select_related=NOTE_RELATIONS, exact=True)
 def describe_note(note: Note, change: str) -> Change | None:
     _only_created(note, change)
-    if note.account is None:
+    # Imported as a withdrawal alone, it was never published here.
+    if not note.kind:
         return None
     return _change("note", note, note, _authors(*_family(note)), note.created_at)
 
 
-@feed.track(Report, key="uid", select_related=("account", *VIA_NOTE))
+@feed.track(Report, key="uid", select_related=("account", *VIA_NOTE), exact=True)
 def describe_report(report: Report, change: str) -> Change:
     _only_created(report, change)
     actors = [report.account.uid, *_authors(report.note)]
     return _change("report", report, report.note, actors, report.created_at)
 
 
-@feed.track(Withdrawal, key="note_uid", select_related=VIA_NOTE)
+@feed.track(Withdrawal, key="note__uid", select_related=VIA_NOTE, exact=True)
 def describe_withdrawal(withdrawal: Withdrawal, change: str) -> Change:
     _only_created(withdrawal, change)
     note = withdrawal.note

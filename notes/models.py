@@ -38,9 +38,9 @@ class Note(models.Model):
     uid = models.CharField("id", max_length=200)
     origin = models.TextField()
     revision = models.TextField()
-    # Null when an import brought only the note's withdrawal.
+    # When an import brings only a note's withdrawal, kind is empty and the author may be unknown.
     account = models.ForeignKey(Account, models.PROTECT, null=True, db_index=False)
-    kind = models.CharField(max_length=7, choices=Kind)
+    kind = models.CharField(max_length=7, choices=Kind, blank=True)
     created_at = models.DateTimeField()
     is_withdrawn = models.BooleanField("withdrawn", default=False)
     idempotency_key = models.CharField(max_length=64, blank=True)
@@ -139,8 +139,4 @@ class Withdrawal(models.Model):
         default_permissions = ("view",)
 
     def __str__(self) -> str:
-        return self.note_uid
-
-    @property
-    def note_uid(self) -> str:
         return self.note.uid

@@ -36,7 +36,7 @@ feed = Feed(
 )
 
 
-@feed.track(Claim)
+@feed.track(Claim, exact=True)
 def describe_claim(claim: Claim, change: str) -> Change:
     return Change(
         _event(claim, change),
@@ -46,13 +46,13 @@ def describe_claim(claim: Claim, change: str) -> Change:
     )
 
 
-@feed.track(Delegation)
+@feed.track(Delegation, exact=True)
 def describe_delegation(delegation: Delegation, change: str) -> Change:
     subject = {"domain": delegation.domain}
     return Change(_event(delegation, change), data=public_grant(delegation), subject=subject)
 
 
-@feed.track(Binding)
+@feed.track(Binding, exact=True)
 def describe_binding(binding: Binding, change: str) -> Change:
     audience = Audience.TEST if binding.is_test else Audience.PUBLIC
     return Change(

@@ -12,6 +12,7 @@ from django.urls import get_resolver
 from changes.errors import Refusal
 from changes.ids import new_id
 from changes.waiting import HOLD
+from feedsite import metrics
 from feedsite.http import errors, proxies
 from feedsite.http.errors import REQUEST_ID
 
@@ -64,6 +65,8 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
     outcome = "waiting" if meta.get(HOLD) else response.status_code
     line = (meta[REQUEST_ID], meta["REMOTE_ADDR"], request.method, request.path[:300], outcome)
     logger.info("%s %s %s %r %s %.1fms", *line, took * 1000)
+    route = request.resolver_match.route if request.resolver_match else "other"
+    metrics.count_request("admin" if route.startswith("admin") else route, outcome, took)
     return response
 
 

@@ -12,6 +12,7 @@ from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 
 from changes.waiting import HOLD, Hold, Watcher
+from feedsite import metrics
 from feedsite.http import proxies
 from feedsite.http.errors import REQUEST_ID, RetryLater
 from feedsite.http.throttling import COUNTED
@@ -67,10 +68,12 @@ class LongPolls:
             raise RetryLater(message, code="unavailable", status=503, seconds=RETRY_SECONDS)
         self.by_address[address] += 1
         self.total += 1
+        metrics.count_waiters(self.total)
         try:
             yield
         finally:
             self.total -= 1
+            metrics.count_waiters(self.total)
             self.by_address[address] -= 1
             if not self.by_address[address]:
                 del self.by_address[address]

@@ -8,7 +8,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from changes import upkeep
-from feedsite import demo
+from feedsite import demo, metrics
 from feedsite.server import startup
 from feedsite.server.run import run
 
@@ -48,6 +48,7 @@ class Command(BaseCommand):
                 self.say("Loaded the demo records.")
         # A connection must not be shared with forked workers.
         connections.close_all()
+        metrics.reset()
 
         run(address, port, workers, on_listening=lambda: self.announce(options["demo"]))
         upkeep.finish()

@@ -1,0 +1,1 @@
+from changes.admin import epochs, events  # noqa: F401

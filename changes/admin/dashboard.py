@@ -1,0 +1,32 @@
+from datetime import timedelta
+from typing import Any
+
+from django.http import HttpRequest
+
+from changes import status
+from changes.feeds import Feed, registry
+from changes.models import Epoch
+
+EPOCHS_SHOWN = 5
+
+
+def dashboard(request: HttpRequest) -> dict[str, Any]:
+    """The context of admin/changes/dashboard.html."""
+    user = request.user
+    return {
+        "panels": [
+            _panel(feed) for feed in registry.values() if user.has_perm("changes.view_event")
+        ],
+        "epochs": Epoch.objects.order_by("-id")[:EPOCHS_SHOWN],
+        "most_counted": status.MOST_COUNTED,
+    }
+
+
+def _panel(feed: Feed) -> dict[str, Any]:
+    hours = status.hourly_activity(feed)
+    return {
+        "status": status.feed_status(feed),
+        "retention_days": feed.retention and f"{feed.retention / timedelta(days=1):g}",
+        "hours": hours,
+        "peak": max(count for _, count in hours),
+    }

@@ -1,0 +1,27 @@
+from django import forms
+from django.contrib import admin
+from django.http import HttpRequest
+
+from changes import epochs
+from changes.admin.verbs import VerbAdmin, verb
+from changes.models import Epoch
+
+
+class ReasonForm(forms.Form):
+    reason = forms.CharField(
+        max_length=1000, help_text="Kept in the history. Clients never see it."
+    )
+
+
+@admin.register(Epoch)
+class EpochAdmin(VerbAdmin):
+    list_display = ("token", "started_at", "started_by", "reason")
+
+    @verb("Rotate epoch", form=ReasonForm, permission="rotate_epoch")
+    def rotate(self, request: HttpRequest, reason: str) -> Epoch:
+        """Every cursor of every feed will get 410 cursor_expired, with instructions to resync.
+        Clients that are waiting get it at once.
+
+        The events stay, and any key that belongs to this epoch is retired. It cannot be undone.
+        """
+        return epochs.rotate(by=request.user.get_username(), reason=reason)

@@ -1,0 +1,84 @@
+"""The event browser's filters. Django's own would scan the table for their choices."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from changes import sql
+from changes.models import Audience, Event, Head
+from changes.positions import SECOND
+from changes.status import HOUR
+
+SPANS = {"hour": HOUR, "day": 24 * HOUR, "week": 7 * 24 * HOUR, "month": 30 * 24 * HOUR}
+
+
+def feed_names() -> list[str]:
+    return list(Head.objects.order_by("feed").values_list("feed", flat=True))
+
+
+def event_types() -> list[str]:
+    """One index probe for each type."""
+    types = Event.objects.filter(position__isnull=False).order_by("type").values_list("type")
+    found = [""]
+    while following := types.filter(type__gt=found[-1]).first():
+        found += following
+    return found[1:]
+
+
+class ColumnFilter(admin.SimpleListFilter):
+    def values(self) -> list[str]:
+        raise NotImplementedError
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(value, value) for value in self.values()]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
+        if not (value := self.value()):
+            return queryset
+        return queryset.filter(**{str(self.parameter_name): value.replace("\0", "")})
+
+
+class FeedFilter(ColumnFilter):
+    title = parameter_name = "feed"
+    values = staticmethod(feed_names)
+
+
+class TypeFilter(ColumnFilter):
+    title = parameter_name = "type"
+    values = staticmethod(event_types)
+
+
+class AudienceFilter(ColumnFilter):
+    title = parameter_name = "audience"
+
+    def values(self) -> list[str]:
+        return Audience.values
+
+
+class TimeFilter(admin.SimpleListFilter):
+    """A position is a time, so this is a range of positions. It also takes a day or an hour."""
+
+    title = "time recorded"
+    parameter_name = "time"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        choices = {span: f"Past {span}" for span in SPANS}
+        if chosen := self.value():
+            choices.setdefault(chosen, chosen)
+        return list(choices.items())
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
+        if not (value := self.value()):
+            return queryset
+        if value in SPANS:
+            return queryset.filter(position__gte=sql.clock() - SPANS[value])
+        try:
+            start = int(datetime.fromisoformat(value).replace(tzinfo=UTC).timestamp()) * SECOND
+        except ValueError:
+            raise IncorrectLookupParameters from None
+        length = SPANS["hour" if "T" in value else "day"]
+        return queryset.filter(position__gte=start, position__lt=start + length)

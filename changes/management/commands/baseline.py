@@ -1,0 +1,34 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from changes.baseline import baseline
+from changes.command import Command as BaseCommand
+from changes.errors import Refusal
+from changes.feeds import registry
+from changes.progress import progress
+
+
+class Command(BaseCommand):
+    help = "Append an event for each stored record that has none."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "feeds",
+            nargs="*",
+            metavar="FEED",
+            help="default: feeds without retention, since elsewhere events are meant to expire",
+        )
+
+    def handle(self, *, feeds: list[str], **options: Any) -> None:
+        if unknown := set(feeds) - set(registry):
+            raise Refusal(
+                f"There is no feed {unknown.pop()!r}. Choose from: {', '.join(registry)}."
+            )
+        for name in feeds or [feed.name for feed in registry.values() if not feed.retention]:
+            added = 0
+            with progress(f"Reading the records of {name}") as advance:
+                for read, appended in baseline(registry[name]):
+                    advance(read)
+                    added += appended
+            self.stdout.write(f"{name}: appended {added} events.")

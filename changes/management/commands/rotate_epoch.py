@@ -1,0 +1,21 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from changes import epochs
+from changes.command import Command as BaseCommand
+from changes.command import add_no_input, confirm, operator_name
+
+
+class Command(BaseCommand):
+    help = "Start a new epoch. Every cursor gets 410, and the events stay."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--reason", required=True, help="kept in the epoch history")
+        add_no_input(parser)
+
+    def handle(self, *, reason: str, no_input: bool, **options: Any) -> None:
+        if not no_input:
+            confirm("Every reader of every feed will get 410 and have to resync.")
+        epoch = epochs.rotate(by=operator_name(), reason=reason)
+        self.stdout.write(f"The epoch is now {epoch.token}.")

@@ -1,0 +1,6 @@
+from django.contrib.admin import apps
+
+
+class AdminConfig(apps.AdminConfig):
+    default = False
+    default_site = "feedsite.admin_site.FeedsiteAdmin"

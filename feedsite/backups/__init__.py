@@ -1,0 +1,1 @@
+"""A backup is a SQLite database, so the ordinary migrations bring an old one forward."""

@@ -1,0 +1,41 @@
+from typing import Any
+
+from django import forms
+
+from feedsite.directory.bundles import MAX_BYTES
+from feedsite.directory.models import Organization
+
+
+class OrganizationForm(forms.Form):
+    name = forms.CharField(max_length=200, help_text="Only operators see it.")
+
+
+class ForOrganization(forms.Form):
+    organization = forms.ModelChoiceField(Organization.objects.order_by("name"))
+
+
+class ClaimForm(ForOrganization):
+    domain = forms.CharField()
+
+
+class DelegationForm(ForOrganization):
+    subdomain = forms.CharField(help_text="The whole name, such as payments.example.com.")
+
+
+class BundleForm(forms.Form):
+    file = forms.FileField(label="Bundle file", required=False)
+    pasted = forms.CharField(label="Or its text", required=False, widget=forms.Textarea)
+
+    def clean(self) -> dict[str, Any]:
+        fields = self.cleaned_data
+        file, pasted = fields.pop("file", None), fields.pop("pasted", "")
+        if bool(file) == bool(pasted):
+            raise forms.ValidationError("Choose a bundle file or paste its text, not both.")
+        return fields | {"bundle": file.read(MAX_BYTES + 1) if file else pasted.encode()}
+
+
+class BindingForm(BundleForm, ForOrganization):
+    trust_domain = forms.CharField()
+    test = forms.BooleanField(required=False, help_text="A production node never publishes it.")
+
+    field_order = ("organization", "trust_domain")

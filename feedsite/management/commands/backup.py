@@ -1,0 +1,21 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from changes.command import Command as BaseCommand
+from changes.command import output_path
+from changes.progress import progress
+from feedsite.backups.actions import back_up
+
+
+class Command(BaseCommand):
+    help = "Write a consistent copy of everything, while the server keeps running."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("file", metavar="FILE")
+
+    def handle(self, *, file: str, **options: Any) -> None:
+        path = output_path(file)
+        with progress("Copying rows") as advance:
+            back_up(path, advance)
+        self.stdout.write(f"Wrote {path}. It holds secrets: keep it private.")

@@ -1,0 +1,37 @@
+import sys
+from contextlib import closing
+from typing import IO, Any
+
+from django.core.management.base import CommandParser
+
+from changes.command import Command as BaseCommand
+from changes.command import output_path
+from changes.files import replacing
+from changes.progress import progress
+from notes.transfer.exporting import lines
+
+
+class Command(BaseCommand):
+    help = "Write notes, reports and withdrawals as JSON Lines."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("file", metavar="FILE", help="- is standard output")
+
+    def handle(self, *, file: str, **options: Any) -> None:
+        if file == "-":
+            write(sys.stdout.buffer)
+            return
+        with replacing(output_path(file)) as draft, draft.open("wb") as out:
+            count = write(out)
+        self.stdout.write(f"Exported {count} records.")
+
+
+def write(out: IO[bytes]) -> int:
+    count = 0
+    with progress("Exporting") as advance, closing(lines()) as records:
+        for count, line in enumerate(records, 1):
+            out.write(line)
+            if count % 1000 == 0:
+                advance(1000)
+    out.flush()
+    return count

@@ -1,0 +1,1 @@
+"""Export and import: notes, reports and withdrawals as JSON Lines."""

@@ -1,0 +1,51 @@
+import json
+from collections.abc import Generator
+from typing import Any
+
+import orjson
+
+from changes import sql
+from changes.rendering import to_json
+from changes.strict_json import parse_json
+from notes.models import LINKS, Note, Report
+from notes.presenting import show_note, show_report, show_withdrawal
+
+# Notes may be 64 KiB each.
+CHUNK = 250
+
+
+def lines() -> Generator[bytes, None, None]:
+    """One snapshot. A note is stored after those it is linked to, so its key orders it."""
+    with sql.snapshot():
+        notes = Note.objects.select_related("account", "withdrawal").order_by("pk")
+        for note in notes.iterator(CHUNK):
+            if note.is_withdrawn:
+                yield _line("withdrawal", _withdrawal(note), note.withdrawal.extra)
+            else:
+                yield _line("note", show_note(note), note.extra)
+        reports = Report.objects.filter(note__is_withdrawn=False).select_related("account", "note")
+        deferred = [f"note__{name}" for name in Note.TEXT]
+        for report in reports.defer(*deferred).order_by("pk").iterator(CHUNK):
+            yield _line("report", show_report(report), report.extra)
+
+
+def _withdrawal(note: Note) -> dict[str, Any]:
+    # Without these, a rebuilt node could not tell the note's scoped readers that it is gone.
+    parents = {name: getattr(note, name) for name in LINKS}
+    scopes = {
+        "actor_id": note.account and note.account.uid,
+        "topic_key": note.topic_key,
+        **{name: p and {"origin": p.origin, "revision": p.revision} for name, p in parents.items()},
+    }
+    known = {name: value for name, value in scopes.items() if value}
+    return show_withdrawal(note.withdrawal) | ({"feed_scopes": known} if known else {})
+
+
+def _line(type: str, fields: dict[str, Any], extra: str) -> bytes:
+    # It belongs to this node's address, not to the record.
+    fields.pop("url", None)
+    kept = parse_json(extra) if extra else {}
+    fields |= {
+        name: orjson.Fragment(json.dumps(value, ensure_ascii=False)) for name, value in kept.items()
+    }
+    return to_json({"type": type, **fields}) + b"\n"

@@ -1,0 +1,69 @@
+"""Checks a whole file, then stores it in short transactions that can be repeated."""
+
+import io
+from collections import Counter
+from collections.abc import Callable
+
+from django.db import IntegrityError, transaction
+
+from changes.errors import Refusal
+from changes.guard import untracked
+from notes.models import Note, Report
+from notes.transfer import lines, storing
+from notes.transfer.lines import bad_line
+from notes.transfer.spool import Spool
+
+Advance = Callable[[int], None]
+
+
+def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> None:
+    for number, type, line in lines.read(file):
+        spool.add(number, type, line)
+        if number % 1000 == 0:
+            advance(1000)
+    _check_identities(spool, "note", Note, ("uid", "origin"))
+    _check_identities(spool, "report", Report, ("uid",))
+    for chunk in spool.reports_on_other_notes():
+        notes = storing.notes_by_reference([origin or id for _, id, origin in chunk])
+        for number, id, origin in chunk:
+            if (origin or id) not in notes:
+                raise bad_line(
+                    number, f"Its note {origin or id!r} is neither here nor in the file."
+                )
+
+
+def store(spool: Spool, advance: Advance) -> Counter[str]:
+    """How many records of each type were new."""
+    added: Counter[str] = Counter()
+    try:
+        with untracked():
+            for entries in spool.entries():
+                withdrawals = [entry.withdrawal for entry in entries if entry.withdrawal]
+                # A withdrawn note is stored without text, so its withdrawal cannot wait.
+                with transaction.atomic():
+                    added["notes"] += storing.store_notes(entries)
+                    for reports in spool.reports([line["origin"] for line in withdrawals]):
+                        added["reports"] += storing.store_reports(reports, erased=True)
+                    added["withdrawals"] += storing.store_withdrawals(withdrawals)
+                advance(len(entries))
+            for reports in spool.reports():
+                with transaction.atomic():
+                    added["reports"] += storing.store_reports(reports)
+                advance(len(reports))
+    except IntegrityError:
+        raise Refusal("Another import stored some of these records. Run this one again.") from None
+    return added
+
+
+def _check_identities(
+    spool: Spool, table: str, model: type[Note | Report], unique: tuple[str, ...]
+) -> None:
+    stored = model.objects.values_list("uid", "origin", "revision")
+    for chunk in spool.identities(table):
+        for index, field in enumerate(unique):
+            given = {identity[index]: (number, identity) for number, *identity in chunk}
+            for here in stored.filter(**{f"{field}__in": list(given)}):
+                number, identity = given[here[index]]
+                if list(here) != identity:
+                    problem = "A different {} is stored as id {!r}, origin {!r}, revision {!r}."
+                    raise bad_line(number, problem.format(table, *here))

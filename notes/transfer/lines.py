@@ -1,0 +1,150 @@
+"""Reads and checks the lines of an export, ours or another node's."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from rest_framework import serializers
+from rest_framework.serializers import ValidationError
+
+from changes.errors import Refusal, explain
+from changes.strict_json import parse_json
+from notes.content import as_text
+from notes.fields import URL, Text, check_json
+from notes.inputs import OPTIONAL, LinkInput, NoteInput, ReportInput, validate
+from notes.models import ID_PATTERN, LINKS
+
+MAX_LINE = 1024 * 1024
+EXTRA_DEPTH = 16
+ID = re.compile(ID_PATTERN)
+
+Line = dict[str, Any]
+
+
+class Id(Text):
+    def to_internal_value(self, data: Any) -> str:
+        if not isinstance(data, str) or not ID.fullmatch(data):
+            raise ValidationError(
+                "Expected up to 200 letters, digits or any of _-.~:@ in a string."
+            )
+        return data
+
+
+class Time(Text):
+    def to_internal_value(self, data: Any) -> str:
+        try:
+            if (moment := datetime.fromisoformat(data)).tzinfo:
+                return moment.astimezone(UTC).isoformat()
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValidationError("Expected a time with its zone, such as 2026-10-05T11:58:12.000Z.")
+
+
+class Authored(serializers.Serializer[Any]):
+    id = Id()
+    origin = URL()
+    revision = Text()
+    actor_id = Id()
+    author = Text(max_length=80, allow_blank=True, **OPTIONAL)
+    created_at = Time()
+
+
+class NoteLine(NoteInput, Authored):
+    pass
+
+
+class ReportLine(ReportInput, Authored):
+    note_id = Id(**OPTIONAL)
+    note_origin = URL(**OPTIONAL)
+
+    def validate(self, attrs: Line) -> Line:
+        if not (attrs.get("note_id") or attrs.get("note_origin")):
+            raise ValidationError("A report needs note_id or note_origin.")
+        return attrs
+
+
+class Scopes(serializers.Serializer[Any]):
+    actor_id = Id(**OPTIONAL)
+    topic_key = serializers.RegexField(r"\A[0-9a-f]{32}\Z", required=False)
+    derived_from = LinkInput(**OPTIONAL)
+    request = LinkInput(**OPTIONAL)
+
+
+class WithdrawalLine(serializers.Serializer[Any]):
+    id = Id()
+    origin = URL()
+    revision = Text()
+    withdrawn_at = Time()
+    feed_scopes = Scopes(required=False)
+
+
+FORMS: dict[str, type[serializers.Serializer[Any]]] = {
+    "note": NoteLine,
+    "report": ReportLine,
+    "withdrawal": WithdrawalLine,
+}
+
+
+def bad_line(number: int, problem: str) -> Refusal:
+    return Refusal(f"Line {number}: {problem} Nothing was imported.")
+
+
+def read(file: io.BufferedReader) -> Iterator[tuple[int, str, Line]]:
+    """Each record's line number, type and fields, with the ones we do not use under "extra"."""
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+    number = 0
+    while True:
+        number += 1
+        try:
+            if not (line := text.readline(MAX_LINE + 1)):
+                return
+            if len(line) > MAX_LINE:
+                raise ValidationError("It is over 1 MiB.")
+            # Files joined end to end have a byte-order mark at each join.
+            if line := line.strip("\ufeff \t\n"):
+                line.encode()
+                yield number, *_check(parse_json(line))
+        except UnicodeError:
+            raise bad_line(number, "It is not valid UTF-8 or UTF-16.") from None
+        except ValueError as error:
+            problem = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+            raise bad_line(number, f"It is not one JSON object: {problem.rstrip('.')}.") from None
+        except ValidationError as error:
+            raise bad_line(number, explain(error)) from None
+
+
+def _check(given: Any) -> tuple[str, Line]:
+    if not isinstance(given, dict):
+        raise ValidationError("Expected a JSON object.")
+    if (type := str(given.pop("type", "")).lower()) not in FORMS:
+        raise ValidationError({"type": f"Expected one of: {', '.join(FORMS)}."})
+    known = FORMS[type]._declared_fields
+    extra = {name: given.pop(name) for name in given.keys() - known.keys()}
+    if type == "note":
+        extra |= _plain_sources_and_links(given)
+    if type == "withdrawal":
+        # Some nodes repeat the note in its withdrawal.
+        extra = {name: extra[name] for name in extra if name not in NoteLine._declared_fields}
+    check_json(extra, EXTRA_DEPTH)
+    return type, validate(FORMS[type], given) | {"extra": as_text(dict(sorted(extra.items())))}
+
+
+def _plain_sources_and_links(note: Line) -> Line:
+    """Reduce them to what the API takes. Returns those that said more, for the next export."""
+    richer: Line = {}
+    sources = note.get("sources")
+    if isinstance(sources, list) and any(isinstance(source, dict) for source in sources):
+        richer["sources"] = sources
+        note["sources"] = [s.get("url") if isinstance(s, dict) else s for s in sources]
+    for name in LINKS:
+        if isinstance(link := note.get(name), dict):
+            link.pop("linked", None)
+            note[name] = {
+                member: link[member] for member in ("origin", "revision") if member in link
+            }
+            if note[name] != link:
+                richer[name] = link
+    return richer

@@ -1,0 +1,149 @@
+"""Stores one chunk of an import, with its events, skipping what is already here."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Model, QuerySet
+from django.utils import timezone
+
+from changes import bulk
+from changes.tracking import announce
+from notes import content, erasure
+from notes.feeds import NOTE_RELATIONS
+from notes.inputs import NoteInput, ReportInput
+from notes.models import LINKS, Account, Note, Report, Withdrawal
+from notes.transfer.lines import Line
+from notes.transfer.spool import Entry
+
+NO_TEXT = dict.fromkeys(Note.TEXT, "")
+NO_REPORT_TEXT = dict.fromkeys(Report.TEXT, "")
+
+
+def store_notes(entries: list[Entry]) -> int:
+    here = _stored(Note, [entry.identity for entry in entries])
+    entries = [entry for entry in entries if entry.identity["id"] not in here]
+    accounts = _accounts([entry.scopes for entry in entries])
+    origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
+    stored = Note.objects.select_related("account").only("uid", "origin", "revision", "account")
+    known = {note.origin: note for note in stored.filter(origin__in=origins)}
+
+    notes = []
+    for pk, entry in zip(bulk.next_ids(Note, len(entries)), entries, strict=True):
+        columns = _note_columns(entry)
+        for name in LINKS:
+            link = entry.scopes.get(name)
+            if (
+                link
+                and (parent := known.get(link["origin"]))
+                and parent.revision == link["revision"]
+            ):
+                columns[name] = parent
+        note = Note(id=pk, account=accounts.get(entry.scopes.get("actor_id", "")), **columns)
+        known[note.origin] = note
+        notes.append(note)
+    _insert(notes)
+    return sum(1 for entry in entries if entry.note)
+
+
+def store_reports(lines: list[Line], *, erased: bool = False) -> int:
+    here = _stored(Report, lines)
+    lines = [line for line in lines if line["id"] not in here]
+    accounts = _accounts(lines)
+    references = [line.get("note_origin") or line["note_id"] for line in lines]
+    notes = notes_by_reference(references, _locked())
+
+    reports = []
+    for pk, line, to in zip(bulk.next_ids(Report, len(lines)), lines, references, strict=True):
+        columns: Line = content.report_columns(**_only(line, ReportInput)) | {
+            "extra": line["extra"]
+        }
+        if erased or notes[to].is_withdrawn:
+            columns |= NO_REPORT_TEXT | {"is_erased": True}
+        identity = {"uid": line["id"], "origin": line["origin"], "created_at": _time(line)}
+        account = accounts[line["actor_id"]]
+        reports.append(Report(id=pk, note=notes[to], account=account, **identity, **columns))
+    _insert(reports)
+    return len(reports)
+
+
+def store_withdrawals(lines: list[Line]) -> int:
+    notes = notes_by_reference([line["origin"] for line in lines], _locked())
+    here = set(Withdrawal.objects.filter(note__in=notes.values()).values_list("note", flat=True))
+    lines = [line for line in lines if notes[line["origin"]].pk not in here]
+    if published := [note.pk for note in notes.values() if not note.is_withdrawn]:
+        erasure.erase_notes(published)
+    withdrawals = [
+        Withdrawal(
+            id=pk,
+            note=notes[line["origin"]],
+            withdrawn_at=_time(line),
+            operator="import",
+            extra=line["extra"],
+        )
+        for pk, line in zip(bulk.next_ids(Withdrawal, len(lines)), lines, strict=True)
+    ]
+    _insert(withdrawals)
+    return len(withdrawals)
+
+
+def notes_by_reference(
+    references: list[str], among: QuerySet[Note] | None = None
+) -> dict[str, Note]:
+    """By origin or id, which cannot be confused: an id has no slash."""
+    notes = Note.objects.only("uid", "origin") if among is None else among
+    origins = {reference for reference in references if "/" in reference}
+    found = {note.origin: note for note in notes.filter(origin__in=origins)}
+    return found | {note.uid: note for note in notes.filter(uid__in=set(references) - origins)}
+
+
+def _locked() -> QuerySet[Note]:
+    """Unlocked, a withdrawal could commit meanwhile and leave these reports' text behind."""
+    text = [f"{of}{name}" for of in ("", "derived_from__", "request__") for name in Note.TEXT]
+    notes = Note.objects.select_related(*NOTE_RELATIONS).defer(*text)
+    return notes.select_for_update(of=["self"], no_key=True)
+
+
+def _note_columns(entry: Entry) -> Line:
+    line = entry.identity
+    columns = {"uid": line["id"], "origin": line["origin"], "revision": line["revision"]}
+    columns["created_at"] = _time(line)
+    if entry.note:
+        columns |= content.note_columns(**_only(line, NoteInput)) | {"extra": line["extra"]}
+    else:
+        columns["topic_key"] = entry.scopes.get("topic_key", "")
+    return columns | NO_TEXT | {"is_withdrawn": True} if entry.withdrawal else columns
+
+
+def _accounts(lines: Iterable[Line]) -> dict[str, Account]:
+    labels: dict[str, str] = {}
+    for line in lines:
+        if (uid := line.get("actor_id")) and not labels.get(uid):
+            labels[uid] = line.get("author") or ""
+    accounts = {account.uid: account for account in Account.objects.filter(uid__in=list(labels))}
+    missing, now = [uid for uid in labels if uid not in accounts], timezone.now()
+    ids = bulk.next_ids(Account, len(missing))
+    new = [
+        Account(id=pk, uid=uid, label=labels[uid], created_at=now)
+        for pk, uid in zip(ids, missing, strict=True)
+    ]
+    bulk.insert_records(new)
+    return accounts | {account.uid: account for account in new}
+
+
+def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:
+    records = model.objects.filter(uid__in=[line["id"] for line in lines])
+    return set(records.values_list("uid", flat=True))
+
+
+def _insert(records: Sequence[Model]) -> None:
+    bulk.insert_records(records)
+    announce(records, "created")
+
+
+def _only(line: Line, form: Any) -> Line:
+    return {name: line[name] for name in form._declared_fields if name in line}
+
+
+def _time(line: Line) -> datetime:
+    return datetime.fromisoformat(line.get("created_at") or line["withdrawn_at"])
