@@ -6,11 +6,12 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import parse_qsl
 
+import orjson
 from django.db.models import QuerySet
 
 from changes import cursors, pages, positions, sql
 from changes.feeds import Feed, registry
-from changes.models import Event, ScopeEntry
+from changes.models import Audience, Event, ScopeEntry
 from changes.positions import SECOND
 
 HOUR = 3600 * SECOND
@@ -58,6 +59,15 @@ def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
             )
         )
     return hours
+
+
+def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
+    """The latest events as clients see them, from no more rows than one page reads."""
+    floor = pages.read(feed, None, limit=0).floor
+    events = Event.objects.filter(feed=feed.name, position__gt=floor).order_by("-position")
+    rows = events.values_list("audience", "position", "payload")[: pages.MAX_LIMIT]
+    public = [row[1:] for row in rows if row[0] == Audience.PUBLIC][:most]
+    return feed.view(feed=feed).items([(at, orjson.loads(payload)) for at, payload in public])
 
 
 @dataclass

@@ -53,6 +53,12 @@ class FeedView(APIView):
     cache_control = "no-store"
     resync = "Reload every record you depend on, then resume from next_cursor"
 
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        # A charset in Content-Type would show a permission class other parameters than are served.
+        if request._request.encoding:
+            request._request.encoding = "utf-8"
+        super().initial(request, *args, **kwargs)
+
     def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         query = self.parse_query(request)
         start = query.params.get(self.cursor_param)

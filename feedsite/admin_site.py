@@ -11,6 +11,8 @@ from feedsite.http.throttling import spend
 class FeedsiteAdmin(AdminSite):
     site_header = site_title = "Feedsite"
     index_title = "Status"
+    # Ids are long, and the lists need the width.
+    enable_nav_sidebar = False
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> TemplateResponse:
         # Importing the engine's admin registers its models with this site, which must exist first.

@@ -21,8 +21,6 @@ class Health(APIView):
 
 
 class Metrics(APIView):
-    schema = None
-
     def get(self, request: Request) -> HttpResponse:
         if not settings.METRICS_TOKEN:
             raise Http404

@@ -70,6 +70,7 @@ INSTALLED_APPS = [
     "django.contrib.messages",
     "django.contrib.sessions",
     "django.contrib.staticfiles",
+    "drf_spectacular_sidecar",
 ]
 MIDDLEWARE = [
     # Answers API paths itself. The rest of this list is for the admin and static files.
@@ -92,6 +93,7 @@ REST_FRAMEWORK = {
         "feedsite.http.parsers.MarkdownParser",
     ),
     "DEFAULT_RENDERER_CLASSES": ("changes.rendering.JSONRenderer",),
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
     "DEFAULT_THROTTLE_CLASSES": ("feedsite.http.throttling.Throttle",),
     "EXCEPTION_HANDLER": "feedsite.http.errors.handle",
     "UNAUTHENTICATED_USER": None,

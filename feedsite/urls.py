@@ -1,11 +1,15 @@
 from django.contrib import admin
 from django.urls import include, path
 
-from feedsite import monitoring
+from feedsite import monitoring, pages
 
 urlpatterns = [
     path("", include("notes.urls")),
     path("", include("feedsite.directory.urls")),
+    path("", pages.Home.as_view()),
+    path("llms.txt", pages.ForAgents.as_view(), name="llms"),
+    path("openapi.json", pages.OpenApi.as_view(), name="openapi"),
+    path("docs", pages.Reference.as_view(), name="reference"),
     path("healthz", monitoring.Health.as_view()),
     path("metrics", monitoring.Metrics.as_view()),
     path("admin/", admin.site.urls),

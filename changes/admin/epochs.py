@@ -1,6 +1,7 @@
 from django import forms
 from django.contrib import admin
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 
 from changes import epochs
 from changes.admin.verbs import VerbAdmin, verb
@@ -18,10 +19,13 @@ class EpochAdmin(VerbAdmin):
     list_display = ("token", "started_at", "started_by", "reason")
 
     @verb("Rotate epoch", form=ReasonForm, permission="rotate_epoch")
-    def rotate(self, request: HttpRequest, reason: str) -> Epoch:
+    def rotate(self, request: HttpRequest, reason: str) -> HttpResponse:
         """Every cursor of every feed will get 410 cursor_expired, with instructions to resync.
         Clients that are waiting get it at once.
 
         The events stay, and any key that belongs to this epoch is retired. It cannot be undone.
         """
-        return epochs.rotate(by=request.user.get_username(), reason=reason)
+        epoch = epochs.rotate(by=request.user.get_username(), reason=reason)
+        self.message_user(request, f"Rotate epoch: done. It is now {epoch.token}.", "success")
+        # The permission to rotate does not include the one to list epochs.
+        return redirect("admin:index")

@@ -21,7 +21,7 @@ from changes.models import Audience, Event
 
 @admin.register(Event)
 class EventAdmin(VerbAdmin):
-    list_display = ("uid", "feed", "type", "audience", "subject", "occurred")
+    list_display = ("type", "subject", "occurred", "feed", "audience", "uid")
     list_filter = (
         filters.FeedFilter,
         filters.TypeFilter,
@@ -65,7 +65,7 @@ class EventAdmin(VerbAdmin):
         # Feeds can share a position, and the next page starts below it.
         last = min(sorted(found, reverse=True)[: self.list_per_page], default=(0, 0))[0]
         events = Event.objects.filter(pk__in=[pk for position, pk in found if position >= last])
-        return sorted(events, key=lambda event: -(event.position or 0))
+        return sorted(events, key=lambda event: (-(event.position or 0), event.feed))
 
     @admin.display(description="occurred (UTC)")
     def occurred(self, event: Event) -> str:

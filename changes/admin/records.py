@@ -62,8 +62,8 @@ class UncountedList(ChangeList):
         except ValueError:
             raise IncorrectLookupParameters from None
         rows = self.model_admin.newest(request, records.order_by(f"-{key}"))
-        self.result_list, self.result_count = rows, len(rows)
-        self.full_result_count = None
+        self.result_list = rows
+        self.result_count = self.full_result_count = len(rows)
         self.show_full_result_count = self.show_admin_actions = False
         self.can_show_all = self.multi_page = False
         self.newest_url = self.get_query_string() if before else None

@@ -1,1 +1,7 @@
 """A client for any node. It needs no Django settings and no database."""
+
+from feedsite.client.assertions import Resolution, resolve
+from feedsite.client.errors import ClientError, NotVerified, ResyncNeeded
+from feedsite.client.following import follow
+
+__all__ = ["ClientError", "NotVerified", "Resolution", "ResyncNeeded", "follow", "resolve"]

@@ -1,16 +1,15 @@
 """Verifies a directory's signed answers."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 import jwt
 
+from feedsite.assertion_format import ALGORITHM, bundle_hash, plain_name
 from feedsite.client.errors import ClientError, NotVerified
 from feedsite.client.transport import base_url, error_text, session
 
-ALGORITHM = "ES256"
 # For clocks that differ.
 LEEWAY_SECONDS = 10
 
@@ -22,24 +21,21 @@ class Resolution:
     bundle: str | None
 
 
-def bundle_hash(text: str) -> str:
-    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
-    return jwt.utils.base64url_encode(digest).decode()
-
-
 def resolve(url: str, trust_domain: str, *, issuer: str | None = None) -> Resolution | None:
     """The verified answer of the node at `url`, or None if it publishes no such binding."""
     node = base_url(url)
-    name = trust_domain.strip().lower().removeprefix("spiffe://").removesuffix(".")
+    name = plain_name(trust_domain)
     try:
         with session() as http:
             answer = http.get(f"{node}/v1/resolve", params={"trust_domain": name})
-            if answer.status_code == 404 and "No binding" in answer.text:
+            keys = _json(http.get(f"{node}/.well-known/jwks.json"))
+            if answer.status_code == 404:
                 return None
             body = _json(answer)
-            # A cache may hold the last epoch's keys for a minute; the query steps past it.
             kid = str(jwt.get_unverified_header(body["assertion"]).get("kid"))
-            keys = _json(http.get(f"{node}/.well-known/jwks.json", params={"kid": kid}))
+            if all(key["kid"] != kid for key in keys["keys"]):
+                # A cache may hold the last epoch's key for a minute; a new query steps past it.
+                keys = _json(http.get(f"{node}/.well-known/jwks.json", params={"kid": kid}))
     except httpx.HTTPError as error:
         raise ClientError(f"Cannot reach {node}: {error}") from None
     except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
@@ -61,6 +57,10 @@ def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str)
             leeway=LEEWAY_SECONDS,
             options={"require": ["iss", "sub", "iat", "exp", "state"]},
         )
+    except jwt.InvalidIssuerError:
+        raise NotVerified(
+            f"The assertion's issuer is not {issuer}. Use the node's own URL."
+        ) from None
     except (jwt.PyJWTError, KeyError, AttributeError) as error:
         raise NotVerified(f"The assertion does not verify: {error}") from None
     if claims["state"] != "active":

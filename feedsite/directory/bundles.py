@@ -6,7 +6,7 @@ from typing import Any
 
 from changes.errors import Refusal
 from changes.strict_json import parse_json
-from feedsite.client.assertions import bundle_hash
+from feedsite.assertion_format import bundle_hash
 from feedsite.directory.bundle_keys import checked_key, is_private
 
 MAX_BYTES = 1024 * 1024

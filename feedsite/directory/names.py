@@ -5,12 +5,13 @@ import re
 from publicsuffixlist import PublicSuffixList
 
 from changes.errors import Refusal
+from feedsite.assertion_format import plain_name
 
 MAX_LENGTH = 255
 
 
 def normalize(text: str) -> str:
-    name = text.strip().lower().removeprefix("spiffe://").removesuffix(".")
+    name = plain_name(text)
     if not text.isascii():
         problem = "write an international name in its xn-- form"
     elif len(name) > MAX_LENGTH:

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from changes.models import Epoch
-from feedsite.client.assertions import ALGORITHM
+from feedsite.assertion_format import ALGORITHM
 from feedsite.directory.models import SigningKey
 
 

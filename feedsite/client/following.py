@@ -1,0 +1,113 @@
+import logging
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+
+import httpx
+
+from feedsite.client.errors import ResyncNeeded
+from feedsite.client.pages import Expired, Page, Pages
+from feedsite.client.state import Event, State, opened
+from feedsite.client.transport import parse_url, session
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 10
+# Between caught-up requests, to stay within each format's rate limit on a busy feed.
+PACE_SECONDS = {"since": 0.12, "cursor": 1.05}
+ATTEMPTS_WHEN_ONCE = 7
+
+
+def follow(
+    url: str,
+    *,
+    state: str | PathLike[str] | None = None,
+    once: bool = False,
+    on_resync: Callable[[], object] | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Generator[Event, None, None]:
+    """Yield each event at least once, in order. It counts as handled when you ask for the next."""
+    feed = parse_url(url)
+    with opened(Path(state) if state else None, _identity(feed)) as place, session(headers) as http:
+        pages = Pages(http, feed, attempts=ATTEMPTS_WHEN_ONCE if once else None)
+        while True:
+            asked_at = time.monotonic()
+            try:
+                # A first answer comes at once, so that a checkpoint is saved at once.
+                waiting = bool(place.cursor_param) and not once
+                page = pages.get(place.cursor_param, place.cursor, wait=waiting)
+            except Expired as expired:
+                _recover(expired, pages, place, on_resync)
+                continue
+            if not place.cursor_param and page.cursor_param == "cursor" and on_resync:
+                # Records that have been quiet for long are no longer in the feed.
+                on_resync()
+            yield from _deliver(page, place, feed)
+            if not page.has_more:
+                if once:
+                    return
+                took = time.monotonic() - asked_at
+                time.sleep(_pause(page, took) if waiting else 0)
+
+
+def _deliver(page: Page, place: State, feed: httpx.URL) -> Generator[Event, None, None]:
+    if not place.cursor_param:
+        place.cursor_param, place.cursor = page.cursor_param, feed.params.get(page.cursor_param, "")
+    try:
+        for event in page.events:
+            if not place.has_seen(event):
+                yield dict(event)
+            place.remember(event)
+            if time.monotonic() - place.saved_at > 1:
+                place.save()
+        place.cursor = page.next_cursor
+    finally:
+        place.save()
+
+
+def _pause(page: Page, took: float) -> float:
+    if page.events or took > 1:
+        return max(page.poll_after or 0, PACE_SECONDS[page.cursor_param] - took)
+    # Empty at once: the node does not hold requests, or is shutting down.
+    return POLL_SECONDS if page.poll_after is None else max(page.poll_after, 1)
+
+
+def _recover(
+    expired: Expired, pages: Pages, place: State, on_resync: Callable[[], object] | None
+) -> None:
+    if expired.replayable or place.cursor_param == "since":
+        logger.warning("%s; replaying", expired)
+        # If it expires again meanwhile, the old cursor brings us back here.
+        with suppress(Expired):
+            _rewind(pages, place)
+    elif on_resync:
+        logger.warning("%s; resyncing", expired)
+        on_resync()
+        place.cursor_param, place.cursor = "cursor", expired.next_cursor
+    else:
+        raise ResyncNeeded(str(expired))
+    place.save()
+
+
+def _rewind(pages: Pages, place: State) -> None:
+    """Go back to where this history and the one that was followed part."""
+    cursor, resume, handled = "", "", list[Event]()
+    while True:
+        page = pages.get("since", cursor)
+        if shared := [n for n, event in enumerate(page.events, 1) if place.is_landmark(event)]:
+            resume, handled = cursor, page.events[: shared[-1]]
+        if not page.has_more:
+            break
+        cursor = page.next_cursor
+    for event in handled:
+        place.remember(event)
+    place.cursor_param, place.cursor = "since", resume
+
+
+def _identity(feed: httpx.URL) -> str:
+    """The feed and its scope, without the starting point, page size or credentials."""
+    passing = ("since", "cursor", "limit", "wait")
+    scope = tuple(sorted(pair for pair in feed.params.multi_items() if pair[0] not in passing))
+    return str(feed.copy_with(params=scope, userinfo=b"", fragment=None))

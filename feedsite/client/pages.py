@@ -1,0 +1,113 @@
+"""Fetches pages of either format, through whatever failures are worth outlasting."""
+
+import logging
+import random
+import time
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+
+from feedsite.client.errors import ClientError
+from feedsite.client.state import Event
+from feedsite.client.transport import TIMEOUT_SECONDS, error_text
+
+logger = logging.getLogger(__name__)
+
+WAIT_SECONDS = 50
+LONGEST_BACKOFF = 30
+LONGEST_PAUSE = 24 * 3600
+
+
+@dataclass
+class Page:
+    events: list[Event]
+    cursor_param: str
+    next_cursor: str
+    has_more: bool
+    poll_after: float | None
+
+
+class Expired(Exception):
+    def __init__(self, message: str, next_cursor: str, *, replayable: bool) -> None:
+        super().__init__(message)
+        self.next_cursor, self.replayable = next_cursor, replayable
+
+
+class Pages:
+    def __init__(self, http: httpx.Client, url: httpx.URL, *, attempts: int | None) -> None:
+        self.http, self.attempts = http, attempts
+        self.url = url.copy_remove_param("wait")
+        self.wait: str | None = url.params.get("wait", str(WAIT_SECONDS))
+
+    def get(self, cursor_param: str, cursor: str, *, wait: bool = False) -> Page:
+        # Built on the caller's URL, not on next_url, so that its headers go to no other host.
+        url = self.url.copy_set_param("limit", self.url.params.get("limit", "500"))
+        if cursor_param:
+            url = (
+                url.copy_set_param(cursor_param, cursor)
+                if cursor
+                else url.copy_remove_param(cursor_param)
+            )
+        if wait and self.wait:
+            response = self._fetch(url.copy_set_param("wait", self.wait), WAIT_SECONDS)
+            if response.status_code != 400:
+                return _parse(response)
+            # This node does not know the parameter.
+            self.wait = None
+        return _parse(self._fetch(url))
+
+    def _fetch(self, url: httpx.URL, held: int = 0) -> httpx.Response:
+        failures = 0
+        while True:
+            try:
+                response = self.http.get(url, timeout=TIMEOUT_SECONDS + held)
+            except httpx.RequestError as error:
+                problem, asked = f"Cannot reach {url.host}: {error or type(error).__name__}", None
+                failures += 1
+            else:
+                if response.status_code not in (408, 429) and response.status_code < 500:
+                    return response
+                problem, asked = error_text(response), _retry_after(response)
+                failures += response.status_code != 429 or asked is None
+            if self.attempts and failures >= self.attempts:
+                raise ClientError(problem)
+            # Jittered, so that followers do not all return at once.
+            backoff = min(2 ** min(failures, 10) / 4, LONGEST_BACKOFF) * random.uniform(0.75, 1)
+            pause = max(asked or 0, backoff)
+            logger.warning("%s; trying again in %.1f s", problem, pause)
+            time.sleep(pause)
+
+
+def _retry_after(response: httpx.Response) -> float | None:
+    text = response.headers.get("Retry-After", "")
+    try:
+        seconds = (
+            int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    except ValueError:
+        return None
+    return min(seconds, LONGEST_PAUSE)
+
+
+def _parse(response: httpx.Response) -> Page:
+    try:
+        body: Any = response.json()
+    except ValueError:
+        body = None
+    match response.status_code, body:
+        case 410, {"next_cursor": str(cursor)}:
+            # Only the notes format speaks in URLs, and only it keeps its whole history.
+            raise Expired(error_text(response), cursor, replayable="replay_url" in body)
+        case 200, {"next_cursor": str(cursor), "has_more": bool(more)} if cursor:
+            param, events = (
+                ("since", body["items"]) if "items" in body else ("cursor", body.get("events"))
+            )
+            if isinstance(events, list) and all(isinstance(e, dict) and "id" in e for e in events):
+                pause = body.get("poll_after_seconds")
+                usable = isinstance(pause, int | float) and 0 <= pause <= LONGEST_PAUSE
+                return Page(events, param, cursor, more, pause if usable else None)
+    if response.status_code == 200:
+        raise ClientError(f"{response.url.path} is not a feed. Try /changes or /v1/changes.")
+    raise ClientError(error_text(response))

@@ -1,0 +1,98 @@
+"""A follower's place in a feed, and a bounded memory of what it has handled."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from changes.files import replacing
+from changes.strict_json import parse_json
+from feedsite.client.errors import ClientError
+
+FORMAT = 1
+MOST_SEEN = 10_000
+
+Event = dict[str, Any]
+
+
+@dataclass
+class State:
+    url: str
+    path: Path | None
+    # Empty until a first page has shown which format the feed has.
+    cursor_param: str = ""
+    # Empty for the start of the feed.
+    cursor: str = ""
+    # Digests of handled events, oldest first, each with its sequence if it had one.
+    seen: dict[str, int] = field(default_factory=dict)
+    saved_at: float = 0
+    saved: str = ""
+
+    def has_seen(self, event: Event) -> bool:
+        return _digest(event) in self.seen
+
+    def is_landmark(self, event: Event) -> bool:
+        """Seen under this very sequence, which is never reused: so was all that precedes it."""
+        return bool(self.seen.get(_digest(event)) == event.get("sequence", -1))
+
+    def remember(self, event: Event) -> None:
+        self.seen.pop(digest := _digest(event), None)
+        self.seen[digest] = event.get("sequence", 0)
+        if len(self.seen) > MOST_SEEN:
+            # Thinned rather than cut, so that landmarks reach far back.
+            entries, half = list(self.seen.items()), MOST_SEEN // 2
+            self.seen = dict(entries[:half:2] + entries[half:])
+
+    def save(self) -> None:
+        if not self.path or not self.cursor_param:
+            return
+        fields = {name: getattr(self, name) for name in ("url", "cursor_param", "cursor", "seen")}
+        if (text := json.dumps({"format": FORMAT, **fields})) != self.saved:
+            with replacing(self.path) as draft:
+                draft.write_text(text)
+        self.saved, self.saved_at = text, time.monotonic()
+
+
+@contextmanager
+def opened(path: Path | None, url: str) -> Iterator[State]:
+    if path is None:
+        yield State(url, None)
+        return
+    try:
+        lock = FileLock(f"{path}.lock", mode=0o600, thread_local=False).acquire(blocking=False)
+    except Timeout:
+        raise ClientError(f"Another follower is using {path}.") from None
+    with lock:
+        yield _load(path, url) if path.exists() else State(url, path)
+
+
+def _load(path: Path, url: str) -> State:
+    try:
+        stored = parse_json(path.read_bytes())
+    except ValueError:
+        stored = None
+    match stored:
+        case {"format": int(format)} if format > FORMAT:
+            raise ClientError(f"{path} was written by a later release.")
+        case {"url": str(other)} if other != url:
+            raise ClientError(f"{path} follows {other!r}, not {url!r}. Use another state file.")
+        case {
+            "format": 1,
+            "url": str(),
+            "cursor_param": "since" | "cursor" as param,
+            "cursor": str(cursor),
+            "seen": dict(seen),
+        }:
+            return State(url, path, param, cursor, seen)
+    raise ClientError(f"{path} is damaged. Put back a copy, or delete it to start again.")
+
+
+def _digest(event: Event) -> str:
+    identity = json.dumps([event.get("type"), event["id"]])
+    return hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()

@@ -1,0 +1,87 @@
+"""The shapes of the API's answers. They describe; the views build plain dicts."""
+
+from typing import Any
+
+from drf_spectacular.utils import inline_serializer
+from rest_framework import serializers as s
+
+from notes.models import LINKS, Note, Report
+
+
+def shape(name: str, *strings: str, **fields: Any) -> Any:
+    return type(inline_serializer(name, {**{key: s.CharField() for key in strings}, **fields}))
+
+
+def listing(name: str, item: Any) -> Any:
+    return shape(name, items=item(many=True), next_url=s.CharField(allow_null=True))
+
+
+ERROR = ("code", "message", "request_id")
+IDENTITY = ("id", "origin", "revision")
+AUTHORED = (*IDENTITY, "actor_id", "author", "url")
+
+Error = shape("Error", *ERROR)
+Account = shape("Account", "actor_id", "label", "key")
+Link = shape("Link", "origin", "revision", linked=s.BooleanField())
+NOTE: dict[str, Any] = {
+    "kind": s.ChoiceField(Note.Kind.values),
+    "topic": s.CharField(allow_null=True),
+    "context": s.DictField(),
+    "sources": s.ListField(child=s.CharField()),
+    **{name: Link(allow_null=True) for name in LINKS},
+    "created_at": s.DateTimeField(),
+}
+OneNote = shape("Note", *AUTHORED, "title", "body", **NOTE)
+NewNote = shape("NewNote", *AUTHORED, "title", "body", "thread_url", **NOTE)
+OneReport = shape(
+    "Report",
+    *(*AUTHORED, "note_id", "note_origin", "evidence"),
+    outcome=s.ChoiceField(Report.Outcome.values),
+    context=s.DictField(),
+    created_at=s.DateTimeField(),
+)
+Notes, Reports = listing("Notes", OneNote), listing("Reports", OneReport)
+Withdrawal = shape("Withdrawal", *IDENTITY, withdrawn_at=s.DateTimeField())
+Withdrawn = shape("Withdrawn", *ERROR, *IDENTITY, withdrawn_at=s.DateTimeField())
+
+Item = shape(
+    "NotesEvent",
+    *(*IDENTITY, "note_id", "note_origin", "url"),
+    sequence=s.IntegerField(max_value=2**53 - 1),
+    type=s.ChoiceField(["note", "report", "withdrawal"]),
+    occurred_at=s.DateTimeField(),
+)
+NotesPage = shape(
+    "NotesPage",
+    *("next_cursor", "next_url", "node"),
+    items=Item(many=True),
+    has_more=s.BooleanField(),
+    poll_after_seconds=s.IntegerField(),
+)
+NotesExpired = shape("NotesExpired", *ERROR, "resync", "next_cursor", "next_url", "replay_url")
+
+
+def optional(*names: str) -> dict[str, Any]:
+    return {name: s.CharField(required=False) for name in names}
+
+
+Event = shape(
+    "DirectoryEvent",
+    *("id", "event_type"),
+    at=s.DateTimeField(),
+    subject=shape("Subject", **optional("trust_domain", "domain"))(),
+    data=shape(
+        "DirectoryData",
+        *("organization_id", "state"),
+        **optional("binding_id", "claim_id", "delegation_id", "bundle_sha256"),
+        binding_version=s.IntegerField(required=False),
+    )(),
+)
+DirectoryPage = shape(
+    "DirectoryPage", "next_cursor", events=Event(many=True), has_more=s.BooleanField()
+)
+DirectoryExpired = shape("DirectoryExpired", *ERROR, "resync", "next_cursor")
+Resolution = shape("Resolution", "assertion", bundle=s.CharField(allow_null=True))
+Key = shape("Key", "kty", "crv", "x", "y", "kid", "use", "alg")
+KeySet = shape("KeySet", keys=Key(many=True))
+Health = shape("Health", "status")

@@ -1,0 +1,2 @@
+const target = document.getElementById("reference");
+SwaggerUIBundle({ domNode: target, url: target.dataset.document, validatorUrl: null });

@@ -1,0 +1,30 @@
+import asyncio
+
+import pytest
+from django.db import connections
+
+from changes.waiting import Hold, Watcher
+from tests.changes.reading import read
+from tests.factories import OrderFactory
+
+
+@pytest.mark.django_db(transaction=True)
+def test_an_event_between_a_readers_page_and_its_wait_still_wakes_it():
+    behind = Hold("orders", None, read().cursor, 50, "")
+    OrderFactory()
+    caught_up = Hold("orders", None, read().cursor, 50, "")
+    watcher = Watcher()
+
+    async def wait():
+        with watcher.watch(caught_up) as quiet:
+            while watcher.newcomers:
+                await asyncio.sleep(0.01)
+            # The watcher has passed the event by now.
+            with watcher.watch(behind) as woken:
+                await asyncio.wait_for(woken, 10)
+            return quiet.done()
+
+    try:
+        assert asyncio.run(wait()) is False
+    finally:
+        watcher.thread.submit(connections.close_all).result()

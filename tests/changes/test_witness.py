@@ -1,0 +1,62 @@
+from datetime import timedelta
+
+import pytest
+
+from changes import epochs, pruning, witness
+from changes.models import Epoch, Event, Head
+from tests.factories import OrderFactory
+from tests.shop.feeds import orders
+from tests.support.waiting import eventually, in_thread
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture(autouse=True)
+def folder(settings, tmp_path):
+    settings.CHANGES_STATE_DIR = tmp_path
+    OrderFactory()
+    witness.check()
+    return tmp_path
+
+
+def epochs_after_checking():
+    witness.check()
+    witness.check()
+    return Epoch.objects.count()
+
+
+def test_another_event_at_the_saved_position_is_a_restore():
+    Event.objects.update(uid="evt_other")
+    assert epochs_after_checking() == 2
+
+
+def test_a_lost_rotation_is_a_restore_even_with_no_lost_event_and_a_clock_that_went_back():
+    lost = epochs.rotate(by="test", reason="leak")
+    Epoch.objects.filter(pk=lost.pk).update(started_at=lost.started_at + timedelta(hours=1))
+    witness.check()
+    Epoch.objects.filter(pk=lost.pk).delete()
+    assert epochs_after_checking() == 2
+    assert Epoch.objects.latest().started_at > lost.started_at + timedelta(hours=1)
+
+
+def test_hosts_that_each_notice_the_restore_rotate_once(folder):
+    saved = witness._load(next(folder.glob("*.json")))
+    Event.objects.all().delete()
+    Head.objects.update(position=0)
+    for host in [in_thread(witness._recover, saved) for _ in range(8)]:
+        host.result()
+    assert Epoch.objects.count() == 2
+    assert Head.objects.get(feed="orders").reserved >= saved.positions["orders"]
+
+
+def test_pruning_and_an_operators_rotation_are_not_restores(monkeypatch):
+    monkeypatch.setattr(orders, "retention", timedelta(microseconds=1))
+    eventually(pruning.prune_all)
+    assert epochs_after_checking() == 1
+    epochs.rotate(by="test", reason="drill")
+    assert epochs_after_checking() == 2
+
+
+def test_a_damaged_record_of_the_past_counts_as_a_restore(folder):
+    next(folder.glob("*.json")).write_text("{")
+    assert epochs_after_checking() == 2
