@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.conf import settings
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
@@ -10,6 +11,7 @@ from feedsite.http.throttling import spend
 
 class FeedsiteAdmin(AdminSite):
     site_header = site_title = "Feedsite"
+    site_url = f"{settings.FORCE_SCRIPT_NAME or ''}/"
     index_title = "Status"
     # Ids are long, and the lists need the width.
     enable_nav_sidebar = False

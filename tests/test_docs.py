@@ -1,0 +1,55 @@
+"""The manual names everything that users meet."""
+
+import re
+
+import pytest
+from django.core.management import get_commands
+
+from feedsite.directory.management.commands.directory import VERBS
+from feedsite.directory.models import Claim
+from tests.support.environment import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def found(pattern, *folders):
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    return {name for path in files for name in re.findall(pattern, path.read_text())}
+
+
+SOURCE = ("changes", "notes", "feedsite")
+ENDED = {f"claim.{state}" for state in (Claim.State.LAPSED, Claim.State.REVOKED)}
+MUST_NAME = {
+    "settings.md": found(r'read\(\s*"([A-Z_]+)"', "feedsite"),
+    "commands.md": {name for name, app in get_commands().items() if app.startswith(SOURCE)},
+    "running-a-directory.md": set(VERBS),
+    "directory-feed.md": found(r'(?:save_as\(|_change\(\w+, )"(\w+\.\w+)"', "feedsite") | ENDED,
+    "notes-feed.md": found(r'_change\("(\w+)"', "notes"),
+    "api.md": found(r'code="(\w+)"', *SOURCE),
+    "deploying.md": found(r'\(\s*"(feedsite_\w+)"', "feedsite"),
+}
+
+
+@pytest.mark.parametrize("page", MUST_NAME)
+def test_nothing_is_missing_from_its_page(page):
+    text = (ROOT / "docs" / page).read_text()
+    assert len(MUST_NAME[page]) >= 3
+    assert {
+        name for name in MUST_NAME[page] if not re.search(f"`{name}(_total)?[` ]", text)
+    } == set()
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    assert named
+    assert named - found(r"def (test_\w+)", "tests") == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall("^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
