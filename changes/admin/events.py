@@ -21,7 +21,7 @@ from changes.models import Audience, Event
 
 @admin.register(Event)
 class EventAdmin(VerbAdmin):
-    list_display = ("type", "subject", "occurred", "feed", "audience", "uid")
+    list_display = ("type", "subject", "occurred", "feed", "audience")
     list_filter = (
         filters.FeedFilter,
         filters.TypeFilter,

@@ -51,7 +51,7 @@ class AnnouncedAdmin(VerbAdmin):
 
 @admin.register(Claim)
 class ClaimAdmin(AnnouncedAdmin):
-    list_display = ("domain", "state", "organization", "verified_by", "id")
+    list_display = ("domain", "state", "organization", "verified_by")
     search_fields = ("id", "domain", "organization__pk")
     fields = (
         *("domain", "state", "organization", "record_name", "record_value", "zone_line"),
@@ -108,14 +108,14 @@ class ClaimAdmin(AnnouncedAdmin):
 
 @admin.register(Delegation)
 class DelegationAdmin(AnnouncedAdmin):
-    list_display = ("domain", "state", "organization", "id")
+    list_display = ("domain", "state", "organization")
     search_fields = ("id", "domain", "organization__pk")
     fields = ("domain", "state", "organization", "claim", "created_at", "events")
 
 
 @admin.register(Binding)
 class BindingAdmin(AnnouncedAdmin):
-    list_display = ("trust_domain", "state", "organization", "version", "environment", "id")
+    list_display = ("trust_domain", "state", "organization", "version", "environment")
     search_fields = ("id", "trust_domain", "organization__pk")
     fields = (
         *("trust_domain", "state", "organization", "version", "environment", "events"),

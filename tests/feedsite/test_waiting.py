@@ -103,9 +103,7 @@ def test_waiters_hold_no_thread_and_are_capped_per_process(make_node):
     response = eventually(lambda: (r := node.get("/changes", wait=1)).status_code != 200 and r)
     refused(response, 503, "unavailable", "more waiting")
     assert response.headers["Retry-After"]
-    [worker] = (
-        Path(f"/proc/{node.process.pid}/task/{node.process.pid}/children").read_text().split()
-    )
+    [worker] = node.workers()
     # Database connections belong to threads, so this bounds those too.
     assert len(list(Path(f"/proc/{worker}/task").iterdir())) < 25
     node.post(node.register())

@@ -4,20 +4,11 @@ import stat
 import threading
 from contextlib import closing
 
-import httpx
 import pytest
 
 from tests.support.api import ok, refused
 from tests.support.environment import POSTGRES_URL
 from tests.support.waiting import eventually, in_thread
-
-
-def can_log_in(node, password):
-    with httpx.Client(base_url=node.url, trust_env=False) as browser:
-        browser.get("/admin/login/")
-        form = {"username": "admin", "password": password}
-        form["csrfmiddlewaretoken"] = browser.cookies["csrftoken"]
-        return browser.post("/admin/login/", data=form).status_code == 302
 
 
 def test_a_backup_taken_under_load_restores_whole_into_either_database(make_node, tmp_path):
@@ -47,7 +38,7 @@ def test_a_backup_taken_under_load_restores_whole_into_either_database(make_node
         assert ok(target.get("/v1/changes"))["events"] == ok(source.get("/v1/changes"))["events"]
         assert ok(target.get("/.well-known/jwks.json")) != ok(source.get("/.well-known/jwks.json"))
         target.post(auth)
-        assert can_log_in(target, source.password)
+        assert target.log_in(source.password)
 
 
 def test_restore_lists_what_it_undoes_asks_first_and_keeps_what_it_replaces(make_node, tmp_path):
@@ -83,7 +74,7 @@ def test_a_backup_from_before_a_migration_is_brought_forward(make_node, tmp_path
     later = make_node()
     later.run("restore", tmp_path / "backup", "--no-input")
     assert [note["body"] for note in ok(later.start().get("/notes"))["items"]] == ["old"]
-    assert can_log_in(later, later.password)
+    assert later.log_in(later.password)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 
 import httpx
 import psycopg
@@ -88,12 +89,17 @@ class Node:
 
     def sql(self, statement):
         url = self.variables["DATABASE_URL"]
-        database = psycopg.connect(url) if url else sqlite3.connect(self.sqlite_file, timeout=30)
+        if url:
+            database = psycopg.connect(url, autocommit=True)
+        else:
+            database = sqlite3.connect(self.sqlite_file, timeout=30, isolation_level=None)
         with closing(database):
             cursor = database.execute(statement)
-            rows = cursor.fetchall() if cursor.description else None
-            database.commit()
-            return rows
+            return cursor.fetchall() if cursor.description else None
+
+    def workers(self):
+        pid = self.process.pid
+        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
     @property
     def sqlite_file(self):
@@ -105,6 +111,15 @@ class Node:
 
     def epochs(self):
         return self.sql("SELECT count(*) FROM changes_epoch")[0][0]
+
+    def epoch(self):
+        return self.sql("SELECT token FROM changes_epoch ORDER BY id DESC")[0][0]
+
+    def log_in(self, password):
+        self.http.get("/admin/login/")
+        form = {"username": "admin", "password": password}
+        form["csrfmiddlewaretoken"] = self.http.cookies["csrftoken"]
+        return self.http.post("/admin/login/", data=form).status_code == 302
 
     def get(self, path, **params):
         return self.http.get(path, params=params or None)

@@ -35,8 +35,8 @@ class Cluster:
 
 
 @contextmanager
-def cluster(durable=False, parent=None):
-    new = Cluster(Path(tempfile.mkdtemp(prefix="feedsite-pg-", dir=parent)), durable)
+def cluster(durable=False):
+    new = Cluster(Path(tempfile.mkdtemp(prefix="feedsite-pg-")), durable)
     try:
         if OWNER:
             shutil.chown(new.folder, OWNER)

@@ -1,0 +1,31 @@
+"""`make bench`. The method and the figures are in docs/performance.md."""
+
+import argparse
+import os
+import tempfile
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+
+import django
+
+from tests.benchmarks.bench import Bench
+from tests.support.postgres import cluster
+
+SECTIONS = ("peers", "waiters", "snapshot", "bulk", "growth", "soak")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
+parser.add_argument("--scale", type=float, default=1, help="shrinks sizes and times, such as 0.1")
+options = parser.parse_args()
+if unknown := set(options.sections) - set(SECTIONS):
+    parser.error(f"there is no section {unknown.pop()}")
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+django.setup()
+with tempfile.TemporaryDirectory() as folder, cluster(durable=True) as server:
+    for name in options.sections or SECTIONS:
+        print(f"\n== {name}", flush=True)
+        with ExitStack() as stack:
+            bench = Bench(Path(folder, name), server, stack, options.scale)
+            import_module(f"tests.benchmarks.{name}").run(bench)

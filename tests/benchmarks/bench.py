@@ -1,0 +1,35 @@
+"""What every section needs: nodes, their memory, and a line of output."""
+
+import itertools
+import re
+from pathlib import Path
+
+from tests.support.databases import new_database
+from tests.support.node import Node
+
+
+class Bench:
+    def __init__(self, folder, server, stack, scale):
+        folder.mkdir()
+        self.folder, self.server, self.stack, self.scale = folder, server, stack, scale
+        self.numbers = itertools.count()
+
+    def scaled(self, amount):
+        return max(1, round(amount * self.scale))
+
+    def database(self):
+        return self.stack.enter_context(new_database(self.server.url))
+
+    def node(self, database_url, **variables):
+        node = Node(self.folder / f"node{next(self.numbers)}", database_url, **variables)
+        self.stack.callback(node.kill)
+        return node
+
+
+def say(case, result):
+    print(f"{case:<52} {result}", flush=True)
+
+
+def worker_megabytes(node):
+    [worker] = node.workers()
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{worker}/status").read_text())[1]) / 1024

@@ -1,0 +1,21 @@
+-- Sends the requests listed in a file, in turn. Each line is a path, with a tab and a body for a POST.
+local requests, turn = {}, 0
+
+function init(args)
+  for line in io.lines(args[1]) do
+    local path, body = line:match("([^\t]+)\t?(.*)")
+    local post = body ~= ""
+    requests[#requests + 1] = wrk.format(post and "POST" or "GET", path, nil, post and body or nil)
+  end
+end
+
+function request()
+  turn = turn % #requests + 1
+  return requests[turn]
+end
+
+function done(summary)
+  local errors = summary.errors
+  local broken = errors.connect + errors.read + errors.write + errors.timeout
+  print(string.format("result %d %d %d %d", summary.requests, errors.status, broken, summary.duration))
+end
