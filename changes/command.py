@@ -10,11 +10,16 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connection
 
 from changes.errors import Refusal
+from changes.exiting import exit_on_signals
 from changes.models import Head
 
 
 class Command(BaseCommand):
     needs_tables = True
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        exit_on_signals()
+        super().run_from_argv(argv)
 
     def execute(self, *args: Any, **options: Any) -> Any:
         if self.needs_tables and Head._meta.db_table not in connection.introspection.table_names():

@@ -14,6 +14,9 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         os.fsync(handle)
         draft.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
     finally:
         os.close(handle)
         draft.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from django.db.backends.signals import connection_created
 from django.db.models import Model
 
 from changes.errors import UntrackedWrite
+from changes.models import Rewrite
 
 WRITE = re.compile(
     r'\s*(INSERT|UPDATE|DELETE|REPLACE)\s+(?:OR\s+\w+\s+)?(?:INTO\s+|FROM\s+)?(?:"?\w+"?\.)?"?([^\s"(;]+)',
@@ -29,8 +30,7 @@ class Permits(threading.local):
         self.saving = False
         # A table, and the transaction block in which Django is deleting from it.
         self.deleting: dict[str, object] = {}
-        # While `migrate` runs, the models whose rows it has changed.
-        self.migrated: set[type[Model]] | None = None
+        self.migrating = False
 
 
 permits = Permits()
@@ -89,15 +89,15 @@ def _guard(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
     if not write or not model or _permitted(model, sql, context["connection"]):
         return execute(sql, params, many, context)
 
-    # SET_NULL sends its UPDATE even when no row refers to the deleted one.
-    countable = write[1].upper() == "UPDATE" and "RETURNING" not in sql.upper()
-    if not countable:
+    if write[1].upper() != "UPDATE" or "RETURNING" in sql.upper():
         _refuse(model)
+        return execute(sql, params, many, context)
+    # SET_NULL sends its UPDATE even when no row refers to the deleted one.
     with transaction.atomic(context["connection"].alias):
         result = execute(sql, params, many, context)
-        if countable and context["cursor"].rowcount:
+        if context["cursor"].rowcount:
             _refuse(model)
-    return result
+        return result
 
 
 def _permitted(model: type[Model], sql: str, database: BaseDatabaseWrapper) -> bool:
@@ -111,10 +111,12 @@ def _permitted(model: type[Model], sql: str, database: BaseDatabaseWrapper) -> b
 
 
 def _refuse(model: type[Model]) -> None:
-    if permits.migrated is None:
+    if not permits.migrating:
         raise UntrackedWrite(
             f"This statement would change {model._meta.label} without telling its feed. Call "
             "save() or delete() on each record, in the default database, or write inside "
             "changes.guard.untracked() and call changes.tracking.announce()."
         )
-    permits.migrated.add(model)
+    # Noted in the migration's own transaction, since `migrate` may fail before it can rotate.
+    if Rewrite._meta.db_table in connection.introspection.table_names():
+        Rewrite.objects.get_or_create(label=model._meta.label_lower)

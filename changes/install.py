@@ -9,15 +9,15 @@ from django.utils import timezone
 from changes import epochs, guard
 from changes.baseline import baseline
 from changes.feeds import registry
-from changes.models import Epoch, Head
+from changes.models import Epoch, Head, Rewrite
 
 
 def before_migrate(**kwargs: Any) -> None:
-    guard.permits.migrated = set()
+    guard.permits.migrating = True
 
 
 def after_migrate(using: str, **kwargs: Any) -> None:
-    rewritten, guard.permits.migrated = guard.permits.migrated or set(), None
+    guard.permits.migrating = False
     if (
         using != DEFAULT_DB_ALIAS
         or Head._meta.db_table not in connection.introspection.table_names()
@@ -34,11 +34,12 @@ def after_migrate(using: str, **kwargs: Any) -> None:
                 reason="The feeds were installed.",
                 serves_test_events=epochs.test_events_wanted(),
             )
-        elif rewritten:
-            labels = ", ".join(sorted(model._meta.label for model in rewritten))
+        elif rewritten := set(Rewrite.objects.values_list("label", flat=True)):
+            labels = ", ".join(sorted(rewritten))
             epochs.rotate(by="migrate", reason=f"A migration changed {labels} without events.")
-            stale = [f.name for f in registry.values() if rewritten & {s.model for s in f.sources}]
+            stale = [f.name for f in registry.values() if rewritten & {s.label for s in f.sources}]
             Head.objects.filter(feed__in=stale).update(baselined=False)
+        Rewrite.objects.all().delete()
 
     heads = Head.objects.filter(feed__in=list(registry), baselined=False)
     if heads and _fully_migrated():

@@ -49,6 +49,8 @@ def append(source: "Source", changes: Iterable[tuple[str, "Change | None"]]) -> 
             raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
         uid, at = new_id("evt"), change.occurred_at or timezone.now()
         payload = to_json(feed.view.payload(uid, at.astimezone(UTC), change)).decode()
+        # Only a pre-rendered orjson.Fragment could bring one, as white space.
+        payload = payload.replace("\n", " ")
         stored_at = adapt_time(at if settings.USE_TZ else at.astimezone().replace(tzinfo=None))
         subject = str(next(iter(change.subject.values()), ""))
         keys = " ".join(feed.scope_keys(change))

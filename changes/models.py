@@ -52,6 +52,18 @@ class Head(models.Model):
         return self.feed
 
 
+class Rewrite(models.Model):
+    """A migration changed this tracked model's rows, and readers are still to be told."""
+
+    label = models.CharField(max_length=150, primary_key=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.label
+
+
 class Event(models.Model):
     """Readers get `payload`; the other columns are for finding it."""
 

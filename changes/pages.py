@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import orjson
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
 
@@ -41,8 +40,8 @@ class Page:
     floor: int
     # Where the next page starts: the head, if the cursor has expired.
     position: int
-    # Pairs of position and payload, without the hidden ones.
-    events: list[Any]
+    # Pairs of position and stored JSON, without the hidden ones.
+    events: list[tuple[int, str]]
     has_more: bool = False
     expiry: Expiry | None = None
 
@@ -79,7 +78,9 @@ def _read(feed: "Feed", cursor: Cursor | None, key: str | None, limit: int) -> t
 
     if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):
         return Page(epoch, head, floor, head, [], expiry=expiry), backlog
-    rows = sorted(orjson.loads(f"[{text}]")) if text else []
+    # Neither database promises that an aggregate keeps its input's order, and this one is cheap.
+    parts = text.split("\n") if text else []
+    rows = sorted(zip(map(int, parts[::2]), parts[1::2], strict=True))
     has_more = len(rows) > limit if key else bool(rows) and rows[-1][0] < head
     del rows[limit:]
     position = rows[-1][0] if has_more else head
@@ -107,9 +108,10 @@ def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
             SELECT position {events} AND position <= {sql.CLOCK[vendor]} - %(retention)s
             ORDER BY position DESC LIMIT 1), pruned)"""
     window = "position > COALESCE(%(after)s, head.floor) ORDER BY position LIMIT %(limit)s"
-    item = """'[' || position || ',' || CASE
+    # Compact JSON holds no line break, so lines keep positions and payloads apart.
+    item = """position || '\n' || CASE
         WHEN audience = 'public' OR (audience = 'test' AND head.serves_test_events)
-        THEN payload ELSE 'null' END || ']'"""
+        THEN payload ELSE '' END"""
     items = f"SELECT {item} AS item {events} AND {window}"
     if scoped:
         # A subquery for each entry leaves the planner no join to get wrong.
@@ -120,7 +122,7 @@ def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
         SELECT (SELECT token {epoch}), head.position, head.floor,
             EXISTS (SELECT 1 {events} AND position = %(after)s),
             (SELECT id {events} AND position IS NULL ORDER BY id LIMIT 1) IS NOT NULL,
-            (SELECT {sql.JOIN_TEXT[vendor]}(item, ',') FROM ({items}) AS page)
+            (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
             SELECT position, {floor} AS floor,
                 (SELECT serves_test_events {epoch}) AS serves_test_events

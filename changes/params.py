@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from urllib.parse import parse_qsl
 
+from django.core.handlers.wsgi import WSGIRequest
 from rest_framework.request import Request
 
 from changes.errors import Refusal
@@ -18,6 +19,8 @@ def invalid(message: str) -> Refusal:
 def parse(request: Request, allowed: Collection[str], cursor_param: str = "") -> dict[str, str]:
     query = request._request.META.get("QUERY_STRING", "")
     try:
+        if isinstance(request._request, WSGIRequest):
+            query = query.encode("latin-1").decode()
         pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
     except UnicodeError:
         raise invalid("The query string is not UTF-8.") from None

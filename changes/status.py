@@ -66,8 +66,8 @@ def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
     floor = pages.read(feed, None, limit=0).floor
     events = Event.objects.filter(feed=feed.name, position__gt=floor).order_by("-position")
     rows = events.values_list("audience", "position", "payload")[: pages.MAX_LIMIT]
-    public = [row[1:] for row in rows if row[0] == Audience.PUBLIC][:most]
-    return feed.view(feed=feed).items([(at, orjson.loads(payload)) for at, payload in public])
+    public = [(at or 0, payload) for audience, at, payload in rows if audience == Audience.PUBLIC]
+    return list(orjson.loads(feed.view(feed=feed).items(public[:most])))
 
 
 @dataclass

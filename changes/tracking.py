@@ -82,22 +82,31 @@ def _wrap_save(model: Any) -> None:
     model.save_base, model._save_table = atomic_save, permitted_save
 
 
-def _saved(instance: Model, created: bool, **kwargs: Any) -> None:
-    announce([instance], "created" if created else "updated")
+def _saved(instance: Model, created: bool, update_fields: object, **kwargs: Any) -> None:
+    # Fields that were not saved may be stale, and F() has no value here.
+    computed = any(hasattr(value, "resolve_expression") for value in vars(instance).values())
+    record = _stored(instance) if update_fields or computed else instance
+    announce([record or instance], "created" if created else "updated")
 
 
 def _deleting(sender: type[Model], instance: Model, using: str, **kwargs: Any) -> None:
-    # Described now, while its relations exist; appended once the DELETE holds the row's lock.
-    vars(instance)["_deletion"] = [
-        (s, s.describe(instance, "deleted")) for s in _sources_of(sender)
-    ]
-    if using == DEFAULT_DB_ALIAS:
-        guard.permit_delete(sender)
+    if using != DEFAULT_DB_ALIAS:
+        return
+    # Described now, while its relations exist, and as stored, since the instance may be stale.
+    record = _stored(instance)
+    sources = _sources_of(sender)
+    vars(instance)["_deletion"] = [(s, s.describe(record, "deleted")) for s in sources if record]
+    guard.permit_delete(sender)
+
+
+def _stored(instance: Model) -> Model | None:
+    rows = type(instance)._base_manager.select_for_update(no_key=True)
+    return rows.filter(pk=instance.pk).first()
 
 
 def _deleted(sender: type[Model], instance: Model, **kwargs: Any) -> None:
     guard.end_delete(sender)
-    for source, change in vars(instance).pop("_deletion"):
+    for source, change in vars(instance).pop("_deletion", ()):
         log.append(source, [(source.record_id(instance), change)])
 
 

@@ -1,10 +1,12 @@
 """The one feed view. A wire format is a subclass that overrides the small methods."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+from orjson import Fragment
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
@@ -132,12 +134,15 @@ class FeedView(APIView):
             "data": change.data,
         }
 
-    def items(self, events: list[Any]) -> list[dict[str, Any]]:
-        """What a client gets for pairs of position and stored payload."""
-        return [payload for _, payload in events]
+    def items(self, events: Sequence[tuple[int, str]]) -> str:
+        """The JSON array that a client gets for pairs of position and stored payload.
+
+        It is joined as text: decoding and encoding the events took most of a large page's time.
+        """
+        return f"[{','.join([payload for _, payload in events])}]"
 
     def body(self, query: Query, page: Page, next_cursor: str) -> dict[str, Any]:
-        events = self.items(page.events)
+        events = Fragment(self.items(page.events))
         return {"events": events, "next_cursor": next_cursor, "has_more": page.has_more}
 
     def resync_body(self, query: Query, next_cursor: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 
+from django.db import connection
 from django.utils import timezone
 
 from changes.errors import Refusal
@@ -27,6 +28,14 @@ def authenticate(key: str) -> Account:
     if not account.is_active:
         raise unauthorized("An operator has disabled this account.")
     return account
+
+
+def confirm(account: Account) -> None:
+    """In a write's transaction: a restore may have replaced the account since it was read."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT uid FROM notes_account WHERE id = %s", [account.pk])
+        if cursor.fetchone() != (account.uid,):
+            raise unauthorized("This account no longer exists.")
 
 
 def replace_key(account: Account) -> str:

@@ -63,7 +63,7 @@ def report(account: Account, note_id: str, *, idempotency_key: str = "", **field
 @transaction.atomic
 def withdraw(note_id: str, *, author: Account | None = None, operator: str = "") -> Withdrawal:
     note = _lock(note_id)
-    if not operator and (author is None or note.account_id != author.pk):
+    if not operator and not (author and note.account and note.account.uid == author.uid):
         raise Refusal("Only its author can withdraw a note.", code="forbidden", status=403)
     if note.is_withdrawn:
         return note.withdrawal

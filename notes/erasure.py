@@ -1,5 +1,6 @@
 """Removes users' text from the database, and from SQLite's files."""
 
+import time
 from collections.abc import Collection
 
 from django.db import connection, transaction
@@ -26,13 +27,18 @@ def erase_reports(reports: QuerySet[Report]) -> None:
 
 def flush_log_on_commit() -> None:
     if connection.vendor == "sqlite":
-        transaction.on_commit(lambda: flush_log(patience=2), robust=True)
+        transaction.on_commit(lambda: flush_log(tries=20), robust=True)
 
 
-def flush_log(patience: float = 0.02) -> None:
+def flush_log(tries: int = 1) -> None:
     """Old pages stay in the write-ahead log and the main file until a checkpoint.
 
     A long read, such as a backup, or a crash can prevent one, so upkeep repeats it.
     """
-    with sqlite_patience(patience), connection.cursor() as cursor:
-        cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    for _ in range(tries):
+        # Briefly, since it holds the write lock while it waits for readers.
+        with sqlite_patience(0.02), connection.cursor() as cursor:
+            busy, *_ = cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if not busy:
+            return
+        time.sleep(0.05)

@@ -1,9 +1,11 @@
 """The wire format of /changes."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from django.conf import settings
+from orjson import Fragment
 
 from changes.feeds import Change
 from changes.pages import Page
@@ -25,25 +27,22 @@ class NotesFeedView(FeedView):
     @staticmethod
     def payload(event_id: str, at: datetime, change: Change) -> dict[str, Any]:
         path = report_path if change.type == "report" else note_path
-        # `items` completes the first and the last: FEEDSITE_URL can change.
+        # Only the path, since FEEDSITE_URL can change.
         return {
-            "sequence": 0,
             "type": change.type,
             **change.data,
             "occurred_at": format_time(at),
             "url": path(change.data["id"]),
         }
 
-    def items(self, events: list[Any]) -> list[dict[str, Any]]:
-        node = settings.FEEDSITE_URL
-        for position, item in events:
-            item["sequence"] = position
-            item["url"] = node + item["url"]
-        return super().items(events)
+    def items(self, events: Sequence[tuple[int, str]]) -> str:
+        items = ",".join([f'{{"sequence":{at},{payload[1:]}' for at, payload in events])
+        # Inside a JSON string a quote is escaped, so this matches the member alone.
+        return f"[{items}]".replace('"url":"/', f'"url":"{settings.FEEDSITE_URL}/')
 
     def body(self, query: Query, page: Page, next_cursor: str) -> dict[str, Any]:
         return {
-            "items": self.items(page.events),
+            "items": Fragment(self.items(page.events)),
             "next_cursor": next_cursor,
             "next_url": self.url(query, next_cursor),
             "has_more": page.has_more,

@@ -9,6 +9,7 @@ from notes.content import TITLE_LENGTH
 from notes.fields import URL, Choice, Context, Strict, Text
 from notes.models import Note, Report
 
+MAX_REVISION = 2048
 OPTIONAL: dict[str, Any] = {"required": False, "allow_null": True}
 
 
@@ -18,7 +19,7 @@ class RegistrationInput(Strict):
 
 class LinkInput(Strict):
     origin = URL()
-    revision = Text()
+    revision = Text(max_length=MAX_REVISION)
 
 
 class NoteInput(Strict):
@@ -33,7 +34,7 @@ class NoteInput(Strict):
 
 
 class ReportInput(Strict):
-    revision = Text()
+    revision = Text(max_length=MAX_REVISION)
     outcome = Choice(Report.Outcome.values)
     evidence = Text(max_length=12_000, allow_blank=True, **OPTIONAL)
     context = Context(**OPTIONAL)  # type: ignore[assignment]

@@ -1,10 +1,12 @@
 """Paged lists. A page continues from the last record shown, so new ones cannot shift it."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from django.db.models import QuerySet, Subquery
+from django.db.models.functions import Length
 
 from changes import params
 from notes import lookups
@@ -15,6 +17,7 @@ from notes.topics import topic_key
 
 NOTE_PARAMS = ("topic", "actor_id", "kind", "limit", "after")
 REPORT_PARAMS = ("limit", "after")
+PAGE_CHARACTERS = 1_000_000
 
 R = TypeVar("R", Note, Report)
 
@@ -55,7 +58,10 @@ def _last_shown(records: QuerySet[R], given: dict[str, str]) -> R:
 def _page(
     found: QuerySet[R], given: dict[str, str], path: str, show: Callable[[R], dict[str, Any]]
 ) -> dict[str, Any]:
-    limit = params.limit(given)
+    # A page ends early rather than grow to hundreds of megabytes.
+    text = "body" if found.model is Note else "evidence"
+    sizes = found.values_list(Length(text) + Length("context"), flat=True)[: params.limit(given)]
+    limit = max(1, sum(total <= PAGE_CHARACTERS for total in accumulate(sizes)))
     records = list(found[: limit + 1])
     next_url = None
     if len(records) > limit:

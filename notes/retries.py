@@ -8,7 +8,7 @@ from django.db import IntegrityError, transaction
 
 from changes.errors import Refusal
 from notes import lookups
-from notes.accounts import digest
+from notes.accounts import confirm, digest
 from notes.models import Account, Note, Report
 
 R = TypeVar("R", Note, Report)
@@ -27,6 +27,7 @@ def once(
     if not key or (first := earlier()) is None:
         try:
             with transaction.atomic():
+                confirm(account)
                 return store(column)
         except (IntegrityError, Refusal):
             # A racing twin may have committed while this one waited.

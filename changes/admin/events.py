@@ -88,7 +88,7 @@ class EventAdmin(VerbAdmin):
     def as_served(self, event: Event) -> str:
         if event.audience == Audience.PRIVATE or not (feed := registry.get(event.feed)):
             return "No client sees this event."
-        [item] = feed.view(feed=feed).items([(event.position, orjson.loads(event.payload))])
+        [item] = orjson.loads(feed.view(feed=feed).items([(event.position or 0, event.payload)]))
         return verbatim(orjson.dumps(item, option=orjson.OPT_INDENT_2).decode())
 
     def buttons(self, request: HttpRequest, record: Any = None) -> list[tuple[str, str]]:

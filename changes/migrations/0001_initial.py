@@ -47,6 +47,15 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Rewrite",
+            fields=[
+                ("label", models.CharField(max_length=150, primary_key=True, serialize=False)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="ScopeEntry",
             fields=[
                 (

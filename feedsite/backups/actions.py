@@ -8,9 +8,10 @@ from django.conf import settings
 from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, transaction
+from django.db.models import Model
 from django.utils import timezone
 
-from changes import epochs, sql
+from changes import epochs, sql, witness
 from changes.errors import Refusal
 from changes.files import replacing
 from changes.guard import untracked
@@ -39,7 +40,8 @@ def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch
         models = archive.tables(apps)
         _execute(connection.ops.sql_flush(no_style(), [model._meta.db_table for model in models]))
         archive.copy_rows(apps, backup, DEFAULT_DB_ALIAS, advance)
-        _execute(connection.ops.sequence_reset_sql(no_style(), models))
+        if connection.vendor == "postgresql":
+            _execute([_advance_sequence(model) for model in models if model._meta.auto_field])
 
         epochs.reserve(used)
         epoch = epochs.rotate(
@@ -49,6 +51,7 @@ def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch
             test_events=lost.serves_test_events,
         )
         erasure.flush_log_on_commit()
+    witness.check()
     # Adds the feeds and permissions that an older release lacked.
     call_command("migrate", verbosity=0)
     if connection.vendor == "postgresql":
@@ -85,6 +88,15 @@ def _lock_tables() -> bool:
             raise
         return False
     return True
+
+
+def _advance_sequence(model: type[Model]) -> str:
+    # Never backwards: a rollback would not undo that, and new rows would collide with live ones.
+    table = model._meta.db_table
+    sequence = f"pg_get_serial_sequence('{table}', 'id')"
+    return (
+        f"SELECT setval({sequence}, greatest(nextval({sequence}), (SELECT max(id) FROM {table})))"
+    )
 
 
 def _execute(statements: list[str]) -> None:

@@ -70,10 +70,12 @@ def create_like_live(alias: str) -> Apps:
     """Give an empty file the live database's tables, even if that awaits migrations."""
     live = MigrationExecutor(connections[DEFAULT_DB_ALIAS])
     _refuse_unknown_migrations(live, "The database")
-    applied = [key for key in live.loader.applied_migrations if key in live.loader.graph.nodes]
+    graph = live.loader.graph.node_map
+    applied = {graph[key] for key in live.loader.applied_migrations if key in graph}
+    latest = sorted(node.key for node in applied if not node.children & applied)
     connections[alias].cursor().execute(f"PRAGMA application_id = {APPLICATION_ID}")
     executor = MigrationExecutor(connections[alias])
-    return executor.migrate(applied).apps
+    return executor.migrate(latest).apps
 
 
 def tables(apps: Apps) -> list[type[Model]]:

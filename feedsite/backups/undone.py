@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from django.contrib.auth.models import User
 from django.db.models import Model, Q
 
 from changes.chunks import CHUNK, chunks
@@ -19,6 +20,13 @@ STEPS: list[tuple[str, type[Model], str, Q, Q]] = [
     *[("revocation", model, "id", REVOKED, ~REVOKED) for model in (Claim, Delegation, Binding)],
     ("lapse", Claim, "id", Q(state="lapsed"), Q(state="verified")),
     ("suspension", Binding, "id", Q(state="suspended"), ACTIVE),
+    ("disabling", User, "username", Q(is_active=False), Q(is_active=True)),
+]
+# What may have been replaced because it leaked: in which model, id and field.
+REPLACED: list[tuple[str, type[Model], str, str]] = [
+    ("key", Account, "uid", "key_hash"),
+    ("bundle", Binding, "id", "bundle_sha256"),
+    ("password", User, "username", "password"),
 ]
 
 
@@ -29,9 +37,10 @@ def undone_by(backup: str) -> Iterator[str]:
             for id in records.using(backup).filter(then, **{f"{key}__in": ids}):
                 yield f"{what} of {id}"
 
-    keys = Account.objects.exclude(key_hash="").values_list("uid", "key_hash")
-    for chunk in chunks(keys.using(backup).iterator(CHUNK)):
-        old = dict(chunk)
-        for uid, key_hash in keys.filter(uid__in=old):
-            if key_hash != old[uid]:
-                yield f"replacement of the key of {uid}"
+    for what, model, key, field in REPLACED:
+        values = model._default_manager.values_list(key, field)
+        for chunk in chunks(values.using(backup).iterator(CHUNK)):
+            old = dict(chunk)
+            for id, value in values.filter(**{f"{key}__in": old}):
+                if value != old[id]:
+                    yield f"change of the {what} of {id}"

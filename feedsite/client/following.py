@@ -41,8 +41,8 @@ def follow(
             except Expired as expired:
                 _recover(expired, pages, place, on_resync)
                 continue
-            if not place.cursor_param and page.cursor_param == "cursor" and on_resync:
-                # Records that have been quiet for long are no longer in the feed.
+            if not place.cursor and page.cursor_param == "cursor" and on_resync:
+                # Quiet records have aged out, and without a cursor no 410 would tell of a gap.
                 on_resync()
             yield from _deliver(page, place, feed)
             if not page.has_more:

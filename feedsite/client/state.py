@@ -17,6 +17,8 @@ from feedsite.client.errors import ClientError
 
 FORMAT = 1
 MOST_SEEN = 10_000
+# Smaller sequences come from a node that counts, and so repeats them when it is rebuilt.
+CLOCK_SIZED = 10**15
 
 Event = dict[str, Any]
 
@@ -39,7 +41,9 @@ class State:
 
     def is_landmark(self, event: Event) -> bool:
         """Seen under this very sequence, which is never reused: so was all that precedes it."""
-        return bool(self.seen.get(_digest(event)) == event.get("sequence", -1))
+        sequence = event.get("sequence")
+        from_a_clock = isinstance(sequence, int) and sequence > CLOCK_SIZED
+        return from_a_clock and self.seen.get(_digest(event)) == sequence
 
     def remember(self, event: Event) -> None:
         self.seen.pop(digest := _digest(event), None)

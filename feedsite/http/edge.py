@@ -47,7 +47,8 @@ def edge(with_middleware: Handler) -> Handler:
 def identify(request: HttpRequest) -> None:
     if REQUEST_ID not in request.META:
         request.META[REQUEST_ID] = new_id("req")
-    proxies.apply(request.META)
+    if "feedsite.scheme" not in request.META:
+        proxies.apply(request.META)
 
 
 def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) -> HttpResponseBase:

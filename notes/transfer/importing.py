@@ -38,17 +38,17 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
     try:
         with untracked():
             for entries in spool.entries():
-                withdrawals = [entry.withdrawal for entry in entries if entry.withdrawal]
+                withdrawals = [entry.bare_withdrawal() for entry in entries if entry.withdrawal]
                 # A withdrawn note is stored without text, so its withdrawal cannot wait.
                 with transaction.atomic():
-                    added["notes"] += storing.store_notes(entries)
+                    added["notes"] += storing.store_notes(spool, entries)
                     for reports in spool.reports([line["origin"] for line in withdrawals]):
-                        added["reports"] += storing.store_reports(reports, erased=True)
+                        added["reports"] += storing.store_reports(spool, reports, erased=True)
                     added["withdrawals"] += storing.store_withdrawals(withdrawals)
                 advance(len(entries))
             for reports in spool.reports():
                 with transaction.atomic():
-                    added["reports"] += storing.store_reports(reports)
+                    added["reports"] += storing.store_reports(spool, reports)
                 advance(len(reports))
     except IntegrityError:
         raise Refusal("Another import stored some of these records. Run this one again.") from None

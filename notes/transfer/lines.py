@@ -14,10 +14,12 @@ from changes.errors import Refusal, explain
 from changes.strict_json import parse_json
 from notes.content import as_text
 from notes.fields import URL, Text, check_json
-from notes.inputs import OPTIONAL, LinkInput, NoteInput, ReportInput, validate
-from notes.models import ID_PATTERN, LINKS
+from notes.inputs import MAX_REVISION, OPTIONAL, LinkInput, NoteInput, ReportInput, validate
+from notes.models import ID_PATTERN, LINKS, Note
 
 MAX_LINE = 1024 * 1024
+# Small enough for a record's exported line to stay under MAX_LINE, however it is escaped.
+MAX_TEXT = 128 * 1024
 EXTRA_DEPTH = 16
 ID = re.compile(ID_PATTERN)
 
@@ -46,14 +48,14 @@ class Time(Text):
 class Authored(serializers.Serializer[Any]):
     id = Id()
     origin = URL()
-    revision = Text()
+    revision = Text(max_length=MAX_REVISION)
     actor_id = Id()
     author = Text(max_length=80, allow_blank=True, **OPTIONAL)
     created_at = Time()
 
 
 class NoteLine(NoteInput, Authored):
-    pass
+    body = Text(max_length=MAX_TEXT)
 
 
 class ReportLine(ReportInput, Authored):
@@ -76,7 +78,7 @@ class Scopes(serializers.Serializer[Any]):
 class WithdrawalLine(serializers.Serializer[Any]):
     id = Id()
     origin = URL()
-    revision = Text()
+    revision = Text(max_length=MAX_REVISION)
     withdrawn_at = Time()
     feed_scopes = Scopes(required=False)
 
@@ -125,11 +127,15 @@ def _check(given: Any) -> tuple[str, Line]:
     extra = {name: given.pop(name) for name in given.keys() - known.keys()}
     if type == "note":
         extra |= _plain_sources_and_links(given)
-    if type == "withdrawal":
-        # Some nodes repeat the note in its withdrawal.
-        extra = {name: extra[name] for name in extra if name not in NoteLine._declared_fields}
+    if type == "withdrawal" and extra.keys() & Note.TEXT:
+        # It repeats its note, so any of its fields may hold the withdrawn text.
+        extra = {}
     check_json(extra, EXTRA_DEPTH)
-    return type, validate(FORMS[type], given) | {"extra": as_text(dict(sorted(extra.items())))}
+    if len(kept := as_text(dict(sorted(extra.items())))) > MAX_TEXT:
+        raise ValidationError(
+            f"The fields that Feedsite does not use are over {MAX_TEXT} characters."
+        )
+    return type, validate(FORMS[type], given) | {"extra": kept}
 
 
 def _plain_sources_and_links(note: Line) -> Line:

@@ -1,5 +1,6 @@
 """Holds a checked import on disk, so that it can be put in order in little memory."""
 
+import json
 import pickle
 import sqlite3
 from array import array
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from changes.chunks import chunks
+from notes.content import as_text
 from notes.models import LINKS
 from notes.transfer.lines import Line, bad_line
 
@@ -19,6 +21,7 @@ SCHEMA = """
     CREATE TABLE report (
         line INTEGER, id TEXT UNIQUE, origin TEXT, revision TEXT,
         note_id TEXT, note_origin TEXT, report BLOB);
+    CREATE TABLE author (id TEXT PRIMARY KEY, label TEXT) WITHOUT ROWID;
 """
 # A chunk ends early at this size, since one line may be a megabyte.
 CHUNK_BYTES = 8 * 1024 * 1024
@@ -38,6 +41,13 @@ class Entry(NamedTuple):
     def scopes(self) -> Line:
         return self.note or self.identity.get("feed_scopes", {})
 
+    def bare_withdrawal(self) -> Line:
+        """The withdrawal, less any field of its own that repeats one of the note's."""
+        assert self.withdrawal
+        own = json.loads(self.withdrawal["extra"] or "{}")
+        repeated = json.loads(self.note["extra"] or "{}") if self.note else {}
+        return self.withdrawal | {"extra": as_text({k: own[k] for k in own if k not in repeated})}
+
 
 class Spool:
     def __init__(self) -> None:
@@ -56,33 +66,40 @@ class Spool:
     def add(self, number: int, type: str, line: Line) -> None:
         blob = pickle.dumps(line)
         self.largest = max(self.largest, len(blob))
-        identity = (line["id"], line["origin"], line["revision"])
+        if label := line.get("author"):
+            self.db.execute("INSERT OR IGNORE INTO author VALUES (?, ?)", [line["actor_id"], label])
+        row = [number, line["id"], line["origin"], line["revision"]]
         if type == "report":
-            table, rest = "report", [line.get("note_id"), line.get("note_origin")]
-        else:
-            links = line if type == "note" else line.get("feed_scopes", {})
-            table, rest = "note", [(links.get(name) or {}).get("origin") for name in LINKS]
-        others = "note_id, note_origin" if type == "report" else ", ".join(LINKS)
-        inserted = self.db.execute(
-            f"INSERT OR IGNORE INTO {table} (line, id, origin, revision, {others}, {type})"
-            " VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [number, *identity, *rest, blob],
-        )
-        if inserted.rowcount:
+            row += [line.get("note_id"), line.get("note_origin"), blob]
+            if not self._insert("report", row):
+                self._check_twins(number, line, "report FROM report WHERE id = :id")
             return
-        same = "id = ?1" if type == "report" else "id = ?1 OR origin = ?2"
-        for first, stored, *other in self.db.execute(
-            f"SELECT line, {type}, id, origin, revision FROM {table} WHERE {same}",
-            identity[: same.count("?")],
-        ).fetchall():
-            if tuple(other) != identity or (stored and pickle.loads(stored) != line):
-                raise bad_line(number, f"It contradicts line {first}, which has its id or origin.")
-        if type != "report":
+        links = line if type == "note" else line.get("feed_scopes", {})
+        row += [(links.get(name) or {}).get("origin") for name in LINKS]
+        if not self._insert("note", [*row, blob, None] if type == "note" else [*row, None, blob]):
+            self._check_twins(number, line, f"{type} FROM note WHERE id = :id OR origin = :origin")
             self.db.execute(
                 f"UPDATE note SET {type} = ?, derived_from = coalesce(derived_from, ?),"
                 " request = coalesce(request, ?) WHERE id = ?",
-                [blob, *rest, line["id"]],
+                [blob, *row[-2:], line["id"]],
             )
+
+    def _insert(self, table: str, row: list[Any]) -> int:
+        return self.db.execute(
+            f"INSERT OR IGNORE INTO {table} VALUES ({_slots(row)})", row
+        ).rowcount
+
+    def _check_twins(self, number: int, line: Line, query: str) -> None:
+        """A line may repeat an earlier one, or be the other half of a note and its withdrawal."""
+        twins = self.db.execute(f"SELECT line, id, origin, revision, {query}", line).fetchall()
+        for first, *identity, blob in twins:
+            same = identity == [line["id"], line["origin"], line["revision"]]
+            if not same or (blob and pickle.loads(blob) != line):
+                raise bad_line(number, f"It contradicts line {first}, which has its id or origin.")
+
+    def labels(self, actor_ids: list[str]) -> dict[str, str]:
+        query = f"SELECT id, label FROM author WHERE id IN ({_slots(actor_ids)})"
+        return dict(self.db.execute(query, actor_ids))
 
     def size(self) -> int:
         [(count,)] = self.db.execute("SELECT (SELECT count(*) FROM note) + count(*) FROM report")

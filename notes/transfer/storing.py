@@ -14,16 +14,16 @@ from notes.feeds import NOTE_RELATIONS
 from notes.inputs import NoteInput, ReportInput
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.transfer.lines import Line
-from notes.transfer.spool import Entry
+from notes.transfer.spool import Entry, Spool
 
 NO_TEXT = dict.fromkeys(Note.TEXT, "")
 NO_REPORT_TEXT = dict.fromkeys(Report.TEXT, "")
 
 
-def store_notes(entries: list[Entry]) -> int:
+def store_notes(spool: Spool, entries: list[Entry]) -> int:
     here = _stored(Note, [entry.identity for entry in entries])
     entries = [entry for entry in entries if entry.identity["id"] not in here]
-    accounts = _accounts([entry.scopes for entry in entries])
+    accounts = _accounts(spool, [entry.scopes for entry in entries])
     origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
     stored = Note.objects.select_related("account").only("uid", "origin", "revision", "account")
     known = {note.origin: note for note in stored.filter(origin__in=origins)}
@@ -46,10 +46,10 @@ def store_notes(entries: list[Entry]) -> int:
     return sum(1 for entry in entries if entry.note)
 
 
-def store_reports(lines: list[Line], *, erased: bool = False) -> int:
+def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> int:
     here = _stored(Report, lines)
     lines = [line for line in lines if line["id"] not in here]
-    accounts = _accounts(lines)
+    accounts = _accounts(spool, lines)
     references = [line.get("note_origin") or line["note_id"] for line in lines]
     notes = notes_by_reference(references, _locked())
 
@@ -115,16 +115,14 @@ def _note_columns(entry: Entry) -> Line:
     return columns | NO_TEXT | {"is_withdrawn": True} if entry.withdrawal else columns
 
 
-def _accounts(lines: Iterable[Line]) -> dict[str, Account]:
-    labels: dict[str, str] = {}
-    for line in lines:
-        if (uid := line.get("actor_id")) and not labels.get(uid):
-            labels[uid] = line.get("author") or ""
-    accounts = {account.uid: account for account in Account.objects.filter(uid__in=list(labels))}
-    missing, now = [uid for uid in labels if uid not in accounts], timezone.now()
+def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
+    uids = list({uid: None for line in lines if (uid := line.get("actor_id"))})
+    accounts = {account.uid: account for account in Account.objects.filter(uid__in=uids)}
+    missing = [uid for uid in uids if uid not in accounts]
+    labels, now = spool.labels(missing), timezone.now()
     ids = bulk.next_ids(Account, len(missing))
     new = [
-        Account(id=pk, uid=uid, label=labels[uid], created_at=now)
+        Account(id=pk, uid=uid, label=labels.get(uid, ""), created_at=now)
         for pk, uid in zip(ids, missing, strict=True)
     ]
     bulk.insert_records(new)

@@ -1,3 +1,5 @@
+import json
+
 from changes import pages
 from tests.shop.feeds import orders
 
@@ -7,9 +9,13 @@ def read(cursor=None, limit=500, customer=None):
     return pages.read(orders, cursor, scope_key=key, limit=limit)
 
 
+def payloads(page):
+    return [json.loads(payload) for _, payload in page.events]
+
+
 def ids(page):
-    return [payload["data"]["id"] for _, payload in page.events]
+    return [event["data"]["id"] for event in payloads(page)]
 
 
 def history():
-    return [(payload["event_type"], payload["data"]["id"]) for _, payload in read().events]
+    return [(event["event_type"], event["data"]["id"]) for event in payloads(read())]

@@ -42,16 +42,20 @@ def test_racing_baselines_announce_each_record_once(monkeypatch):
     assert history() == expected
 
 
-def test_a_migration_that_rewrites_tracked_rows_tells_readers_to_resync():
+def test_a_migration_that_rewrites_tracked_rows_tells_readers_even_if_a_later_one_fails():
     OrderFactory()
 
-    def data_migration(**kwargs):
+    def migrations(**kwargs):
         Order.objects.update(total=1)
+        raise RuntimeError
 
-    pre_migrate.connect(data_migration, sender=Order._meta.app_config)
+    pre_migrate.connect(migrations, sender=Order._meta.app_config)
     try:
-        call_command("migrate", verbosity=0)
+        with pytest.raises(RuntimeError):
+            call_command("migrate", verbosity=0)
     finally:
-        pre_migrate.disconnect(data_migration, sender=Order._meta.app_config)
-    assert Order.objects.get().total == 1
-    assert "shop.Order" in Epoch.objects.latest().reason
+        pre_migrate.disconnect(migrations, sender=Order._meta.app_config)
+    for _ in range(2):
+        call_command("migrate", verbosity=0)
+    assert (Order.objects.get().total, Epoch.objects.count()) == (1, 2)
+    assert "shop.order" in Epoch.objects.latest().reason

@@ -8,7 +8,7 @@ from django.db import transaction
 
 from changes import epochs, numbering, sql
 from changes.models import Event
-from tests.changes.reading import ids, read
+from tests.changes.reading import ids, payloads, read
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Order
 from tests.support.api import postgres_only
@@ -23,7 +23,7 @@ def follow(done, **options):
         last_round = done.is_set()
         page = read(cursor, **options)
         assert page.expiry is None
-        events += page.events
+        events += payloads(page)
         cursor = page.cursor
         if last_round and not page.has_more:
             return events
@@ -55,12 +55,12 @@ def test_sixteen_writers_and_paging_readers_skip_and_repeat_nothing():
     finally:
         done.set()
 
-    seen = [payload["data"]["id"] for _, payload in whole.result()]
+    seen = [payload["data"]["id"] for payload in whole.result()]
     assert sorted(seen) == sorted(pk for kept in written for pk in kept)
     assert all([pk for pk in seen if pk in kept] == kept for kept in written)
-    assert whole.result() == read().events
+    assert whole.result() == payloads(read())
     name = customers[0].name
-    assert scoped.result() == [e for e in whole.result() if e[1]["data"]["customer"] == name]
+    assert scoped.result() == [e for e in whole.result() if e["data"]["customer"] == name]
 
 
 def test_a_records_events_keep_their_order():
@@ -76,7 +76,7 @@ def test_a_records_events_keep_their_order():
     for writer in [in_thread(add_one) for _ in range(6)]:
         writer.result()
     totals = defaultdict(list)
-    for _, payload in read().events:
+    for payload in payloads(read()):
         totals[payload["data"]["id"]].append(payload["data"]["total"])
     assert totals == {pk: list(range(49)) for pk in pks}
 

@@ -6,12 +6,13 @@ import pytest
 from django.core import serializers
 from django.core.management import call_command
 from django.db import connection, transaction
+from django.db.models import F
 
 from changes.errors import UntrackedWrite
 from changes.guard import untracked
 from changes.models import Epoch, Event
 from changes.tracking import announce
-from tests.changes.reading import history, read
+from tests.changes.reading import history, payloads, read
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Coupon, GiftOrder, Order, RushOrder
 
@@ -32,9 +33,24 @@ def test_a_cascade_describes_each_record_while_its_relations_exist():
     made = {order.pk for order in OrderFactory.create_batch(3, customer=customer)}
     cursor = read().cursor
     customer.delete()
-    events = [payload["data"] for _, payload in read(cursor).events]
+    events = [event["data"] for event in payloads(read(cursor))]
     assert {data["id"] for data in events} == made
     assert [data["customer"] for data in events] == ["gone"] * 3
+
+
+def test_events_describe_the_row_and_not_a_stale_instance():
+    stale, moved_to = OrderFactory(), CustomerFactory()
+    Order.objects.update_or_create(pk=stale.pk, defaults={"customer": moved_to})
+    twin = Order.objects.get()
+    twin.total = F("total") + 2
+    twin.save()
+    stale.save(update_fields=["audience"])
+    stale.delete()
+    twin.delete()
+    events = [
+        (event["event_type"], event["data"]["total"]) for event in payloads(read(customer=moved_to))
+    ]
+    assert events == [("order.updated", 0), *[("order.updated", 2)] * 2, ("order.deleted", 2)]
 
 
 def raw(sql):

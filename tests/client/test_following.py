@@ -27,8 +27,10 @@ def file(tmp_path):
     return tmp_path / "state.json"
 
 
-def notes(ids, cursor="end", more=False, first_sequence=1):
-    items = [{"sequence": n, "type": "note", "id": id} for n, id in enumerate(ids, first_sequence)]
+def notes(ids, cursor="end", more=False, first_sequence=1, base=2 * 10**15):
+    items = [
+        {"sequence": base + n, "type": "note", "id": id} for n, id in enumerate(ids, first_sequence)
+    ]
     return 200, {"items": items, "next_cursor": cursor, "has_more": more, "poll_after_seconds": 7}
 
 
@@ -95,6 +97,21 @@ def test_a_rebuilt_node_is_replayed_without_what_was_seen(peer, file):
     drain(peer, notes("ab"), state=file)
     rebuilt = notes("bxa", first_sequence=50)
     assert drain(peer, GONE, rebuilt, rebuilt, state=file) == ["x"]
+
+
+def test_a_node_that_counts_from_one_is_replayed_whole(peer, file):
+    drain(peer, notes("ab", base=0), state=file)
+    assert drain(peer, GONE, *[notes("xb", base=0)] * 2, state=file) == ["x"]
+
+
+def test_a_directory_follower_that_never_finished_a_page_resyncs_again(peer, file):
+    calls = []
+    options = {"state": file, "on_resync": lambda: calls.append(1)}
+    peer.answers.append(directory("ab"))
+    next(events := follow(f"{peer.url}/feed", **options))
+    events.close()
+    assert drain(peer, directory("b"), **options) == ["b"]
+    assert calls == [1, 1]
 
 
 def test_a_replay_skips_more_history_than_the_state_remembers(peer, file, monkeypatch):

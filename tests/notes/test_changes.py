@@ -52,6 +52,11 @@ def test_next_url_keeps_a_topic_that_needs_quoting(alice):
     assert [item["id"] for item in ok(get(url))["items"]] == [note["id"]]
 
 
+def test_a_topic_may_arrive_unquoted(alice):
+    alice.post(topic="café")
+    assert len(ok(get("/changes?topic=café"))["items"]) == 1
+
+
 def test_a_withdrawn_root_can_still_be_followed_and_linked(alice):
     root = alice.post()
     alice.withdraw(root)

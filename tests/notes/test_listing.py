@@ -40,6 +40,12 @@ def test_paging_survives_equal_times_new_notes_and_a_withdrawn_place(alice):
     assert listed(next_url) == [notes[1]["id"], notes[0]["id"]]
 
 
+def test_a_page_of_large_notes_ends_early(alice):
+    ids = [alice.post("x" * 60_000)["id"] for _ in range(20)]
+    assert len(ok(get("/notes"))["items"]) == 16
+    assert listed("/notes") == ids[::-1]
+
+
 def test_reports_are_listed_oldest_first(alice, bob):
     note = alice.post()
     reports = [ok(author.report(note), 201)["id"] for author in (bob, alice)]

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from notes import accounts
+from changes.errors import Refusal
+from notes import accounts, actions
 from notes.models import Account
 from tests.support.api import ok, refused
 
@@ -50,3 +51,10 @@ def test_a_disabled_account_and_a_replaced_key_cannot_write(alice, bob):
     accounts.replace_key(Account.objects.get(uid=bob.id))
     refused(alice.send("/notes", {"body": "x"}), 401, "unauthorized", "disabled")
     refused(bob.send("/notes", {"body": "x"}), 401, "unauthorized", "not known")
+
+
+def test_a_write_whose_account_a_restore_has_replaced_is_refused():
+    account, _ = accounts.register()
+    Account.objects.update(uid="act_someone_else")
+    with pytest.raises(Refusal, match="no longer exists"):
+        actions.publish(account, body="x")

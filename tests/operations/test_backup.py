@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.directory.making import bundle
 from tests.support.api import ok, refused
 from tests.support.environment import POSTGRES_URL
 from tests.support.waiting import eventually, in_thread
@@ -47,6 +48,8 @@ def test_restore_lists_what_it_undoes_asks_first_and_keeps_what_it_replaces(make
     node.run("backup", file := tmp_path / "backup")
     node.http.post(f"{note['url']}/withdraw", headers=auth)
     binding = ok(node.get("/v1/changes"))["events"][-1]["data"]["binding_id"]
+    (tmp_path / "bundle").write_bytes(bundle())
+    node.directory("set-bundle", binding, tmp_path / "bundle")
     node.directory("revoke", binding)
 
     declined = node.run("restore", file, check=False)
@@ -54,6 +57,7 @@ def test_restore_lists_what_it_undoes_asks_first_and_keeps_what_it_replaces(make
     assert declined.stdout.splitlines() == [
         f"This undoes the withdrawal of {note['id']}.",
         f"This undoes the revocation of {binding}.",
+        f"This undoes the change of the bundle of {binding}.",
     ]
     refused(node.get(note["url"]), 410, "withdrawn")
 
@@ -61,6 +65,24 @@ def test_restore_lists_what_it_undoes_asks_first_and_keeps_what_it_replaces(make
     ok(node.get(note["url"]))
     node.run("restore", kept, "--no-input")
     refused(node.get(note["url"]), 410, "withdrawn")
+
+
+INTERRUPTED_RESTORE = """
+from django.core.management import call_command
+from changes import epochs
+epochs.rotate = lambda **_: exit("interrupted")
+call_command("restore", %r, "--no-input")
+"""
+
+
+def test_an_interrupted_restore_leaves_the_node_as_it_was(node, tmp_path):
+    node.post(auth := node.register())
+    node.run("backup", file := tmp_path / "backup")
+    node.post(auth)
+    before = node.items()
+    assert node.python(INTERRUPTED_RESTORE % str(file), check=False).stderr == "interrupted\n"
+    assert node.items() == before
+    node.post(auth)
 
 
 def test_a_backup_from_before_a_migration_is_brought_forward(make_node, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.db.models import F
 
+from changes import witness
 from changes.guard import untracked
 from changes.models import Epoch, Event, Head, ScopeEntry
 from feedsite import demo
@@ -38,6 +39,14 @@ def test_rotate_epoch_asks_first_and_keeps_the_events(monkeypatch):
     assert Epoch.objects.get(reason="drill").token in printed
     refused(get("/changes", since=cursor), 410, "cursor_expired")
     assert read_all()[0] == items
+
+
+def test_a_rotation_is_remembered_with_no_server_running(settings, tmp_path):
+    settings.CHANGES_STATE_DIR = tmp_path
+    run("rotate_epoch", "--reason", "leak", "--no-input")
+    Epoch.objects.latest().delete()
+    witness.check()
+    assert "restored" in Epoch.objects.latest().reason
 
 
 def test_baseline_gives_the_original_times_revisions_and_scopes():

@@ -99,6 +99,11 @@ def test_parents_are_stored_first_whatever_the_order(load, monkeypatch, seed):
     assert ok(get("/notes/n0"))["derived_from"]["linked"] is False
 
 
+def test_a_revision_that_looks_like_json_stays_text_in_the_feed(load):
+    load(note("a", revision=(revision := '\n","url":"/\\')))
+    assert [item["revision"] for item in read_all()[0]] == [revision]
+
+
 def test_a_circle_of_links_is_stored(load):
     load(*[note(a, request=link(identity(b))) for a, b in ("ab", "ba", "cc")])
     assert [ok(get(f"/notes/{id}"))["request"]["linked"] for id in "abc"] == [True, False, False]
@@ -123,7 +128,7 @@ def test_another_nodes_fields_are_kept_and_exported_again(load, exported):
 
 
 def test_a_withdrawal_alone_gives_one_event_and_its_note_never_returns(load, exported):
-    load(withdrawal("a", body="text of a"))
+    load(withdrawal("a", body="text of a", summary="text of a"))
     load(note("a"), report("r", "a"))
     assert identities() == [("withdrawal", "a"), ("report", "r")]
     refused(get("/notes/a"), 410, "withdrawn")
@@ -139,6 +144,17 @@ def test_a_withdrawal_erases_what_an_earlier_import_stored(load):
     stored = str([*Note.objects.values(), *Report.objects.values()])
     assert "text of" not in stored
     assert "evidence on" not in stored
+
+
+def test_a_withdrawal_keeps_its_own_fields_but_not_its_notes(load, exported):
+    load(withdrawal("a", reason="typo", summary="text of a"), note("a", summary="text of a"))
+    assert exported() == [withdrawal("a", reason="typo", feed_scopes={"actor_id": "peer-bot"})]
+
+
+def test_an_author_first_met_in_a_withdrawal_keeps_the_label(load):
+    gone = withdrawal("a", feed_scopes={"actor_id": "other"})
+    load(gone, note("b"), report("r", "b", actor_id="other", author="Other"))
+    assert ok(get("/reports/r"))["author"] == "Other"
 
 
 def test_an_interrupted_import_resumes_without_duplicates(load, monkeypatch):
@@ -166,6 +182,8 @@ BAD_LINES = {
     "Expected a JSON object": "[]",
     "nested too deeply": "[" * 5000,
     "over 1 MiB": note("b", body="x" * 2**20),
+    "revision: It is over": note("b", revision="r" * 3000),
+    "does not use are over": note("b", license="x" * 2**18),
     "type: Expected one of": note("b", type="comment"),
     "id: Expected": note("a/b"),
     "created_at: Expected a time with its zone": note("b", created_at="2020-01-01 00:00"),

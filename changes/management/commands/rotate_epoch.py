@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes import epochs
+from changes import epochs, witness
 from changes.command import Command as BaseCommand
 from changes.command import add_no_input, confirm, operator_name
 
@@ -18,4 +18,6 @@ class Command(BaseCommand):
         if not no_input:
             confirm("Every reader of every feed will get 410 and have to resync.")
         epoch = epochs.rotate(by=operator_name(), reason=reason)
+        # If no server is running, a restore of the old epoch would otherwise go unnoticed.
+        witness.check()
         self.stdout.write(f"The epoch is now {epoch.token}.")

@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -9,6 +8,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from changes.exiting import exit_on_signals
 from feedsite.client import ClientError, ResyncNeeded, follow
 
 
@@ -27,9 +27,7 @@ class Command(BaseCommand):
 
     def handle(self, *, url: str, state: str | None, once: bool, **options: Any) -> None:
         on_resync = partial(run, options["on_resync"], "") if options["on_resync"] else None
-        # Leaving by an exception saves what has been handled so far.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        exit_on_signals()
         try:
             with closing(follow(url, state=state, once=once, on_resync=on_resync)) as events:
                 for event in events:
