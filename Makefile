@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-postgres lint bench
 
 serve: .venv/.serve
 	@exec $(BIN)/python manage.py serve --demo $(ARGS)
 
 test: .venv/.test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -ra $(ARGS)
+
+test-postgres: .venv/.test
+	$(BIN)/python -m tests.support.postgres $(MAKE) test
 
 lint: .venv/.lint
 	$(BIN)/ruff check

@@ -10,16 +10,11 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connection
 
 from changes.errors import Refusal
-from changes.exiting import exit_on_signals
 from changes.models import Head
 
 
 class Command(BaseCommand):
     needs_tables = True
-
-    def run_from_argv(self, argv: list[str]) -> None:
-        exit_on_signals()
-        super().run_from_argv(argv)
 
     def execute(self, *args: Any, **options: Any) -> Any:
         if self.needs_tables and Head._meta.db_table not in connection.introspection.table_names():
@@ -36,7 +31,7 @@ def output_path(name: str) -> Path:
     if path == Path(connection.settings_dict["NAME"]).resolve() and connection.vendor == "sqlite":
         raise Refusal(f"{name!r} is the live database. Choose another file.")
     if name == "-" or (path.exists() and not path.is_file()):
-        raise Refusal(f"{name!r} is not a regular file.")
+        raise Refusal(f"{name!r} is not a regular file. Name a file, not a pipe or a folder.")
     if not path.parent.is_dir():
         raise Refusal(f"The folder of {name!r} does not exist.")
     return path

@@ -81,8 +81,12 @@ class Feed:
             )
         if taken := {view.cursor_param, "limit", "wait"}.intersection(scopes):
             raise ImproperlyConfigured(f"{taken.pop()!r} is a parameter and cannot name a scope.")
-        if retention is not None and retention <= timedelta(0):
-            raise ImproperlyConfigured(f"The retention of {name!r} must be positive, or None.")
+        if isinstance(scopes, str):
+            raise ImproperlyConfigured(f"The scopes of {name!r} must be a list, not one string.")
+        if retention is not None and not (
+            isinstance(retention, timedelta) and retention > timedelta(0)
+        ):
+            raise ImproperlyConfigured(f"The retention of {name!r} must be a positive timedelta.")
         self.name = name
         self.permission_classes = permission_classes
         self.scopes = tuple(scopes)
@@ -125,8 +129,8 @@ class Feed:
         for name, values in change.scopes.items():
             if name not in self.scopes:
                 raise ImproperlyConfigured(f"The feed {self.name!r} declares no scope {name!r}.")
-            if isinstance(values, str):
-                raise ImproperlyConfigured(f"The scope {name!r} takes a list, not one string.")
+            if isinstance(values, str) or not hasattr(values, "__iter__"):
+                raise ImproperlyConfigured(f"The scope {name!r} takes a list, not one value.")
             keys.update([self.scope_key(name, value) for value in values if value is not None])
         return sorted(keys)
 

@@ -27,8 +27,8 @@ def parse(request: Request, allowed: Collection[str], cursor_param: str = "") ->
     params: dict[str, str] = {}
     for name, value in pairs:
         if name not in allowed:
-            takes = ", ".join(allowed) or "none"
-            raise invalid(f"Unknown parameter {name[:80]!r}. This path takes: {takes}.")
+            advice = f"Use: {', '.join(allowed)}." if allowed else "Fields go in a JSON body."
+            raise invalid(f"Unknown parameter {name[:80]!r}. {advice}")
         code = "invalid_cursor" if name == cursor_param else "invalid_parameter"
         if name in params:
             raise Refusal(f"The parameter {name} is given more than once.", code=code)

@@ -1,28 +1,44 @@
 """`manage.py` and the `feedsite` command."""
 
 import os
+import signal
 import sys
 from importlib import import_module
+from importlib.metadata import version
 
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import execute_from_command_line, load_command_class
-from django.db import OperationalError
+from django.core.management import CommandError, execute_from_command_line, load_command_class
+from django.db import DatabaseError, OperationalError, connection
 
 # These read another node, so they need no settings, data folder or database.
 CLIENT_COMMANDS = ("follow", "resolve")
 
 
 def main() -> None:
-    if sys.argv[1:] and sys.argv[1] in CLIENT_COMMANDS:
+    # Leaving by an exception removes drafts and saves a follower's state, with no traceback.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    command = sys.argv[1] if sys.argv[1:] else ""
+    if command in ("version", "--version"):
+        print(version("feedsite"))
+    elif command in CLIENT_COMMANDS:
         os.environ.pop("DJANGO_SETTINGS_MODULE", None)
-        load_command_class("feedsite", sys.argv[1]).run_from_argv(sys.argv)
-        return
+        load_command_class("feedsite", command).run_from_argv(sys.argv)
+    else:
+        _manage()
+
+
+def _manage() -> None:
     # Not setdefault: a shell that works on another Django project must not redirect this one.
     os.environ["DJANGO_SETTINGS_MODULE"] = "feedsite.settings"
     try:
         import_module("feedsite.settings")
         execute_from_command_line()
-    except ImproperlyConfigured as error:
+    except (ImproperlyConfigured, CommandError) as error:
         sys.exit(str(error))
-    except OperationalError as error:
-        sys.exit(f"The database (DATABASE_URL) is not usable: {' '.join(str(error).split())}")
+    except DatabaseError as error:
+        # The plain class is how SQLite reports a damaged file. Other subclasses are our faults.
+        if type(error) not in (DatabaseError, OperationalError):
+            raise
+        name, cause = connection.settings_dict["NAME"], " ".join(str(error).split())
+        sys.exit(f"The database {name} (see DATABASE_URL) is not usable: {cause}")

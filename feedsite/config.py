@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Callable
 from datetime import timedelta
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -17,12 +18,26 @@ from filelock import FileLock
 T = TypeVar("T")
 
 
+_names: set[str] = set()
+
+
 def read(name: str, parse: Callable[[str], T], default: str = "") -> T:
+    _names.add(name)
     # The value stays out of the message, since it may hold a password.
     try:
         return parse(os.environ.get(name, "").strip() or default)
     except (ValueError, OSError) as error:
         raise ImproperlyConfigured(f"{name} is not valid: {error}") from None
+
+
+def refuse_misspellings() -> None:
+    """Only near misses, since Kubernetes sets FEEDSITE_PORT and the like for a service so named."""
+    known = [name.removeprefix("FEEDSITE_") for name in _names]
+    for name in os.environ.keys() - _names:
+        prefix, _, rest = name.upper().partition("_")
+        if prefix == "FEEDSITE" and (near := get_close_matches(rest, known, 1, cutoff=0.85)):
+            meant = near[0] if near[0] in _names else f"FEEDSITE_{near[0]}"
+            raise ImproperlyConfigured(f"{name} is not a setting. Did you mean {meant}?")
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -47,7 +62,7 @@ def rate(text: str) -> str:
 
 
 def days(text: str) -> timedelta:
-    if not 1e-9 < float(text) <= 36500:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) or not 1e-9 < float(text) <= 36500:
         raise ValueError("use a number of days above 0, at most 36500.")
     return timedelta(days=float(text))
 
@@ -85,6 +100,8 @@ def redis_url(text: str) -> str:
 
 def private_folder(text: str) -> Path:
     folder = Path(text).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder.")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # A folder that holds other things is not ours to close; our files in it are private anyway.
     if not any(folder.iterdir()):

@@ -12,7 +12,7 @@ from feedsite.directory.models import Organization
 from notes import accounts, actions
 from notes.models import Account
 
-PATHS = ("/changes?topic=dns", "/notes", "/v1/changes", "/v1/resolve?trust_domain=prod.example.com")
+PATHS = ("/changes?topic=dns", "/notes", "/v1/resolve?trust_domain=prod.example.com")
 
 
 @transaction.atomic

@@ -56,6 +56,7 @@ os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(METRICS_DIR)
 DEBUG = False
 USE_I18N = False
 TIME_ZONE = "UTC"
+FORMAT_MODULE_PATH = "feedsite.formats"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 ROOT_URLCONF = "feedsite.urls"
 WSGI_APPLICATION = "feedsite.wsgi.application"
@@ -154,3 +155,5 @@ LOGGING = {
         "django.request": {"level": "CRITICAL"},
     },
 }
+
+config.refuse_misspellings()

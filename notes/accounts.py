@@ -21,10 +21,14 @@ def register(label: str = "") -> tuple[Account, str]:
 
 
 def authenticate(key: str) -> Account:
-    try:
-        account = Account.objects.exclude(key_hash="").get(key_hash=digest(key))
-    except Account.DoesNotExist:
-        raise unauthorized("This publishing key is not known here.") from None
+    # Building this query through the ORM took an eighth of a write's time.
+    query = (
+        "SELECT id, uid, label, is_active FROM notes_account"
+        " WHERE key_hash = %s AND NOT (key_hash = '')"
+    )
+    account = next(iter(Account.objects.raw(query, [digest(key)])), None)
+    if account is None:
+        raise unauthorized("This publishing key is not known here.")
     if not account.is_active:
         raise unauthorized("An operator has disabled this account.")
     return account

@@ -43,6 +43,9 @@ class NoteAdmin(VerbAdmin):
             return published.filter(account=account)
         return published.filter(topic_key=topic_key(term))
 
+    def caption(self, note: Note) -> str:
+        return f"{note.title} ({note})"
+
     def state(self, note: Note) -> str:
         return "withdrawn" if note.is_withdrawn else "published"
 

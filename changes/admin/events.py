@@ -21,7 +21,7 @@ from changes.models import Audience, Event
 
 @admin.register(Event)
 class EventAdmin(VerbAdmin):
-    list_display = ("type", "subject", "occurred", "feed", "audience")
+    list_display = ("type", "subject", "occurred_at", "feed", "audience")
     list_filter = (
         filters.FeedFilter,
         filters.TypeFilter,
@@ -35,7 +35,7 @@ class EventAdmin(VerbAdmin):
         "feed",
         "type",
         "audience",
-        "occurred",
+        "occurred_at",
         "position",
         "record",
         "about",
@@ -52,7 +52,7 @@ class EventAdmin(VerbAdmin):
         given = request.GET
         choices: list[list[tuple[str, str]]] = [[("feed", name) for name in filters.feed_names()]]
         if term := given.get("q", "").strip().replace("\0", ""):
-            choices.append([(field, term) for field in self.search_fields])
+            choices.append([*product(self.search_fields, [term]), ("subject", term.lower())])
         elif given.get("type") or given.get("audience"):
             choices.append([("type", type) for type in filters.event_types()])
             choices.append([("audience", audience) for audience in Audience.values])
@@ -66,10 +66,6 @@ class EventAdmin(VerbAdmin):
         last = min(sorted(found, reverse=True)[: self.list_per_page], default=(0, 0))[0]
         events = Event.objects.filter(pk__in=[pk for position, pk in found if position >= last])
         return sorted(events, key=lambda event: (-(event.position or 0), event.feed))
-
-    @admin.display(description="occurred (UTC)")
-    def occurred(self, event: Event) -> str:
-        return f"{event.occurred_at:%Y-%m-%d %H:%M:%S}"
 
     def record(self, event: Event) -> str:
         text = f"{event.record_type} {event.record_id}"

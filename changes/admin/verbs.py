@@ -118,8 +118,17 @@ class VerbAdmin(RecordAdmin):
                     return result
                 self.message_user(request, f"{verb.label}: done.", "success")
                 return redirect(admin_url(changed) or back)
-        context = {"verb": verb, "form": form, "back": back, "subtitle": record and str(record)}
+        context = {
+            "verb": verb,
+            "form": form,
+            "back": back,
+            "subtitle": record and self.caption(record),
+        }
         return self.page(request, "admin/changes/verb.html", verb.label, **context)
+
+    def caption(self, record: Any) -> str:
+        """Lets the operator see what is about to change."""
+        return str(record)
 
     def page(self, request: HttpRequest, template: str, title: str, **context: Any) -> HttpResponse:
         common = {"title": title, "opts": self.opts, "media": self.media}

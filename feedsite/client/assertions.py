@@ -58,9 +58,9 @@ def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str)
             options={"require": ["iss", "sub", "iat", "exp", "state"]},
         )
     except jwt.InvalidIssuerError:
-        raise NotVerified(
-            f"The assertion's issuer is not {issuer}. Use the node's own URL."
-        ) from None
+        named = jwt.decode(token, options={"verify_signature": False})["iss"]
+        problem = f"The assertion's issuer is {named!r}, not {issuer}."
+        raise NotVerified(f"{problem} Use that URL, or name it as the issuer.") from None
     except (jwt.PyJWTError, KeyError, AttributeError) as error:
         raise NotVerified(f"The assertion does not verify: {error}") from None
     if claims["state"] != "active":

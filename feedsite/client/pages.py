@@ -64,7 +64,10 @@ class Pages:
             try:
                 response = self.http.get(url, timeout=TIMEOUT_SECONDS + held)
             except httpx.RequestError as error:
-                problem, asked = f"Cannot reach {url.host}: {error or type(error).__name__}", None
+                problem, asked = (
+                    f"Cannot reach {url.netloc.decode()}: {error or type(error).__name__}",
+                    None,
+                )
                 failures += 1
             else:
                 if response.status_code not in (408, 429) and response.status_code < 500:

@@ -38,6 +38,10 @@ class AnnouncedAdmin(VerbAdmin):
     def search(self, records: QuerySet[Any], term: str) -> QuerySet[Any]:
         return super().search(records, term.lower())
 
+    def caption(self, record: Claim | Delegation | Binding) -> str:
+        name = record.trust_domain if isinstance(record, Binding) else record.domain
+        return f"{name}, of {record.organization.name} ({record})"
+
     def events(self, record: Record) -> str:
         return events_link(record.pk)
 

@@ -32,6 +32,8 @@ def parse(data: bytes) -> Bundle:
 def _check(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ValueError("it is over 1 MiB.")
+    if not data.strip():
+        raise ValueError("it is empty.")
     if b"-----BEGIN" in data[:100]:
         raise ValueError("it is PEM. Print it with: spire-server bundle show -format spiffe")
     try:

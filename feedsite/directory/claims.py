@@ -23,14 +23,14 @@ def add_organization(name: str) -> Organization:
 
 
 def claim(organization_id: str, domain: str) -> Claim:
-    domain = names.normalize(domain)
+    organization, domain = find(Organization, organization_id), names.normalize(domain)
     if names.is_public_suffix(domain):
         raise Refusal(
             f"{domain} is a public suffix, which nobody can claim. Claim a name under it."
         )
     new = Claim(id=new_id("clm"), domain=domain, txt_value=f"feedsite-{secrets.token_hex(20)}")
     with locked():
-        new.organization = find(Organization, organization_id)
+        new.organization = organization
         new.save_as("claim.requested")
     return new
 

@@ -30,7 +30,7 @@ class BundleForm(forms.Form):
         fields = self.cleaned_data
         file, pasted = fields.pop("file", None), fields.pop("pasted", "")
         if bool(file) == bool(pasted):
-            raise forms.ValidationError("Choose a bundle file or paste its text, not both.")
+            raise forms.ValidationError("Give either a bundle file or its text.")
         return fields | {"bundle": file.read(MAX_BYTES + 1) if file else pasted.encode()}
 
 

@@ -9,6 +9,7 @@ from django.db import transaction
 
 from changes.errors import Refusal
 from feedsite.directory.models import Binding, Claim, Delegation, Lock, Organization, Record
+from feedsite.directory.names import normalize
 
 R = TypeVar("R", bound=Record)
 
@@ -41,6 +42,14 @@ def find_any(id: str) -> Record:
             f"{id[:80]!r} is not a directory id. Those start with {', '.join(BY_PREFIX)}."
         )
     return find(model, id)
+
+
+def named(text: str) -> list[Record]:
+    name = normalize(text)
+    grants = [
+        record for model in (Claim, Delegation) for record in model.objects.filter(domain=name)
+    ]
+    return [*grants, *Binding.objects.filter(trust_domain=name)]
 
 
 def require(record: Claim | Delegation | Binding, verb: str, *states: str) -> None:

@@ -61,7 +61,11 @@ def _as_refusal(error: BaseException, request_id: str) -> Refusal:
         case Refusal():
             return error
         case Http404():
-            return Refusal("There is nothing at this path.", code="not_found", status=404)
+            return Refusal(
+                "There is nothing at this path. API paths have no final slash.",
+                code="not_found",
+                status=404,
+            )
         case exceptions.ValidationError():
             return Refusal(explain(error), code="invalid_field", status=422)
         case exceptions.UnsupportedMediaType():

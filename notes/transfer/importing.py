@@ -16,13 +16,16 @@ from notes.transfer.spool import Spool
 Advance = Callable[[int], None]
 
 
-def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> None:
+def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> int:
+    """Returns how many records the file has."""
+    count = 0
     for number, type, line in lines.read(file):
         spool.add(number, type, line)
+        count += 1
         if number % 1000 == 0:
             advance(1000)
-    _check_identities(spool, "note", Note, ("uid", "origin"))
-    _check_identities(spool, "report", Report, ("uid",))
+    _check_stored(spool, "note", Note, ("uid", "origin"))
+    _check_stored(spool, "report", Report, ("uid",))
     for chunk in spool.reports_on_other_notes():
         notes = storing.notes_by_reference([origin or id for _, id, origin in chunk])
         for number, id, origin in chunk:
@@ -30,6 +33,7 @@ def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> None:
                 raise bad_line(
                     number, f"Its note {origin or id!r} is neither here nor in the file."
                 )
+    return count
 
 
 def store(spool: Spool, advance: Advance) -> Counter[str]:
@@ -55,15 +59,21 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
     return added
 
 
-def _check_identities(
+def _check_stored(
     spool: Spool, table: str, model: type[Note | Report], unique: tuple[str, ...]
 ) -> None:
-    stored = model.objects.values_list("uid", "origin", "revision")
+    """Skipping a line that differs from the record under its id would lose it silently."""
+    erased, *said = (
+        ("is_withdrawn", "body") if model is Note else ("is_erased", "outcome", "evidence")
+    )
+    stored = model.objects.values_list("uid", "origin", "revision", erased, *said)
     for chunk in spool.identities(table):
         for index, field in enumerate(unique):
             given = {identity[index]: (number, identity) for number, *identity in chunk}
             for here in stored.filter(**{f"{field}__in": list(given)}):
                 number, identity = given[here[index]]
-                if list(here) != identity:
+                line = None if here[3] else spool.line(table, identity[0])
+                differs = line and here[4:] != tuple(line.get(name) or "" for name in said)
+                if list(here[:3]) != identity or differs:
                     problem = "A different {} is stored as id {!r}, origin {!r}, revision {!r}."
-                    raise bad_line(number, problem.format(table, *here))
+                    raise bad_line(number, problem.format(table, *here[:3]))

@@ -108,9 +108,13 @@ def read(file: io.BufferedReader) -> Iterator[tuple[int, str, Line]]:
             # Files joined end to end have a byte-order mark at each join.
             if line := line.strip("\ufeff \t\n"):
                 line.encode()
+                if line.startswith("["):
+                    raise ValidationError("It starts an array. Put one object on each line.")
                 yield number, *_check(parse_json(line))
         except UnicodeError:
-            raise bad_line(number, "It is not valid UTF-8 or UTF-16.") from None
+            raise bad_line(
+                number, "It is not valid UTF-8 or UTF-16. Is the file compressed, or a backup?"
+            ) from None
         except ValueError as error:
             problem = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
             raise bad_line(number, f"It is not one JSON object: {problem.rstrip('.')}.") from None

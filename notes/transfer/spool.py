@@ -106,7 +106,12 @@ class Spool:
         return int(count)
 
     def identities(self, table: str) -> Iterator[list[Any]]:
-        return chunks(self.db.execute(f"SELECT line, id, origin, revision FROM {table}"))
+        rows = self.db.execute(f"SELECT line, id, origin, revision FROM {table}")
+        return chunks(rows, self.chunk)
+
+    def line(self, table: str, id: str) -> Line | None:
+        [(blob,)] = self.db.execute(f"SELECT {table} FROM {table} WHERE id = ?", [id])
+        return pickle.loads(blob) if blob else None
 
     def reports_on_other_notes(self) -> Iterator[list[Any]]:
         """The line, note id and note origin of each report whose note is not in the file."""

@@ -34,7 +34,7 @@ def start(bench, collections):
     folder, url, port = bench.folder / "kinto", bench.database(), free_port()
     venv.create(folder, with_pip=True)
     pins = [line for line in (ROOT / "constraints.txt").read_text().split() if "granian" in line]
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *PACKAGES, *pins], check=True)
+    subprocess.run([folder / "bin/pip", "install", "-qq", *PACKAGES, *pins], check=True)
     (folder / "kinto.ini").write_text(
         CONFIGURATION.format(url=url.replace("postgresql:", "postgresql+psycopg2:"))
     )

@@ -23,6 +23,8 @@ def test_a_feed_must_name_its_permissions():
         ("My Feed", {}, "lower-case"),
         ("other", {"scopes": ["limit"]}, "is a parameter"),
         ("other", {"retention": timedelta(0)}, "positive"),
+        ("other", {"retention": 30}, "timedelta"),
+        ("other", {"scopes": "customer"}, "a list"),
     ],
 )
 def test_a_bad_declaration_is_refused(name, options, cause):

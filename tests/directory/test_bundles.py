@@ -41,7 +41,8 @@ def test_rsa_and_ed25519_keys_and_no_keys_at_all_are_accepted():
 
 
 BAD = {
-    "it is not JSON": b"",
+    "it is empty": b"\r\n",
+    "it is not JSON": b"{",
     "it is PEM": b"-----BEGIN CERTIFICATE-----\n",
     "nested too deeply": b"[" * 100_000,
     "over 1 MiB": bundle() + b" " * 2**20,

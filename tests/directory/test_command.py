@@ -35,6 +35,7 @@ def test_the_whole_lifecycle(zone, tmp_path, monkeypatch):
         assert directory("revoke", record) == directory("show", record)
 
     name = "a.pay.example.com"
+    assert directory("find", name.upper()) == {"records": [directory("show", binding)]}
     assert published() == [
         ("claim.verified", "example.com"),
         ("delegation.granted", "pay.example.com"),

@@ -34,6 +34,8 @@ def load(monkeypatch, tmp_path):
         ("FEEDSITE_DNS_RESOLVER", "dns.example"),
         ("FEEDSITE_RATE_LIMITS", "no"),
         ("FEEDSITE_REGISTRATION", "invite"),
+        ("FEEDSITE_REGISTRATON", "closed"),
+        ("FEEDSITE_DATABASE_URL", "postgresql://host/name"),
         ("FEEDSITE_LIMIT_READS", "600"),
         ("FEEDSITE_WAITERS_PER_PROCESS", "0"),
     ],
@@ -50,6 +52,7 @@ def test_values_as_people_type_them(load):
         FEEDSITE_RATE_LIMITS="OFF",
         FEEDSITE_RETENTION_DAYS="0.5",
         FEEDSITE_REGISTRATION="",
+        FEEDSITE_PORT="tcp://feedsite:80",
     )
     assert settings["FEEDSITE_URL"] == "https://example.org/Feeds"
     assert settings["RATELIMIT_ENABLE"] is False
@@ -68,3 +71,12 @@ def test_the_command_stops_with_one_line(make_node):
     done = make_node(database_url=None, FEEDSITE_ENVIRONMENT="staging").run("serve", check=False)
     assert done.returncode == 1
     assert done.stderr == "FEEDSITE_ENVIRONMENT is not valid: use production or test.\n"
+
+
+def test_a_damaged_database_and_a_missing_argument_are_one_line_too(make_node):
+    node = make_node(database_url=None)
+    missing = node.run("directory", "activate", check=False)
+    node.sqlite_file.write_bytes(b"not SQLite" * 1000)
+    damaged = node.run("verify_feed", check=False)
+    for done, cause in [(missing, "BINDING_ID"), (damaged, str(node.sqlite_file))]:
+        assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (1, 1, True)

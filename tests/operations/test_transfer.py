@@ -66,7 +66,7 @@ def test_a_rebuilt_node_has_the_same_records_and_a_new_feed(alice, bob, load, ex
     assert [line["type"] for line in lines] == ["note", "note", "withdrawal", "report"]
 
     call_command("flush", interactive=False)
-    assert load(*lines) == "Imported 2 notes, 1 reports, 1 withdrawals.\n"
+    assert load(*lines) == "Records read: 4. New notes: 2, reports: 1, withdrawals: 1.\n"
     assert [ok(get(url)) for url in urls] == records
     assert exported() == lines
     refused(get("/changes", since=cursor), 410, "cursor_expired")
@@ -166,7 +166,7 @@ def test_an_interrupted_import_resumes_without_duplicates(load, monkeypatch):
             load(*lines)
     assert 0 < Note.objects.count() < 10
     load(*lines)
-    assert load(*lines) == "Imported 0 notes, 0 reports, 0 withdrawals.\n"
+    assert load(*lines) == "Records read: 13. New notes: 0, reports: 0, withdrawals: 0.\n"
     assert len(identities()) == len(set(identities())) == 12
 
 
@@ -179,8 +179,10 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
 
 BAD_LINES = {
     "not one JSON object": '{"type": "note"',
-    "Expected a JSON object": "[]",
-    "nested too deeply": "[" * 5000,
+    "one object on each line": "[",
+    "Expected a JSON object": "5",
+    "is stored as id 'stored'": note("stored", body="another text"),
+    "nested too deeply": '{"a":' * 5000,
     "over 1 MiB": note("b", body="x" * 2**20),
     "revision: It is over": note("b", revision="r" * 3000),
     "does not use are over": note("b", license="x" * 2**18),

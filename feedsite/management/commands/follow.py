@@ -8,7 +8,6 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from changes.exiting import exit_on_signals
 from feedsite.client import ClientError, ResyncNeeded, follow
 
 
@@ -21,13 +20,10 @@ class Command(BaseCommand):
         parser.add_argument("--state", metavar="FILE", help="where to keep the position")
         parser.add_argument("--once", action="store_true", help="stop when caught up")
         parser.add_argument("--exec", metavar="CMD", help="run with each event on standard input")
-        parser.add_argument(
-            "--on-resync", metavar="CMD", help="run when everything must be reloaded"
-        )
+        parser.add_argument("--on-resync", metavar="CMD", help="directory only: reloads everything")
 
     def handle(self, *, url: str, state: str | None, once: bool, **options: Any) -> None:
         on_resync = partial(run, options["on_resync"], "") if options["on_resync"] else None
-        exit_on_signals()
         try:
             with closing(follow(url, state=state, once=once, on_resync=on_resync)) as events:
                 for event in events:
@@ -37,7 +33,7 @@ class Command(BaseCommand):
                     self.stdout.write(line)
                     self.stdout.flush()
         except ResyncNeeded as error:
-            message = f"{error}. Pass --on-resync CMD to reload what you depend on and go on."
+            message = f"{error} Pass --on-resync CMD to reload what you depend on and go on."
             raise CommandError(message, returncode=3) from None
         except BrokenPipeError:
             # Otherwise Python complains again when it flushes at exit.
@@ -49,4 +45,5 @@ class Command(BaseCommand):
 
 def run(command: str, input: str) -> None:
     if status := subprocess.run(command, shell=True, input=input, text=True).returncode:
-        raise CommandError(f"{command!r} exited with {status}. The next run starts with this step.")
+        on = f" on {input.strip()}" if input else ""
+        raise CommandError(f"{command!r} exited with {status}{on}. The next run tries again.")

@@ -44,18 +44,18 @@ class Command(BaseCommand):
             upkeep.prepare()
             if password := startup.create_first_operator():
                 self.say(f"Created the operator admin. Password, shown once: {password}")
-            if options["demo"] and demo.load():
+            if with_demo := options["demo"] and demo.load():
                 self.say("Loaded the demo records.")
         # A connection must not be shared with forked workers.
         connections.close_all()
         metrics.reset()
 
-        run(address, port, workers, on_listening=lambda: self.announce(options["demo"]))
+        run(address, port, workers, on_listening=lambda: self.announce(with_demo))
         upkeep.finish()
 
     def announce(self, with_demo: bool) -> None:
         base = settings.FEEDSITE_URL
-        paths = ["/changes", "/admin/", *(demo.PATHS if with_demo else ())]
+        paths = ["/admin/", "/changes", "/v1/changes", *(demo.PATHS if with_demo else ())]
         self.say("\n  ".join([f"Feedsite is at {base}/", *(base + path for path in paths)]))
 
     def say(self, text: str) -> None:

@@ -24,8 +24,8 @@ class Command(BaseCommand):
             # Rebuilding a node starts from an empty database.
             call_command("migrate", verbosity=0)
             with progress("Checking lines") as advance:
-                importing.check(lines, spool, advance)
+                count = importing.check(lines, spool, advance)
             with progress("Storing", spool.size()) as advance:
                 added = importing.store(spool, advance)
-        counts = ", ".join(f"{added[type]} {type}" for type in ("notes", "reports", "withdrawals"))
-        self.stdout.write(f"Imported {counts}.")
+        new = ", ".join(f"{type}: {added[type]}" for type in ("notes", "reports", "withdrawals"))
+        self.stdout.write(f"Records read: {count}. New {new}.")

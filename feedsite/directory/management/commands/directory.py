@@ -23,6 +23,7 @@ VERBS = {
     "suspend": ("withhold a binding's bundle", "binding_id"),
     "revoke": ("end a claim, delegation or binding for good", "id"),
     "show": ("print a record", "id"),
+    "find": ("print the claims, delegations and bindings of a name", "domain"),
 }
 
 
@@ -33,6 +34,8 @@ class Command(BaseCommand):
         verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
         for verb, (summary, *arguments) in VERBS.items():
             subparser = verbs.add_parser(verb, help=summary, description=summary)
+            # A mistake is then one line and exit status 1, like every other.
+            subparser.called_from_command_line = False
             for name in arguments:
                 subparser.add_argument(name, metavar=name.upper())
         verbs.choices["verify"].add_argument(
@@ -43,7 +46,13 @@ class Command(BaseCommand):
         )
 
     def handle(self, *, verb: str, **given: Any) -> None:
-        result = rechecks.recheck() if verb == "recheck" else for_operators(act(verb, given))
+        result: object
+        if verb == "recheck":
+            result = rechecks.recheck()
+        elif verb == "find":
+            result = {"records": list(map(for_operators, records.named(given["domain"])))}
+        else:
+            result = for_operators(act(verb, given))
         self.stdout.write(json.dumps(result))
 
 
