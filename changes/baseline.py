@@ -6,6 +6,7 @@ from typing import Any
 from django.db import transaction
 
 from changes import log
+from changes.bulk import among
 from changes.chunks import CHUNK
 from changes.feeds import Feed, Source
 from changes.models import Event
@@ -20,7 +21,7 @@ def baseline(feed: Feed) -> Iterator[tuple[int, int]]:
 def events_of(source: Source, record_ids: Iterable[str], *fields: str) -> list[tuple[Any, ...]]:
     """The record id and these fields of each event about these records."""
     # By record id alone, so that the planner has one index to choose from.
-    events = Event.objects.filter(record_id__in=list(record_ids))
+    events = Event.objects.filter(among("record_id", record_ids))
     rows = events.values_list("feed", "record_type", "record_id", *fields)
     return [row[2:] for row in rows if row[:2] == (source.feed.name, source.label)]
 

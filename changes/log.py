@@ -1,12 +1,14 @@
 """Appends events in the writer's own transaction, under no shared lock."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import UTC
 from typing import TYPE_CHECKING
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.utils import timezone
 
 from changes import bulk, numbering
@@ -30,6 +32,7 @@ class Appended(threading.local):
 
     def __init__(self) -> None:
         self.feeds: set[str] = set()
+        self.helper: ThreadPoolExecutor | None = None
 
 
 _appended = Appended()
@@ -64,6 +67,22 @@ def append(source: "Source", changes: Iterable[tuple[str, "Change | None"]]) -> 
     return len(rows)
 
 
+@contextmanager
+def numbering_aside() -> Iterator[None]:
+    """For bulk work: PostgreSQL numbers one chunk while this thread prepares the next."""
+    with ThreadPoolExecutor(1) as helper:
+        # SQLite has one writer at a time, so nothing would overlap.
+        _appended.helper = helper if connection.vendor == "postgresql" else None
+        try:
+            yield
+        finally:
+            _appended.helper = None
+            helper.submit(connections.close_all)
+
+
 def _number_appended() -> None:
     while _appended.feeds:
-        numbering.try_number(_appended.feeds.pop())
+        if _appended.helper:
+            _appended.helper.submit(numbering.try_number, _appended.feeds.pop())
+        else:
+            numbering.try_number(_appended.feeds.pop())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rest_framework import serializers
+from rest_framework.fields import empty
 from rest_framework.serializers import ValidationError
 
 from notes.content import as_text
@@ -36,10 +37,20 @@ class Strict(serializers.Serializer[Any]):
     def to_internal_value(self, data: Any) -> Any:
         if not isinstance(data, Mapping):
             raise ValidationError({"non_field_errors": ["Expected a JSON object."]})
-        if unknown := [name for name in data if name not in self.fields]:
+        if unknown := sorted(data.keys() - self.fields.fields.keys()):
             problem = f"Unknown field {unknown[0][:80]!r}. Use: {', '.join(self.fields)}."
             raise ValidationError({"non_field_errors": [problem]})
-        return super().to_internal_value(data)
+        # DRF's loop raises and catches an exception for each absent field, which slows an import.
+        valid, errors = {}, {}
+        for name, field in self.fields.fields.items():
+            if name in data or field.required:
+                try:
+                    valid[name] = field.run_validation(data.get(name, empty))
+                except ValidationError as error:
+                    errors[name] = error.detail
+        if errors:
+            raise ValidationError(errors)
+        return valid
 
 
 class Text(serializers.CharField):
@@ -49,6 +60,10 @@ class Text(serializers.CharField):
         super().__init__(trim_whitespace=False, **kwargs)
         # to_internal_value makes the same checks, without a Python loop over the characters.
         self.validators = []
+
+    def run_validation(self, data: Any = empty) -> Any:
+        usual = data and isinstance(data, str)
+        return self.to_internal_value(data) if usual else super().run_validation(data)
 
     def to_internal_value(self, data: Any) -> str:
         if not isinstance(data, str):

@@ -79,7 +79,12 @@ class Note(models.Model):
                 models.Index(
                     fields=[field, "created_at", "id"], condition=PUBLISHED, name=f"note_{field}"
                 )
-                for field in ("topic_key", "account", "kind")
+                for field in ("topic_key", "account")
+            ),
+            models.Index(
+                fields=["created_at", "id"],
+                condition=PUBLISHED & Q(kind="request"),
+                name="note_request",
             ),
         )
 

@@ -200,9 +200,9 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="note",
             index=models.Index(
-                condition=models.Q(("is_withdrawn", False)),
-                fields=["kind", "created_at", "id"],
-                name="note_kind",
+                condition=models.Q(("is_withdrawn", False), ("kind", "request")),
+                fields=["created_at", "id"],
+                name="note_request",
             ),
         ),
         migrations.AddConstraint(

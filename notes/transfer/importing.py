@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from django.db import IntegrityError, transaction
 
+from changes.bulk import among
 from changes.errors import Refusal
 from changes.guard import untracked
+from changes.log import numbering_aside
 from notes.models import Note, Report
 from notes.transfer import lines, storing
 from notes.transfer.lines import bad_line
@@ -40,7 +42,7 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
     """How many records of each type were new."""
     added: Counter[str] = Counter()
     try:
-        with untracked():
+        with untracked(), numbering_aside():
             for entries in spool.entries():
                 withdrawals = [entry.bare_withdrawal() for entry in entries if entry.withdrawal]
                 # A withdrawn note is stored without text, so its withdrawal cannot wait.
@@ -70,7 +72,7 @@ def _check_stored(
     for chunk in spool.identities(table):
         for index, field in enumerate(unique):
             given = {identity[index]: (number, identity) for number, *identity in chunk}
-            for here in stored.filter(**{f"{field}__in": list(given)}):
+            for here in stored.filter(among(field, given)):
                 number, identity = given[here[index]]
                 line = None if here[3] else spool.line(table, identity[0])
                 differs = line and here[4:] != tuple(line.get(name) or "" for name in said)

@@ -4,7 +4,8 @@ import json
 import pickle
 import sqlite3
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from changes.chunks import chunks
@@ -55,6 +56,7 @@ class Spool:
         self.db = sqlite3.connect("")
         self.db.executescript(SCHEMA)
         self.largest = 1
+        self.add_author = lru_cache(10_000)(partial(self._insert, "author"))
 
     def close(self) -> None:
         self.db.close()
@@ -67,7 +69,7 @@ class Spool:
         blob = pickle.dumps(line)
         self.largest = max(self.largest, len(blob))
         if label := line.get("author"):
-            self.db.execute("INSERT OR IGNORE INTO author VALUES (?, ?)", [line["actor_id"], label])
+            self.add_author((line["actor_id"], label))
         row = [number, line["id"], line["origin"], line["revision"]]
         if type == "report":
             row += [line.get("note_id"), line.get("note_origin"), blob]
@@ -84,7 +86,7 @@ class Spool:
                 [blob, *row[-2:], line["id"]],
             )
 
-    def _insert(self, table: str, row: list[Any]) -> int:
+    def _insert(self, table: str, row: Sequence[Any]) -> int:
         return self.db.execute(
             f"INSERT OR IGNORE INTO {table} VALUES ({_slots(row)})", row
         ).rowcount
@@ -161,5 +163,5 @@ class Spool:
                     yield path.pop()
 
 
-def _slots(values: list[Any]) -> str:
+def _slots(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))

@@ -16,6 +16,7 @@ from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.transfer.lines import Line
 from notes.transfer.spool import Entry, Spool
 
+DEFAULTS: Any = [field.get_default() for field in Note._meta.concrete_fields]
 NO_TEXT = dict.fromkeys(Note.TEXT, "")
 NO_REPORT_TEXT = dict.fromkeys(Report.TEXT, "")
 
@@ -26,11 +27,14 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
     accounts = _accounts(spool, [entry.scopes for entry in entries])
     origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
     stored = Note.objects.select_related("account").only("uid", "origin", "revision", "account")
-    known = {note.origin: note for note in stored.filter(origin__in=origins)}
+    known = {note.origin: note for note in stored.filter(bulk.among("origin", origins))}
 
     notes = []
     for pk, entry in zip(bulk.next_ids(Note, len(entries)), entries, strict=True):
-        columns = _note_columns(entry)
+        note = Note(*DEFAULTS)
+        # Keywords would take Model.__init__ three times as long.
+        vars(note).update(_note_columns(entry), id=pk)
+        note.account = accounts.get(entry.scopes.get("actor_id", ""))
         for name in LINKS:
             link = entry.scopes.get(name)
             if (
@@ -38,8 +42,7 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
                 and (parent := known.get(link["origin"]))
                 and parent.revision == link["revision"]
             ):
-                columns[name] = parent
-        note = Note(id=pk, account=accounts.get(entry.scopes.get("actor_id", "")), **columns)
+                setattr(note, name, parent)
         known[note.origin] = note
         notes.append(note)
     _insert(notes)
@@ -68,6 +71,8 @@ def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> i
 
 
 def store_withdrawals(lines: list[Line]) -> int:
+    if not lines:
+        return 0
     notes = notes_by_reference([line["origin"] for line in lines], _locked())
     here = set(Withdrawal.objects.filter(note__in=notes.values()).values_list("note", flat=True))
     lines = [line for line in lines if notes[line["origin"]].pk not in here]
@@ -93,8 +98,13 @@ def notes_by_reference(
     """By origin or id, which cannot be confused: an id has no slash."""
     notes = Note.objects.only("uid", "origin") if among is None else among
     origins = {reference for reference in references if "/" in reference}
-    found = {note.origin: note for note in notes.filter(origin__in=origins)}
-    return found | {note.uid: note for note in notes.filter(uid__in=set(references) - origins)}
+    found: dict[str, Note] = {}
+    for field, values in [("origin", origins), ("uid", set(references) - origins)]:
+        if values:
+            found |= {
+                getattr(note, field): note for note in notes.filter(bulk.among(field, values))
+            }
+    return found
 
 
 def _locked() -> QuerySet[Note]:
@@ -130,7 +140,7 @@ def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
 
 
 def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:
-    records = model.objects.filter(uid__in=[line["id"] for line in lines])
+    records = model.objects.filter(bulk.among("uid", [line["id"] for line in lines]))
     return set(records.values_list("uid", flat=True))
 
 

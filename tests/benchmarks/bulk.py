@@ -19,7 +19,12 @@ EVENT_QUERIES = [
     ),
 ]
 ADMIN_PAGES = [
-    *("", "changes/epoch/", "changes/event/cursor/?cursor={cursor}", "changes/event/500/change/"),
+    *(
+        "",
+        "changes/epoch/",
+        "changes/event/cursor/?cursor={cursor}",
+        "changes/event/{event}/change/",
+    ),
     *(f"changes/event/?{query}" for query in EVENT_QUERIES),
     *(f"notes/note/?{query}" for query in ("", "flagged=yes", "q=topic-7", "q={id}", "before=500")),
     *("notes/report/", "notes/report/?outcome__exact=flag", "notes/withdrawal/", "notes/account/"),
@@ -61,6 +66,7 @@ def read(node, name, count):
 
     assert node.log_in(node.password)
     known = {"id": item["id"], "cursor": node.get("/changes", limit=1).json()["next_cursor"]}
+    known["event"] = node.sql("SELECT min(id) FROM changes_event")[0][0]
     times = {}
     for path in ADMIN_PAGES:
         answers = [node.get(f"/admin/{path.format(**known)}").raise_for_status() for _ in range(3)]
