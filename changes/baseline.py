@@ -6,9 +6,9 @@ from typing import Any
 from django.db import transaction
 
 from changes import log
-from changes.bulk import among
 from changes.chunks import CHUNK
 from changes.feeds import Feed, Source
+from changes.lookups import among
 from changes.models import Event
 
 

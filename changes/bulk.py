@@ -1,10 +1,9 @@
 """Inserts several times faster than `bulk_create`. Nothing here sends a signal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-import orjson
 from django.db import DEFAULT_DB_ALIAS, connections, models
 
 COPY_FROM_ROWS = 20
@@ -70,20 +69,3 @@ def next_ids(model: type[models.Model], count: int) -> list[int]:
             [table, count],
         )
         return [pk for (pk,) in cursor.fetchall()]
-
-
-class Among(models.Lookup):
-    """`__in` for many strings, which Django and the driver would otherwise prepare one by one."""
-
-    prepare_rhs = False
-
-    def as_sql(self, compiler: Any, connection: Any) -> Any:
-        column, params = self.process_lhs(compiler, connection)
-        among = "IN (SELECT value FROM json_each(%s))"
-        if connection.vendor == "postgresql":
-            among = "= ANY (ARRAY (SELECT json_array_elements_text(%s)))"
-        return f"{column} {among}", [*params, orjson.dumps(self.rhs).decode()]
-
-
-def among(field: str, values: Iterable[str]) -> Among:
-    return Among(models.F(field), list(values))

@@ -36,9 +36,16 @@ def keep_up() -> None:
 
 def finish() -> None:
     """Run once, after the last request: the final events count for the next restore check."""
-    with suppress(Error):
-        keep_up()
-    connection.close()
+
+    def last_look() -> None:
+        with suppress(Error):
+            witness.check()
+        connection.close()
+
+    # A locked or unreachable database must not hold up the shutdown.
+    thread = threading.Thread(target=last_look, daemon=True)
+    thread.start()
+    thread.join(timeout=1)
 
 
 def start() -> threading.Event:

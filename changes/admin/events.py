@@ -11,8 +11,9 @@ from django.utils.html import format_html
 
 from changes import status
 from changes.admin import event_filters as filters
+from changes.admin.cursor_lookup import cursor_status
 from changes.admin.dashboard import dashboard
-from changes.admin.records import admin_url, search_link, verbatim
+from changes.admin.markup import admin_url, search_link, verbatim
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.feeds import registry
@@ -109,7 +110,7 @@ class EventAdmin(VerbAdmin):
         context: dict[str, Any] = {"most_counted": status.MOST_COUNTED}
         if text := request.GET.get("cursor"):
             try:
-                context["found"] = status.cursor_status(text)
+                context["found"] = cursor_status(text)
             except Refusal:
                 context["invalid"] = True
         return self.page(

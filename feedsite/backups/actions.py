@@ -1,13 +1,13 @@
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
 from django.core.management.color import no_style
-from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, transaction
+from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, connections, transaction
 from django.db.models import Model
 from django.utils import timezone
 
@@ -31,7 +31,7 @@ def back_up(path: Path, advance: Advance) -> None:
 def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch, Path]:
     """Swap in an opened backup. Returns the new epoch, and a backup of what was replaced."""
     kept = settings.DATA_DIR / f"replaced-{timezone.now():%Y%m%d-%H%M%S-%f}.backup"
-    with _alone(), untracked():
+    with _unchecked(DEFAULT_DB_ALIAS), _alone(), untracked():
         # Under the lock, so that no acknowledged write is in neither place.
         _write(kept, advance)
         lost = Epoch.objects.latest()
@@ -62,8 +62,16 @@ def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch
 def _write(path: Path, advance: Advance) -> None:
     with replacing(path) as draft, archive.attached(draft) as alias:
         live_apps = archive.create_like_live(alias)
-        with transaction.atomic(alias):
+        with _unchecked(alias), transaction.atomic(alias):
             archive.copy_rows(live_apps, DEFAULT_DB_ALIAS, alias, advance)
+
+
+def _unchecked(alias: str) -> AbstractContextManager[None]:
+    """While one foreign key is unresolved, SQLite scans for its children on every write.
+
+    A snapshot's keys are sound, and a backup's are checked when it is opened.
+    """
+    return connections[alias].constraint_checks_disabled()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from changes.admin.epochs import ReasonForm
-from changes.admin.records import copyable, events_link, verbatim
+from changes.admin.markup import copyable, events_link, verbatim
 from changes.admin.verbs import VerbAdmin, verb
 from feedsite.directory import bindings, claims, forms, rechecks
 from feedsite.directory.models import Binding, Claim, Delegation, Organization, Record

@@ -27,7 +27,8 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 
 class Application:
-    def __init__(self) -> None:
+    def __init__(self, on_listening: Callable[[], None]) -> None:
+        self.on_listening = on_listening
         self.threads = Threads()
         self.long_polls = LongPolls(self.threads)
         self.prefix = settings.FORCE_SCRIPT_NAME or ""
@@ -37,6 +38,8 @@ class Application:
             await receive()
             with lifetime.worker(on_stop=self.long_polls.release_all):
                 await send({"type": "lifespan.startup.complete"})
+                # Granian opens its socket before it lets the loop run on.
+                asyncio.get_running_loop().call_later(0.05, self.on_listening)
                 await receive()
             await send({"type": "lifespan.shutdown.complete"})
             return

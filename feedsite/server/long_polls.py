@@ -2,8 +2,8 @@
 
 import asyncio
 import io
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +25,8 @@ class LongPolls:
     def __init__(self, threads: Threads) -> None:
         self.threads = threads
         self.watcher = Watcher()
-        self.by_address: Counter[str] = Counter()
+        # When each of an address's waits ends at the latest.
+        self.deadlines: dict[str, list[float]] = {}
         self.total = 0
         self.stopping = False
         # Thousands woken together must not queue ahead of ordinary requests.
@@ -40,7 +41,7 @@ class LongPolls:
     ) -> Answer:
         hold: Hold | None = request.META[HOLD]
         deadline = time.monotonic() + request.META[HOLD].seconds
-        with self.seat(proxies.bucket(request.META)):
+        with self.seat(proxies.bucket(request.META), deadline):
             gone = asyncio.create_task(hang_up())
             try:
                 while hold and not self.stopping and (left := deadline - time.monotonic()) > 0:
@@ -59,14 +60,16 @@ class LongPolls:
         return answer
 
     @contextmanager
-    def seat(self, address: str) -> Iterator[None]:
-        if settings.RATELIMIT_ENABLE and self.by_address[address] >= settings.WAITERS_PER_ADDRESS:
-            message = f"This address has {settings.WAITERS_PER_ADDRESS} requests waiting already."
-            raise RetryLater(message, code="rate_limited", status=429, seconds=RETRY_SECONDS)
+    def seat(self, address: str, deadline: float) -> Iterator[None]:
+        taken = self.deadlines.get(address, [])
+        if settings.RATELIMIT_ENABLE and len(taken) >= settings.WAITERS_PER_ADDRESS:
+            message = f"This address has {len(taken)} requests waiting already."
+            seconds = max(1, math.ceil(min(taken) - time.monotonic()))
+            raise RetryLater(message, code="rate_limited", status=429, seconds=seconds)
         if self.total >= settings.WAITERS_PER_PROCESS:
             message = "The server cannot hold more waiting requests. Poll without wait for now."
             raise RetryLater(message, code="unavailable", status=503, seconds=RETRY_SECONDS)
-        self.by_address[address] += 1
+        self.deadlines.setdefault(address, taken).append(deadline)
         self.total += 1
         metrics.count_waiters(self.total)
         try:
@@ -74,9 +77,9 @@ class LongPolls:
         finally:
             self.total -= 1
             metrics.count_waiters(self.total)
-            self.by_address[address] -= 1
-            if not self.by_address[address]:
-                del self.by_address[address]
+            taken.remove(deadline)
+            if not taken:
+                del self.deadlines[address]
 
 
 def reread(first: ASGIRequest, hold: Hold) -> ASGIRequest:

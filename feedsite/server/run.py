@@ -36,8 +36,13 @@ def run(address: str, port: int, workers: int, on_listening: Callable[[], None])
         log_level=LogLevels.warning,
         log_dictconfig=settings.LOGGING,
     )
-    server.on_startup(on_listening)
-    server.serve(target_loader=Application, wrap_loader=False)
+    first = multiprocessing.Lock()
+
+    def once() -> None:
+        if first.acquire(block=False):
+            on_listening()
+
+    server.serve(target_loader=lambda: Application(once), wrap_loader=False)
 
 
 def _allow_open_files(wanted: int) -> None:

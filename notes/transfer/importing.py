@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from django.db import IntegrityError, transaction
 
-from changes.bulk import among
 from changes.errors import Refusal
 from changes.guard import untracked
 from changes.log import numbering_aside
+from changes.lookups import among
 from notes.models import Note, Report
 from notes.transfer import lines, storing
 from notes.transfer.lines import bad_line

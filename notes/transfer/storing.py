@@ -8,6 +8,7 @@ from django.db.models import Model, QuerySet
 from django.utils import timezone
 
 from changes import bulk
+from changes.lookups import among
 from changes.tracking import announce
 from notes import content, erasure
 from notes.feeds import NOTE_RELATIONS
@@ -27,7 +28,7 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
     accounts = _accounts(spool, [entry.scopes for entry in entries])
     origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
     stored = Note.objects.select_related("account").only("uid", "origin", "revision", "account")
-    known = {note.origin: note for note in stored.filter(bulk.among("origin", origins))}
+    known = {note.origin: note for note in stored.filter(among("origin", origins))}
 
     notes = []
     for pk, entry in zip(bulk.next_ids(Note, len(entries)), entries, strict=True):
@@ -36,12 +37,9 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
         vars(note).update(_note_columns(entry), id=pk)
         note.account = accounts.get(entry.scopes.get("actor_id", ""))
         for name in LINKS:
-            link = entry.scopes.get(name)
-            if (
-                link
-                and (parent := known.get(link["origin"]))
-                and parent.revision == link["revision"]
-            ):
+            link = entry.scopes.get(name) or {}
+            parent = known.get(link.get("origin", ""))
+            if parent and parent.revision == link["revision"]:
                 setattr(note, name, parent)
         known[note.origin] = note
         notes.append(note)
@@ -58,9 +56,8 @@ def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> i
 
     reports = []
     for pk, line, to in zip(bulk.next_ids(Report, len(lines)), lines, references, strict=True):
-        columns: Line = content.report_columns(**_only(line, ReportInput)) | {
-            "extra": line["extra"]
-        }
+        columns: Line = {**content.report_columns(**_only(line, ReportInput))}
+        columns["extra"] = line["extra"]
         if erased or notes[to].is_withdrawn:
             columns |= NO_REPORT_TEXT | {"is_erased": True}
         identity = {"uid": line["id"], "origin": line["origin"], "created_at": _time(line)}
@@ -93,17 +90,16 @@ def store_withdrawals(lines: list[Line]) -> int:
 
 
 def notes_by_reference(
-    references: list[str], among: QuerySet[Note] | None = None
+    references: list[str], within: QuerySet[Note] | None = None
 ) -> dict[str, Note]:
     """By origin or id, which cannot be confused: an id has no slash."""
-    notes = Note.objects.only("uid", "origin") if among is None else among
+    notes = Note.objects.only("uid", "origin") if within is None else within
     origins = {reference for reference in references if "/" in reference}
     found: dict[str, Note] = {}
     for field, values in [("origin", origins), ("uid", set(references) - origins)]:
         if values:
-            found |= {
-                getattr(note, field): note for note in notes.filter(bulk.among(field, values))
-            }
+            matching = notes.filter(among(field, values))
+            found |= {getattr(note, field): note for note in matching}
     return found
 
 
@@ -140,7 +136,7 @@ def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
 
 
 def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:
-    records = model.objects.filter(bulk.among("uid", [line["id"] for line in lines]))
+    records = model.objects.filter(among("uid", [line["id"] for line in lines]))
     return set(records.values_list("uid", flat=True))
 
 

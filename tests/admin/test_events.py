@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from changes import epochs
-from changes.admin.records import admin_url
+from changes.admin.markup import admin_url
 from changes.models import Event
 from feedsite import demo
 from tests.factories import StaffFactory

@@ -105,4 +105,4 @@ def run(bench):
         timed(node, name, count, "export", bench.folder / "export")
         timed(node, name, count, "verify_feed")
         timed(node, name, count, "backup", bench.folder / "backup")
-        timed(bench.node(database()), name, count, "restore", bench.folder / "backup", "--no-input")
+        timed(node, name, count, "restore", bench.folder / "backup", "--no-input")

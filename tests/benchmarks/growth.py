@@ -5,6 +5,14 @@ from tests.benchmarks.bench import say
 from tests.benchmarks.load import Load, compare, describe
 
 COPIES = 99
+COUNT_QUERIES = """
+from django.db import connection
+from django.test import Client
+from django.test.utils import CaptureQueriesContext
+with CaptureQueriesContext(connection) as queries:
+    assert Client().get(%r).json()["items"]
+print(len(queries), end="")
+"""
 
 
 def multiply(node):
@@ -37,6 +45,10 @@ def run(bench):
     count = bench.scaled(100_000)
     small, large = (data.fill(bench.node(bench.database()), count) for _ in range(2))
     nodes = {count: small.start(), count * (COPIES + 1): multiply(large).start()}
+    for size, node in nodes.items():
+        paths = [data.spread(node, "notes", 100, scoped=scoped)[0] for scoped in (False, True)]
+        counts = [node.python(COUNT_QUERIES % path).stdout for path in paths]
+        say(f"Queries for a page at {size:,}", "{} whole, {} scoped".format(*counts))
     cases = {
         "Pages of 100": lambda node: data.spread(node, "notes", 100),
         "Pages of 500": lambda node: data.spread(node, "notes", 500),

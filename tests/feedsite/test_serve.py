@@ -15,6 +15,7 @@ def send_raw(node, request, hang_up=False):
 
 
 def test_the_printed_urls_and_admin_styles_are_served(shared_node):
+    eventually(lambda: "Feedsite is at" in shared_node.log.read_text())
     urls = [line.strip() for line in shared_node.log.read_text().splitlines() if line[:2] == "  "]
     assert len(urls) >= 4
     for url in [*urls, "/static/admin/css/base.css"]:

@@ -5,7 +5,11 @@ import threading
 from contextlib import closing
 
 import pytest
+from django.db import transaction
+from django.db.backends.signals import connection_created
 
+from feedsite.backups.actions import back_up
+from notes import accounts, actions
 from tests.directory.making import bundle
 from tests.support.api import ok, refused
 from tests.support.environment import POSTGRES_URL
@@ -142,3 +146,24 @@ def test_the_live_database_is_never_the_target(make_node):
     node = make_node(database_url=None)
     node.run("migrate")
     assert "live database" in node.run("backup", node.sqlite_file, check=False).stderr
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_work_of_a_backup_grows_no_faster_than_the_data(tmp_path):
+    def steps_after_adding(count):
+        author, ticks = accounts.register()[0], []
+        with transaction.atomic():
+            for _ in range(count):
+                actions.publish(author, body="x")
+
+        def count_steps(connection, **kwargs):
+            connection.connection.set_progress_handler(lambda: ticks.append(1), 1000)
+
+        connection_created.connect(count_steps)
+        try:
+            back_up(tmp_path / "backup", lambda count: None)
+        finally:
+            connection_created.disconnect(count_steps)
+        return len(ticks)
+
+    assert 0 < steps_after_adding(200) * 5 > steps_after_adding(600)
