@@ -88,21 +88,21 @@ def storage(node):
     return node.sql(f"SELECT sum(pgsize) FROM dbstat WHERE name IN ({ours})")[0][0]
 
 
-def run(bench):
+def run(bench, name="PostgreSQL"):
     count = bench.scaled(1_000_000)
-    for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        _, *small = load(bench, name, database(), count // 10)
-        node, *large = load(bench, name, database(), count)
-        ratios = [f"{b / a:.1f}" for a, b in zip(small, large, strict=True)]
-        say(
-            f"{name}: ten times the input",
-            "import {} and baseline {} times as long".format(*ratios),
-        )
-        data.settle(node)
-        say(f"{name}: an event with its indexes and scopes", f"{storage(node) / count:,.0f} bytes")
-        read(node.start(), name, count)
-        node.stop()
-        timed(node, name, count, "export", bench.folder / "export")
-        timed(node, name, count, "verify_feed")
-        timed(node, name, count, "backup", bench.folder / "backup")
-        timed(node, name, count, "restore", bench.folder / "backup", "--no-input")
+    database = bench.database if name == "PostgreSQL" else lambda: None
+    _, *small = load(bench, name, database(), count // 10)
+    node, *large = load(bench, name, database(), count)
+    ratios = [f"{b / a:.1f}" for a, b in zip(small, large, strict=True)]
+    say(
+        f"{name}: ten times the input",
+        "import {} and baseline {} times as long".format(*ratios),
+    )
+    data.settle(node)
+    say(f"{name}: an event with its indexes and scopes", f"{storage(node) / count:,.0f} bytes")
+    read(node.start(), name, count)
+    node.stop()
+    timed(node, name, count, "export", bench.folder / "export")
+    timed(node, name, count, "verify_feed")
+    timed(node, name, count, "backup", bench.folder / "backup")
+    timed(node, name, count, "restore", bench.folder / "backup", "--no-input")

@@ -1,12 +1,14 @@
 from datetime import timedelta
 
 import pytest
+from django.db import transaction
 
 from changes import epochs, pruning, witness
 from changes.models import Epoch, Event, Head
 from tests.factories import OrderFactory
 from tests.shop.feeds import orders
-from tests.support.waiting import eventually, in_thread
+from tests.support.api import postgres_only
+from tests.support.waiting import blocked_on_a_lock, eventually, in_thread
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -30,6 +32,14 @@ def test_another_event_at_the_saved_position_is_a_restore():
     assert epochs_after_checking() == 2
 
 
+def test_new_positions_lie_above_the_saved_one():
+    head = Head.objects.get(feed="orders").position
+    Event.objects.all().delete()
+    Head.objects.update(position=0)
+    witness.check()
+    assert Head.objects.get(feed="orders").reserved >= head
+
+
 def test_a_lost_rotation_is_a_restore_even_with_no_lost_event_and_a_clock_that_went_back():
     lost = epochs.rotate(by="test", reason="leak")
     Epoch.objects.filter(pk=lost.pk).update(started_at=lost.started_at + timedelta(hours=1))
@@ -39,14 +49,18 @@ def test_a_lost_rotation_is_a_restore_even_with_no_lost_event_and_a_clock_that_w
     assert Epoch.objects.latest().started_at > lost.started_at + timedelta(hours=1)
 
 
+@postgres_only
 def test_hosts_that_each_notice_the_restore_rotate_once(folder):
     saved = witness._load(next(folder.glob("*.json")))
     Event.objects.all().delete()
     Head.objects.update(position=0)
-    for host in [in_thread(witness._recover, saved) for _ in range(8)]:
-        host.result()
+    Head.objects.update(reserved=saved.positions["orders"])
+    with transaction.atomic():
+        witness._recover(saved)
+        other_host = in_thread(witness._recover, saved)
+        eventually(lambda: other_host.done() or blocked_on_a_lock())
+    other_host.result()
     assert Epoch.objects.count() == 2
-    assert Head.objects.get(feed="orders").reserved >= saved.positions["orders"]
 
 
 def test_pruning_and_an_operators_rotation_are_not_restores(monkeypatch):

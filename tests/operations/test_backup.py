@@ -5,11 +5,7 @@ import threading
 from contextlib import closing
 
 import pytest
-from django.db import transaction
-from django.db.backends.signals import connection_created
 
-from feedsite.backups.actions import back_up
-from notes import accounts, actions
 from tests.directory.making import bundle
 from tests.support.api import ok, refused
 from tests.support.environment import POSTGRES_URL
@@ -148,22 +144,26 @@ def test_the_live_database_is_never_the_target(make_node):
     assert "live database" in node.run("backup", node.sqlite_file, check=False).stderr
 
 
-@pytest.mark.django_db(transaction=True)
-def test_the_work_of_a_backup_grows_no_faster_than_the_data(tmp_path):
-    def steps_after_adding(count):
-        author, ticks = accounts.register()[0], []
-        with transaction.atomic():
-            for _ in range(count):
-                actions.publish(author, body="x")
+COUNT_SQLITE_STEPS = """
+from pathlib import Path
+from django.db import transaction
+from django.db.backends.signals import connection_created
+from feedsite.backups.actions import back_up
+from notes import accounts, actions
+author, ticks = accounts.register()[0], []
+with transaction.atomic():
+    for _ in range(%d):
+        actions.publish(author, body="x")
+def count(connection, **kwargs):
+    connection.connection.set_progress_handler(lambda: ticks.append(1), 1000)
+connection_created.connect(count)
+back_up(Path(%r), lambda rows: None)
+print(len(ticks))
+"""
 
-        def count_steps(connection, **kwargs):
-            connection.connection.set_progress_handler(lambda: ticks.append(1), 1000)
 
-        connection_created.connect(count_steps)
-        try:
-            back_up(tmp_path / "backup", lambda count: None)
-        finally:
-            connection_created.disconnect(count_steps)
-        return len(ticks)
-
-    assert 0 < steps_after_adding(200) * 5 > steps_after_adding(600)
+def test_the_work_of_a_backup_grows_no_faster_than_the_data(make_node, tmp_path):
+    node, file = make_node(), str(tmp_path / "backup")
+    node.run("migrate")
+    once, fourfold = (int(node.python(COUNT_SQLITE_STEPS % (n, file)).stdout) for n in (200, 600))
+    assert once < fourfold < 5 * once

@@ -1,0 +1,5 @@
+from tests.benchmarks import bulk
+
+
+def run(bench):
+    bulk.run(bench, "SQLite")
