@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db import transaction
 
-from changes import log
+from changes import log, sql
 from changes.chunks import CHUNK
 from changes.feeds import Feed, Source
 from changes.lookups import among
@@ -14,6 +14,7 @@ from changes.models import Event
 
 def baseline(feed: Feed) -> Iterator[tuple[int, int]]:
     """Work in short transactions, yielding how many records each read and announced."""
+    sql.expect_bulk_work()
     for source in feed.sources:
         yield from _baseline(source)
 

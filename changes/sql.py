@@ -71,3 +71,11 @@ def snapshot() -> Iterator[None]:
 def quoted_tables() -> str:
     tables = connection.introspection.django_table_names(only_existing=True, include_views=False)
     return ", ".join(map(connection.ops.quote_name, sorted(tables)))
+
+
+def expect_bulk_work() -> None:
+    """Each chunk touches index pages all over the file: cache more, and checkpoint less often."""
+    if connection.vendor == "sqlite":
+        with connection.cursor() as cursor:
+            cursor.execute("PRAGMA cache_size = -32000")
+            cursor.execute("PRAGMA wal_autocheckpoint = 50000")

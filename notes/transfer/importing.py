@@ -10,6 +10,7 @@ from changes.errors import Refusal
 from changes.guard import untracked
 from changes.log import numbering_aside
 from changes.lookups import among
+from changes.sql import expect_bulk_work
 from notes.models import Note, Report
 from notes.transfer import lines, storing
 from notes.transfer.lines import bad_line
@@ -41,6 +42,7 @@ def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> int:
 def store(spool: Spool, advance: Advance) -> Counter[str]:
     """How many records of each type were new."""
     added: Counter[str] = Counter()
+    expect_bulk_work()
     try:
         with untracked(), numbering_aside():
             for entries in spool.entries():

@@ -15,7 +15,7 @@ from notes.transfer.lines import Line, bad_line
 
 SCHEMA = """
     PRAGMA journal_mode = OFF;
-    PRAGMA cache_size = -32000;
+    PRAGMA cache_size = -16000;
     CREATE TABLE note (
         line INTEGER, id TEXT UNIQUE, origin TEXT UNIQUE, revision TEXT,
         derived_from TEXT, request TEXT, note BLOB, withdrawal BLOB);
