@@ -1,5 +1,6 @@
 """A base for commands whose expected failures are one line and exit status 1."""
 
+import gc
 import getpass
 import os
 import sys
@@ -19,6 +20,8 @@ class Command(BaseCommand):
     def execute(self, *args: Any, **options: Any) -> Any:
         if self.needs_tables and Head._meta.db_table not in connection.introspection.table_names():
             raise CommandError("The database has no tables yet. Run the migrate command first.")
+        # At the default of 700, the collector rescans each chunk of bulk work many times over.
+        gc.set_threshold(20_000)
         try:
             return super().execute(*args, **options)
         except (Refusal, OSError) as error:

@@ -1,6 +1,5 @@
 """`manage.py` and the `feedsite` command."""
 
-import gc
 import os
 import signal
 import sys
@@ -32,8 +31,6 @@ def main() -> None:
 def _manage() -> None:
     # Not setdefault: a shell that works on another Django project must not redirect this one.
     os.environ["DJANGO_SETTINGS_MODULE"] = "feedsite.settings"
-    # At the default of 700, the collector rescans each chunk of a bulk command many times over.
-    gc.set_threshold(20_000)
     try:
         import_module("feedsite.settings")
         execute_from_command_line()

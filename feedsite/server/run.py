@@ -1,5 +1,6 @@
 """Runs the application under granian."""
 
+import gc
 import multiprocessing
 import resource
 from collections.abc import Callable
@@ -36,6 +37,9 @@ def run(address: str, port: int, workers: int, on_listening: Callable[[], None])
         log_level=LogLevels.warning,
         log_dictconfig=settings.LOGGING,
     )
+    # What is loaded by now lives for ever, so collections need not visit it.
+    gc.collect()
+    gc.freeze()
     first = multiprocessing.Lock()
 
     def once() -> None:

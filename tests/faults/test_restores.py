@@ -127,8 +127,12 @@ def test_a_reader_of_a_lost_history_gets_410(make_node, tmp_path, method, hours_
         next(steps, None)
         epochs = 1 if method is rolled_back_folder else 2
         eventually(lambda: node.epochs() >= epochs)
-        while any(position(heads(node)[path]) <= position(readers[path]) for path in FEEDS):
+        if method is rolled_back_folder and hours_ahead:
+            # The lost history may have leapt a minute further, which would take 10,000 writes.
             node.python(WRITE_BOTH_FEEDS % 20)
+            node.sql(f"UPDATE changes_head SET reserved = {max(map(position, readers.values()))}")
+        node.python(WRITE_BOTH_FEEDS % 20)
+        assert all(position(heads(node)[path]) > position(readers[path]) for path in FEEDS)
 
         for path, param in FEEDS.items():
             refused(node.get(path, **{param: readers[path]}), 410, "cursor_expired")
