@@ -1,8 +1,6 @@
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
-from rest_framework.exceptions import APIException, ValidationError
+from rest_framework.exceptions import APIException
 
 
 class Refusal(APIException):
@@ -22,19 +20,3 @@ class Refusal(APIException):
 
 class UntrackedWrite(RuntimeError):
     """A write that would change a tracked model without telling its feed."""
-
-
-def explain(error: ValidationError) -> str:
-    """One line that names the fields at fault."""
-    return " ".join(islice(_problems(error.detail, ()), 5))
-
-
-def _problems(detail: Any, path: tuple[str, ...]) -> Iterator[str]:
-    if isinstance(detail, dict):
-        for name, inner in detail.items():
-            yield from _problems(inner, path if name == "non_field_errors" else (*path, str(name)))
-    elif isinstance(detail, list):
-        for inner in detail:
-            yield from _problems(inner, path)
-    else:
-        yield f"{'.'.join(path)}: {detail}" if path else str(detail)

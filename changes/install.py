@@ -6,10 +6,11 @@ from django.db import DEFAULT_DB_ALIAS, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
 
-from changes import epochs, guard
-from changes.baseline import baseline
+from changes import guard
 from changes.feeds import registry
 from changes.models import Epoch, Head, Rewrite
+from changes.recovery import epochs
+from changes.tracking.baseline import baseline
 
 
 def before_migrate(**kwargs: Any) -> None:

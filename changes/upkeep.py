@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from django.db import Error, connection
 
-from changes import epochs, numbering, pruning, witness
+from changes.log import numbering, pruning
+from changes.recovery import epochs, witness
 
 logger = logging.getLogger(__name__)
 

@@ -3,4 +3,4 @@ from django.contrib.admin import apps
 
 class AdminConfig(apps.AdminConfig):
     default = False
-    default_site = "feedsite.admin_site.FeedsiteAdmin"
+    default_site = "feedsite.web.admin_site.FeedsiteAdmin"

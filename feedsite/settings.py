@@ -42,7 +42,7 @@ WAITERS_PER_PROCESS = read("FEEDSITE_WAITERS_PER_PROCESS", config.count, "5000")
 CACHES = {
     "default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"},
     "limits": {
-        "BACKEND": "feedsite.http.counters.Counters",
+        "BACKEND": "feedsite.web.counters.Counters",
         "LOCATION": str(DATA_DIR / "limits.sqlite3"),
         "OPTIONS": {"redis_url": read("REDIS_URL", config.redis_url)},
     },
@@ -75,7 +75,7 @@ INSTALLED_APPS = [
 ]
 MIDDLEWARE = [
     # Answers API paths itself. The rest of this list is for the admin and static files.
-    "feedsite.http.edge.edge",
+    "feedsite.web.middleware.edge",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -87,16 +87,16 @@ MIDDLEWARE = [
 ]
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": (),
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "changes.rendering.IgnoreAccept",
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "changes.views.rendering.IgnoreAccept",
     "DEFAULT_PARSER_CLASSES": (
-        "feedsite.http.parsers.JSONParser",
-        "feedsite.http.parsers.PlainTextParser",
-        "feedsite.http.parsers.MarkdownParser",
+        "feedsite.web.parsers.JSONParser",
+        "feedsite.web.parsers.PlainTextParser",
+        "feedsite.web.parsers.MarkdownParser",
     ),
-    "DEFAULT_RENDERER_CLASSES": ("changes.rendering.JSONRenderer",),
+    "DEFAULT_RENDERER_CLASSES": ("changes.views.rendering.JSONRenderer",),
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
-    "DEFAULT_THROTTLE_CLASSES": ("feedsite.http.throttling.Throttle",),
-    "EXCEPTION_HANDLER": "feedsite.http.errors.handle",
+    "DEFAULT_THROTTLE_CLASSES": ("feedsite.web.throttling.Throttle",),
+    "EXCEPTION_HANDLER": "feedsite.web.errors.handle",
     "UNAUTHENTICATED_USER": None,
 }
 

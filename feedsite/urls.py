@@ -1,20 +1,21 @@
 from django.contrib import admin
 from django.urls import include, path
 
-from feedsite import monitoring, pages
+from feedsite.ops import monitoring
+from feedsite.web import public
 
 urlpatterns = [
-    path("", include("notes.urls")),
-    path("", include("feedsite.directory.urls")),
-    path("", pages.Home.as_view()),
-    path("llms.txt", pages.ForAgents.as_view(), name="llms"),
-    path("openapi.json", pages.OpenApi.as_view(), name="openapi"),
-    path("docs", pages.Reference.as_view(), name="reference"),
+    path("", include("notes.api.urls")),
+    path("", include("feedsite.directory.api.urls")),
+    path("", public.Home.as_view()),
+    path("llms.txt", public.ForAgents.as_view(), name="llms"),
+    path("openapi.json", public.OpenApi.as_view(), name="openapi"),
+    path("docs", public.Reference.as_view(), name="reference"),
     path("healthz", monitoring.Health.as_view()),
     path("metrics", monitoring.Metrics.as_view()),
     path("admin/", admin.site.urls),
 ]
 
-handler400 = "feedsite.http.errors.bad_request"
-handler404 = "feedsite.http.errors.not_found"
-handler500 = "feedsite.http.errors.server_error"
+handler400 = "feedsite.web.errors.bad_request"
+handler404 = "feedsite.web.errors.not_found"
+handler500 = "feedsite.web.errors.server_error"

@@ -7,7 +7,7 @@ from django.db import connection
 from django.utils import timezone
 
 from changes.errors import Refusal
-from changes.ids import new_id
+from changes.utils.ids import new_id
 from notes import erasure
 from notes.models import Account
 

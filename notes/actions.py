@@ -7,8 +7,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from changes.errors import Refusal
-from changes.ids import new_id
-from notes import content, erasure, lookups, retries
+from changes.utils.ids import new_id
+from notes import content, erasure, finding, retries
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
 
@@ -35,11 +35,11 @@ def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> No
 
 def report(account: Account, note_id: str, *, idempotency_key: str = "", **fields: Any) -> Report:
     columns = content.report_columns(**fields)
-    sent = {"note": lookups.find_note(note_id, Note.objects.only("pk")), **columns}
+    sent = {"note": finding.find_note(note_id, Note.objects.only("pk")), **columns}
 
     def store(key: str) -> Report:
         note = _lock(note_id)
-        lookups.check_reportable(note)
+        finding.check_reportable(note)
         if columns["revision"] != note.revision:
             message = f"The note's revision is {note.revision!r}, not the one reported on."
             raise Refusal(message, code="revision_mismatch", status=409)
@@ -77,7 +77,7 @@ def erase_report(report: Report) -> None:
 
 def _lock(note_id: str) -> Note:
     """Unlocked, a report could commit just after a withdrawal had erased the others' text."""
-    return lookups.find_note(note_id, Note.objects.select_for_update(no_key=True))
+    return finding.find_note(note_id, Note.objects.select_for_update(no_key=True))
 
 
 def _linked(link: content.Link | None) -> Note | None:

@@ -5,8 +5,8 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
+from changes.admin.lists import RecordAdmin
 from changes.admin.markup import copyable, events_link, search_link, verbatim
-from changes.admin.records import RecordAdmin
 from changes.admin.verbs import VerbAdmin, verb
 from notes import accounts, actions
 from notes.models import Account, Note, Report, Withdrawal

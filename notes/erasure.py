@@ -7,7 +7,7 @@ from django.db import connection, transaction
 from django.db.models import QuerySet
 
 from changes.guard import untracked
-from changes.sql import sqlite_patience
+from changes.utils.sql import sqlite_patience
 from notes.models import Note, Report
 
 

@@ -6,7 +6,7 @@ from rest_framework.permissions import AllowAny
 
 from changes.errors import UntrackedWrite
 from changes.feeds import Change, Feed
-from notes.feed_view import NotesFeedView
+from notes.api.feed_view import NotesFeedView
 from notes.models import Note, Report, Withdrawal
 
 feed = Feed(

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from changes.times import format_time
+from changes.utils.times import format_time
 from notes.models import LINKS, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from django.db import IntegrityError, transaction
 
 from changes.errors import Refusal
-from notes import lookups
+from notes import finding
 from notes.accounts import confirm, digest
 from notes.models import Account, Note, Report
 
@@ -41,7 +41,7 @@ def _check_same(first: Note | Report, sent: Mapping[str, Any]) -> None:
     # Compared with the record itself: a stored hash of the text would outlive its erasure.
     note = first if isinstance(first, Note) else first.note
     if note.is_withdrawn:
-        raise lookups.withdrawn(note)
+        raise finding.withdrawn(note)
     if isinstance(first, Report) and first.is_erased:
         raise Refusal("An operator erased this report.", code="withdrawn", status=410)
     for name, value in sent.items():

@@ -7,10 +7,10 @@ from urllib.parse import parse_qsl
 
 from django.db.models import QuerySet
 
-from changes import cursors, pages
 from changes.feeds import Feed, registry
+from changes.log import cursors, reading
+from changes.log.status import count
 from changes.models import Event, ScopeEntry
-from changes.status import count
 
 
 @dataclass
@@ -38,7 +38,7 @@ def cursor_status(text: str) -> CursorStatus:
         raise cursors.invalid()
 
     status = CursorStatus(view.feed, cursor, is_scoped=bool(key_start))
-    if expiry := pages.read(view.feed, cursor, limit=0).expiry:
+    if expiry := reading.read(view.feed, cursor, limit=0).expiry:
         status.expired = view.explain(expiry)
         return status
     events = Event.objects.filter(feed=view.feed.name)

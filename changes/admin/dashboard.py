@@ -3,8 +3,8 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from changes import status
 from changes.feeds import Feed, registry
+from changes.log import status
 from changes.models import Epoch
 
 EPOCHS_SHOWN = 5

@@ -3,9 +3,9 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from changes import epochs
 from changes.admin.verbs import VerbAdmin, verb
 from changes.models import Epoch
+from changes.recovery import epochs
 
 
 class ReasonForm(forms.Form):

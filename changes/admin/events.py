@@ -9,7 +9,6 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.html import format_html
 
-from changes import status
 from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import cursor_status
 from changes.admin.dashboard import dashboard
@@ -17,6 +16,7 @@ from changes.admin.markup import admin_url, search_link, verbatim
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.feeds import registry
+from changes.log import status
 from changes.models import Audience, Event
 
 

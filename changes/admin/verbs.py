@@ -14,8 +14,8 @@ from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 
+from changes.admin.lists import RecordAdmin
 from changes.admin.markup import admin_url
-from changes.admin.records import RecordAdmin
 from changes.errors import Refusal
 
 F = TypeVar("F", bound=Callable[..., Any])

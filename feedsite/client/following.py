@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from feedsite.client.errors import ResyncNeeded
-from feedsite.client.pages import Expired, Page, Pages
+from feedsite.client.fetching import Expired, Page, Pages
 from feedsite.client.state import Event, State, opened
 from feedsite.client.transport import parse_url, session
 

@@ -11,9 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from changes.files import replacing
-from changes.strict_json import parse_json
 from feedsite.client.errors import ClientError
+from feedsite.client.files import replace
 
 FORMAT = 1
 MOST_SEEN = 10_000
@@ -58,8 +57,7 @@ class State:
             return
         fields = {name: getattr(self, name) for name in ("url", "cursor_param", "cursor", "seen")}
         if (text := json.dumps({"format": FORMAT, **fields})) != self.saved:
-            with replacing(self.path) as draft:
-                draft.write_text(text)
+            replace(self.path, text)
         self.saved, self.saved_at = text, time.monotonic()
 
 
@@ -78,8 +76,8 @@ def opened(path: Path | None, url: str) -> Iterator[State]:
 
 def _load(path: Path, url: str) -> State:
     try:
-        stored = parse_json(path.read_bytes())
-    except ValueError:
+        stored = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
         stored = None
     match stored:
         case {"format": int(format)} if format > FORMAT:

@@ -8,9 +8,10 @@ from django.http import HttpRequest
 from changes.admin.epochs import ReasonForm
 from changes.admin.markup import copyable, events_link, verbatim
 from changes.admin.verbs import VerbAdmin, verb
-from feedsite.directory import bindings, claims, forms, rechecks
+from feedsite.directory import forms
+from feedsite.directory.actions import bindings, claims, rechecks
+from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import Binding, Claim, Delegation, Organization, Record
-from feedsite.directory.revoking import revoke
 
 Request = HttpRequest
 

@@ -2,8 +2,8 @@ from typing import Any
 
 from django import forms
 
-from feedsite.directory.bundles import MAX_BYTES
 from feedsite.directory.models import Organization
+from feedsite.directory.spiffe.bundles import MAX_BYTES
 
 
 class OrganizationForm(forms.Form):

@@ -4,11 +4,11 @@ from typing import Any
 
 import orjson
 
-from changes import sql
-from changes.rendering import to_json
-from changes.strict_json import parse_json
+from changes.utils import sql
+from changes.utils.json import to_json
 from notes.models import LINKS, Note, Report
 from notes.presenting import show_note, show_report, show_withdrawal
+from notes.utils.strict_json import parse_json
 
 # Notes may be 64 KiB each.
 CHUNK = 250

@@ -8,9 +8,9 @@ from django.db import IntegrityError, transaction
 
 from changes.errors import Refusal
 from changes.guard import untracked
-from changes.log import numbering_aside
-from changes.lookups import among
-from changes.sql import expect_bulk_work
+from changes.tracking.appending import numbering_aside
+from changes.utils.among import among
+from changes.utils.sql import expect_bulk_work
 from notes.models import Note, Report
 from notes.transfer import lines, storing
 from notes.transfer.lines import bad_line

@@ -10,12 +10,20 @@ from typing import Any
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
-from changes.errors import Refusal, explain
-from changes.strict_json import parse_json
+from changes.errors import Refusal
+from notes.api.fields import URL, Text, check_json
+from notes.api.inputs import (
+    MAX_REVISION,
+    OPTIONAL,
+    LinkInput,
+    NoteInput,
+    ReportInput,
+    explain,
+    validate,
+)
 from notes.content import as_text
-from notes.fields import URL, Text, check_json
-from notes.inputs import MAX_REVISION, OPTIONAL, LinkInput, NoteInput, ReportInput, validate
 from notes.models import ID_PATTERN, LINKS, Note
+from notes.utils.strict_json import parse_json
 
 MAX_LINE = 1024 * 1024
 # Small enough for a record's exported line to stay under MAX_LINE, however it is escaped.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from changes.chunks import chunks
+from changes.utils.chunks import chunks
 from notes.content import as_text
 from notes.models import LINKS
 from notes.transfer.lines import Line, bad_line

@@ -7,12 +7,12 @@ from typing import Any
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
-from changes import bulk
-from changes.lookups import among
 from changes.tracking import announce
+from changes.utils import bulk
+from changes.utils.among import among
 from notes import content, erasure
+from notes.api.inputs import NoteInput, ReportInput
 from notes.feeds import NOTE_RELATIONS
-from notes.inputs import NoteInput, ReportInput
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.transfer.lines import Line
 from notes.transfer.spool import Entry, Spool

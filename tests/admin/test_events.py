@@ -5,10 +5,10 @@ from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
-from changes import epochs
 from changes.admin.markup import admin_url
 from changes.models import Event
-from feedsite import demo
+from changes.recovery import epochs
+from feedsite.ops import demo
 from tests.factories import StaffFactory
 from tests.support.api import get, ok, read_all
 

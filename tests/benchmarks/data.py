@@ -4,9 +4,9 @@ import json
 import random
 from urllib.parse import urlencode
 
-from changes import cursors
 from changes.feeds import registry
-from changes.ids import new_id
+from changes.log import cursors
+from changes.utils.ids import new_id
 from notes.topics import topic_key
 
 TOPICS, AUTHORS = 100, 100
@@ -16,9 +16,10 @@ NOTE = {"body": BODY, "topic": "posted"}
 # Real actions would take an hour, so these events have no records.
 DIRECTORY_EVENTS = """
 from django.db import transaction
-from changes import chunks, log
+from changes.utils import chunks
+from changes.tracking import appending
 from changes.feeds import Change
-from changes.ids import new_id
+from changes.utils.ids import new_id
 from feedsite.directory.feeds import feed
 for numbers in chunks.chunks(range(%d)):
     changes = []
@@ -28,7 +29,7 @@ for numbers in chunks.chunks(range(%d)):
         subject = dict(trust_domain=f"service-{n}.example.com")
         changes.append((data["binding_id"], Change("binding.activated", data, subject)))
     with transaction.atomic():
-        log.append(feed.sources[-1], changes)
+        appending.append(feed.sources[-1], changes)
 """
 
 

@@ -8,7 +8,7 @@ from tests.benchmarks.load import Load, describe
 from tests.support.node import MANAGE
 
 HOLD = """
-from changes import sql
+from changes.utils import sql
 from changes.models import Event
 with sql.snapshot():
     print(Event.objects.exists(), flush=True)

@@ -1,12 +1,12 @@
 import json
 
-from changes import pages
+from changes.log import reading
 from tests.shop.feeds import orders
 
 
 def read(cursor=None, limit=500, customer=None):
     key = orders.scope_key("customer", customer.pk) if customer else None
-    return pages.read(orders, cursor, scope_key=key, limit=limit)
+    return reading.read(orders, cursor, scope_key=key, limit=limit)
 
 
 def payloads(page):

@@ -4,9 +4,9 @@ import pytest
 from django.core.management import call_command
 from django.db.models.signals import pre_migrate
 
-from changes import baseline
 from changes.guard import untracked
 from changes.models import Epoch, Head
+from changes.tracking import baseline
 from tests.changes.reading import history
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.feeds import orders

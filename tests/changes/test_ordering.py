@@ -6,8 +6,10 @@ from collections import defaultdict
 import pytest
 from django.db import transaction
 
-from changes import epochs, numbering, sql
+from changes.log import numbering
 from changes.models import Event
+from changes.recovery import epochs
+from changes.utils import sql
 from tests.changes.reading import ids, payloads, read
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Order

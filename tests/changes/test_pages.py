@@ -1,9 +1,9 @@
 import pytest
 from django.db import connection
 
-from changes import epochs
-from changes.cursors import Cursor
-from changes.pages import Expiry
+from changes.log.cursors import Cursor
+from changes.log.reading import Expiry
+from changes.recovery import epochs
 from tests.changes.reading import ids, read
 from tests.factories import CustomerFactory, OrderFactory
 

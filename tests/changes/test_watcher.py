@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from django.db import connections
 
-from changes.waiting import Hold, Watcher
+from changes.views.waiting import Hold, Watcher
 from tests.changes.reading import read
 from tests.factories import OrderFactory
 

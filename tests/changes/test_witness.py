@@ -3,8 +3,9 @@ from datetime import timedelta
 import pytest
 from django.db import transaction
 
-from changes import epochs, pruning, witness
+from changes.log import pruning
 from changes.models import Epoch, Event, Head
+from changes.recovery import epochs, witness
 from tests.factories import OrderFactory
 from tests.shop.feeds import orders
 from tests.support.api import postgres_only

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from feedsite.client import ClientError, ResyncNeeded, follow, following, pages, state
+from feedsite.client import ClientError, ResyncNeeded, fetching, follow, following, state
 from tests.support.environment import ROOT, clean_environment
 
 
@@ -17,7 +17,7 @@ from tests.support.environment import ROOT, clean_environment
 def sleeps(monkeypatch):
     slept = []
     clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: 0, time=time.time)
-    for module in (following, pages):
+    for module in (following, fetching):
         monkeypatch.setattr(module, "time", clock)
     return slept
 

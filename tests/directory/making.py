@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from jwt.algorithms import ECAlgorithm
 
-from feedsite.directory import bindings, claims
+from feedsite.directory.actions import bindings, claims
 from tests.support.api import get, ok, read_all
 
 REASON = "known to the operator"

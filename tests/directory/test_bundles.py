@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 from jwt.algorithms import OKPAlgorithm, RSAAlgorithm
 
 from changes.errors import Refusal
-from feedsite.directory import bundles
+from feedsite.directory.spiffe import bundles
 from tests.directory.making import bundle, jwk
 
 ROOT, SIGNER = jwk("x509-svid"), jwk()

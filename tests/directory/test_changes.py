@@ -5,13 +5,15 @@ import string
 import pytest
 from django.db import transaction
 
-from changes import cursors, epochs, log
-from changes.cursors import Cursor
 from changes.feeds import Change
+from changes.log import cursors
+from changes.log.cursors import Cursor
 from changes.models import Epoch
-from feedsite.directory import bindings, claims
+from changes.recovery import epochs
+from changes.tracking import appending
+from feedsite.directory.actions import bindings, claims
+from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.feeds import feed
-from feedsite.directory.revoking import revoke
 from tests.directory.making import active, bundle, head, organization, published, verified
 from tests.support.api import get, ok, read_all, refused
 
@@ -23,7 +25,7 @@ PATH = "/v1/changes"
 def append(count, audience="public"):
     with transaction.atomic():
         change = Change("claim.verified", subject={"domain": "example.com"}, audience=audience)
-        log.append(feed.sources[0], [("clm_x", change)] * count)
+        appending.append(feed.sources[0], [("clm_x", change)] * count)
 
 
 def encoded(text):

@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from changes.errors import Refusal
-from feedsite.directory import claims, rechecks
+from feedsite.directory.actions import claims, rechecks
 from tests.directory.making import active, assertion, head, organization, published, state, verified
 from tests.support.waiting import eventually, in_thread
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from changes.errors import Refusal
-from feedsite.directory import bindings, claims
+from feedsite.directory.actions import bindings, claims
+from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import Binding, Claim, Delegation
-from feedsite.directory.revoking import revoke
 from tests.directory.making import REASON, bundle, organization
 from tests.support.api import get, read_all
 

@@ -2,8 +2,8 @@ import pytest
 from django.db import transaction
 
 from changes.errors import Refusal, UntrackedWrite
-from feedsite.directory import bindings, claims
-from feedsite.directory.revoking import revoke
+from feedsite.directory.actions import bindings, claims
+from feedsite.directory.actions.revoking import revoke
 from tests.directory.making import (
     REASON,
     active,

@@ -1,9 +1,9 @@
 import pytest
 
-from changes import epochs
 from changes.models import Epoch
-from feedsite.directory import bindings
-from feedsite.directory.revoking import revoke
+from changes.recovery import epochs
+from feedsite.directory.actions import bindings
+from feedsite.directory.actions.revoking import revoke
 from tests.directory.making import active, assertion, bundle, verified
 from tests.support.api import get, ok, refused
 

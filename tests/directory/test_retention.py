@@ -4,8 +4,9 @@ from datetime import timedelta
 import pytest
 from django.core.management import call_command
 
-from changes import positions, pruning, sql
+from changes.log import positions, pruning
 from changes.models import Event, ScopeEntry
+from changes.utils import sql
 from feedsite.directory.feeds import feed
 from tests.changes.reading import read
 from tests.directory.making import head, published, verified

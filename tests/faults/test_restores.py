@@ -6,14 +6,14 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from changes import cursors
+from changes.log import cursors
 from tests.support.api import ok, postgres_only, refused, sqlite_only
 from tests.support.postgres import cluster
 from tests.support.waiting import eventually
 
 WRITE_BOTH_FEEDS = """
 import secrets
-from feedsite.directory import claims
+from feedsite.directory.actions import claims
 from notes import accounts, actions
 author, org = accounts.register()[0], claims.add_organization("One").pk
 for _ in range(%d):

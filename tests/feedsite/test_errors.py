@@ -12,7 +12,7 @@ def fail_with(monkeypatch, error):
     def read(*args, **kwargs):
         raise error
 
-    monkeypatch.setattr("changes.pages.read", read)
+    monkeypatch.setattr("changes.log.reading.read", read)
 
 
 @pytest.mark.parametrize("path", ["/nothing", "/changes/", "/static/none.css", "/administer"])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from feedsite import demo
+from feedsite.ops import demo
 from tests.support.api import Author, get, ok
 from tests.support.programs import program
 

@@ -1,6 +1,6 @@
 import pytest
 
-from changes import epochs
+from changes.recovery import epochs
 from tests.support.api import get, identities, link, ok, read_all, refused
 
 pytestmark = pytest.mark.django_db

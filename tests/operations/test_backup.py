@@ -69,7 +69,7 @@ def test_restore_lists_what_it_undoes_asks_first_and_keeps_what_it_replaces(make
 
 INTERRUPTED_RESTORE = """
 from django.core.management import call_command
-from changes import epochs
+from changes.recovery import epochs
 epochs.rotate = lambda **_: exit("interrupted")
 call_command("restore", %r, "--no-input")
 """
@@ -148,7 +148,7 @@ COUNT_SQLITE_STEPS = """
 from pathlib import Path
 from django.db import transaction
 from django.db.backends.signals import connection_created
-from feedsite.backups.actions import back_up
+from feedsite.ops.backups.actions import back_up
 from notes import accounts, actions
 author, ticks = accounts.register()[0], []
 with transaction.atomic():

@@ -7,11 +7,11 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.db.models import F
 
-from changes import witness
 from changes.guard import untracked
 from changes.models import Epoch, Event, Head, ScopeEntry
-from feedsite import demo
+from changes.recovery import witness
 from feedsite.directory.models import Binding
+from feedsite.ops import demo
 from notes.models import Note, Withdrawal
 from tests.support.api import get, read_all, refused
 from tests.support.node import MANAGE

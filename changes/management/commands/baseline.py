@@ -2,11 +2,11 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes.baseline import baseline
-from changes.command import Command as BaseCommand
 from changes.errors import Refusal
 from changes.feeds import registry
-from changes.progress import progress
+from changes.management.base import Command as BaseCommand
+from changes.management.progress import progress
+from changes.tracking.baseline import baseline
 
 
 class Command(BaseCommand):

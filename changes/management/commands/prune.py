@@ -1,9 +1,9 @@
 from typing import Any
 
-from changes.command import Command as BaseCommand
 from changes.feeds import registry
-from changes.progress import progress
-from changes.pruning import prune
+from changes.log.pruning import prune
+from changes.management.base import Command as BaseCommand
+from changes.management.progress import progress
 
 
 class Command(BaseCommand):

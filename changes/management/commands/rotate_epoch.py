@@ -2,9 +2,9 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes import epochs, witness
-from changes.command import Command as BaseCommand
-from changes.command import add_no_input, confirm, operator_name
+from changes.management.base import Command as BaseCommand
+from changes.management.base import add_no_input, confirm, operator_name
+from changes.recovery import epochs, witness
 
 
 class Command(BaseCommand):

@@ -2,7 +2,7 @@ import signal
 from typing import Any
 
 from changes import upkeep
-from changes.command import Command as BaseCommand
+from changes.management.base import Command as BaseCommand
 
 
 class Command(BaseCommand):

@@ -1,9 +1,9 @@
 from typing import Any
 
-from changes.command import Command as BaseCommand
 from changes.errors import Refusal
-from changes.progress import progress
-from changes.verifying import problems
+from changes.log.verifying import problems
+from changes.management.base import Command as BaseCommand
+from changes.management.progress import progress
 
 SHOWN = 100
 

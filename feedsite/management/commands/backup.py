@@ -2,10 +2,10 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes.command import Command as BaseCommand
-from changes.command import output_path
-from changes.progress import progress
-from feedsite.backups.actions import back_up
+from changes.management.base import Command as BaseCommand
+from changes.management.progress import progress
+from feedsite.ops.backups.actions import back_up
+from notes.utils.output import output_path
 
 
 class Command(BaseCommand):

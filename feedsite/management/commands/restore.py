@@ -4,12 +4,12 @@ from typing import Any
 from django.core.management import call_command
 from django.core.management.base import CommandParser
 
-from changes.command import Command as BaseCommand
-from changes.command import add_no_input, confirm, operator_name
-from changes.progress import progress
-from feedsite.backups import archive
-from feedsite.backups.actions import restore
-from feedsite.backups.undone import undone_by
+from changes.management.base import Command as BaseCommand
+from changes.management.base import add_no_input, confirm, operator_name
+from changes.management.progress import progress
+from feedsite.ops.backups import archive
+from feedsite.ops.backups.actions import restore
+from feedsite.ops.backups.undone import undone_by
 
 
 class Command(BaseCommand):

@@ -8,9 +8,9 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from changes import upkeep
-from feedsite import demo, metrics
-from feedsite.server import startup
-from feedsite.server.run import run
+from feedsite.ops import demo, metrics
+from feedsite.ops.server import startup
+from feedsite.ops.server.run import run
 
 
 class Command(BaseCommand):

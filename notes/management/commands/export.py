@@ -4,11 +4,11 @@ from typing import IO, Any
 
 from django.core.management.base import CommandParser
 
-from changes.command import Command as BaseCommand
-from changes.command import output_path
-from changes.files import replacing
-from changes.progress import progress
+from changes.management.base import Command as BaseCommand
+from changes.management.progress import progress
+from changes.utils.files import replacing
 from notes.transfer.exporting import lines
+from notes.utils.output import output_path
 
 
 class Command(BaseCommand):

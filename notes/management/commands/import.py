@@ -5,8 +5,8 @@ from typing import Any
 from django.core.management import call_command
 from django.core.management.base import CommandParser
 
-from changes.command import Command as BaseCommand
-from changes.progress import progress
+from changes.management.base import Command as BaseCommand
+from changes.management.progress import progress
 from notes.transfer import importing
 from notes.transfer.spool import Spool
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes.command import Command as BaseCommand
-from feedsite.directory import bindings, bundles, claims, rechecks, records
+from changes.management.base import Command as BaseCommand
+from feedsite.directory.actions import bindings, claims, rechecks, records
+from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import Record
 from feedsite.directory.presenting import for_operators
-from feedsite.directory.revoking import revoke
+from feedsite.directory.spiffe import bundles
 
 VERBS = {
     "add-org": ("add an organization", "name"),

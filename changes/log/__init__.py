@@ -1,0 +1,1 @@
+"""The numbered events: writing, reading, pruning and checking them."""

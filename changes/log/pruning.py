@@ -1,0 +1,35 @@
+"""Deletes the events that retention no longer serves."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from django.db import transaction
+
+from changes.feeds import Feed, registry
+from changes.log import reading
+from changes.models import Event, Head, ScopeEntry
+from changes.utils.chunks import CHUNK
+
+
+def prune(feed: Feed) -> Iterator[int]:
+    """Delete in short transactions, yielding the size of each."""
+    floor = reading.read(feed, None, limit=0).floor
+    expired = Event.objects.filter(feed=feed.name, position__lte=floor).order_by("position")
+    while expired.exists():
+        # The floor moves with the delete, or a reader would be served the gap.
+        with transaction.atomic():
+            head = Head.objects.select_for_update(no_key=True).get(feed=feed.name)
+            if not (rows := list(expired.values_list("position", "scope_keys")[:CHUNK])):
+                return
+            last = rows[-1][0]
+            assert last is not None
+            keys = set(chain.from_iterable(keys.split() for _, keys in rows))
+            ScopeEntry.objects.filter(key__in=keys, position__lte=last).delete()
+            expired.filter(position__lte=last).delete()
+            head.pruned = last
+            head.save(update_fields=["pruned"])
+        yield len(rows)
+
+
+def prune_all() -> int:
+    return sum(sum(prune(feed)) for feed in registry.values() if feed.retention)

@@ -1,0 +1,131 @@
+"""Reads a page, and all that decides whether its cursor is good, in one statement.
+
+Read apart, a head newer than the page would skip events, and pruning could pass a cursor that
+had just been checked.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import StrEnum
+from functools import cache
+from typing import TYPE_CHECKING
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import DatabaseError, connection
+
+from changes.log import numbering
+from changes.log.cursors import Cursor
+from changes.utils import sql
+
+if TYPE_CHECKING:
+    from changes.feeds import Feed
+
+MAX_LIMIT = 500
+READER_PATIENCE = 0.01
+
+
+class Expiry(StrEnum):
+    """Why a cursor is no longer good."""
+
+    EPOCH = "epoch"
+    RETENTION = "retention"
+    PAST_HEAD = "past_head"
+    HISTORY = "history"
+
+
+@dataclass(slots=True)
+class Page:
+    epoch: str
+    head: int
+    floor: int
+    # Where the next page starts: the head, if the cursor has expired.
+    position: int
+    # Pairs of position and stored JSON, without the hidden ones.
+    events: list[tuple[int, str]]
+    has_more: bool = False
+    expiry: Expiry | None = None
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.epoch, self.position)
+
+
+def read(feed: "Feed", cursor: Cursor | None, *, scope_key: str | None = None, limit: int) -> Page:
+    """Up to `limit` rows after the cursor, or after the floor. A limit of 0 finds the head."""
+    page, backlog = _read(feed, cursor, scope_key, limit)
+    if backlog and not page.has_more:
+        # Its writer may have died. If the head is locked, somebody is numbering already.
+        with suppress(DatabaseError):
+            numbering.number(feed.name, READER_PATIENCE)
+            page, _ = _read(feed, cursor, scope_key, limit)
+    return page
+
+
+def _read(feed: "Feed", cursor: Cursor | None, key: str | None, limit: int) -> tuple[Page, bool]:
+    params = {
+        "feed": feed.name,
+        "after": cursor.position if cursor else None,
+        "key": key,
+        # In a scope only a further entry, not the head, tells whether there is more.
+        "limit": limit + 1 if key and limit else limit,
+        "retention": feed.retention // timedelta(microseconds=1) if feed.retention else None,
+    }
+    with connection.cursor() as db:
+        db.execute(_statement(connection.vendor, bool(key), bool(feed.retention)), params)
+        if (row := db.fetchone()) is None:
+            raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
+    epoch, head, floor, known, backlog, text = row
+
+    if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):
+        return Page(epoch, head, floor, head, [], expiry=expiry), backlog
+    # Neither database promises that an aggregate keeps its input's order, and this one is cheap.
+    parts = text.split("\n") if text else []
+    rows = sorted(zip(map(int, parts[::2]), parts[1::2], strict=True))
+    has_more = len(rows) > limit if key else bool(rows) and rows[-1][0] < head
+    del rows[limit:]
+    position = rows[-1][0] if has_more else head
+    return Page(epoch, head, floor, position, [row for row in rows if row[1]], has_more), backlog
+
+
+def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> Expiry | None:
+    if cursor.epoch != epoch:
+        return Expiry.EPOCH
+    if cursor.position > head:
+        return Expiry.PAST_HEAD
+    if cursor.position < floor:
+        return Expiry.RETENTION
+    if cursor.position != floor and not known:
+        return Expiry.HISTORY
+    return None
+
+
+@cache
+def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
+    events = "FROM changes_event WHERE feed = %(feed)s"
+    floor = "pruned"
+    if expiring:
+        floor = f"""COALESCE((
+            SELECT position {events} AND position <= {sql.CLOCK[vendor]} - %(retention)s
+            ORDER BY position DESC LIMIT 1), pruned)"""
+    window = "position > COALESCE(%(after)s, head.floor) ORDER BY position LIMIT %(limit)s"
+    # Compact JSON holds no line break, so lines keep positions and payloads apart.
+    item = """position || '\n' || CASE
+        WHEN audience = 'public' OR (audience = 'test' AND head.serves_test_events)
+        THEN payload ELSE '' END"""
+    items = f"SELECT {item} AS item {events} AND {window}"
+    if scoped:
+        # A subquery for each entry leaves the planner no join to get wrong.
+        items = f"""SELECT (SELECT {item} {events} AND position = entry.position) AS item
+            FROM changes_scopeentry AS entry WHERE key = %(key)s AND {window}"""
+    epoch = "FROM changes_epoch ORDER BY id DESC LIMIT 1"
+    return f"""
+        SELECT (SELECT token {epoch}), head.position, head.floor,
+            EXISTS (SELECT 1 {events} AND position = %(after)s),
+            (SELECT id {events} AND position IS NULL ORDER BY id LIMIT 1) IS NOT NULL,
+            (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
+        FROM (
+            SELECT position, {floor} AS floor,
+                (SELECT serves_test_events {epoch}) AS serves_test_events
+            FROM changes_head WHERE feed = %(feed)s LIMIT 1
+        ) AS head"""

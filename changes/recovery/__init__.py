@@ -1,0 +1,1 @@
+"""Telling readers to resync: epochs, and the check that notices a restore."""

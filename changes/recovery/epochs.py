@@ -1,0 +1,66 @@
+"""Starting a new epoch tells every reader of every feed to resync."""
+
+import logging
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from changes.log import positions
+from changes.models import Epoch, Head
+from changes.utils import sql
+from changes.utils.text import one_line
+
+logger = logging.getLogger(__name__)
+
+SERVER = "server"
+
+
+def lock_heads() -> list[Head]:
+    """Without this, each worker that saw a reason to rotate would start an epoch of its own."""
+    return list(Head.objects.select_for_update(no_key=True).order_by("feed"))
+
+
+@transaction.atomic
+def rotate(
+    *, by: str, reason: str, newer_than: datetime | None = None, test_events: bool | None = None
+) -> Epoch:
+    """`newer_than` is when a lost epoch began: the new one is later, whatever the clock says."""
+    reason = one_line(reason, "reason")
+    lock_heads()
+    current = Epoch.objects.latest()
+    earliest = max(current.started_at, newer_than or current.started_at)
+    epoch = Epoch.objects.create(
+        started_at=max(timezone.now(), earliest + timedelta(milliseconds=1)),
+        started_by=by,
+        reason=reason,
+        serves_test_events=current.serves_test_events if test_events is None else test_events,
+    )
+    transaction.on_commit(lambda: logger.warning("Epoch %s started by %r: %r", epoch, by, reason))
+    return epoch
+
+
+@transaction.atomic
+def reserve(seen: Mapping[str, int]) -> None:
+    """Keep each feed's new positions clear of those that a lost history is known to have used."""
+    clock = sql.clock()
+    for head in lock_heads():
+        clear = positions.clear_of(max(seen.get(head.feed, 0), head.position), clock)
+        if clear > max(head.position, head.reserved):
+            head.reserved = clear
+            head.save(update_fields=["reserved"])
+
+
+@transaction.atomic
+def serve_test_events(wanted: bool) -> None:
+    """Readers' cursors have passed over whatever was hidden, so a change is a new epoch."""
+    lock_heads()
+    if Epoch.objects.latest().serves_test_events != wanted:
+        reason = f"Test events are {'now' if wanted else 'no longer'} served."
+        rotate(by=SERVER, reason=reason, test_events=wanted)
+
+
+def test_events_wanted() -> bool:
+    return getattr(settings, "CHANGES_SERVE_TEST_EVENTS", False)

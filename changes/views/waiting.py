@@ -1,0 +1,132 @@
+"""Wakes long-polling readers, from one watcher per process.
+
+The watcher polls the heads. NOTIFY would serialize writers' commits, LISTEN fails silently
+under a transaction pooler, and SQLite has neither.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from django.db import connection
+
+from changes.log.cursors import Cursor
+from changes.models import Audience, Epoch, Event, Head
+
+logger = logging.getLogger(__name__)
+
+MAX_WAIT = 50
+POLL_SECONDS = 0.025
+SCAN_ROWS = 5000
+# A server that can hold requests puts this key in request.META. The view stores a Hold there.
+HOLD = "changes.hold"
+
+Scope = tuple[str, str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """An empty page that may wait for news, and the query that reads on from it."""
+
+    feed: str
+    scope_key: str | None
+    cursor: Cursor
+    seconds: int
+    query_string: str
+
+
+@dataclass
+class News:
+    epoch: str
+    # How far each feed was scanned, and the newest visible position in each scope.
+    scanned: dict[str, int] = field(default_factory=dict)
+    latest: dict[Scope, int] = field(default_factory=dict)
+
+
+class Watcher:
+    """All but `scan` runs on the event loop, so nothing here needs a lock."""
+
+    def __init__(self) -> None:
+        self.waiters: dict[Scope, dict[asyncio.Future[None], Hold]] = defaultdict(dict)
+        self.newcomers: dict[asyncio.Future[None], Hold] = {}
+        self.task: asyncio.Task[None] | None = None
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="watcher")
+
+    @contextmanager
+    def watch(self, hold: Hold) -> Iterator[asyncio.Future[None]]:
+        """A future that is done when the reader should read again."""
+        scope = (hold.feed, hold.scope_key)
+        woken = asyncio.get_running_loop().create_future()
+        self.waiters[scope][woken] = self.newcomers[woken] = hold
+        if self.task is None or self.task.done():
+            self.task = asyncio.create_task(self.run())
+        try:
+            yield woken
+        finally:
+            self.newcomers.pop(woken, None)
+            del self.waiters[scope][woken]
+            if not self.waiters[scope]:
+                del self.waiters[scope]
+
+    def wake_all(self) -> None:
+        for waiters in self.waiters.values():
+            wake(waiters)
+
+    async def run(self) -> None:
+        last = News(epoch="")
+        while self.waiters:
+            newcomers, self.newcomers = self.newcomers, {}
+            # Events may have come between a reader's page and its arrival here.
+            starts = dict(last.scanned)
+            for hold in newcomers.values():
+                position = hold.cursor.position
+                starts[hold.feed] = min(position, starts.get(hold.feed, position))
+            try:
+                news = await asyncio.get_running_loop().run_in_executor(self.thread, scan, starts)
+            except Exception as error:
+                logger.warning("Cannot watch the feeds: %s", error)
+                self.wake_all()
+                last = News(epoch="")
+            else:
+                self.deliver(news, newcomers, rotated=last.epoch not in ("", news.epoch))
+                last = news
+            await asyncio.sleep(POLL_SECONDS)
+
+    def deliver(
+        self, news: News, newcomers: dict[asyncio.Future[None], Hold], *, rotated: bool
+    ) -> None:
+        if rotated:
+            self.wake_all()
+        wake(woken for woken, hold in newcomers.items() if hold.cursor.epoch != news.epoch)
+        for scope, position in news.latest.items():
+            waiters = self.waiters.get(scope, {})
+            wake(woken for woken, hold in waiters.items() if hold.cursor.position < position)
+
+
+def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
+    for woken in waiters:
+        if not woken.done():
+            woken.set_result(None)
+
+
+def scan(starts: dict[str, int]) -> News:
+    connection.close_if_unusable_or_obsolete()
+    epoch = Epoch.objects.latest()
+    hidden = {Audience.PRIVATE} if epoch.serves_test_events else {Audience.PRIVATE, Audience.TEST}
+    news = News(epoch.token)
+    for feed, head in Head.objects.filter(feed__in=starts).values_list("feed", "position"):
+        news.scanned[feed] = head
+        if head <= starts[feed]:
+            continue
+        events = Event.objects.filter(feed=feed, position__gt=starts[feed]).order_by("position")
+        rows = events.values_list("position", "audience", "scope_keys")[:SCAN_ROWS]
+        for position, audience, keys in rows:
+            assert position is not None
+            news.scanned[feed] = position
+            if audience not in hidden:
+                news.latest.update({(feed, key): position for key in [None, *keys.split()]})
+    return news

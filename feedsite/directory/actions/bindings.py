@@ -1,0 +1,99 @@
+"""Actions on bindings."""
+
+from django.db.models import Max, Q
+
+from changes.errors import Refusal
+from changes.guard import untracked
+from changes.utils.ids import new_id
+from feedsite.directory.actions.ownership import owner_of
+from feedsite.directory.actions.records import find, locked, require
+from feedsite.directory.models import Binding, Organization
+from feedsite.directory.spiffe import bundles, names
+
+State = Binding.State
+OPEN = (State.PENDING, State.ACTIVE, State.SUSPENDED)
+
+
+def bind(organization_id: str, trust_domain: str, data: bytes, *, test: bool = False) -> Binding:
+    binding = Binding(id=new_id("bnd"), trust_domain=names.normalize(trust_domain), is_test=test)
+    _take(binding, bundles.parse(data))
+    with locked():
+        binding.organization = find(Organization, organization_id)
+        binding.save_as("binding.registered")
+    return binding
+
+
+@locked()
+def activate(binding_id: str) -> Binding:
+    binding = find(Binding, binding_id)
+    require(binding, "activate", State.PENDING, State.SUSPENDED)
+    name = binding.trust_domain
+    owner = owner_of(name)
+    if owner is None or owner.organization_id != binding.organization_id:
+        whose = f"it belongs to {owner.organization_id}" if owner else "no verified claim covers it"
+        raise Refusal(f"{binding.organization_id} does not own {name}: {whose}.")
+    if rival := Binding.objects.filter(trust_domain=name, state=State.ACTIVE).first():
+        if binding.is_test or not rival.is_test:
+            raise Refusal(f"{name} has an active binding, {rival.pk}. Suspend or revoke it first.")
+        _change(rival, "binding.suspended", State.SUSPENDED)
+    binding.verified_by = owner.claim.verified_by
+    return _change(binding, "binding.activated", State.ACTIVE)
+
+
+def set_bundle(binding_id: str, data: bytes) -> Binding:
+    bundle = bundles.parse(data)
+    with locked():
+        binding = find(Binding, binding_id)
+        require(binding, "set the bundle of", *OPEN)
+        if bundle.text == binding.bundle:
+            return binding
+        if bundle.sequence is not None and bundle.sequence < int(binding.sequence):
+            raise Refusal(
+                f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
+                f"{binding.sequence}, which this binding has had."
+            )
+        _take(binding, bundle)
+        return _change(binding, "binding.updated", binding.state)
+
+
+@locked()
+def suspend(binding_id: str) -> Binding:
+    binding = find(Binding, binding_id)
+    require(binding, "suspend", State.ACTIVE)
+    return _change(binding, "binding.suspended", State.SUSPENDED)
+
+
+@locked()
+def revoke(binding_id: str) -> Binding:
+    binding = find(Binding, binding_id)
+    require(binding, "revoke", *OPEN)
+    return _change(binding, "binding.revoked", State.REVOKED)
+
+
+def follow_ownership(domain: str) -> None:
+    """Suspend the bindings at or under a name that their organization has just lost."""
+    under = Q(trust_domain=domain) | Q(trust_domain__endswith=f".{domain}")
+    for binding in Binding.objects.filter(under, state=State.ACTIVE).order_by("trust_domain"):
+        owner = owner_of(binding.trust_domain)
+        if owner is None or owner.organization_id != binding.organization_id:
+            _change(binding, "binding.suspended", State.SUSPENDED)
+        elif owner.claim.verified_by != binding.verified_by:
+            # The event of the claim or delegation already tells readers to resolve again.
+            with untracked():
+                Binding.objects.filter(pk=binding.pk).update(verified_by=owner.claim.verified_by)
+
+
+def _take(binding: Binding, bundle: bundles.Bundle) -> None:
+    binding.bundle, binding.bundle_sha256 = bundle.text, bundle.sha256
+    if bundle.sequence is not None:
+        binding.sequence = str(bundle.sequence)
+
+
+def _change(binding: Binding, event: str, state: str) -> Binding:
+    binding.state = state
+    if binding.version or state == State.ACTIVE:
+        siblings = Binding.objects.filter(trust_domain=binding.trust_domain)
+        binding.turn = siblings.aggregate(last=Max("turn"))["last"] + 1
+        binding.version += 1
+    binding.save_as(event)
+    return binding

@@ -1,0 +1,57 @@
+"""What every directory action needs: the lock, a record by id, and its state."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from django.db import transaction
+
+from changes.errors import Refusal
+from feedsite.directory.models import Binding, Claim, Delegation, Lock, Organization, Record
+from feedsite.directory.spiffe.names import normalize
+
+R = TypeVar("R", bound=Record)
+
+BY_PREFIX: dict[str, type[Record]] = {
+    "org": Organization,
+    "clm": Claim,
+    "dlg": Delegation,
+    "bnd": Binding,
+}
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    """Unlocked, one organization could activate a name while another verified its parent."""
+    with transaction.atomic():
+        Lock.objects.select_for_update().get_or_create(pk=1)
+        yield
+
+
+def find(model: type[R], id: str) -> R:
+    found = model._default_manager.filter(pk=id).first() if re.fullmatch(r"\w+", id) else None
+    if found is None:
+        raise Refusal(f"There is no {model._meta.verbose_name} {id[:80]!r}.")
+    return found
+
+
+def find_any(id: str) -> Record:
+    if (model := BY_PREFIX.get(id.partition("_")[0])) is None:
+        raise Refusal(
+            f"{id[:80]!r} is not a directory id. Those start with {', '.join(BY_PREFIX)}."
+        )
+    return find(model, id)
+
+
+def named(text: str) -> list[Record]:
+    name = normalize(text)
+    grants = [
+        record for model in (Claim, Delegation) for record in model.objects.filter(domain=name)
+    ]
+    return [*grants, *Binding.objects.filter(trust_domain=name)]
+
+
+def require(record: Claim | Delegation | Binding, verb: str, *states: str) -> None:
+    if record.state not in states:
+        raise Refusal(f"Cannot {verb} {record.pk}: it is {record.state}.")

@@ -1,0 +1,1 @@
+"""What the SPIFFE standards allow in a name and in a bundle."""

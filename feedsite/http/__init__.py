@@ -1,1 +1,0 @@
-"""What every API answer has in common."""

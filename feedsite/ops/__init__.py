@@ -1,0 +1,1 @@
+"""Running a node: its server, backups, monitoring and demo records."""

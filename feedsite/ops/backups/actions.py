@@ -1,0 +1,114 @@
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from django.apps import apps
+from django.conf import settings
+from django.core.management import call_command
+from django.core.management.color import no_style
+from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, connections, transaction
+from django.db.models import Model
+from django.utils import timezone
+
+from changes.errors import Refusal
+from changes.guard import untracked
+from changes.models import Epoch, Head
+from changes.recovery import epochs, witness
+from changes.utils import sql
+from changes.utils.files import replacing
+from feedsite.ops.backups import archive
+from feedsite.ops.backups.archive import Advance
+from notes import erasure
+
+LOCK_SECONDS = 60
+
+
+def back_up(path: Path, advance: Advance) -> None:
+    with sql.snapshot():
+        _write(path, advance)
+
+
+def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch, Path]:
+    """Swap in an opened backup. Returns the new epoch, and a backup of what was replaced."""
+    kept = settings.DATA_DIR / f"replaced-{timezone.now():%Y%m%d-%H%M%S-%f}.backup"
+    with _unchecked(DEFAULT_DB_ALIAS), _alone(), untracked():
+        # Under the lock, so that no acknowledged write is in neither place.
+        _write(kept, advance)
+        lost = Epoch.objects.latest()
+        used = {head.feed: max(head.position, head.reserved) for head in Head.objects.all()}
+
+        models = archive.tables(apps)
+        _execute(connection.ops.sql_flush(no_style(), [model._meta.db_table for model in models]))
+        archive.copy_rows(apps, backup, DEFAULT_DB_ALIAS, advance)
+        if connection.vendor == "postgresql":
+            _execute([_advance_sequence(model) for model in models if model._meta.auto_field])
+
+        epochs.reserve(used)
+        epoch = epochs.rotate(
+            by=by,
+            reason=f"Restored from {name!r}.",
+            newer_than=lost.started_at,
+            test_events=lost.serves_test_events,
+        )
+        erasure.flush_log_on_commit()
+    witness.check()
+    # Adds the feeds and permissions that an older release lacked.
+    call_command("migrate", verbosity=0)
+    if connection.vendor == "postgresql":
+        _execute([f"ANALYZE {sql.quoted_tables()}"])
+    return epoch, kept
+
+
+def _write(path: Path, advance: Advance) -> None:
+    with replacing(path) as draft, archive.attached(draft) as alias:
+        live_apps = archive.create_like_live(alias)
+        with _unchecked(alias), transaction.atomic(alias):
+            archive.copy_rows(live_apps, DEFAULT_DB_ALIAS, alias, advance)
+
+
+def _unchecked(alias: str) -> AbstractContextManager[None]:
+    """While one foreign key is unresolved, SQLite scans for its children on every write.
+
+    A snapshot's keys are sound, and a backup's are checked when it is opened.
+    """
+    return connections[alias].constraint_checks_disabled()
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """A transaction that no writer overlaps. On SQLite every transaction is one."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    with transaction.atomic(durable=True):
+        while connection.vendor == "postgresql" and not _lock_tables():
+            if time.monotonic() > deadline:
+                raise Refusal("A long transaction, such as a backup, is using the database.")
+        yield
+
+
+def _lock_tables() -> bool:
+    # Giving way before PostgreSQL looks for deadlocks keeps it from aborting either side.
+    try:
+        with transaction.atomic():
+            lock = f"LOCK TABLE {sql.quoted_tables()} IN ACCESS EXCLUSIVE MODE"
+            _execute(["SET LOCAL lock_timeout = '200ms'", lock])
+    except OperationalError:
+        if not connection.is_usable():
+            raise
+        return False
+    return True
+
+
+def _advance_sequence(model: type[Model]) -> str:
+    # Never backwards: a rollback would not undo that, and new rows would collide with live ones.
+    table = model._meta.db_table
+    sequence = f"pg_get_serial_sequence('{table}', 'id')"
+    return (
+        f"SELECT setval({sequence}, greatest(nextval({sequence}), (SELECT max(id) FROM {table})))"
+    )
+
+
+def _execute(statements: list[str]) -> None:
+    with connection.cursor() as cursor:
+        for statement in statements:
+            cursor.execute(statement)

@@ -1,0 +1,86 @@
+"""Prometheus metrics, summed over a host's workers. Nothing is counted without a token."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from django.conf import settings
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from changes.feeds import registry
+from changes.log.positions import SECOND
+from changes.log.status import feed_status
+from changes.models import Epoch
+
+
+class Meters(NamedTuple):
+    requests: Counter
+    seconds: Histogram
+    waiters: Gauge
+
+
+@cache
+def _meters() -> Meters:
+    settings.METRICS_DIR.mkdir(mode=0o700, exist_ok=True)
+    buckets = (0.0025, 0.01, 0.05, 0.25, 1, 5)
+    return Meters(
+        Counter("feedsite_requests", "Answers given.", ["route", "status"]),
+        Histogram("feedsite_request_seconds", "Time spent in Django.", ["route"], buckets=buckets),
+        Gauge("feedsite_waiters", "Long polls being held.", multiprocess_mode="livesum"),
+    )
+
+
+def count_request(route: str, status: int | str, seconds: float) -> None:
+    if settings.METRICS_TOKEN:
+        _meters().requests.labels(route, status).inc()
+        _meters().seconds.labels(route).observe(seconds)
+
+
+def count_waiters(total: int) -> None:
+    if settings.METRICS_TOKEN:
+        _meters().waiters.set(total)
+
+
+def reset() -> None:
+    shutil.rmtree(settings.METRICS_DIR, ignore_errors=True)
+
+
+def render() -> bytes:
+    _meters()
+    _forget_dead_workers()
+    collected = CollectorRegistry()
+    multiprocess.MultiProcessCollector(collected)  # type: ignore[no-untyped-call]
+    collected.register(Feeds())
+    return generate_latest(collected)
+
+
+class Feeds(Collector):
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        by_feed = ["feed"]
+        head = GaugeMetricFamily("feedsite_head_seconds", "The head, as a time.", labels=by_feed)
+        backlog = GaugeMetricFamily("feedsite_backlog", "Events not yet numbered.", labels=by_feed)
+        for status in map(feed_status, registry.values()):
+            head.add_metric([status.feed.name], status.head / SECOND)
+            backlog.add_metric([status.feed.name], status.backlog)
+        started = Epoch.objects.latest().started_at.timestamp()
+        yield from (head, backlog)
+        yield GaugeMetricFamily("feedsite_epoch_start_seconds", "When the epoch began.", started)
+
+
+def _forget_dead_workers() -> None:
+    for file in settings.METRICS_DIR.glob("gauge_livesum_*.db"):
+        try:
+            os.kill(int(file.stem.rpartition("_")[2]), 0)
+        except OSError:
+            file.unlink(missing_ok=True)

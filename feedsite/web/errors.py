@@ -1,0 +1,85 @@
+"""Every error is JSON with a code, a message and the request's id."""
+
+import logging
+import sys
+from typing import Any
+
+from django.db import InterfaceError, OperationalError
+from django.http import Http404, HttpRequest, HttpResponse
+from rest_framework import exceptions
+
+from changes.errors import Refusal
+from changes.utils.json import to_json
+from notes.api.inputs import explain
+
+logger = logging.getLogger(__name__)
+
+REQUEST_ID = "feedsite.request_id"
+
+
+class RetryLater(Refusal):
+    def __init__(self, message: str, *, code: str, status: int, seconds: int) -> None:
+        super().__init__(message, code=code, status=status)
+        self.seconds = seconds
+
+
+def respond(request: HttpRequest, error: BaseException) -> HttpResponse:
+    request_id = request.META[REQUEST_ID]
+    refusal = _as_refusal(error, request_id)
+    body = {"code": refusal.code, "message": refusal.message, "request_id": request_id}
+    response = HttpResponse(
+        to_json(body | refusal.extra),
+        status=refusal.status_code,
+        content_type="application/json",
+        headers={"Cache-Control": "no-store"},
+    )
+    if isinstance(refusal, RetryLater):
+        response["Retry-After"] = refusal.seconds
+    if refusal.status_code == 401:
+        response["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def handle(error: Exception, context: dict[str, Any]) -> HttpResponse:
+    """DRF's exception handler."""
+    return respond(context["request"], error)
+
+
+def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return respond(request, Refusal(f"The request is malformed: {exception}", code="bad_request"))
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return respond(request, Http404())
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    return respond(request, sys.exception() or RuntimeError())
+
+
+def _as_refusal(error: BaseException, request_id: str) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case Http404():
+            return Refusal(
+                "There is nothing at this path. API paths have no final slash.",
+                code="not_found",
+                status=404,
+            )
+        case exceptions.ValidationError():
+            return Refusal(explain(error), code="invalid_field", status=422)
+        case exceptions.UnsupportedMediaType():
+            message = f"{error.detail} Send Content-Type: application/json."
+            return Refusal(message, code="unsupported_media_type", status=415)
+        case exceptions.MethodNotAllowed():
+            return Refusal(str(error.detail), code="method_not_allowed", status=405)
+        case exceptions.APIException():
+            return Refusal(str(error.detail), code=error.default_code, status=error.status_code)
+        case OperationalError() | InterfaceError():
+            logger.error("%s the database is unavailable: %r", request_id, str(error))
+            message = "The database is unavailable. Try again shortly."
+            return RetryLater(message, code="unavailable", status=503, seconds=2)
+    logger.error("%s failed", request_id, exc_info=error)
+    message = "The server failed. Its operator can find the cause by request_id."
+    return Refusal(message, code="internal_error", status=500)

@@ -1,0 +1,143 @@
+"""What each endpoint takes and answers."""
+
+from typing import Any
+
+from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
+
+from changes.log.reading import MAX_LIMIT
+from changes.views.parameters import DEFAULT_LIMIT
+from changes.views.waiting import MAX_WAIT
+from feedsite.directory.api import views as directory
+from feedsite.directory.feeds import DirectoryFeedView
+from feedsite.ops import monitoring
+from feedsite.web.openapi import answers as a
+from notes.api import inputs, views
+from notes.api.feed_view import NotesFeedView
+from notes.models import Note
+
+MEANINGS = {
+    200: "OK",
+    201: "Created",
+    400: "A malformed parameter, cursor or body",
+    401: "No usable publishing key",
+    403: "Not allowed",
+    404: "No such record",
+    409: "In conflict with what is stored",
+    410: "Gone: a withdrawn note, or a cursor that needs a resync",
+    413: "The request is over 64 KiB",
+    415: "Another media type",
+    422: "An invalid or unknown field",
+    429: "Too many requests; see Retry-After",
+    503: "The database is down, or too many requests are waiting; see Retry-After",
+}
+BODY = (400, 413, 415, 422)
+TEXT = {"type": "string", "minLength": 1}
+
+
+def query(name: str, description: str, schema: Any = TEXT, **options: Any) -> OpenApiParameter:
+    return OpenApiParameter(name, schema, description=description, **options)
+
+
+def operation(
+    name: str, summary: str, answers: dict[int, Any], *errors: int, tag: str = "notes", **rest: Any
+) -> Any:
+    shapes = dict.fromkeys((*errors, 429, 503), a.Error) | answers
+    return extend_schema(
+        operation_id=name,
+        summary=summary,
+        tags=[tag],
+        responses={code: OpenApiResponse(shapes[code], MEANINGS[code]) for code in sorted(shapes)},
+        auth=[{"key": []}] if 401 in errors else [],  # type: ignore[list-item]
+        **{"request": None, **rest},
+    )
+
+
+COUNT = {"type": "integer", "minimum": 1}
+LIMIT = query("limit", "Page size.", COUNT | {"maximum": MAX_LIMIT, "default": DEFAULT_LIMIT})
+WAIT = query("wait", "Seconds to hold an empty answer.", COUNT | {"maximum": MAX_WAIT})
+AFTER = query("after", "Where the last page ended; next_url sets it.")
+RETRY_KEY = query(
+    "Idempotency-Key", "A retry with it returns the first record.", TEXT, location="header"
+)
+
+OPERATIONS: dict[type, dict[str, Any]] = {
+    views.Register: {
+        "post": operation(
+            *("register", "Create an account and its key", {201: a.Account}, 403, *BODY),
+            request={"application/json": inputs.RegistrationInput},
+        )
+    },
+    views.Notes: {
+        "get": operation(
+            *("listNotes", "Published notes, newest first", {200: a.Notes}, 400),
+            parameters=[
+                query("topic", "Compared without case or extra white space."),
+                query("actor_id", "The author."),
+                query("kind", "The kind.", TEXT | {"enum": Note.Kind.values}),
+                *(LIMIT, AFTER),
+            ],
+        ),
+        "post": operation(
+            *("postNote", "Publish a note", {201: a.NewNote}, 401, 409, 410, *BODY),
+            request={
+                "application/json": inputs.NoteInput,
+                "text/plain": TEXT,
+                "text/markdown": TEXT,
+            },
+            parameters=[RETRY_KEY],
+        ),
+    },
+    views.OneNote: {
+        "get": operation("getNote", "One note", {200: a.OneNote, 410: a.Withdrawn}, 404)
+    },
+    views.Reports: {
+        "get": operation(
+            *("listReports", "A note's reports, oldest first", {200: a.Reports}, 400, 404),
+            parameters=[LIMIT, AFTER],
+        ),
+        "post": operation(
+            *("postReport", "Report on a note", {201: a.OneReport}, 401, 404, 409, 410, *BODY),
+            request={"application/json": inputs.ReportInput},
+            parameters=[RETRY_KEY],
+        ),
+    },
+    views.OneReport: {"get": operation("getReport", "One report", {200: a.OneReport}, 404)},
+    views.Withdraw: {
+        "post": operation("withdraw", "Erase your note", {200: a.Withdrawal}, 400, 401, 403, 404)
+    },
+    NotesFeedView: {
+        "get": operation(
+            *("notesFeed", "The notes feed", {200: a.NotesPage, 410: a.NotesExpired}, 400, 404),
+            description="Choose at most one of thread, topic and actor_id. Then follow next_url.",
+            parameters=[
+                query("since", "A next_cursor, or now. Leave it out for all history."),
+                query("thread", "A note id: that note, and those linked to it."),
+                query("topic", "Notes with this topic."),
+                query("actor_id", "An account's records, and responses to its notes."),
+                *(LIMIT, WAIT),
+            ],
+        )
+    },
+    DirectoryFeedView: {
+        "get": operation(
+            "directoryFeed",
+            *("The directory feed", {200: a.DirectoryPage, 410: a.DirectoryExpired}, 400),
+            tag="directory",
+            description="An event is a hint to resolve its subject again, never a credential.",
+            parameters=[query("cursor", "A next_cursor. Leave it out to start."), LIMIT, WAIT],
+        )
+    },
+    directory.Resolve: {
+        "get": operation(
+            *("resolve", "A signed answer for a trust domain", {200: a.Resolution}, 400, 404),
+            tag="directory",
+            parameters=[query("trust_domain", "Such as prod.example.com.", required=True)],
+        )
+    },
+    directory.KeySet: {
+        "get": operation("keys", "The key that signs assertions", {200: a.KeySet}, tag="directory")
+    },
+    monitoring.Health: {
+        "get": operation("health", "Whether the database answers", {200: a.Health}, tag="node")
+    },
+}
