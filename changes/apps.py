@@ -9,7 +9,7 @@ class ChangesConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from changes import checks, guard, install  # noqa: F401
+        from changes import checks, guard, install, tracking  # noqa: F401
 
         guard.watch_connections()
         pre_migrate.connect(install.before_migrate, sender=self)

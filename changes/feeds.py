@@ -6,19 +6,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import models, transaction
+from django.dispatch import Signal
 from django.http import HttpResponseBase
+from django.utils.module_loading import import_string
 
-from changes import tracking
 from changes.models import Audience
-from changes.views import FeedView
 
 M = TypeVar("M", bound=models.Model)
 
+DEFAULT_VIEW = "changes.views.FeedView"
+
 registry: dict[str, "Feed"] = {}
+# Sent with each new `source`.
+declared = Signal()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +71,9 @@ class Feed:
         permission_classes: Sequence[Any],
         scopes: Sequence[str] = (),
         retention: timedelta | None = None,
-        view: type[FeedView] = FeedView,
+        view: type[Any] | None = None,
     ) -> None:
+        view = view or import_string(DEFAULT_VIEW)
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
             raise ImproperlyConfigured(
                 f"The feed name {name!r} must be up to 40 lower-case letters, digits, _ or -."
@@ -91,7 +96,7 @@ class Feed:
         self.permission_classes = permission_classes
         self.scopes = tuple(scopes)
         self.retention = retention
-        self.view = view
+        self.view: type[Any] = view
         self.sources: list[Source] = []
         registry[name] = self
 
@@ -114,7 +119,7 @@ class Feed:
             source = Source(
                 self, model._meta.concrete_model or model, describe, key, select_related, exact
             )
-            tracking.track(source)
+            declared.send(Feed, source=source)
             self.sources.append(source)
             return describe
 
@@ -137,4 +142,4 @@ class Feed:
     def as_view(self) -> Callable[..., HttpResponseBase]:
         view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
         # A read may number events, and must not hold the head until the request ends.
-        return transaction.non_atomic_requests(view)
+        return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))

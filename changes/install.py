@@ -7,6 +7,7 @@ from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
 
 from changes import guard
+from changes.conf import conf
 from changes.feeds import registry
 from changes.models import Epoch, Head, Rewrite
 from changes.recovery import epochs
@@ -33,7 +34,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
                 started_at=timezone.now(),
                 started_by="migrate",
                 reason="The feeds were installed.",
-                serves_test_events=epochs.test_events_wanted(),
+                serves_test_events=conf.SERVE_TEST_EVENTS,
             )
         elif rewritten := set(Rewrite.objects.values_list("label", flat=True)):
             labels = ", ".join(sorted(rewritten))

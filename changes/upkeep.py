@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from django.db import Error, connection
 
+from changes.conf import conf
 from changes.log import numbering, pruning
 from changes.recovery import epochs, witness
 
@@ -26,7 +27,7 @@ def prepare() -> None:
     witness.check()
     # The state folder may have been rolled back with the database, leaving no sign of it.
     epochs.reserve({})
-    epochs.serve_test_events(epochs.test_events_wanted())
+    epochs.serve_test_events(conf.SERVE_TEST_EVENTS)
     keep_up()
 
 

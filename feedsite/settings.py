@@ -1,6 +1,7 @@
 """Every variable read here is described in docs/settings.md."""
 
 import os
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -26,8 +27,8 @@ CHANGES_SERVE_TEST_EVENTS = (
     read("FEEDSITE_ENVIRONMENT", one_of("production", "test"), "production") == "test"
 )
 
-RATELIMIT_ENABLE = read("FEEDSITE_RATE_LIMITS", one_of("on", "off"), "on") == "on"
-RATELIMIT_USE_CACHE = "limits"
+RATE_LIMITS_ON = read("FEEDSITE_RATE_LIMITS", one_of("on", "off"), "on") == "on"
+REDIS_URL = read("REDIS_URL", config.redis_url)
 RATE_LIMITS = {
     "reads": read("FEEDSITE_LIMIT_READS", config.rate, "600/m"),
     "notes": read("FEEDSITE_LIMIT_NOTES", config.rate, "60/m"),
@@ -39,14 +40,6 @@ RATE_LIMITS = {
 }
 WAITERS_PER_ADDRESS = read("FEEDSITE_WAITERS_PER_ADDRESS", config.count, "50")
 WAITERS_PER_PROCESS = read("FEEDSITE_WAITERS_PER_PROCESS", config.count, "5000")
-CACHES = {
-    "default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"},
-    "limits": {
-        "BACKEND": "feedsite.web.counters.Counters",
-        "LOCATION": str(DATA_DIR / "limits.sqlite3"),
-        "OPTIONS": {"redis_url": read("REDIS_URL", config.redis_url)},
-    },
-}
 
 METRICS_TOKEN = read("FEEDSITE_METRICS_TOKEN", str)
 METRICS_DIR = DATA_DIR / "metrics"
@@ -74,16 +67,16 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",
 ]
 MIDDLEWARE = [
-    # Answers API paths itself. The rest of this list is for the admin and static files.
     "feedsite.web.middleware.edge",
     "django.middleware.security.SecurityMiddleware",
-    "whitenoise.middleware.WhiteNoiseMiddleware",
-    "django.contrib.sessions.middleware.SessionMiddleware",
-    "django.middleware.common.CommonMiddleware",
+    "feedsite.web.browser.StaticFiles",
+    "feedsite.web.browser.Sessions",
+    "feedsite.web.browser.AppendSlash",
     "django.middleware.csrf.CsrfViewMiddleware",
-    "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "django.contrib.messages.middleware.MessageMiddleware",
+    "feedsite.web.browser.Logins",
+    "feedsite.web.browser.Messages",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "feedsite.web.middleware.Preflight",
 ]
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": (),
@@ -130,6 +123,8 @@ CSRF_TRUSTED_ORIGINS = [f"{_url.scheme}://{_url.netloc}"] if CONFIGURED_URL else
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{_url.path}/admin/"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _url.scheme == "https"
 SECURE_SSL_HOST = _url.netloc
+# The API also answers over http, for health checks and scrapers that reach a host directly.
+SECURE_REDIRECT_EXEMPT = [f"^(?!{re.escape(f'{_url.path}/'[1:])}(admin|static/))"]
 # No client can send this key: the edge sets it.
 SECURE_PROXY_SSL_HEADER = ("feedsite.scheme", "https")
 SECURE_HSTS_SECONDS = 365 * 24 * 3600 if _url.scheme == "https" else 0

@@ -3,8 +3,9 @@ from contextlib import ExitStack
 
 import hypothesis
 import pytest
-from django.core.cache import caches
 
+from feedsite.web import throttling
+from feedsite.web.counters import Counters
 from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
 from tests.support.name_server import name_server
@@ -43,12 +44,12 @@ def zone(settings):
 
 
 @pytest.fixture
-def limits(settings, monkeypatch):
+def limits(settings, monkeypatch, tmp_path):
     """Rate limits on, with the clock of their windows stopped."""
-    settings.RATELIMIT_ENABLE = True
-    caches["limits"].clear()
+    settings.RATE_LIMITS_ON = True
+    monkeypatch.setattr(throttling, "counters", Counters(tmp_path / "limits", ""))
     clock = type("Clock", (), {"now": 1_800_000_000, "time": lambda self: self.now})()
-    monkeypatch.setattr("django_ratelimit.core.time", clock)
+    monkeypatch.setattr(throttling, "time", clock)
     return clock
 
 

@@ -9,17 +9,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
 
+from changes.feeds import Feed
 from changes.log import numbering
 from changes.log.cursors import Cursor
 from changes.utils import sql
-
-if TYPE_CHECKING:
-    from changes.feeds import Feed
 
 MAX_LIMIT = 500
 READER_PATIENCE = 0.01
@@ -51,7 +48,7 @@ class Page:
         return Cursor(self.epoch, self.position)
 
 
-def read(feed: "Feed", cursor: Cursor | None, *, scope_key: str | None = None, limit: int) -> Page:
+def read(feed: Feed, cursor: Cursor | None, *, scope_key: str | None = None, limit: int) -> Page:
     """Up to `limit` rows after the cursor, or after the floor. A limit of 0 finds the head."""
     page, backlog = _read(feed, cursor, scope_key, limit)
     if backlog and not page.has_more:
@@ -62,7 +59,7 @@ def read(feed: "Feed", cursor: Cursor | None, *, scope_key: str | None = None, l
     return page
 
 
-def _read(feed: "Feed", cursor: Cursor | None, key: str | None, limit: int) -> tuple[Page, bool]:
+def _read(feed: Feed, cursor: Cursor | None, key: str | None, limit: int) -> tuple[Page, bool]:
     params = {
         "feed": feed.name,
         "after": cursor.position if cursor else None,

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
@@ -60,7 +59,3 @@ def serve_test_events(wanted: bool) -> None:
     if Epoch.objects.latest().serves_test_events != wanted:
         reason = f"Test events are {'now' if wanted else 'no longer'} served."
         rotate(by=SERVER, reason=reason, test_events=wanted)
-
-
-def test_events_wanted() -> bool:
-    return getattr(settings, "CHANGES_SERVE_TEST_EVENTS", False)

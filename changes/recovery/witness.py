@@ -1,15 +1,18 @@
-"""Notices a restore: the server is its own first reader, with its place kept in a file."""
+"""Notices a restore. Each host keeps the newest events that it has seen in a file.
+
+A database that no longer holds them has gone back in time.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 import orjson
-from django.conf import settings
 from django.db import transaction
 from django.db.models import OuterRef, Subquery
 from filelock import FileLock
 
+from changes.conf import conf
 from changes.models import Epoch, Event, Head
 from changes.recovery import epochs
 from changes.utils.files import replacing
@@ -26,7 +29,7 @@ class Sighting:
 
 def check() -> None:
     """Start a new epoch if the database lacks what was last seen in it, then look again."""
-    if not (folder := getattr(settings, "CHANGES_STATE_DIR", None)):
+    if not (folder := conf.STATE_DIR):
         return
     Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
     # Unlocked, a slow worker could replace a sighting with an older one.
@@ -78,7 +81,7 @@ def _recover(saved: Sighting) -> None:
             by=epochs.SERVER,
             reason=reason,
             newer_than=started_at,
-            test_events=epochs.test_events_wanted(),
+            test_events=conf.SERVE_TEST_EVENTS,
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connection, transaction
@@ -11,16 +11,15 @@ from django.dispatch import receiver
 
 from changes import guard
 from changes.errors import UntrackedWrite
+from changes.feeds import Source, declared
 from changes.models import Epoch, Event, Head
 from changes.tracking import appending
 
-if TYPE_CHECKING:
-    from changes.feeds import Source
-
-_sources: dict[type[Model], list["Source"]] = {}
+_sources: dict[type[Model], list[Source]] = {}
 
 
-def track(source: "Source") -> None:
+@receiver(declared)
+def track(source: Source, **kwargs: Any) -> None:
     model = source.model
     if model._meta.abstract or model._meta.parents:
         raise ImproperlyConfigured(
@@ -50,7 +49,7 @@ def _family(model: type[Model]) -> Iterator[type[Model]]:
         yield from _family(child)
 
 
-def _sources_of(sender: type[Model]) -> list["Source"]:
+def _sources_of(sender: type[Model]) -> list[Source]:
     return [source for model in sender.__mro__ for source in _sources.get(model, ())]
 
 

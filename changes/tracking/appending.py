@@ -5,21 +5,18 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC
-from typing import TYPE_CHECKING
 
 from django.conf import settings
 from django.db import connection, connections, transaction
 from django.utils import timezone
 
 from changes.errors import UntrackedWrite
+from changes.feeds import Change, Source
 from changes.log import numbering
 from changes.models import Audience, Event
 from changes.utils import bulk
 from changes.utils.ids import new_id
 from changes.utils.json import to_json
-
-if TYPE_CHECKING:
-    from changes.feeds import Change, Source
 
 COLUMNS = (
     *("uid", "feed", "type", "audience", "occurred_at"),
@@ -39,7 +36,7 @@ class Appended(threading.local):
 _appended = Appended()
 
 
-def append(source: "Source", changes: Iterable[tuple[str, "Change | None"]]) -> int:
+def append(source: Source, changes: Iterable[tuple[str, Change | None]]) -> int:
     """Store an event for each (record id, change), and number them once they have committed."""
     if not connection.in_atomic_block:
         raise UntrackedWrite("Append events inside the transaction that writes their records.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlencode
 
 from orjson import Fragment
@@ -12,6 +12,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from changes.errors import Refusal
+from changes.feeds import Change, Feed
 from changes.log import cursors, reading
 from changes.log.cursors import Cursor
 from changes.log.reading import Expiry, Page
@@ -19,9 +20,6 @@ from changes.utils.times import format_time
 from changes.views import parameters
 from changes.views.rendering import IgnoreAccept, JSONRenderer
 from changes.views.waiting import HOLD, MAX_WAIT, Hold
-
-if TYPE_CHECKING:
-    from changes.feeds import Change, Feed
 
 EXPIRED = {
     Expiry.EPOCH: "This cursor belongs to another epoch: it comes from another node, or this one "
@@ -45,7 +43,7 @@ class Query:
 
 
 class FeedView(APIView):
-    feed: "Feed" = None  # type: ignore[assignment]  # as_view() sets it
+    feed: Feed = None  # type: ignore[assignment]  # as_view() sets it
     renderer_classes = (JSONRenderer,)
     content_negotiation_class = IgnoreAccept
     http_method_names = ("get", "head", "options")
@@ -127,7 +125,7 @@ class FeedView(APIView):
     # The rest is what a format may override.
 
     @staticmethod
-    def payload(event_id: str, at: datetime, change: "Change") -> dict[str, Any]:
+    def payload(event_id: str, at: datetime, change: Change) -> dict[str, Any]:
         """What is stored when the event is appended."""
         return {
             "id": event_id,

@@ -1,18 +1,14 @@
-"""The cache that django-ratelimit counts in: a SQLite file that all workers share, or Redis.
-
-It offers only what counting needs. `add` always declines, so that each request costs one atomic
-`incr`, which starts the counter too.
-"""
+"""Counts requests for the rate limits: in a SQLite file that all workers share, or in Redis."""
 
 import logging
 import random
 import sqlite3
+import threading
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from django.core.cache.backends.base import BaseCache
 from filelock import FileLock
 
 from feedsite.config import private_file
@@ -26,45 +22,36 @@ REDIS_TIMEOUT = 0.25
 REDIS_RETRY_SECONDS = 5
 
 
-class Counters(BaseCache):
-    """Django gives each thread an instance of its own."""
+class Counters(threading.local):
+    """Each thread has connections of its own."""
 
-    def __init__(self, location: str, params: dict[str, Any]) -> None:
-        super().__init__(params)
-        self.path = Path(location)
-        self.redis_url: str = params["OPTIONS"]["redis_url"]
+    def __init__(self, path: Path, redis_url: str) -> None:
+        self.path, self.redis_url = path, redis_url
         self.redis_down_until = 0.0
-        self.lifetime = 0
 
-    def add(self, key: Any, value: Any, timeout: Any = None, version: int | None = None) -> bool:
-        self.lifetime = timeout
-        return False
-
-    def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+    def count(self, key: str, seconds: int) -> int:
+        """Add one to a counter that is kept for at least that long, and return it."""
         shared = self.redis_url and time.monotonic() >= self.redis_down_until
-        return (shared and self._count_in_redis(key)) or self._count_in_file(key)
+        return (shared and self._count_in_redis(key, seconds)) or self._count_in_file(key, seconds)
 
-    def clear(self) -> None:
-        self.file.execute("DELETE FROM counter")
-
-    def _count_in_file(self, key: str) -> int:
+    def _count_in_file(self, key: str, seconds: int) -> int:
         now = time.time()
         if random.random() < 0.001:
             self.file.execute("DELETE FROM counter WHERE expires < ?", [now])
         [(count,)] = self.file.execute(
             "INSERT INTO counter VALUES (?, 1, ?)"
             " ON CONFLICT (key) DO UPDATE SET count = count + 1 RETURNING count",
-            [key, now + self.lifetime],
+            [key, now + seconds],
         )
         return int(count)
 
-    def _count_in_redis(self, key: str) -> int | None:
+    def _count_in_redis(self, key: str, seconds: int) -> int | None:
         from redis import RedisError
 
         try:
             both = self.redis.pipeline()
             both.incr(key)
-            both.expire(key, self.lifetime)
+            both.expire(key, seconds)
             return int(both.execute()[0])
         except RedisError as error:
             logger.warning("Redis is unavailable, so this host counts alone: %s", error)

@@ -9,6 +9,8 @@ from django.conf import settings
 
 logger = logging.getLogger(__name__)
 
+SCHEME, _ = settings.SECURE_PROXY_SSL_HEADER
+
 
 def apply(meta: dict[str, Any]) -> None:
     """Set the client's address and scheme, believing only what trusted proxies added."""
@@ -24,7 +26,7 @@ def apply(meta: dict[str, Any]) -> None:
             if not _trusted(client) or (hop := _parse(text.strip()[:64])) is None:
                 break
             client = hop
-    meta["REMOTE_ADDR"], meta["feedsite.scheme"] = str(client or "-"), scheme
+    meta["REMOTE_ADDR"], meta[SCHEME] = str(client or "-"), scheme
 
 
 def bucket(meta: dict[str, Any]) -> str:

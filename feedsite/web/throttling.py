@@ -1,14 +1,16 @@
 """Rate limits. A view names its limit in `throttle_scope`."""
 
+import time
+import zlib
 from typing import TYPE_CHECKING
 
 from django.conf import settings
 from django.http import HttpRequest
-from django_ratelimit.core import get_usage
 from rest_framework.request import Request
 from rest_framework.throttling import BaseThrottle
 
 from feedsite.web import proxies
+from feedsite.web.counters import Counters
 from feedsite.web.errors import RetryLater
 
 if TYPE_CHECKING:
@@ -17,21 +19,28 @@ if TYPE_CHECKING:
 # Marks the further reads of a long poll, which was counted when it arrived.
 COUNTED = "feedsite.counted"
 PER_ACCOUNT = ("notes", "reports")
-PERIODS = {"s": "a second", "m": "a minute", "h": "an hour", "d": "a day"}
+PERIODS = {
+    "s": (1, "a second"),
+    "m": (60, "a minute"),
+    "h": (3600, "an hour"),
+    "d": (86400, "a day"),
+}
+
+counters = Counters(settings.DATA_DIR / "limits.sqlite3", settings.REDIS_URL)
 
 
 def spend(request: HttpRequest, scope: str) -> None:
-    if not settings.RATELIMIT_ENABLE or COUNTED in request.META:
+    if not settings.RATE_LIMITS_ON or COUNTED in request.META:
         return
     unit = "account" if scope in PER_ACCOUNT else "address"
     who = str(request.user) if scope in PER_ACCOUNT else proxies.bucket(request.META)
-    rate = settings.RATE_LIMITS[scope]
-    usage = get_usage(request, group=scope, key=lambda *_: who, rate=rate, increment=True)
-    if usage["should_limit"]:
-        # The window includes its last second.
-        seconds = max(usage["time_left"], 0) + 1
-        limit = f"{rate[:-2]} {scope} {PERIODS[rate[-1]]} per {unit}"
-        message = f"The limit is {limit}. Try again in {seconds} s."
+    most, _, letter = settings.RATE_LIMITS[scope].partition("/")
+    length, period = PERIODS[letter]
+    # Each client's windows start at a moment of its own, so that not all return at once.
+    window, spent = divmod(int(time.time()) - zlib.crc32(who.encode()), length)
+    if counters.count(f"feedsite:{scope}:{who}:{length}:{window}", length + 5) > int(most):
+        seconds = length - spent
+        message = f"The limit is {most} {scope} {period} per {unit}. Try again in {seconds} s."
         raise RetryLater(message, code="rate_limited", status=429, seconds=seconds)
 
 

@@ -1,11 +1,10 @@
 """Serializer fields that take exactly what was sent, and nothing that cannot be stored."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rest_framework import serializers
-from rest_framework.fields import empty
 from rest_framework.serializers import ValidationError
 
 from notes.content import as_text
@@ -34,36 +33,24 @@ def check_json(value: Any, depth: int) -> None:
 
 
 class Strict(serializers.Serializer[Any]):
+    """Refuses unknown fields."""
+
     def to_internal_value(self, data: Any) -> Any:
         if not isinstance(data, Mapping):
             raise ValidationError({"non_field_errors": ["Expected a JSON object."]})
         if unknown := sorted(data.keys() - self.fields.fields.keys()):
             problem = f"Unknown field {unknown[0][:80]!r}. Use: {', '.join(self.fields)}."
             raise ValidationError({"non_field_errors": [problem]})
-        # DRF's loop raises and catches an exception for each absent field, which slows an import.
-        valid, errors = {}, {}
-        for name, field in self.fields.fields.items():
-            if name in data or field.required:
-                try:
-                    valid[name] = field.run_validation(data.get(name, empty))
-                except ValidationError as error:
-                    errors[name] = error.detail
-        if errors:
-            raise ValidationError(errors)
-        return valid
+        return super().to_internal_value(data)
 
 
 class Text(serializers.CharField):
     """DRF's own trims, and turns numbers into strings."""
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, validators: Sequence[Any] = (), **kwargs: Any) -> None:
         super().__init__(trim_whitespace=False, **kwargs)
-        # to_internal_value makes the same checks, without a Python loop over the characters.
-        self.validators = []
-
-    def run_validation(self, data: Any = empty) -> Any:
-        usual = data and isinstance(data, str)
-        return self.to_internal_value(data) if usual else super().run_validation(data)
+        # Not CharField's own: to_internal_value makes those checks without a loop in Python.
+        self.validators = list(validators)
 
     def to_internal_value(self, data: Any) -> str:
         if not isinstance(data, str):

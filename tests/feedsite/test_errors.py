@@ -71,3 +71,18 @@ def test_the_log_has_one_line_a_request_and_no_key(alice, caplog):
     assert caplog.text.count("\n") == 1
     assert response["X-Request-ID"] in caplog.text
     assert alice.key not in caplog.text
+
+
+def marks(get_response):
+    def middleware(request):
+        response = get_response(request)
+        response["X-Marked"] = "yes"
+        return response
+
+    return middleware
+
+
+def test_middleware_added_to_the_settings_runs_for_the_api(client, settings):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.marks"]
+    response = client.get("/v1/changes", headers={"Cookie": "csrftoken=malformed!"})
+    assert (response["X-Marked"], dict(response.cookies)) == ("yes", {})

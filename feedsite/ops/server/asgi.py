@@ -78,7 +78,7 @@ class Application:
 
 async def read_body(request: HttpRequest, receive: Receive, body: io.BytesIO) -> None:
     """Stops once past the limit, and leaves the edge to refuse the length."""
-    limit = middleware.body_limit(request.path_info)
+    limit = middleware.body_limit(request)
     declared = int(request.META.get("CONTENT_LENGTH", 0))
     more = declared <= limit
     try:

@@ -62,7 +62,7 @@ class LongPolls:
     @contextmanager
     def seat(self, address: str, deadline: float) -> Iterator[None]:
         taken = self.deadlines.get(address, [])
-        if settings.RATELIMIT_ENABLE and len(taken) >= settings.WAITERS_PER_ADDRESS:
+        if settings.RATE_LIMITS_ON and len(taken) >= settings.WAITERS_PER_ADDRESS:
             message = f"This address has {len(taken)} requests waiting already."
             seconds = max(1, math.ceil(min(taken) - time.monotonic()))
             raise RetryLater(message, code="rate_limited", status=429, seconds=seconds)

@@ -11,7 +11,7 @@ from django.db import connection
 from django.http import HttpRequest, HttpResponseBase
 from django.urls import set_script_prefix
 
-from feedsite.web.middleware import BROWSER_PATHS
+from feedsite.web.browser import is_for_browser
 
 READ_THREADS = 4
 WRITE_THREADS = 8
@@ -32,7 +32,7 @@ class Threads:
         self.writes = _pool(WRITE_THREADS, "write")
 
     def answer(self, request: HttpRequest) -> asyncio.Future[Answer]:
-        read = request.method == "GET" and not request.path_info.startswith(BROWSER_PATHS)
+        read = request.method == "GET" and not is_for_browser(request)
         pool = self.reads if read else self.writes
         return asyncio.get_running_loop().run_in_executor(pool, self._answer, request)
 

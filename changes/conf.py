@@ -1,0 +1,24 @@
+"""The engine's settings and their defaults. A project sets each with the prefix CHANGES_."""
+
+from os import PathLike
+from typing import Any
+
+from django.conf import settings
+
+DEFAULTS = {"STATE_DIR": None, "SERVE_TEST_EVENTS": False}
+
+
+class Settings:
+    """Reads the project's settings on each use, so that `override_settings` works."""
+
+    # Where this host keeps what it has seen, to notice a restore.
+    STATE_DIR: str | PathLike[str] | None
+    SERVE_TEST_EVENTS: bool
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DEFAULTS:
+            raise AttributeError(f"CHANGES_{name} is not a setting.")
+        return getattr(settings, f"CHANGES_{name}", DEFAULTS[name])
+
+
+conf = Settings()
