@@ -9,9 +9,11 @@ class ChangesConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from changes import checks, guard, install, tracking  # noqa: F401
+        from changes import checks, install  # noqa: F401
+        from changes.install.connections import watch_connections
+        from changes.tracking import signals  # noqa: F401
 
-        guard.watch_connections()
+        watch_connections()
         pre_migrate.connect(install.before_migrate, sender=self)
         post_migrate.connect(install.after_migrate, sender=self)
         autodiscover_modules("feeds")

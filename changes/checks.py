@@ -1,20 +1,107 @@
+"""System checks. Those that query the database run with `check --database default`."""
+
+import sqlite3
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from django.core import checks
-from django.db import connection
+from django.core.checks import CheckMessage, Error, Warning
+from django.db import DEFAULT_DB_ALIAS, connection, router
+from django.db.models import Model
+
+from changes.conf import conf
+from changes.models import Head
+from changes.tracking import triggers
+from changes.utils import sql
+
+OLDEST_SQLITE = (3, 35)
+ISOLATION = "Under this isolation level, a TRUNCATE can miss rows and busy writers fail to number."
 
 
 @checks.register()
-def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
     if connection.vendor not in ("sqlite", "postgresql"):
-        return [checks.Error("Change feeds need SQLite or PostgreSQL.", id="changes.E001")]
-    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
-    if connection.vendor == "sqlite" and mode.upper() not in ("IMMEDIATE", "EXCLUSIVE"):
-        return [
-            checks.Warning(
-                "Concurrent writers will fail with 'database is locked'.",
-                hint="Add 'transaction_mode': 'IMMEDIATE' to the database's OPTIONS.",
-                id="changes.W001",
+        hint = "Make one of them the default database."
+        return [Error("Change feeds need SQLite or PostgreSQL.", hint, id="changes.E001")]
+    options = connection.settings_dict["OPTIONS"]
+    engine = _sqlite(options) if connection.vendor == "sqlite" else _postgresql(options)
+    return [*engine, *_routing(), *_state_folder()]
+
+
+@checks.register(checks.Tags.database)
+def check_database(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
+    if DEFAULT_DB_ALIAS not in (databases or ()) or connection.vendor not in sql.CLOCK:
+        return []
+    return [*_server_isolation(), *_triggers()]
+
+
+def _sqlite(options: dict[str, Any]) -> Iterator[CheckMessage]:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        message = f"Change feeds need SQLite 3.35 or later, not {sqlite3.sqlite_version}."
+        yield Error(message, "Upgrade SQLite, or use PostgreSQL.", id="changes.E002")
+    if (options.get("transaction_mode") or "").upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+        yield Warning(
+            "Concurrent writers will fail with 'database is locked'.",
+            "Add 'transaction_mode': 'IMMEDIATE' to the database's OPTIONS.",
+            id="changes.W001",
+        )
+
+
+def _postgresql(options: dict[str, Any]) -> Iterator[CheckMessage]:
+    # Imported here, since it needs a PostgreSQL driver.
+    from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+    level = options.get("isolation_level")
+    if level in (IsolationLevel.REPEATABLE_READ, IsolationLevel.SERIALIZABLE):
+        hint = "Remove 'isolation_level' from the database's OPTIONS, to use READ COMMITTED."
+        yield Warning(ISOLATION, hint, id="changes.W003")
+
+
+def _server_isolation() -> Iterator[CheckMessage]:
+    options = connection.settings_dict["OPTIONS"]
+    if connection.vendor == "postgresql" and "isolation_level" not in options:
+        [(level,)] = sql.run("SHOW default_transaction_isolation")
+        if not level.startswith("read "):
+            hint = (
+                f"The server's default is {level}. Run: ALTER ROLE CURRENT_USER SET "
+                "default_transaction_isolation = 'read committed'"
             )
-        ]
-    return []
+            yield Warning(ISOLATION, hint, id="changes.W003")
+
+
+def _routing() -> Iterator[CheckMessage]:
+    models: list[type[Model]] = [Head, *(capture.model for capture in triggers.declared())]
+    for model in dict.fromkeys(models):
+        if (alias := router.db_for_write(model)) != DEFAULT_DB_ALIAS:
+            yield Error(
+                f"{model._meta.label} is written to the database {alias!r}, where feeds cannot "
+                "see it.",
+                "Have your router write the changes app and every tracked model to 'default'.",
+                obj=model,
+                id="changes.E003",
+            )
+
+
+def _state_folder() -> Iterator[CheckMessage]:
+    if not conf.STATE_DIR:
+        yield Warning(
+            "Without a state folder, a restored database starts no new epoch.",
+            "Set CHANGES_STATE_DIR to a folder that your database backups leave out.",
+            id="changes.W002",
+        )
+
+
+def _triggers() -> Iterator[CheckMessage]:
+    # It runs these checks before it installs the triggers.
+    if sys.argv[1:2] != ["migrate"]:
+        for fault in triggers.faults():
+            yield Warning(fault, "Run manage.py migrate.", id="changes.W004")
+    for capture in triggers.declared():
+        if not capture.model._meta.managed and not triggers.has_table(capture):
+            yield Warning(
+                f"{capture.table} is not a table, so only save() and delete() give events.",
+                "Track the model whose table holds the rows.",
+                obj=capture.model,
+                id="changes.W005",
+            )

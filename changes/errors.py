@@ -18,5 +18,12 @@ class Refusal(APIException):
         return self.message
 
 
+class RetryLater(Refusal):
+    def __init__(self, message: str, *, code: str = "unavailable", status: int = 503, seconds: int):
+        super().__init__(message, code=code, status=status)
+        # DRF's exception handler sends this as Retry-After.
+        self.wait = seconds
+
+
 class UntrackedWrite(RuntimeError):
-    """A write that would change a tracked model without telling its feed."""
+    """A write that a feed cannot tell its readers of."""

@@ -5,18 +5,20 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import reduce
+from functools import cached_property, reduce
+from inspect import Parameter, signature
 from typing import Any, TypeVar, cast
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import models, transaction
+from django.db import DEFAULT_DB_ALIAS, models, transaction
 from django.dispatch import Signal
 from django.http import HttpResponseBase
 from django.utils.module_loading import import_string
 
 from changes.models import Audience
 
-M = TypeVar("M", bound=models.Model)
+Describe = Callable[..., "Change | None"]
+D = TypeVar("D", bound=Describe)
 
 DEFAULT_VIEW = "changes.views.FeedView"
 
@@ -37,30 +39,57 @@ class Change:
     occurred_at: datetime | None = None
 
 
-Describe = Callable[[M, str], Change | None]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """A model that a feed tracks."""
 
     feed: "Feed"
+    # Its label, with a number if the feed tracks the model more than once.
+    name: str
     model: type[models.Model]
-    describe: Describe[Any]
+    function: Describe
     key: str
     select_related: Sequence[str]
+    fields: Sequence[str] | None
+    related: Sequence[str]
     exact: bool
+    append_only: bool
 
-    @property
+    @cached_property
     def label(self) -> str:
-        return self.model._meta.label_lower
+        return label_of(self.model)
+
+    @cached_property
+    def takes_previous(self) -> bool:
+        return self._previous is not None
+
+    @cached_property
+    def _previous(self) -> Parameter | None:
+        parameters = signature(self.function).parameters
+        required = [
+            p for p in parameters.values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+        ]
+        return parameters.get("previous") or next(iter(required[2:]), None)
+
+    def describe(
+        self, record: models.Model, change: str, previous: models.Model | None = None
+    ) -> Change | None:
+        if self._previous is None:
+            return self.function(record, change)
+        if self._previous.kind == Parameter.POSITIONAL_ONLY:
+            return self.function(record, change, previous)
+        return self.function(record, change, **{self._previous.name: previous})
 
     def record_id(self, record: models.Model) -> str:
         return str(reduce(getattr, self.key.split("__"), record))
 
     def records(self) -> models.QuerySet[Any]:
-        records = self.model._base_manager.order_by("pk")
+        records = self.model._base_manager.using(DEFAULT_DB_ALIAS).order_by("pk")
         return records.select_related(*self.select_related) if self.select_related else records
+
+
+def label_of(model: type[models.Model]) -> str:
+    return (model._meta.concrete_model or model)._meta.label_lower
 
 
 class Feed:
@@ -102,22 +131,40 @@ class Feed:
 
     def track(
         self,
-        model: type[M],
+        model: type[models.Model],
         *,
         key: str = "pk",
         select_related: Sequence[str] = (),
+        fields: Sequence[str] | None = None,
+        related: Sequence[str] = (),
         exact: bool = False,
-    ) -> Callable[[Describe[M]], Describe[M]]:
+        append_only: bool = False,
+    ) -> Callable[[D], D]:
         """Decorate the function that describes a "created", "updated" or "deleted" record.
 
-        `key` names the field that identifies a record, and `select_related` the relations that
-        the function reads, so that a baseline fetches them in bulk. `exact` says that records
-        are never deleted and always match their latest event, which `verify_feed` then checks.
+        docs/own-models.md explains the options.
         """
+        lists = {"select_related": select_related, "fields": fields, "related": related}
+        for option, value in lists.items():
+            if isinstance(value, str):
+                raise ImproperlyConfigured(f"{option} must be a list, not one string.")
+        if model._meta.abstract:
+            raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
 
-        def register(describe: Describe[M]) -> Describe[M]:
+        def register(describe: D) -> D:
+            label = label_of(model)
+            earlier = sum(source.label == label for source in self.sources)
             source = Source(
-                self, model._meta.concrete_model or model, describe, key, select_related, exact
+                self,
+                f"{label}#{earlier + 1}" if earlier else label,
+                model,
+                describe,
+                key=key,
+                select_related=select_related,
+                fields=fields,
+                related=related,
+                exact=exact,
+                append_only=append_only,
             )
             declared.send(Feed, source=source)
             self.sources.append(source)

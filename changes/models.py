@@ -1,6 +1,7 @@
 import secrets
+from typing import Any
 
-from django.db import models
+from django.db import DEFAULT_DB_ALIAS, models
 from django.db.models import Q
 
 NUMBERED = Q(position__isnull=False)
@@ -16,14 +17,25 @@ def new_token() -> str:
     return secrets.token_hex(8)
 
 
+class Primary(models.Manager[Any]):
+    """Ignores database routers: a replica that is behind would look like a restore."""
+
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return super().get_queryset().using(DEFAULT_DB_ALIAS)
+
+
 class Epoch(models.Model):
-    """One unbroken history. The newest row is current, and a cursor is good only in its own."""
+    """One unbroken history. A cursor is good only in the newest epoch that covers its feed."""
 
     token = models.CharField(max_length=16, unique=True, default=new_token)
     started_at = models.DateTimeField()
     started_by = models.CharField(max_length=150)
     reason = models.TextField()
     serves_test_events = models.BooleanField(default=False)
+    # Empty for every feed.
+    feed = models.CharField(max_length=40, blank=True, db_default="")
+
+    objects: "models.Manager[Epoch]" = Primary()
 
     class Meta:
         get_latest_by = "id"
@@ -43,7 +55,13 @@ class Head(models.Model):
     pruned = models.BigIntegerField(default=0)
     # A history lost to a restore may have used positions up to here.
     reserved = models.BigIntegerField(default=0)
-    baselined = models.BooleanField(default=False)
+    # The sources whose existing records the feed knows, each with a digest of what its triggers
+    # copy. Null if the feed's events were stored before it had triggers.
+    sources = models.JSONField(null=True, default=dict)
+    # A migrate has begun and not finished, so tables and models may not match.
+    migrating = models.BooleanField(db_default=False)
+
+    objects: "models.Manager[Head]" = Primary()
 
     class Meta:
         default_permissions = ()
@@ -53,9 +71,11 @@ class Head(models.Model):
 
 
 class Rewrite(models.Model):
-    """A migration changed this tracked model's rows, and readers are still to be told."""
+    """This tracked model's rows may have changed unseen, and readers are still to be told."""
 
     label = models.CharField(max_length=150, primary_key=True)
+
+    objects: "models.Manager[Rewrite]" = Primary()
 
     class Meta:
         default_permissions = ()
@@ -63,13 +83,18 @@ class Rewrite(models.Model):
     def __str__(self) -> str:
         return self.label
 
+    @classmethod
+    def note(cls, label: str) -> None:
+        cls.objects.bulk_create([cls(label)], ignore_conflicts=True)
+
 
 class Event(models.Model):
     """Readers get `payload`; the other columns are for finding it."""
 
     uid = models.CharField("event id", max_length=30)
     feed = models.CharField(max_length=40)
-    # Null until the event has committed and been numbered.
+    # Never null now, but `pg_restore --clean` of a format 1 dump fails unless it finds every index
+    # that it drops. So the partial ones below stay.
     position = models.BigIntegerField(null=True)
     type = models.CharField(max_length=100)
     audience = models.CharField(max_length=7, choices=Audience)
@@ -80,6 +105,10 @@ class Event(models.Model):
     subject = models.TextField()
     scope_keys = models.TextField()
     payload = models.TextField()
+    # The deletion that a scope gets when a record leaves it. The whole feed steps over it.
+    scoped_only = models.BooleanField("only for scopes that it left", db_default=False)
+
+    objects: "models.Manager[Event]" = Primary()
 
     class Meta:
         default_permissions = ("view",)
@@ -88,7 +117,6 @@ class Event(models.Model):
                 fields=["feed", "position"], condition=NUMBERED, name="event_position"
             ),
         )
-        # Numbering rewrites the row, so an index limited to numbered rows is written once.
         indexes = (
             models.Index(
                 fields=["feed", "id"], condition=Q(position__isnull=True), name="event_unnumbered"
@@ -115,8 +143,74 @@ class ScopeEntry(models.Model):
     key = models.UUIDField()
     position = models.BigIntegerField()
 
+    objects: "models.Manager[ScopeEntry]" = Primary()
+
     class Meta:
         default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self.key.hex} at {self.position}"
+
+
+class OutboxRow(models.Model):
+    """A write, or a request to look at a record, that numbering has yet to turn into events."""
+
+    feed = models.CharField(max_length=40)
+    source = models.TextField()
+    # Empty for the source's own table; otherwise which parent's or related table was written.
+    link = models.TextField()
+    operation = models.CharField(max_length=8)
+    # The row's primary key, as text.
+    row_key = models.TextField()
+    # The row before and after, as JSON, and a digest of the columns that it then had.
+    old_image = models.TextField()
+    new_image = models.TextField()
+    stamp = models.CharField(max_length=16)
+    # Another trigger also wrote the row, so the last image may not be its last state.
+    unsure = models.BooleanField()
+    # JSON, once a signal has described the write.
+    described = models.TextField()
+    # The writer's transaction on PostgreSQL, and the database's clock in microseconds.
+    xact = models.BigIntegerField()
+    written = models.BigIntegerField()
+
+    objects: "models.Manager[OutboxRow]" = Primary()
+
+    class Meta:
+        db_table = "changes_outbox"
+        default_permissions = ()
+        indexes = (
+            models.Index(fields=["feed", "id"], name="outbox_feed"),
+            models.Index(fields=["row_key"], name="outbox_row"),
+            models.Index(
+                fields=["source"], condition=Q(operation="conflict"), name="outbox_conflict"
+            ),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.operation} of {self.source} {self.row_key}"
+
+
+class Description(models.Model):
+    """What readers were last told of a live record. Only numbering writes these."""
+
+    pk = models.CompositePrimaryKey("feed", "source", "row_id")
+    feed = models.CharField(max_length=40)
+    source = models.TextField()
+    # The record's primary key, and the key that its events carry.
+    row_id = models.TextField()
+    record_id = models.TextField()
+    # The scopes that hold it.
+    scope_keys = models.TextField()
+    # A digest of its state as described, or empty if describing it failed.
+    digest = models.CharField(max_length=32)
+    # Its "deleted" description, made while its relations existed.
+    deletion = models.TextField()
+
+    objects: "models.Manager[Description]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.source} {self.record_id}"

@@ -6,22 +6,19 @@ from collections.abc import Collection
 from django.db import connection, transaction
 from django.db.models import QuerySet
 
-from changes.guard import untracked
 from changes.utils.sql import sqlite_patience
 from notes.models import Note, Report
 
 
 def erase_notes(pks: Collection[int]) -> None:
     """The caller stores the withdrawals, in the same transaction."""
-    with untracked():
-        Note.objects.filter(pk__in=pks).update(is_withdrawn=True, **dict.fromkeys(Note.TEXT, ""))
+    Note.objects.filter(pk__in=pks).update(is_withdrawn=True, **dict.fromkeys(Note.TEXT, ""))
     erase_reports(Report.objects.filter(note__in=pks))
 
 
 def erase_reports(reports: QuerySet[Report]) -> None:
     # No event: feeds carry identities, and those stay.
-    with untracked():
-        reports.update(is_erased=True, **dict.fromkeys(Report.TEXT, ""))
+    reports.update(is_erased=True, **dict.fromkeys(Report.TEXT, ""))
     flush_log_on_commit()
 
 

@@ -1,13 +1,14 @@
 """The feed behind /changes. Its events carry identities, never users' text."""
 
 from datetime import datetime
+from functools import partial
 
 from rest_framework.permissions import AllowAny
 
 from changes.errors import UntrackedWrite
 from changes.feeds import Change, Feed
 from notes.api.feed_view import NotesFeedView
-from notes.models import Note, Report, Withdrawal
+from notes.models import LINKS, Note, Report, Withdrawal
 
 feed = Feed(
     "notes",
@@ -18,9 +19,17 @@ feed = Feed(
 
 NOTE_RELATIONS = ("account", "derived_from__account", "request__account")
 VIA_NOTE = tuple(f"note__{relation}" for relation in NOTE_RELATIONS)
+# Only the fields below reach the outbox. Users' text must not, or a withdrawal could miss it.
+IDENTITY = ("origin", "revision", "account", "created_at")
+track = partial(feed.track, exact=True, append_only=True)
 
 
-@feed.track(Note, key="uid", select_related=NOTE_RELATIONS, exact=True)
+@track(
+    Note,
+    key="uid",
+    fields=(*IDENTITY, "kind", "topic_key", *LINKS),
+    select_related=NOTE_RELATIONS,
+)
 def describe_note(note: Note, change: str) -> Change | None:
     _only_created(note, change)
     # Imported as a withdrawal alone, it was never published here.
@@ -29,14 +38,14 @@ def describe_note(note: Note, change: str) -> Change | None:
     return _change("note", note, note, _authors(*_family(note)), note.created_at)
 
 
-@feed.track(Report, key="uid", select_related=("account", *VIA_NOTE), exact=True)
+@track(Report, key="uid", fields=(*IDENTITY, "note"), select_related=("account", *VIA_NOTE))
 def describe_report(report: Report, change: str) -> Change:
     _only_created(report, change)
     actors = [report.account.uid, *_authors(report.note)]
     return _change("report", report, report.note, actors, report.created_at)
 
 
-@feed.track(Withdrawal, key="note__uid", select_related=VIA_NOTE, exact=True)
+@track(Withdrawal, key="note__uid", fields=("withdrawn_at",), select_related=VIA_NOTE)
 def describe_withdrawal(withdrawal: Withdrawal, change: str) -> Change:
     _only_created(withdrawal, change)
     note = withdrawal.note

@@ -10,6 +10,7 @@ from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
 from tests.support.name_server import name_server
 from tests.support.node import Node
+from tests.support.project import Project
 
 pytest.register_assert_rewrite("tests.support.api")
 
@@ -67,6 +68,12 @@ def make_node(tmp_path):
             return node
 
         yield make
+
+
+@pytest.fixture
+def project(tmp_path):
+    with new_database(POSTGRES_URL) as url:
+        yield Project(tmp_path, url)
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ import re
 import pytest
 from django.core.management import get_commands
 
+from feedsite.directory.feeds import EVENT_FOR_STATE
 from feedsite.directory.management.commands.directory import VERBS
-from feedsite.directory.models import Claim
+from feedsite.directory.models import Binding, Claim, Delegation
 from tests.support.environment import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,12 +19,17 @@ def found(pattern, *folders):
 
 
 SOURCE = ("changes", "notes", "feedsite")
-ENDED = {f"claim.{state}" for state in (Claim.State.LAPSED, Claim.State.REVOKED)}
+EVENT_TYPES = {"binding.updated"} | {
+    f"{kind}.{EVENT_FOR_STATE.get((kind, state), state)}"
+    for kind, model in [("claim", Claim), ("delegation", Delegation), ("binding", Binding)]
+    for state in model.State.values
+}
 MUST_NAME = {
     "settings.md": found(r'read\(\s*"([A-Z_]+)"', "feedsite"),
     "commands.md": {name for name, app in get_commands().items() if app.startswith(SOURCE)},
+    "own-models.md": found(r'id="(changes\.\w+)"', "changes"),
     "running-a-directory.md": set(VERBS),
-    "directory-feed.md": found(r'(?:save_as\(|_change\(\w+, )"(\w+\.\w+)"', "feedsite") | ENDED,
+    "directory-feed.md": EVENT_TYPES,
     "notes-feed.md": found(r'_change\("(\w+)"', "notes"),
     "api.md": found(r'code="(\w+)"', *SOURCE),
     "deploying.md": found(r'\(\s*"(feedsite_\w+)"', "feedsite"),

@@ -38,7 +38,7 @@ def cursor_status(text: str) -> CursorStatus:
         raise cursors.invalid()
 
     status = CursorStatus(view.feed, cursor, is_scoped=bool(key_start))
-    if expiry := reading.read(view.feed, cursor, limit=0).expiry:
+    if expiry := reading.peek(view.feed, cursor).expiry:
         status.expired = view.explain(expiry)
         return status
     events = Event.objects.filter(feed=view.feed.name)

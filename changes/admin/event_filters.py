@@ -8,9 +8,9 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from changes.log.positions import SECOND
 from changes.log.status import HOUR
 from changes.models import Audience, Event, Head
+from changes.recovery.positions import SECOND
 from changes.utils import sql
 
 SPANS = {"hour": HOUR, "day": 24 * HOUR, "week": 7 * 24 * HOUR, "month": 30 * 24 * HOUR}

@@ -18,6 +18,7 @@ from changes.errors import Refusal
 from changes.feeds import registry
 from changes.log import status
 from changes.models import Audience, Event
+from changes.tracking.describing import fit
 
 
 @admin.register(Event)
@@ -36,6 +37,7 @@ class EventAdmin(VerbAdmin):
         "feed",
         "type",
         "audience",
+        "scoped_only",
         "occurred_at",
         "position",
         "record",
@@ -52,7 +54,7 @@ class EventAdmin(VerbAdmin):
         """Merges one index range for each combination, so no filter can cause a scan."""
         given = request.GET
         choices: list[list[tuple[str, str]]] = [[("feed", name) for name in filters.feed_names()]]
-        if term := given.get("q", "").strip().replace("\0", ""):
+        if term := fit(given.get("q", "").strip()):
             choices.append([*product(self.search_fields, [term]), ("subject", term.lower())])
         elif given.get("type") or given.get("audience"):
             choices.append([("type", type) for type in filters.event_types()])

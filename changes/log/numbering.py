@@ -1,75 +1,125 @@
-"""Gives committed events their positions."""
+"""Takes committed writes from the outbox, and stores their events with positions."""
 
 import logging
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
 
-from django.db import DatabaseError, connection
+from django.conf import settings
+from django.db import DatabaseError, Error, connection
+from django.dispatch import receiver
 
-from changes.log import positions
+from changes.feeds import Feed, registry
 from changes.models import Event, ScopeEntry
-from changes.utils import bulk, sql
+from changes.recovery import epochs, positions
+from changes.tracking import hints, outbox
+from changes.tracking.batches import Batch, describe_ahead
+from changes.tracking.describing import Described, Draft
+from changes.utils import sql
+from changes.utils.statements import Statements
 
 logger = logging.getLogger(__name__)
 
+# The share of a backlog that one writer or reader takes on: so many rows, or so many seconds.
 BATCH = 1000
-PATIENCE = 2.0
+SECONDS = 0.5
+# How long a writer, and a reader, waits for the head.
+PATIENCE, READER_PATIENCE = 2.0, 0.05
 
 
-def number(feed: str, patience: float = PATIENCE) -> int:
-    """Number every committed event of a feed, and return how many there were."""
-    total = 0
-    while True:
-        with sql.short_transaction(patience):
-            count = _number_batch(feed)
-        total += count
-        if count < BATCH:
-            return total
-
-
-def try_number(feed: str) -> None:
-    """The events are safe whatever happens here: the next writer or reader numbers them."""
-    try:
-        number(feed)
-    except DatabaseError as error:
-        logger.warning("Events of the feed %s wait to be numbered: %s", feed, error)
-
-
-def number_leftovers() -> None:
-    """Pick up after writers that died between their commit and their numbering."""
-    for feed in Event.objects.filter(position=None).values_list("feed", flat=True).distinct():
-        try_number(feed)
-
-
-def _number_batch(feed: str) -> int:
-    vendor = connection.vendor
-    with connection.cursor() as cursor:
+def number(
+    feed: Feed, patience: float = PATIENCE, ahead: dict[int, Described] | None = None
+) -> bool:
+    """Number one batch, waiting only so long for the head. Returns whether there may be more."""
+    with sql.short_transaction(patience):
         # Without this lock a reader could see a later batch commit first, and skip the earlier.
-        cursor.execute(
-            f"SELECT position, reserved, {sql.CLOCK[vendor]} FROM changes_head"
-            f" WHERE feed = %s {sql.LOCK_ROW[vendor]}",
-            [feed],
+        locked = sql.run(
+            f"SELECT position, reserved, {sql.CLOCK[connection.vendor]}, migrating,"
+            " sources IS NOT NULL FROM changes_head"
+            f" WHERE feed = %(feed)s AND {outbox.OLDEST} IS NOT NULL"
+            f" {sql.LOCK_ROW[connection.vendor]}",
+            {"feed": feed.name},
         )
-        if (head := cursor.fetchone()) is None:
-            raise DatabaseError(f"The feed {feed!r} is not installed. Run manage.py migrate.")
-        position, reserved, clock = head
+        writes, more = outbox.oldest(feed.name, BATCH) if locked else ([], False)
+        if not writes:
+            return False
+        [(position, reserved, clock, migrating, knows_all)] = locked
+        batch, statements = Batch(feed, writes), Statements()
+        batch.describe(statements, ahead or {}, SECONDS, knows_all)
+        if batch.failures:
+            _tell_readers_to_resync(feed, batch.failures, migrating)
+        if batch.events:
+            allotted = positions.allot(
+                len(batch.events), above=max(position, reserved), clock=clock
+            )
+            _store(feed, list(zip(allotted, batch.events, strict=True)), statements)
+        statements.run()
+    return more or batch.unfinished
 
-        cursor.execute(
-            "SELECT id, scope_keys FROM changes_event"
-            " WHERE feed = %s AND position IS NULL ORDER BY id LIMIT %s",
-            [feed, BATCH],
-        )
-        if not (events := cursor.fetchall()):
-            return 0
-        allotted = positions.allot(len(events), above=max(position, reserved), clock=clock)
-        numbered = list(zip(events, allotted, strict=True))
 
-        pairs = ", ".join([f"({pk:d}, {at:d})" for (pk, _), at in numbered])
-        cursor.execute(
-            f"UPDATE changes_event SET position = batch.column2 FROM (VALUES {pairs}) AS batch"
-            " WHERE id = batch.column1"
-        )
-        entries = [(key, at) for (_, keys), at in numbered for key in keys.split()]
-        bulk.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
-        cursor.execute(
-            "UPDATE changes_head SET position = %s WHERE feed = %s", [allotted[-1], feed]
-        )
-    return len(events)
+def drain(feed: Feed, patience: float = PATIENCE) -> Iterator[None]:
+    """Number a whole backlog, yielding after each batch. This is not for a request."""
+    more = True
+    while more:
+        ahead = None
+        if connection.vendor == "sqlite":
+            # The head's lock is the whole database's, so writers get their turn meanwhile.
+            ahead = describe_ahead(feed, outbox.oldest(feed.name, BATCH)[0], SECONDS)
+        more = number(feed, patience, ahead)
+        yield
+        if more and ahead == {}:
+            time.sleep(0.02)
+
+
+def number_all(feed: Feed, patience: float = 30) -> None:
+    for _ in drain(feed, patience):
+        pass
+
+
+def try_number(feed: Feed, patience: float = PATIENCE) -> None:
+    """The writes are safe whatever happens here: the next writer or reader numbers them."""
+    try:
+        number(feed, patience)
+    except Error as error:
+        logger.warning("Events of the feed %s wait to be numbered: %s", feed.name, error)
+
+
+@receiver(hints.committed)
+def _after_commit(feed: str, **kwargs: Any) -> None:
+    if feed in registry:
+        try_number(registry[feed])
+
+
+def _tell_readers_to_resync(
+    feed: Feed, failures: list[tuple[str, Exception]], migrating: bool
+) -> None:
+    record, error = failures[0]
+    others = f" and {len(failures) - 1} more" if failures[1:] else ""
+    reason = f"{record}{others} could not be described: {ascii(error)[:300]}"
+    if migrating:
+        raise DatabaseError(f"{reason}. It waits until manage.py migrate has finished.")
+    logger.error("The feed %s starts a new epoch. %s", feed.name, reason, exc_info=error)
+    epochs.rotate(by=epochs.SERVER, reason=reason, feed=feed.name)
+
+
+def _store(feed: Feed, events: list[tuple[int, tuple[str, Draft]]], statements: Statements) -> None:
+    if connection.vendor == "sqlite":
+        events = [(at, (label, _for_sqlite(event))) for at, (label, event) in events]
+    statements.insert(
+        Event._meta.db_table,
+        ("feed", "position", "record_type", *Draft._fields),
+        [(feed.name, at, label, *event) for at, (label, event) in events],
+    )
+    entries = [(key, at) for at, (_, event) in events for key in event.scope_keys.split()]
+    statements.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
+    statements.add(
+        "UPDATE changes_head SET position = %s WHERE feed = %s", events[-1][0], feed.name
+    )
+
+
+def _for_sqlite(event: Draft) -> Draft:
+    """It keeps a time without its zone."""
+    zone = connection.timezone if settings.USE_TZ else None
+    at = datetime.fromisoformat(event.occurred_at).astimezone(zone).replace(tzinfo=None)
+    return event._replace(occurred_at=str(at))

@@ -13,7 +13,7 @@ from changes.utils.chunks import CHUNK
 
 def prune(feed: Feed) -> Iterator[int]:
     """Delete in short transactions, yielding the size of each."""
-    floor = reading.read(feed, None, limit=0).floor
+    floor = reading.peek(feed).floor
     expired = Event.objects.filter(feed=feed.name, position__lte=floor).order_by("position")
     while expired.exists():
         # The floor moves with the delete, or a reader would be served the gap.

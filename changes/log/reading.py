@@ -4,7 +4,6 @@ Read apart, a head newer than the page would skip events, and pruning could pass
 had just been checked.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
@@ -13,13 +12,17 @@ from functools import cache
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
 
+from changes.conf import conf
 from changes.feeds import Feed
-from changes.log import numbering
+from changes.log import backlog, numbering
 from changes.log.cursors import Cursor
+from changes.recovery import epochs
+from changes.tracking import outbox
 from changes.utils import sql
 
+# Which events readers get, given a column serves_test_events from their epoch.
+SERVED = "audience = 'public' OR (audience = 'test' AND serves_test_events)"
 MAX_LIMIT = 500
-READER_PATIENCE = 0.01
 
 
 class Expiry(StrEnum):
@@ -42,6 +45,9 @@ class Page:
     events: list[tuple[int, str]]
     has_more: bool = False
     expiry: Expiry | None = None
+    # Whether the outbox holds committed writes.
+    backlog: bool = False
+    serves_test_events: bool = False
 
     @property
     def cursor(self) -> Cursor:
@@ -49,17 +55,31 @@ class Page:
 
 
 def read(feed: Feed, cursor: Cursor | None, *, scope_key: str | None = None, limit: int) -> Page:
-    """Up to `limit` rows after the cursor, or after the floor. A limit of 0 finds the head."""
-    page, backlog = _read(feed, cursor, scope_key, limit)
-    if backlog and not page.has_more:
-        # Its writer may have died. If the head is locked, somebody is numbering already.
-        with suppress(DatabaseError):
-            numbering.number(feed.name, READER_PATIENCE)
-            page, _ = _read(feed, cursor, scope_key, limit)
+    """Up to `limit` rows after the cursor, or after the floor. A limit of 0 finds the head.
+
+    Raises RetryLater for a reader at the head of a feed whose backlog is stuck.
+    """
+    page = peek(feed, cursor, scope_key, limit)
+    if page.serves_test_events and not conf.SERVE_TEST_EVENTS:
+        epochs.serve_test_events(False)
+        page = peek(feed, cursor, scope_key, limit)
+    if not page.backlog or page.has_more:
+        return page
+    try:
+        # Its writer may have died, or be another program. Writes since this read began can wait.
+        behind, moved = numbering.number(feed, numbering.READER_PATIENCE), True
+    except DatabaseError:
+        behind, moved = True, False
+    page = peek(feed, cursor, scope_key, limit)
+    if behind and page.backlog and not page.expiry:
+        if not (moved or page.events or page.has_more):
+            backlog.check(feed)
+        page.has_more = True
     return page
 
 
-def _read(feed: Feed, cursor: Cursor | None, key: str | None, limit: int) -> tuple[Page, bool]:
+def peek(feed: Feed, cursor: Cursor | None = None, key: str | None = None, limit: int = 0) -> Page:
+    """What has been numbered so far, which is not all that a reader is owed."""
     params = {
         "feed": feed.name,
         "after": cursor.position if cursor else None,
@@ -72,17 +92,18 @@ def _read(feed: Feed, cursor: Cursor | None, key: str | None, limit: int) -> tup
         db.execute(_statement(connection.vendor, bool(key), bool(feed.retention)), params)
         if (row := db.fetchone()) is None:
             raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
-    epoch, head, floor, known, backlog, text = row
+    epoch, head, floor, known, *state, text = row
 
     if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):
-        return Page(epoch, head, floor, head, [], expiry=expiry), backlog
+        return Page(epoch, head, floor, head, [], False, expiry, *state)
     # Neither database promises that an aggregate keeps its input's order, and this one is cheap.
     parts = text.split("\n") if text else []
     rows = sorted(zip(map(int, parts[::2]), parts[1::2], strict=True))
     has_more = len(rows) > limit if key else bool(rows) and rows[-1][0] < head
     del rows[limit:]
     position = rows[-1][0] if has_more else head
-    return Page(epoch, head, floor, position, [row for row in rows if row[1]], has_more), backlog
+    events = [row for row in rows if row[1]]
+    return Page(epoch, head, floor, position, events, has_more, None, *state)
 
 
 def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> Expiry | None:
@@ -107,19 +128,18 @@ def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
             ORDER BY position DESC LIMIT 1), pruned)"""
     window = "position > COALESCE(%(after)s, head.floor) ORDER BY position LIMIT %(limit)s"
     # Compact JSON holds no line break, so lines keep positions and payloads apart.
-    item = """position || '\n' || CASE
-        WHEN audience = 'public' OR (audience = 'test' AND head.serves_test_events)
-        THEN payload ELSE '' END"""
+    served = SERVED if scoped else f"({SERVED}) AND NOT scoped_only"
+    item = f"position || '\n' || CASE WHEN {served} THEN payload ELSE '' END"
     items = f"SELECT {item} AS item {events} AND {window}"
     if scoped:
         # A subquery for each entry leaves the planner no join to get wrong.
         items = f"""SELECT (SELECT {item} {events} AND position = entry.position) AS item
             FROM changes_scopeentry AS entry WHERE key = %(key)s AND {window}"""
-    epoch = "FROM changes_epoch ORDER BY id DESC LIMIT 1"
+    epoch = "FROM changes_epoch WHERE feed IN ('', %(feed)s) ORDER BY id DESC LIMIT 1"
     return f"""
         SELECT (SELECT token {epoch}), head.position, head.floor,
             EXISTS (SELECT 1 {events} AND position = %(after)s),
-            (SELECT id {events} AND position IS NULL ORDER BY id LIMIT 1) IS NOT NULL,
+            {outbox.OLDEST} IS NOT NULL, head.serves_test_events,
             (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
             SELECT position, {floor} AS floor,

@@ -1,33 +1,36 @@
 """Where each feed stands. Every count is bounded."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import orjson
 from django.db.models import QuerySet
 
 from changes.feeds import Feed
-from changes.log import positions, reading
-from changes.log.positions import SECOND
-from changes.models import Audience, Event
+from changes.log import reading
+from changes.models import Audience, Event, OutboxRow
+from changes.recovery import positions
+from changes.recovery.positions import SECOND
 from changes.utils import sql
+from changes.utils.times import time_of
 
 HOUR = 3600 * SECOND
 MOST_COUNTED = 10_000
 
 
-def time_of(position: int) -> datetime:
-    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=position)
-
-
 def count(rows: QuerySet[Any]) -> int:
-    return rows.values("position")[:MOST_COUNTED].count()
+    return rows.values(rows.model._meta.pk_fields[0].name)[:MOST_COUNTED].count()
+
+
+def backlog_of(feed: Feed) -> int:
+    return count(OutboxRow.objects.filter(feed=feed.name))
 
 
 @dataclass
 class FeedStatus:
     feed: Feed
+    epoch: str
     head: int
     newest: Event | None
     oldest: Event | None
@@ -37,12 +40,12 @@ class FeedStatus:
 
 def feed_status(feed: Feed) -> FeedStatus:
     events = Event.objects.filter(feed=feed.name)
-    # Counted first, since reading a page numbers what it finds.
-    backlog = count(events.filter(position=None))
-    page = reading.read(feed, None, limit=0)
+    page = reading.peek(feed)
     served = events.filter(position__gt=page.floor).order_by("position")
     ahead = positions.is_ahead(page.head, sql.clock())
-    return FeedStatus(feed, page.head, served.last(), served.first(), backlog, ahead)
+    return FeedStatus(
+        feed, page.epoch, page.head, served.last(), served.first(), backlog_of(feed), ahead
+    )
 
 
 def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
@@ -62,8 +65,10 @@ def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
 
 def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
     """The latest events as clients see them, from no more rows than one page reads."""
-    floor = reading.read(feed, None, limit=0).floor
+    floor = reading.peek(feed).floor
     events = Event.objects.filter(feed=feed.name, position__gt=floor).order_by("-position")
-    rows = events.values_list("audience", "position", "payload")[: reading.MAX_LIMIT]
+    rows = events.filter(scoped_only=False).values_list("audience", "position", "payload")[
+        : reading.MAX_LIMIT
+    ]
     public = [(at or 0, payload) for audience, at, payload in rows if audience == Audience.PUBLIC]
     return list(orjson.loads(feed.view(feed=feed).items(public[:most])))

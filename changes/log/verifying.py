@@ -1,25 +1,27 @@
 """Finds where records, events, scopes and heads disagree."""
 
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
-from datetime import datetime
+from collections.abc import Generator, Iterator
 from uuid import UUID
 
-import orjson
+from django.db import DatabaseError
 from django.db.models import Max
 
-from changes.feeds import Change, Feed, Source, registry
+from changes.feeds import Feed, Source, registry
+from changes.log import backlog, numbering
+from changes.log.baseline import announced
+from changes.log.comparing import Advance, Fault, findings
 from changes.models import Event, Head, ScopeEntry
-from changes.tracking.baseline import events_of
+from changes.tracking import triggers
+from changes.tracking.describing import fit_id
+from changes.tracking.steps import pending_rows
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, chunks
-from changes.utils.json import to_json
-
-Advance = Callable[[int], None]
-LATEST = ("id", "uid", "type", "occurred_at", "scope_keys", "payload")
 
 
 def problems(advance: Advance) -> Iterator[str]:
+    yield from (f"{fault} Run migrate." for fault in triggers.faults())
+    for feed in registry.values():
+        yield from _check_backlog(feed)
     with sql.snapshot():
         heads = Head.objects.in_bulk()
         entries = 0
@@ -33,7 +35,16 @@ def problems(advance: Advance) -> Iterator[str]:
                 yield f"{feed.name}: the feed has no head. Run migrate."
                 continue
             for source in feed.sources:
-                yield from _check_records(source, heads[feed.name], advance)
+                yield from _check_records(source, advance)
+
+
+def _check_backlog(feed: Feed) -> Iterator[str]:
+    try:
+        numbering.number_all(feed, numbering.PATIENCE)
+    except DatabaseError as error:
+        if backlog.is_stuck(feed):
+            cause = " ".join(str(error).split())
+            yield f"{feed.name}: its backlog has not moved for {backlog.STUCK_SECONDS} s: {cause}"
 
 
 def _check_head(head: Head) -> Iterator[str]:
@@ -62,30 +73,23 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
     return total
 
 
-def _check_records(source: Source, head: Head, advance: Advance) -> Iterator[str]:
-    feed, announced = source.feed, 0
-    for chunk in chunks(source.records().iterator(CHUNK)):
-        by_id = {source.record_id(record): record for record in chunk}
-        latest = {id: rest for id, _, *rest in sorted(events_of(source, by_id, *LATEST))}
-        announced += len(latest)
-        for id, record in by_id.items():
-            if (change := source.describe(record, "created")) is None:
-                continue
-            if id not in latest and not head.pruned:
-                yield f"{feed.name}: {source.label} {id} has no event. Run baseline {feed.name}."
-            elif id in latest and source.exact and not _matches(feed, change, *latest[id]):
-                yield f"{feed.name}: {source.label} {id} differs from its latest event."
-        advance(len(chunk))
-    if source.exact:
-        events = Event.objects.filter(feed=feed.name, record_type=source.label)
-        if lost := events.values("record_id").distinct().count() - announced:
-            yield f"{feed.name}: {lost} {source.label} records have events but are gone."
+def _check_records(source: Source, advance: Advance) -> Iterator[str]:
+    feed = source.feed.name
+    reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED}
+    reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact else set()
+    pending = pending_rows(source)
+    for found in findings(source, advance):
+        for fault, row_id, record_id, error in found:
+            if fault in reported and row_id not in pending:
+                problem = fault.value.format(feed=feed, error=error)
+                yield f"{feed}: {source.label} {record_id or row_id} {problem}"
+    if source.exact and source.append_only and (lost := _count_gone(source)):
+        yield f"{feed}: {lost} {source.label} records have events but are gone."
 
 
-def _matches(
-    feed: Feed, change: Change, uid: str, type: str, at: datetime, keys: str, payload: str
-) -> bool:
-    expected = to_json(feed.view.payload(uid, change.occurred_at or at, replace(change, type=type)))
-    return keys.split() == feed.scope_keys(change) and orjson.loads(payload) == orjson.loads(
-        expected
-    )
+def _count_gone(source: Source) -> int:
+    """For a source that keeps no descriptions."""
+    events = Event.objects.filter(feed=source.feed.name, record_type=source.label)
+    ids = source.records().order_by().values_list(source.key, flat=True).iterator(CHUNK)
+    stored = sum(len(announced(source, (fit_id(str(id)) for id in some))) for some in chunks(ids))
+    return events.values("record_id").distinct().count() - stored

@@ -7,18 +7,20 @@ import sys
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.db import connection
 
+from changes import install
 from changes.errors import Refusal
-from changes.models import Head
 
 
 class Command(BaseCommand):
     needs_tables = True
 
+    def has_tables(self) -> bool:
+        return install.is_migrated()
+
     def execute(self, *args: Any, **options: Any) -> Any:
-        if self.needs_tables and Head._meta.db_table not in connection.introspection.table_names():
-            raise CommandError("The database has no tables yet. Run the migrate command first.")
+        if self.needs_tables and not self.has_tables():
+            raise CommandError("The database lacks this release's tables. Run the migrate command.")
         # At the default of 700, the collector rescans each chunk of bulk work many times over.
         gc.set_threshold(20_000)
         try:

@@ -1,4 +1,4 @@
-"""Starting a new epoch tells every reader of every feed to resync."""
+"""Starting a new epoch tells the readers of one feed, or of all, to resync."""
 
 import logging
 from collections.abc import Mapping
@@ -7,8 +7,9 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from changes.log import positions
+from changes.errors import Refusal
 from changes.models import Epoch, Head
+from changes.recovery import positions
 from changes.utils import sql
 from changes.utils.text import one_line
 
@@ -17,27 +18,42 @@ logger = logging.getLogger(__name__)
 SERVER = "server"
 
 
-def lock_heads() -> list[Head]:
+def current(feed: str = "") -> Epoch:
+    """Without a feed, the newest epoch that was started for all of them."""
+    return Epoch.objects.filter(feed__in=["", feed]).latest()
+
+
+def lock_heads(feed: str = "") -> list[Head]:
     """Without this, each worker that saw a reason to rotate would start an epoch of its own."""
-    return list(Head.objects.select_for_update(no_key=True).order_by("feed"))
+    heads = Head.objects.filter(feed=feed) if feed else Head.objects.all()
+    return list(heads.select_for_update(no_key=True).order_by("feed"))
 
 
 @transaction.atomic
 def rotate(
-    *, by: str, reason: str, newer_than: datetime | None = None, test_events: bool | None = None
+    *,
+    by: str,
+    reason: str,
+    feed: str = "",
+    newer_than: datetime | None = None,
+    test_events: bool | None = None,
 ) -> Epoch:
     """`newer_than` is when a lost epoch began: the new one is later, whatever the clock says."""
     reason = one_line(reason, "reason")
-    lock_heads()
-    current = Epoch.objects.latest()
-    earliest = max(current.started_at, newer_than or current.started_at)
+    if not lock_heads(feed) and feed:
+        names = ", ".join(Head.objects.order_by("feed").values_list("feed", flat=True))
+        raise Refusal(f"There is no feed {feed[:80]!r}. Choose from: {names}.")
+    last = Epoch.objects.latest()
+    earliest = max(last.started_at, newer_than or last.started_at)
     epoch = Epoch.objects.create(
         started_at=max(timezone.now(), earliest + timedelta(milliseconds=1)),
         started_by=by,
         reason=reason,
-        serves_test_events=current.serves_test_events if test_events is None else test_events,
+        feed=feed,
+        serves_test_events=last.serves_test_events if test_events is None else test_events,
     )
-    transaction.on_commit(lambda: logger.warning("Epoch %s started by %r: %r", epoch, by, reason))
+    line = (epoch, feed or "every feed", by, reason)
+    transaction.on_commit(lambda: logger.warning("Epoch %s of %s started by %r: %r", *line))
     return epoch
 
 

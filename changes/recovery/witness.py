@@ -74,8 +74,8 @@ def _still_holds(saved: Sighting) -> bool:
 def _recover(saved: Sighting) -> None:
     epochs.reserve(saved.positions)
     started_at = datetime.fromisoformat(saved.started_at)
-    # A newer epoch means that another host, or the restore itself, has told the readers.
-    if Epoch.objects.latest().started_at <= started_at:
+    # Given a newer epoch of every feed, another host or the restore itself has told the readers.
+    if epochs.current().started_at <= started_at:
         reason = "The database lacks events or an epoch that it held before: it was restored."
         epochs.rotate(
             by=epochs.SERVER,

@@ -1,122 +1,72 @@
-"""Turns saves and deletes of tracked models into appended events."""
+"""From a write to its description. Triggers record every write; signals describe saves early."""
 
 from collections.abc import Iterator, Sequence
-from functools import wraps
-from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
-from django.db import DEFAULT_DB_ALIAS, connection, transaction
-from django.db.models import Model, signals
-from django.dispatch import receiver
+from django.db import connection
+from django.db.models import Model
 
-from changes import guard
 from changes.errors import UntrackedWrite
-from changes.feeds import Source, declared
-from changes.models import Epoch, Event, Head
-from changes.tracking import appending
-
-_sources: dict[type[Model], list[Source]] = {}
-
-
-@receiver(declared)
-def track(source: Source, **kwargs: Any) -> None:
-    model = source.model
-    if model._meta.abstract or model._meta.parents:
-        raise ImproperlyConfigured(
-            f"{model.__name__} has no table that is all its own. Track the model that does."
-        )
-    if model not in _sources:
-        _sources[model] = []
-        guard.protect(model)
-        _wrap_save(model)
-        for sender in _family(model):
-            _connect(sender)
-    _sources[model].append(source)
+from changes.feeds import Source, registry
+from changes.tracking import describing, hints, images, keys, outbox
+from changes.tracking.captures import captures, reads_stored
+from changes.utils.chunks import chunks
+from changes.utils.primary import reading_primary
 
 
 def announce(records: Sequence[Model], change: str) -> None:
-    """Append events for records of one model that this transaction wrote inside `untracked()`."""
-    if records:
-        for source in _sources_of(type(records[0])):
-            appending.append(
-                source, [(source.record_id(r), source.describe(r, change)) for r in records]
-            )
+    """Tell readers of records of one model that this transaction wrote inside `untracked()`."""
+    if change not in outbox.OPERATIONS:
+        raise ValueError(f"The change {change!r} is not one of {list(outbox.OPERATIONS)}.")
+    if not connection.in_atomic_block:
+        raise UntrackedWrite("Announce records inside the transaction that writes them.")
+    for chunk in chunks(records):
+        for source in sources_of(type(chunk[0])):
+            announce_to(source, chunk, change)
 
 
-def _family(model: type[Model]) -> Iterator[type[Model]]:
-    yield model
-    for child in model.__subclasses__():
-        yield from _family(child)
+def sources_of(model: type[Model]) -> list[Source]:
+    """Those of the model's own table and of its parents'."""
+    return [
+        source
+        for feed in registry.values()
+        for source in feed.sources
+        if issubclass(model, captures(source)[""].model)
+    ]
 
 
-def _sources_of(sender: type[Model]) -> list[Source]:
-    return [source for model in sender.__mro__ for source in _sources.get(model, ())]
+@reading_primary()
+def announce_to(source: Source, records: Sequence[Model], change: str) -> None:
+    model, operation = source.model, outbox.OPERATIONS[change]
+    given = {keys.row_key(model, keys.key_of(model, record)): record for record in records}
+    if reads_stored(source):
+        ids = [keys.row_id_of(model, record) for record in given.values()]
+        outbox.add(source, [(operation, row_id, "") for row_id in ids])
+    else:
+        outbox.add(source, [(operation, *row) for row in _unheard(source, given, change)])
+    hints.wrote(source.feed.name)
 
 
-@receiver(signals.class_prepared)
-def _connect(sender: type[Model], **kwargs: Any) -> None:
-    # Proxies and children send signals under their own name.
-    if any(model in _sources for model in sender.__mro__):
-        signals.post_save.connect(_saved, sender)
-    # Deleting a child signals its parent too, which is the one that counts.
-    if sender._meta.concrete_model in _sources:
-        signals.pre_delete.connect(_deleting, sender)
-        signals.post_delete.connect(_deleted, sender)
+def _unheard(source: Source, given: dict[str, Model], change: str) -> Iterator[tuple[str, str]]:
+    """The key and description of each record whose present state no trigger has just copied."""
+    model, capture = source.model, captures(source)[""]
+    # Locked, so that the event takes its place among other writers' events.
+    rows = source.records().select_for_update(of=["self"], no_key=True)
+    stored = {
+        keys.row_key(model, keys.key_of(model, record)): record
+        for record in keys.having(rows, [keys.key_of(model, record) for record in given.values()])
+    }
+    last = {write.row_key: write for write in reversed(outbox.own(source, given))}
+    written = [w for w in last.values() if w.new_image and w.stamp == capture.stamp]
+    copies = images.read(capture, [write.new_image for write in written])
+    copied = {write.row_key: values for write, values in zip(written, copies, strict=True)}
 
-
-def _wrap_save(model: Any) -> None:
-    save_base, save_table = model.save_base, model._save_table
-
-    # Left alone, Django commits the row before post_save, and a crash would lose the event.
-    @wraps(save_base)
-    def atomic_save(*args: Any, **kwargs: Any) -> None:
-        with transaction.atomic(savepoint=False):
-            save_base(*args, **kwargs)
-
-    # Only the row's own statement passes the guard, not what receivers do around it.
-    @wraps(save_table)
-    def permitted_save(*args: Any, **kwargs: Any) -> Any:
-        if not connection.in_atomic_block:
-            raise UntrackedWrite(f"Save this {model.__name__} inside transaction.atomic().")
-        with guard.permit_save():
-            return save_table(*args, **kwargs)
-
-    model.save_base, model._save_table = atomic_save, permitted_save
-
-
-def _saved(instance: Model, created: bool, update_fields: object, **kwargs: Any) -> None:
-    # Fields that were not saved may be stale, and F() has no value here.
-    computed = any(hasattr(value, "resolve_expression") for value in vars(instance).values())
-    record = _stored(instance) if update_fields or computed else instance
-    announce([record or instance], "created" if created else "updated")
-
-
-def _deleting(sender: type[Model], instance: Model, using: str, **kwargs: Any) -> None:
-    if using != DEFAULT_DB_ALIAS:
-        return
-    # Described now, while its relations exist, and as stored, since the instance may be stale.
-    record = _stored(instance)
-    sources = _sources_of(sender)
-    vars(instance)["_deletion"] = [(s, s.describe(record, "deleted")) for s in sources if record]
-    guard.permit_delete(sender)
-
-
-def _stored(instance: Model) -> Model | None:
-    rows = type(instance)._base_manager.select_for_update(no_key=True)
-    return rows.filter(pk=instance.pk).first()
-
-
-def _deleted(sender: type[Model], instance: Model, **kwargs: Any) -> None:
-    guard.end_delete(sender)
-    for source, change in vars(instance).pop("_deletion", ()):
-        appending.append(source, [(source.record_id(instance), change)])
-
-
-@receiver(signals.pre_save, sender=Event)
-@receiver(signals.pre_save, sender=Epoch)
-@receiver(signals.pre_save, sender=Head)
-def _refuse_fixture(raw: bool, **kwargs: Any) -> None:
-    if raw:
-        raise UntrackedWrite(
-            "A fixture would overwrite the feeds' history. Dump it with --exclude changes."
-        )
+    for row_key, instance in given.items():
+        if change == "deleted":
+            heard = row_key in last and last[row_key].operation == outbox.Operation.DELETE
+            record = None if heard else stored.get(row_key, instance)
+        elif record := stored.get(row_key):
+            heard = copied.get(row_key) == [getattr(record, name) for name in capture.attnames]
+            record = None if heard else record
+        if record is not None:
+            previous = record if change == "updated" else None
+            yield row_key, describing.describe(source, record, change, previous).dumps()

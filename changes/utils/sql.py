@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from django.db import connection, transaction
 
@@ -14,10 +15,19 @@ JOIN_TEXT = {"postgresql": "string_agg", "sqlite": "group_concat"}
 LOCK_ROW = {"postgresql": "FOR NO KEY UPDATE", "sqlite": ""}
 
 
-def clock() -> int:
+def run(statement: str, params: Any = None) -> list[Any]:
     with connection.cursor() as cursor:
-        cursor.execute(f"SELECT {CLOCK[connection.vendor]}")
-        return int(cursor.fetchone()[0])
+        cursor.execute(statement, params)
+        return cursor.fetchall() if cursor.description else []
+
+
+def literal(text: str) -> str:
+    """For DDL, which takes no parameters."""
+    return "'{}'".format(text.replace("'", "''"))
+
+
+def clock() -> int:
+    return int(run(f"SELECT {CLOCK[connection.vendor]}")[0][0])
 
 
 @contextmanager

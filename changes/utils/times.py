@@ -1,5 +1,11 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+
+UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def format_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def time_of(microseconds: int) -> datetime:
+    return UNIX_EPOCH + timedelta(microseconds=microseconds)

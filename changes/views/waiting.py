@@ -14,8 +14,10 @@ from dataclasses import dataclass, field
 
 from django.db import connection
 
+from changes.feeds import registry
+from changes.log import reading
 from changes.log.cursors import Cursor
-from changes.models import Audience, Epoch, Event, Head
+from changes.utils import sql
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class Hold:
 
 @dataclass
 class News:
-    epoch: str
+    epochs: dict[str, str] = field(default_factory=dict)
     # How far each feed was scanned, and the newest visible position in each scope.
     scanned: dict[str, int] = field(default_factory=dict)
     latest: dict[Scope, int] = field(default_factory=dict)
@@ -77,7 +79,7 @@ class Watcher:
             wake(waiters)
 
     async def run(self) -> None:
-        last = News(epoch="")
+        last = News()
         while self.waiters:
             newcomers, self.newcomers = self.newcomers, {}
             # Events may have come between a reader's page and its arrival here.
@@ -90,18 +92,17 @@ class Watcher:
             except Exception as error:
                 logger.warning("Cannot watch the feeds: %s", error)
                 self.wake_all()
-                last = News(epoch="")
+                last = News()
             else:
-                self.deliver(news, newcomers, rotated=last.epoch not in ("", news.epoch))
+                self.deliver(news, newcomers, last)
                 last = news
             await asyncio.sleep(POLL_SECONDS)
 
-    def deliver(
-        self, news: News, newcomers: dict[asyncio.Future[None], Hold], *, rotated: bool
-    ) -> None:
-        if rotated:
-            self.wake_all()
-        wake(woken for woken, hold in newcomers.items() if hold.cursor.epoch != news.epoch)
+    def deliver(self, news: News, newcomers: dict[asyncio.Future[None], Hold], last: News) -> None:
+        if rotated := {feed for feed, epoch in last.epochs.items() if news.epochs[feed] != epoch}:
+            for (feed, _), waiters in self.waiters.items():
+                wake(waiters if feed in rotated else ())
+        wake(w for w, hold in newcomers.items() if hold.cursor.epoch != news.epochs[hold.feed])
         for scope, position in news.latest.items():
             waiters = self.waiters.get(scope, {})
             wake(woken for woken, hold in waiters.items() if hold.cursor.position < position)
@@ -115,18 +116,19 @@ def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
 
 def scan(starts: dict[str, int]) -> News:
     connection.close_if_unusable_or_obsolete()
-    epoch = Epoch.objects.latest()
-    hidden = {Audience.PRIVATE} if epoch.serves_test_events else {Audience.PRIVATE, Audience.TEST}
-    news = News(epoch.token)
-    for feed, head in Head.objects.filter(feed__in=starts).values_list("feed", "position"):
-        news.scanned[feed] = head
-        if head <= starts[feed]:
+    news = News()
+    for feed, start in starts.items():
+        page = reading.peek(registry[feed])
+        news.epochs[feed], news.scanned[feed] = page.epoch, page.head
+        if page.head <= start:
             continue
-        events = Event.objects.filter(feed=feed, position__gt=starts[feed]).order_by("position")
-        rows = events.values_list("position", "audience", "scope_keys")[:SCAN_ROWS]
-        for position, audience, keys in rows:
-            assert position is not None
+        for position, served, scoped_only, keys in sql.run(
+            f"SELECT position, {reading.SERVED}, scoped_only, scope_keys FROM changes_event,"
+            " (SELECT %s AS serves_test_events) AS epoch"
+            " WHERE feed = %s AND position > %s ORDER BY position LIMIT %s",
+            [page.serves_test_events, feed, start, SCAN_ROWS],
+        ):
             news.scanned[feed] = position
-            if audience not in hidden:
-                news.latest.update({(feed, key): position for key in [None, *keys.split()]})
+            scopes = keys.split() if scoped_only else [None, *keys.split()]
+            news.latest.update({(feed, key): position for key in scopes if served})
     return news

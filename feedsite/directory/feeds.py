@@ -7,10 +7,10 @@ from changes.errors import UntrackedWrite
 from changes.feeds import Change, Feed
 from changes.models import Audience
 from changes.views import FeedView
-from feedsite.directory.models import Binding, Claim, Delegation
+from feedsite.directory.models import Binding, Claim, Delegation, Record
 from feedsite.directory.presenting import public_binding, public_grant
 
-# For a baseline, which has only a record's state to go by.
+# Where an event is not named after the state that it leads to.
 EVENT_FOR_STATE = {
     ("claim", "pending"): "requested",
     ("delegation", "active"): "granted",
@@ -36,37 +36,48 @@ feed = Feed(
 )
 
 
-@feed.track(Claim, exact=True)
-def describe_claim(claim: Claim, change: str) -> Change:
+@feed.track(Claim, fields=("organization", "domain", "state", "verified_by"), exact=True)
+def describe_claim(claim: Claim, change: str, previous: Claim | None) -> Change:
+    _keep_name(claim, change, previous, "domain")
     return Change(
-        _event(claim, change),
+        _event(claim),
         data=public_grant(claim),
         subject={"domain": claim.domain},
         audience=Audience.PUBLIC if claim.verified_by else Audience.PRIVATE,
     )
 
 
-@feed.track(Delegation, exact=True)
-def describe_delegation(delegation: Delegation, change: str) -> Change:
+@feed.track(Delegation, fields=("organization", "domain", "state"), exact=True)
+def describe_delegation(delegation: Delegation, change: str, previous: Delegation | None) -> Change:
+    _keep_name(delegation, change, previous, "domain")
     subject = {"domain": delegation.domain}
-    return Change(_event(delegation, change), data=public_grant(delegation), subject=subject)
+    return Change(_event(delegation), data=public_grant(delegation), subject=subject)
 
 
-@feed.track(Binding, exact=True)
-def describe_binding(binding: Binding, change: str) -> Change:
+@feed.track(
+    Binding,
+    fields=("organization", "trust_domain", "state", "is_test", "version", "bundle_sha256"),
+    exact=True,
+)
+def describe_binding(binding: Binding, change: str, previous: Binding | None) -> Change:
+    _keep_name(binding, change, previous, "trust_domain")
+    stayed = previous and previous.state == binding.state != Binding.State.REVOKED
     audience = Audience.TEST if binding.is_test else Audience.PUBLIC
     return Change(
-        _event(binding, change),
+        "binding.updated" if stayed else _event(binding),
         data=public_binding(binding),
         subject={"trust_domain": binding.trust_domain},
         audience=audience if binding.version else Audience.PRIVATE,
     )
 
 
-def _event(record: Claim | Delegation | Binding, change: str) -> str:
+def _event(record: Claim | Delegation | Binding) -> str:
     kind = str(record._meta.model_name)
-    if record.event:
-        return record.event
-    if change != "created":
-        raise UntrackedWrite(f"A {kind} can be changed only by the directory's actions.")
     return f"{kind}.{EVENT_FOR_STATE.get((kind, record.state), record.state)}"
+
+
+def _keep_name(record: Record, change: str, previous: Record | None, name: str) -> None:
+    """No event type could tell those who rely on the old name."""
+    if change == "deleted" or (previous and getattr(previous, name) != getattr(record, name)):
+        kind = record._meta.model_name
+        raise UntrackedWrite(f"A {kind} cannot be deleted or renamed. Revoke it instead.")

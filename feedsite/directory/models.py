@@ -10,22 +10,12 @@ class Record(models.Model):
     id = models.CharField(max_length=30, primary_key=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
-    # The event that the next save appends. Only actions set it.
-    event: str | None = None
-
     class Meta:
         abstract = True
         default_permissions = ("view", "add", "change")
 
     def __str__(self) -> str:
         return self.id
-
-    def save_as(self, event: str) -> None:
-        self.event = event
-        try:
-            self.save(force_insert=self._state.adding)
-        finally:
-            self.event = None
 
 
 class Organization(Record):

@@ -19,9 +19,10 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from changes.feeds import registry
-from changes.log.positions import SECOND
-from changes.log.status import feed_status
+from changes.log import reading
+from changes.log.status import backlog_of
 from changes.models import Epoch
+from changes.recovery.positions import SECOND
 
 
 class Meters(NamedTuple):
@@ -69,10 +70,10 @@ class Feeds(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         by_feed = ["feed"]
         head = GaugeMetricFamily("feedsite_head_seconds", "The head, as a time.", labels=by_feed)
-        backlog = GaugeMetricFamily("feedsite_backlog", "Events not yet numbered.", labels=by_feed)
-        for status in map(feed_status, registry.values()):
-            head.add_metric([status.feed.name], status.head / SECOND)
-            backlog.add_metric([status.feed.name], status.backlog)
+        backlog = GaugeMetricFamily("feedsite_backlog", "Writes not yet numbered.", labels=by_feed)
+        for name, feed in registry.items():
+            head.add_metric([name], reading.peek(feed).head / SECOND)
+            backlog.add_metric([name], backlog_of(feed))
         started = Epoch.objects.latest().started_at.timestamp()
         yield from (head, backlog)
         yield GaugeMetricFamily("feedsite_epoch_start_seconds", "When the epoch began.", started)

@@ -7,7 +7,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from changes.errors import Refusal
-from changes.models import Epoch
+from changes.feeds import registry
+from changes.log import backlog
 from feedsite.ops import metrics
 
 
@@ -16,7 +17,8 @@ class Health(APIView):
     throttle_classes = ()
 
     def get(self, request: Request) -> Response:
-        Epoch.objects.latest()
+        for feed in registry.values():
+            backlog.check(feed)
         return Response({"status": "ok"})
 
 

@@ -5,7 +5,7 @@ from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 
-from feedsite.web.errors import RetryLater
+from changes.errors import RetryLater
 from feedsite.web.throttling import spend
 
 
@@ -28,7 +28,7 @@ class FeedsiteAdmin(AdminSite):
                 spend(request, "logins")
         except RetryLater as refusal:
             context = self.each_context(request) | {"message": refusal.message}
-            headers = {"Retry-After": str(refusal.seconds)}
+            headers = {"Retry-After": str(refusal.wait)}
             return TemplateResponse(
                 request, "admin/throttled.html", context, status=429, headers=headers
             )

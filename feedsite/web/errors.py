@@ -8,19 +8,13 @@ from django.db import InterfaceError, OperationalError
 from django.http import Http404, HttpRequest, HttpResponse
 from rest_framework import exceptions
 
-from changes.errors import Refusal
+from changes.errors import Refusal, RetryLater
 from changes.utils.json import to_json
 from notes.api.inputs import explain
 
 logger = logging.getLogger(__name__)
 
 REQUEST_ID = "feedsite.request_id"
-
-
-class RetryLater(Refusal):
-    def __init__(self, message: str, *, code: str, status: int, seconds: int) -> None:
-        super().__init__(message, code=code, status=status)
-        self.seconds = seconds
 
 
 def respond(request: HttpRequest, error: BaseException) -> HttpResponse:
@@ -34,7 +28,7 @@ def respond(request: HttpRequest, error: BaseException) -> HttpResponse:
         headers={"Cache-Control": "no-store"},
     )
     if isinstance(refusal, RetryLater):
-        response["Retry-After"] = refusal.seconds
+        response["Retry-After"] = refusal.wait
     if refusal.status_code == 401:
         response["WWW-Authenticate"] = "Bearer"
     return response

@@ -9,9 +9,9 @@ from django.http import HttpRequest
 from rest_framework.request import Request
 from rest_framework.throttling import BaseThrottle
 
+from changes.errors import RetryLater
 from feedsite.web import proxies
 from feedsite.web.counters import Counters
-from feedsite.web.errors import RetryLater
 
 if TYPE_CHECKING:
     from rest_framework.views import APIView

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from django.db import IntegrityError, transaction
 
 from changes.errors import Refusal
-from changes.guard import untracked
-from changes.tracking.appending import numbering_aside
+from changes.log.numbering import number_all
 from changes.utils.among import among
 from changes.utils.sql import expect_bulk_work
+from notes.feeds import feed
 from notes.models import Note, Report
 from notes.transfer import lines, storing
 from notes.transfer.lines import bad_line
@@ -44,20 +44,21 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
     added: Counter[str] = Counter()
     expect_bulk_work()
     try:
-        with untracked(), numbering_aside():
-            for entries in spool.entries():
-                withdrawals = [entry.bare_withdrawal() for entry in entries if entry.withdrawal]
-                # A withdrawn note is stored without text, so its withdrawal cannot wait.
-                with transaction.atomic():
-                    added["notes"] += storing.store_notes(spool, entries)
-                    for reports in spool.reports([line["origin"] for line in withdrawals]):
-                        added["reports"] += storing.store_reports(spool, reports, erased=True)
-                    added["withdrawals"] += storing.store_withdrawals(withdrawals)
-                advance(len(entries))
-            for reports in spool.reports():
-                with transaction.atomic():
-                    added["reports"] += storing.store_reports(spool, reports)
-                advance(len(reports))
+        for entries in spool.entries():
+            withdrawals = [entry.bare_withdrawal() for entry in entries if entry.withdrawal]
+            # A withdrawn note is stored without text, so its withdrawal cannot wait.
+            with transaction.atomic():
+                added["notes"] += storing.store_notes(spool, entries)
+                for reports in spool.reports([line["origin"] for line in withdrawals]):
+                    added["reports"] += storing.store_reports(spool, reports, erased=True)
+                added["withdrawals"] += storing.store_withdrawals(withdrawals)
+            number_all(feed)
+            advance(len(entries))
+        for reports in spool.reports():
+            with transaction.atomic():
+                added["reports"] += storing.store_reports(spool, reports)
+            number_all(feed)
+            advance(len(reports))
     except IntegrityError:
         raise Refusal("Another import stored some of these records. Run this one again.") from None
     return added

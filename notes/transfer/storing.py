@@ -1,21 +1,19 @@
-"""Stores one chunk of an import, with its events, skipping what is already here."""
+"""Stores one chunk of an import, skipping what is already here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Model, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
-from changes.tracking import announce
-from changes.utils import bulk
 from changes.utils.among import among
 from notes import content, erasure
 from notes.api.inputs import NoteInput, ReportInput
-from notes.feeds import NOTE_RELATIONS
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.transfer.lines import Line
 from notes.transfer.spool import Entry, Spool
+from notes.utils import bulk
 
 DEFAULTS: Any = [field.get_default() for field in Note._meta.concrete_fields]
 NO_TEXT = dict.fromkeys(Note.TEXT, "")
@@ -27,7 +25,7 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
     entries = [entry for entry in entries if entry.identity["id"] not in here]
     accounts = _accounts(spool, [entry.scopes for entry in entries])
     origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
-    stored = Note.objects.select_related("account").only("uid", "origin", "revision", "account")
+    stored = Note.objects.only("origin", "revision")
     known = {note.origin: note for note in stored.filter(among("origin", origins))}
 
     notes = []
@@ -43,7 +41,7 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
                 setattr(note, name, parent)
         known[note.origin] = note
         notes.append(note)
-    _insert(notes)
+    bulk.insert_records(notes)
     return sum(1 for entry in entries if entry.note)
 
 
@@ -63,7 +61,7 @@ def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> i
         identity = {"uid": line["id"], "origin": line["origin"], "created_at": _time(line)}
         account = accounts[line["actor_id"]]
         reports.append(Report(id=pk, note=notes[to], account=account, **identity, **columns))
-    _insert(reports)
+    bulk.insert_records(reports)
     return len(reports)
 
 
@@ -85,7 +83,7 @@ def store_withdrawals(lines: list[Line]) -> int:
         )
         for pk, line in zip(bulk.next_ids(Withdrawal, len(lines)), lines, strict=True)
     ]
-    _insert(withdrawals)
+    bulk.insert_records(withdrawals)
     return len(withdrawals)
 
 
@@ -105,9 +103,7 @@ def notes_by_reference(
 
 def _locked() -> QuerySet[Note]:
     """Unlocked, a withdrawal could commit meanwhile and leave these reports' text behind."""
-    text = [f"{of}{name}" for of in ("", "derived_from__", "request__") for name in Note.TEXT]
-    notes = Note.objects.select_related(*NOTE_RELATIONS).defer(*text)
-    return notes.select_for_update(of=["self"], no_key=True)
+    return Note.objects.only("uid", "origin", "is_withdrawn").select_for_update(no_key=True)
 
 
 def _note_columns(entry: Entry) -> Line:
@@ -138,11 +134,6 @@ def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
 def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:
     records = model.objects.filter(among("uid", [line["id"] for line in lines]))
     return set(records.values_list("uid", flat=True))
-
-
-def _insert(records: Sequence[Model]) -> None:
-    bulk.insert_records(records)
-    announce(records, "created")
 
 
 def _only(line: Line, form: Any) -> Line:

@@ -6,10 +6,12 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
 from changes.admin.markup import admin_url
+from changes.feeds import Change, registry
 from changes.models import Event
 from changes.recovery import epochs
 from feedsite.ops import demo
 from tests.factories import StaffFactory
+from tests.support import events
 from tests.support.api import get, ok, read_all
 
 pytestmark = pytest.mark.django_db
@@ -104,7 +106,9 @@ def test_a_pasted_cursor_shows_where_it_stands(admin_client):
 
 def test_the_status_page_shows_heads_backlog_and_activity(admin_client):
     Event.objects.filter(type="note").update(position=F("position") - 2 * 3600 * 10**6)
-    Event.objects.filter(type="withdrawal").update(position=None)
+    events.append(
+        registry["notes"].sources[0], [("x", Change("note", {"id": "x"}, audience="private"))]
+    )
     panel = admin_client.get("/admin/").context["panels"][0]
     assert (panel["status"].backlog, panel["status"].oldest.type) == (1, "note")
     assert panel["status"].head == read_all()[0][-1]["sequence"]

@@ -15,9 +15,9 @@ NOTE = {"body": BODY, "topic": "posted"}
 
 # Real actions would take an hour, so these events have no records.
 DIRECTORY_EVENTS = """
-from django.db import transaction
+from changes.log.numbering import number_all
 from changes.utils import chunks
-from changes.tracking import appending
+from tests.support.events import append
 from changes.feeds import Change
 from changes.utils.ids import new_id
 from feedsite.directory.feeds import feed
@@ -28,8 +28,8 @@ for numbers in chunks.chunks(range(%d)):
         data |= dict(binding_version=1, bundle_sha256="x" * 43)
         subject = dict(trust_domain=f"service-{n}.example.com")
         changes.append((data["binding_id"], Change("binding.activated", data, subject)))
-    with transaction.atomic():
-        appending.append(feed.sources[-1], changes)
+    append(feed.sources[-1], changes)
+    number_all(feed)
 """
 
 

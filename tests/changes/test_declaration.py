@@ -6,7 +6,7 @@ from rest_framework.permissions import AllowAny
 
 from changes.feeds import Change, Feed
 from tests.shop.feeds import orders
-from tests.shop.models import GiftOrder
+from tests.shop.models import Invoice
 
 
 def test_a_feed_must_name_its_permissions():
@@ -40,6 +40,17 @@ def test_scopes_that_would_lose_an_event_are_refused(scopes, cause):
         orders.scope_keys(Change("order.created", scopes=scopes))
 
 
-def test_a_model_whose_parent_could_be_saved_unseen_cannot_be_tracked():
-    with pytest.raises(ImproperlyConfigured, match="Track the model"):
-        orders.track(GiftOrder)(lambda order, change: None)
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fields": "memo"}, "must be a list"),
+        ({"fields": ["nothing"]}, "no field named 'nothing'"),
+        ({"fields": ["tags"]}, "List it in related"),
+        ({"related": ["lines__quantity"]}, "'quantity' in related="),
+        ({"related": ["lines"], "append_only": True}, "cannot be append_only"),
+    ],
+)
+def test_bad_options_are_refused(options, cause):
+    with pytest.raises(ImproperlyConfigured, match=cause):
+        orders.track(Invoice, **options)(lambda invoice, change: None)
+    assert len(orders.sources) == 1

@@ -1,16 +1,34 @@
-"""What `migrate` and `baseline` do for records that have no event."""
+"""What `migrate`, `baseline` and `verify_feed --repair` do to keep readers level."""
 
 import pytest
+from django.core.checks import run_checks
 from django.core.management import call_command
-from django.db.models.signals import pre_migrate
+from django.db import connection, models, transaction
+from django.db.migrations import (
+    AddField,
+    AlterField,
+    AlterModelTable,
+    RemoveField,
+    RenameField,
+    RunPython,
+    RunSQL,
+)
 
+from changes.feeds import Change
 from changes.guard import untracked
-from changes.models import Epoch, Head
-from changes.tracking import baseline
-from tests.changes.reading import history
+from changes.install import levelling
+from changes.log import baseline, reading
+from changes.models import Epoch, Head, OutboxRow
+from changes.tracking import outbox, triggers
+from changes.tracking.captures import captures
+from changes.utils.sql import run
+from tests.changes import describing
+from tests.changes.reading import Reader, history, verify
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.feeds import orders
-from tests.shop.models import Order
+from tests.shop.models import Order, Tag
+from tests.support.api import postgres_only
+from tests.support.migrating import migrate, update
 from tests.support.waiting import in_thread
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -37,25 +55,174 @@ def test_the_first_migrate_announces_existing_records_and_later_ones_do_not():
 def test_racing_baselines_announce_each_record_once(monkeypatch):
     monkeypatch.setattr(baseline, "CHUNK", 10)
     expected = [("order.created", OrderFactory().pk), *unannounced(95)]
-    runs = [in_thread(lambda: list(baseline.baseline(orders))) for _ in range(3)]
-    assert sum(added for run in runs for _, added in run.result()) == 95
+    for race in [in_thread(lambda: list(baseline.baseline(orders.sources[0]))) for _ in range(3)]:
+        race.result()
     assert history() == expected
 
 
-def test_a_migration_that_rewrites_tracked_rows_tells_readers_even_if_a_later_one_fails():
+def test_a_baseline_does_not_overtake_a_write_that_is_still_pending(monkeypatch):
+    unannounced(1)
+    with transaction.atomic():
+        outbox.add(orders.sources[0], [("baseline", Order.objects.get().pk, "")])
+        for total in (1, 2):
+            Order.objects.update(total=total)
+    assert Reader().told("total") == [("updated", 1), ("updated", 2)]
+
+
+def test_a_data_migration_that_changes_one_row_gives_one_event():
     OrderFactory()
+    reader = Reader().skip()
+    migrate([update("Order", total=1)])
+    assert reader.told("total") == [("updated", 1)]
 
-    def migrations(**kwargs):
-        Order.objects.update(total=1)
-        raise RuntimeError
 
-    pre_migrate.connect(migrations, sender=Order._meta.app_config)
-    try:
-        with pytest.raises(RuntimeError):
-            call_command("migrate", verbosity=0)
-    finally:
-        pre_migrate.disconnect(migrations, sender=Order._meta.app_config)
-    for _ in range(2):
-        call_command("migrate", verbosity=0)
-    assert (Order.objects.get().total, Epoch.objects.count()) == (1, 2)
-    assert "shop.order" in Epoch.objects.latest().reason
+def test_a_migration_is_told_even_if_a_later_one_fails():
+    OrderFactory()
+    reader = Reader().skip()
+    with pytest.raises(ZeroDivisionError):
+        migrate([update("Order", total=1)], [RunPython(lambda *_: 1 / 0)])
+    assert reader.told("total") == [("updated", 1)]
+    call_command("migrate", verbosity=0)
+    assert reader.news() == []
+
+
+def test_a_record_that_a_later_migration_makes_describable_starts_no_epoch(declare):
+    Tag.objects.create()
+    valid, pages = [True], []
+    reader = Reader(declare(Tag, lambda tag, change: Change(change, {"id": valid[0]}))).skip()
+    valid.clear()
+    looks = RunPython(lambda *_: pages.append(reading.read(reader.feed, reader.cursor, limit=1)))
+    migrate([update("Tag", name="new")], [looks], [RunPython(lambda *_: valid.append(True))])
+    assert [(page.expiry, page.has_more) for page in pages] == [(None, True)]
+    assert reader.told() == [("updated",)]
+
+
+def test_triggers_outlast_every_change_of_a_table():
+    OrderFactory()
+    reader, extra = Reader().skip(), models.IntegerField(default=3)
+    migrate(
+        [AddField("order", "extra", extra)],
+        [update("Order", total=1)],
+        [AlterField("order", "extra", models.BigIntegerField(default=3))],
+        [update("Order", total=2)],
+        [RemoveField("order", "extra")],
+        [update("Order", total=3)],
+    )
+    Order.objects.update(total=4)
+    assert reader.told("total") == [("updated", total) for total in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("there", "back", "field"),
+    [
+        (RenameField("order", "total", "sum"), RenameField("order", "sum", "total"), "sum"),
+        (RenameField("order", "id", "key"), RenameField("order", "key", "id"), "total"),
+        (AlterModelTable("order", "moved"), AlterModelTable("order", None), "total"),
+    ],
+)
+def test_a_write_made_under_other_names_is_described_from_the_stored_row(there, back, field):
+    OrderFactory()
+    reader = Reader().skip()
+    migrate([there], [update("Order", **{field: 5})], [back])
+    assert reader.told("total") == [("updated", 5)]
+
+
+def test_values_that_a_change_of_columns_rewrites_are_told():
+    OrderFactory(total=1), OrderFactory(total=7)
+    reader, total = Reader().skip(), models.IntegerField(default=7)
+    original = AlterField("order", "total", models.IntegerField(default=0))
+    migrate([RemoveField("order", "total"), AddField("order", "total", total), original])
+    assert reader.told("total") == [("updated", 7)]
+
+
+@postgres_only
+def test_values_that_are_rewritten_in_their_own_type_are_told():
+    OrderFactory(total=1)
+    reader = Reader().skip()
+    migrate([RunSQL("ALTER TABLE shop_order ALTER total TYPE integer USING total * 100")])
+    assert reader.told("total") == [("updated", 100)]
+
+
+def test_untracked_hides_a_migrations_writes():
+    OrderFactory()
+    reader = Reader().skip()
+
+    def quietly(apps, editor):
+        with untracked():
+            order = apps.get_model("shop", "Order").objects.get()
+            order.save()
+            order.delete()
+
+    migrate([RunPython(quietly)])
+    assert reader.news() == []
+
+
+@postgres_only
+def test_a_migrate_that_changes_no_trigger_waits_for_no_writer():
+    with transaction.atomic():
+        OrderFactory()
+        in_thread(call_command, "migrate", verbosity=0).result(timeout=20)
+    assert len(history()) == 1
+
+
+def lose_triggers():
+    if connection.vendor == "postgresql":
+        run("ALTER TABLE shop_order DISABLE TRIGGER USER")
+    else:
+        triggers.backend().drop(captures(orders.sources[0])[""].name)
+
+
+@pytest.mark.parametrize(
+    "mend",
+    [levelling.mend, lambda: call_command("migrate", verbosity=0), lambda: verify("--repair")],
+)
+def test_missing_triggers_are_reported_put_back_and_made_up_for(mend):
+    changed, gone, _ = OrderFactory.create_batch(3)
+    reader = Reader().skip()
+    lose_triggers()
+    Order.objects.filter(pk=changed.pk).update(total=1)
+    run("DELETE FROM shop_order WHERE id = %s", [gone.pk])
+    [new] = Order.objects.bulk_create([Order(customer=changed.customer)])
+    assert "the triggers on shop_order are missing" in verify()[0]
+    assert [message.id for message in run_checks(databases=["default"])] == ["changes.W004"]
+
+    mend()
+    assert reader.told("id") == [("updated", changed.pk), ("created", new.pk), ("deleted", gone.pk)]
+    Order.objects.filter(pk=new.pk).update(total=2)
+    assert (reader.told("total"), verify()) == ([("updated", 2)], [])
+
+
+def test_saves_and_deletes_give_events_even_without_triggers():
+    lose_triggers()
+    (order := OrderFactory()).save()
+    order.delete()
+    assert Reader().told() == [("created",), ("updated",), ("deleted",)]
+
+
+def test_triggers_go_with_their_declaration_and_what_was_missed_comes_when_it_returns(declare):
+    reader = Reader(feed := declare(Tag, describing.fields("name")))
+    Tag.objects.create()
+    reader.skip()
+    sources, feed.sources = feed.sources, []
+    call_command("migrate", verbosity=0)
+    Tag.objects.update(name="missed")
+    assert not OutboxRow.objects.exists()
+    feed.sources = sources
+    call_command("migrate", verbosity=0)
+    assert reader.told("name") == [("updated", "missed")]
+
+
+def test_repair_brings_readers_level_with_a_changed_function(declare):
+    shown = {"a": "a", "b": "b"}
+
+    def describe(tag, change):
+        return Change(change, {"id": tag.pk, "name": shown[tag.name]})
+
+    reader = Reader(declare(Tag, describe, exact=True))
+    tag, _ = (Tag.objects.create(name=name) for name in shown)
+    reader.skip()
+    shown["a"] = "A"
+    assert verify() == [f"{reader.feed.name}: shop.tag {tag.pk} differs from its latest event."]
+    assert verify("--repair") == verify("--repair") == []
+    run("DELETE FROM shop_tag WHERE name = 'a'")
+    assert reader.told("name") == [("updated", "A"), ("deleted", "A")]

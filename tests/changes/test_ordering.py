@@ -98,23 +98,16 @@ def test_a_stuck_head_fails_no_writer_or_reader():
     with transaction.atomic():
         epochs.lock_heads()
         order = in_thread(OrderFactory).result(timeout=20)
-        assert in_thread(read).result(timeout=20).events == []
+        page = in_thread(read).result(timeout=20)
+        assert (page.events, page.has_more) == ([], True)
     assert ids(read()) == [order.pk]
 
 
 def test_a_reader_numbers_what_a_dead_writer_left(monkeypatch):
     monkeypatch.setattr(numbering, "try_number", lambda feed: None)
     order = OrderFactory()
-    assert Event.objects.get().position is None
+    assert not Event.objects.exists()
     assert ids(read()) == [order.pk]
-
-
-def test_a_backlog_is_numbered_in_batches_in_insertion_order(monkeypatch):
-    monkeypatch.setattr(numbering, "BATCH", 4)
-    with transaction.atomic():
-        made = OrderFactory.create_batch(9)
-    assert not Event.objects.filter(position=None).exists()
-    assert ids(read()) == [order.pk for order in made]
 
 
 def test_a_snapshot_holds_up_no_writer_and_does_not_see_it():

@@ -1,12 +1,8 @@
 """Runs the code of docs/own-models.md in a new project that installs only `changes`."""
 
-import json
-import subprocess
-import sys
+import pytest
 
-from tests.support.databases import new_database
-from tests.support.docs import code_blocks
-from tests.support.environment import POSTGRES_URL, ROOT, clean_environment
+from tests.support.project import manual
 
 BEFORE_THE_FEED = """
 from django.contrib.auth.models import User
@@ -18,9 +14,9 @@ AFTER = """
 import json, sys
 from django.contrib.auth.models import User
 from django.test import Client
-from shop.bulk import ship
 from shop.models import Order
-ship([1])
+Order.objects.filter(pk=1, status="new").update(status="shipped")
+Order.objects.filter(pk=2).update(customer=1)
 Order.objects.get(pk=1).delete()
 
 def ask(user, path):
@@ -36,6 +32,7 @@ staff, first = User.objects.create_superuser("staff"), User.objects.get(pk=1)
 print(json.dumps({
     "staff": ask(staff, "/orders/changes?wait=50"),
     "own": ask(first, "/orders/changes?customer=1"),
+    "left": ask(staff, "/orders/changes?customer=2"),
     "refused": [ask(first, "/orders/changes" + query) for query in ("", "?customer=2", "?customer=2&customer=1")],
     "anonymous": ask(None, "/orders/changes?customer=None"),
     "admin": [ask(staff, "/admin/changes/" + page) for page in ("event/", "event/status/", "event/1/change/", "epoch/do/rotate/")],
@@ -44,46 +41,128 @@ print(json.dumps({
 """
 
 
-def test_the_page_works_as_written(tmp_path):
-    def django(*arguments):
-        program = ["manage.py"] if (tmp_path / "manage.py").exists() else ["-m", "django"]
-        done = subprocess.run(
-            [sys.executable, *program, *arguments],
-            cwd=tmp_path,
-            env=clean_environment(PYTHONPATH=ROOT),
-            capture_output=True,
-            text=True,
+def test_the_page_works_as_written(project):
+    models, *blocks = manual()
+    project.add([models]).run("makemigrations", "shop")
+    project.run("migrate")
+    project.python(BEFORE_THE_FEED)
+    project.add(blocks).run("migrate")
+    later = ["order.updated 1", "order.updated 2", "order.deleted 1"]
+    assert project.python(AFTER) == {
+        "staff": ["order.created 1", "order.created 2", *later],
+        "own": ["order.created 1", *later],
+        "left": ["order.created 2", "order.deleted 2"],
+        "refused": [403, 403, 400],
+        "anonymous": 403,
+        "admin": [200] * 4,
+        "imported": [],
+    }
+    assert "agree" in project.run("verify_feed").stdout
+
+
+@pytest.fixture
+def shop(project):
+    project.add(manual()).run("makemigrations", "shop")
+    project.run("migrate")
+    project.python(BEFORE_THE_FEED)
+    return project
+
+
+EVENTS = """
+import json
+from changes.log.reading import read
+from changes.models import Epoch
+from shop.feeds import orders
+events = [json.loads(event) for _, event in read(orders, None, limit=500).events]
+print(json.dumps([Epoch.objects.count(), *(list(event["data"].values()) for event in events)]))
+"""
+RENAME = """
+from django.db import migrations
+class Migration(migrations.Migration):
+    dependencies = [("shop", "0001_initial")]
+    operations = [
+        migrations.RunSQL("UPDATE shop_order SET status = 'paid' WHERE id = 1"),
+        migrations.RenameField("order", "status", "state"),
+    ]
+"""
+
+
+def test_a_write_that_is_pending_across_a_rename_is_not_read_as_nulls(shop):
+    for name in ("shop/models.py", "shop/feeds.py"):
+        path = shop.folder / name
+        path.write_text(
+            path.read_text().replace("status =", "state =").replace(".status", ".state")
         )
-        assert (done.returncode, "WARNINGS" in done.stderr) == (0, False), done.stderr
-        return done.stdout
+    shop.append("shop/migrations/0002_rename.py", RENAME)
+    shop.run("migrate")
+    assert shop.python(EVENTS) == [1, [1, "new"], [2, "new"], [1, "paid"]]
 
-    def append(name, code):
-        with (tmp_path / name).open("a") as file:
-            file.write(f"\n{code}\n")
+    shop.run("migrate", "changes", "zero")
+    shop.python("from shop.models import Order; Order.objects.update(state='works')")
 
-    models, *blocks = code_blocks("own-models.md", "python")
-    django("startproject", "mysite", ".")
-    django("startapp", "shop")
-    append("shop/models.py", models)
-    append("mysite/settings.py", "INSTALLED_APPS += ['shop']")
-    with new_database(POSTGRES_URL) as url:
-        if url:
-            parse = f"__import__('dj_database_url').parse({url!r})"
-            append("mysite/settings.py", f"DATABASES['default'] = {parse}")
-        django("makemigrations", "shop")
-        django("migrate")
-        django("shell", "--command", BEFORE_THE_FEED)
 
-        for block in blocks:
-            code = block.partition("# On SQLite only")[0] if url else block
-            append(block.split()[1], code)
-        django("migrate")
-        assert json.loads(django("shell", "--no-imports", "--command", AFTER)) == {
-            "staff": ["order.created 1", "order.created 2", "order.updated 1", "order.deleted 1"],
-            "own": ["order.created 1", "order.updated 1", "order.deleted 1"],
-            "refused": [403, 403, 400],
-            "anonymous": 403,
-            "admin": [200] * 4,
-            "imported": [],
-        }
-        assert "agree" in django("verify_feed")
+STALE_REPLICA = """
+DATABASES["replica"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": BASE_DIR / "empty"}
+class Router:
+    def db_for_read(self, model, **hints):
+        return "replica"
+    def db_for_write(self, model, **hints):
+        return "default"
+DATABASE_ROUTERS = [Router()]
+"""
+READS_RELATIONS = """
+@orders.track(Order)
+def with_name(order, change):
+    return Change("named", data={"name": order.customer.username, "of": Order.objects.count()})
+"""
+KEEPS_UP = """
+from changes import upkeep
+from changes.install import levelling
+from shop.models import Order
+Order.objects.update(status="paid")
+Order.objects.create(customer_id=1).delete()
+upkeep.prepare(), upkeep.prepare(), levelling.mend()
+"""
+
+
+def test_the_engine_and_describe_functions_read_the_primary(shop):
+    shop.append("shop/feeds.py", READS_RELATIONS)
+    shop.run("migrate")
+    shop.configure(STALE_REPLICA)
+    shop.python(KEEPS_UP)
+    epochs, *events = shop.python(EVENTS)
+    assert (epochs, events.count(["first", 3])) == (1, 2)
+    assert "agree" in shop.run("verify_feed", "--repair").stdout
+
+
+ITS_OWN_TESTS = """
+from django.test import TransactionTestCase
+from changes.log.reading import read
+from shop.feeds import orders
+from shop.models import Order
+
+class Reloaded(TransactionTestCase):
+    serialized_rollback = True
+
+    def test_once(self):
+        Order.objects.update(status="paid")
+        self.assertEqual(len(read(orders, None, limit=9).events), 2)
+
+    test_twice = test_thrice = test_once
+"""
+SEED = """
+from django.db import migrations
+def seed(apps, editor):
+    user = apps.get_model("auth", "User").objects.create()
+    apps.get_model("shop", "Order").objects.create(customer=user)
+class Migration(migrations.Migration):
+    dependencies = [("shop", "0001_initial")]
+    operations = [migrations.RunPython(seed)]
+"""
+
+
+def test_a_projects_tests_may_use_serialized_rollback(project):
+    project.add(manual()).run("makemigrations", "shop")
+    project.append("shop/migrations/0002_seed.py", SEED)
+    project.append("shop/tests.py", ITS_OWN_TESTS)
+    assert "Ran 3 tests" in project.run("test").stderr

@@ -50,7 +50,8 @@ def test_a_scope_that_ends_moves_its_cursor_to_the_head():
 
 
 @pytest.mark.parametrize(("serve_tests", "visible"), [(False, [0]), (True, [0, 1])])
-def test_audiences_are_filtered_when_read(serve_tests, visible):
+def test_audiences_are_filtered_when_read(serve_tests, visible, settings):
+    settings.CHANGES_SERVE_TEST_EVENTS = serve_tests
     made = [OrderFactory(audience=audience) for audience in ("public", "test", "private")]
     epochs.serve_test_events(serve_tests)
     page = read()
@@ -67,3 +68,13 @@ def test_a_cursor_is_good_only_where_this_history_has_an_event():
     assert read(Cursor(page.epoch, first + 1)).expiry is Expiry.HISTORY
     assert read(Cursor(page.epoch, last + 1)).expiry is Expiry.PAST_HEAD
     assert read(Cursor("0" * 16, first)).expiry is Expiry.EPOCH
+
+
+def test_test_events_are_hidden_as_soon_as_the_setting_is_off(settings):
+    settings.CHANGES_SERVE_TEST_EVENTS = True
+    epochs.serve_test_events(True)
+    order = OrderFactory(audience="test")
+    assert ids(page := read()) == [order.pk]
+    settings.CHANGES_SERVE_TEST_EVENTS = False
+    assert ids(read()) == []
+    assert read(page.cursor).expiry is Expiry.EPOCH

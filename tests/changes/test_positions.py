@@ -1,5 +1,5 @@
-from changes.log import positions
-from changes.log.positions import SECOND, STRIDE
+from changes.recovery import positions
+from changes.recovery.positions import SECOND, STRIDE
 
 NOW = 1_800_000_000 * SECOND
 

@@ -1,20 +1,23 @@
-"""Every way of writing a tracked model appends its event or is refused."""
+"""Every way of writing a tracked model gives its event."""
 
 import json
+import secrets
 
 import pytest
 from django.core import serializers
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.models import F
+from psycopg.sql import SQL, Identifier
 
 from changes.errors import UntrackedWrite
-from changes.guard import untracked
 from changes.models import Epoch, Event
-from changes.tracking import announce
-from tests.changes.reading import history, payloads, read
+from changes.utils.sql import run
+from tests.changes.reading import Reader, history, payloads, read
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Coupon, GiftOrder, Order, RushOrder
+from tests.support.api import postgres_only, sqlite_only
+from tests.support.databases import another_program
 
 pytestmark = pytest.mark.django_db
 
@@ -53,51 +56,151 @@ def test_events_describe_the_row_and_not_a_stale_instance():
     assert events == [("order.updated", 0), *[("order.updated", 2)] * 2, ("order.deleted", 2)]
 
 
-def raw(sql):
-    with connection.cursor() as cursor:
-        cursor.execute(sql)
+def on(database, write):
+    return pytest.param(write, marks=database)
 
 
-SILENT_WRITES = {
+UPDATES = {
     "update": lambda order: Order.objects.update(total=9),
     "update through a proxy": lambda order: RushOrder.objects.update(total=9),
     "update through a child": lambda order: GiftOrder.objects.update(total=9),
-    "base manager": lambda order: Order._base_manager.update(total=9),
-    "bulk_create": lambda order: Order.objects.bulk_create([Order(customer=order.customer)]),
-    "bulk_create ignoring conflicts": lambda order: Order.objects.bulk_create(
-        [Order(customer=order.customer)], ignore_conflicts=True
-    ),
     "bulk_update": lambda order: Order.objects.bulk_update([Order(order.pk, total=9)], ["total"]),
-    "reverse add": lambda order: CustomerFactory().order_set.add(order),
-    "reverse clear": lambda order: order.coupon.order_set.clear(),
-    "SET_NULL": lambda order: order.coupon.delete(),
-    "SET_DEFAULT": lambda order: order.voucher.delete(),
-    "raw update": lambda order: raw("update shop_order set total = 9"),
-    "raw delete": lambda order: raw("DELETE FROM shop_order"),
+    "upsert": lambda order: Order.objects.bulk_create(
+        [Order(order.pk, customer=order.customer, total=9)],
+        update_conflicts=True,
+        update_fields=["total"],
+        unique_fields=["pk"],
+    ),
+    "raw": lambda order: run("/* why */ update shop_order set total = 9"),
+    "with": lambda order: run(
+        "WITH n AS (SELECT 9) UPDATE shop_order SET total = (SELECT * FROM n)"
+    ),
+    "returning": lambda order: run("UPDATE shop_order SET total = 9 RETURNING id"),
+    "another program": lambda order: another_program("UPDATE shop_order SET total = 9"),
+    "brackets": on(sqlite_only, lambda order: run("UPDATE [shop_order] SET total = 9")),
+    "only": on(postgres_only, lambda order: run("UPDATE ONLY shop_order SET total = 9")),
+    "merge": on(
+        postgres_only,
+        lambda order: run(
+            "MERGE INTO shop_order USING (SELECT 1) AS one ON true"
+            " WHEN MATCHED THEN UPDATE SET total = 9"
+        ),
+    ),
+    "two statements": on(
+        postgres_only,
+        lambda order: another_program(
+            "SET session_replication_role = replica; UPDATE shop_order SET total = 9"
+        ),
+    ),
+    "composed": on(
+        postgres_only,
+        lambda order: run(SQL("UPDATE {} SET total = 9").format(Identifier("shop_order"))),
+    ),
 }
 
 
-@pytest.mark.parametrize("write", SILENT_WRITES.values(), ids=SILENT_WRITES)
-def test_a_write_that_sends_no_signal_is_refused(write):
-    coupon, voucher = Coupon.objects.create(), Coupon.objects.create()
-    order = GiftOrder.objects.create(customer=CustomerFactory(), coupon=coupon, voucher=voucher)
-    before = list(Order.objects.values())
-    with pytest.raises(UntrackedWrite, match=r"shop\.Order"), transaction.atomic():
-        write(order)
-    assert list(Order.objects.values()) == before
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("write", UPDATES.values(), ids=UPDATES)
+def test_an_update_that_sends_no_signal_gives_one_event(write):
+    order = GiftOrder.objects.create(customer=CustomerFactory())
+    reader = Reader().skip()
+    write(order)
+    assert reader.told("id", "total") == [("updated", order.pk, 9)]
 
 
-def test_set_null_that_touches_no_record_is_allowed():
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda order: CustomerFactory().order_set.add(order),
+        lambda order: order.coupon.order_set.clear(),
+        lambda order: order.coupon.delete(),
+        lambda order: order.voucher.delete(),
+    ],
+    ids=["reverse add", "reverse clear", "SET_NULL", "SET_DEFAULT"],
+)
+def test_a_relation_that_django_updates_gives_an_event(write):
+    order = OrderFactory(coupon=Coupon.objects.create(), voucher=Coupon.objects.create())
+    reader = Reader().skip()
+    write(order)
+    assert reader.told("id") == [("updated", order.pk)]
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize(
+    "statement",
+    ['DELETE FROM "shop_order";', on(postgres_only, "TRUNCATE shop_customer CASCADE")],
+)
+def test_a_raw_deletion_is_described_as_the_record_last_was(statement):
+    orders = OrderFactory.create_batch(3, customer=CustomerFactory(name="gone"))
+    reader = Reader().skip()
+    with transaction.atomic():
+        run(statement)
+        run("DELETE FROM shop_customer")
+    assert reader.told("id", "customer") == [("deleted", order.pk, "gone") for order in orders]
+
+
+def test_each_bulk_write_in_a_transaction_is_described_as_it_left_the_row():
+    [order] = Order.objects.bulk_create([Order(customer=CustomerFactory())])
+    for _ in range(2):
+        Order.objects.update(total=F("total") + 1)
+    order.customer.delete()
+    told = [("created", 0), ("updated", 1), ("updated", 2), ("deleted", 2)]
+    assert Reader().told("total") == told
+
+
+def test_a_write_whose_relation_has_gone_since_gives_way_to_the_next():
+    order, passing = OrderFactory(), CustomerFactory()
+    reader = Reader().skip()
+    Order.objects.update(customer=passing)
+    Order.objects.update(customer=order.customer, total=2)
+    Order.objects.bulk_create([Order(customer=passing)])
+    run("DELETE FROM shop_order WHERE customer_id = %s", [passing.pk])
+    passing.delete()
+    assert reader.told("id", "total") == [("updated", order.pk, 2)]
+
+
+def test_a_changed_key_is_a_deletion_and_a_creation():
+    order = OrderFactory()
+    reader = Reader().skip()
+    Order.objects.update(id=order.pk + 100)
+    assert reader.told("id") == [("deleted", order.pk), ("created", order.pk + 100)]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_bulk_write_is_numbered_before_it_returns():
     OrderFactory()
-    Coupon.objects.create().delete()
-    assert not Coupon.objects.exists()
+    Order.objects.update(total=1)
+    assert Event.objects.count() == 2
 
 
-def test_bulk_writes_can_be_announced():
-    with transaction.atomic(), untracked():
-        made = Order.objects.bulk_create(OrderFactory.build_batch(30, customer=CustomerFactory()))
-        announce(made, "created")
-    assert history() == [("order.created", order.pk) for order in made]
+@postgres_only
+@pytest.mark.django_db(transaction=True)
+def test_a_role_needs_no_right_to_the_outbox():
+    OrderFactory()
+    reader, role = Reader().skip(), f"clerk_{secrets.token_hex(4)}"
+    run(f"CREATE ROLE {role}; GRANT UPDATE ON shop_order TO {role}")
+    try:
+        another_program(
+            f"SET ROLE {role}; SET search_path = ''; UPDATE public.shop_order SET total = 9"
+        )
+    finally:
+        run(f"DROP OWNED BY {role}; DROP ROLE {role}")
+    assert reader.told("total") == [("updated", 9)]
+
+
+@pytest.mark.parametrize("first", ["0", "z"])
+def test_a_projects_own_trigger_does_not_leave_a_stale_last_word(first):
+    body = "UPDATE shop_order SET total = 7 WHERE id = NEW.id;"
+    trigger = f'CREATE TRIGGER "{first}" AFTER INSERT ON shop_order FOR EACH ROW'
+    if connection.vendor == "sqlite":
+        run(f"{trigger} BEGIN {body} END")
+    else:
+        code = f"$$ BEGIN {body} RETURN NULL; END $$"
+        run(f"CREATE FUNCTION own() RETURNS trigger LANGUAGE plpgsql AS {code}")
+        run(f"{trigger} EXECUTE FUNCTION own()")
+    OrderFactory()
+    Order.objects.bulk_create([Order(customer=CustomerFactory())])
+    assert [data["total"] for data in Reader().skip().copy.values()] == [7, 7]
 
 
 def test_a_fixture_appends(tmp_path):
@@ -129,5 +232,5 @@ def test_rolled_back_writes_leave_no_event_and_the_rest_are_numbered():
             OrderFactory()
             transaction.set_rollback(True)
         kept = OrderFactory()
-        assert Event.objects.get().position is None
-    assert Event.objects.get(position__isnull=False).record_id == str(kept.pk)
+        assert not Event.objects.exists()
+    assert Event.objects.get().record_id == str(kept.pk)

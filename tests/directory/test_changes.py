@@ -3,18 +3,17 @@ import re
 import string
 
 import pytest
-from django.db import transaction
 
 from changes.feeds import Change
 from changes.log import cursors
 from changes.log.cursors import Cursor
 from changes.models import Epoch
 from changes.recovery import epochs
-from changes.tracking import appending
 from feedsite.directory.actions import bindings, claims
 from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.feeds import feed
 from tests.directory.making import active, bundle, head, organization, published, verified
+from tests.support import events
 from tests.support.api import get, ok, read_all, refused
 
 pytestmark = pytest.mark.django_db
@@ -23,9 +22,8 @@ PATH = "/v1/changes"
 
 
 def append(count, audience="public"):
-    with transaction.atomic():
-        change = Change("claim.verified", subject={"domain": "example.com"}, audience=audience)
-        appending.append(feed.sources[0], [("clm_x", change)] * count)
+    change = Change("claim.verified", subject={"domain": "example.com"}, audience=audience)
+    events.append(feed.sources[0], [("clm_x", change)] * count)
 
 
 def encoded(text):
@@ -67,10 +65,11 @@ def test_pending_records_are_never_published_nor_their_cancellation():
     assert published() == []
 
 
-def test_test_bindings_are_published_in_a_test_environment_under_a_new_epoch():
+def test_test_bindings_are_published_in_a_test_environment_under_a_new_epoch(settings):
     active(verified("example.com"), test=True)
     cursor = head()
     assert len(published()) == 1
+    settings.CHANGES_SERVE_TEST_EVENTS = True
     epochs.serve_test_events(True)
     refused(get(PATH, cursor=cursor), 410, "cursor_expired")
     assert published()[1] == ("binding.activated", "example.com")

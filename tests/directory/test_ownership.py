@@ -92,9 +92,19 @@ def test_a_sequence_never_goes_back_even_by_way_of_a_bundle_without_one():
 
 
 @pytest.mark.parametrize("write", ["save", "delete"])
-def test_only_actions_change_a_record(write):
-    with pytest.raises(UntrackedWrite, match="actions"):
-        getattr(verified("example.com"), write)()
+def test_a_record_cannot_be_renamed_or_deleted(write):
+    claim = verified("example.com")
+    claim.domain = "example.org"
+    with pytest.raises(UntrackedWrite, match="Revoke it instead"):
+        getattr(claim, write)()
+
+
+def test_a_state_that_is_changed_without_an_action_is_announced():
+    binding = active(verified("example.com"))
+    cursor = head()
+    type(binding).objects.update(state="suspended")
+    type(binding).objects.update(verified_by="dns")
+    assert published(cursor) == [("binding.suspended", binding.trust_domain)]
 
 
 def race(first, second):

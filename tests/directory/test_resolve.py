@@ -47,13 +47,14 @@ def test_it_answers_for_the_active_binding_else_the_last_published_without_a_bun
     assert ok(get("/v1/resolve", trust_domain="example.com"))["bundle"] is None
 
 
-def test_unknown_pending_and_test_bindings_get_the_same_404():
+def test_unknown_pending_and_test_bindings_get_the_same_404(settings):
     claim = verified("example.com")
     bindings.bind(claim.organization_id, "pending.example.com", bundle())
     active(claim, "test.example.com", test=True)
     names = [f"{label}.example.com" for label in ("unknown", "pending", "test")]
     answers = [refused(get("/v1/resolve", trust_domain=name), 404, "not_found") for name in names]
     assert len({answer["message"] for answer in answers}) == 1
+    settings.CHANGES_SERVE_TEST_EVENTS = True
     epochs.serve_test_events(True)
     assert assertion("test.example.com")["state"] == "active"
 

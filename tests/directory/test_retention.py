@@ -4,8 +4,9 @@ from datetime import timedelta
 import pytest
 from django.core.management import call_command
 
-from changes.log import positions, pruning
+from changes.log import pruning
 from changes.models import Event, ScopeEntry
+from changes.recovery import positions
 from changes.utils import sql
 from feedsite.directory.feeds import feed
 from tests.changes.reading import read
@@ -95,6 +96,7 @@ def test_prune_removes_scope_entries_and_leaves_the_notes_feed(days_ago, alice):
     days_ago(1000, lambda: (alice.post(), identities()))
     old = days_ago(31, lambda: (OrderFactory(), read())[0])
     kept = OrderFactory(customer=old.customer)
+    read()
     out = io.StringIO()
     call_command("prune", stdout=out)
     assert "orders: deleted 1 expired events." in out.getvalue()

@@ -160,5 +160,6 @@ def test_an_unknown_record_is_404(path):
 @pytest.mark.parametrize("write", [Note.save, Note.delete])
 def test_an_announced_note_cannot_be_edited_or_deleted(alice, write):
     alice.post()
+    (note := Note.objects.get()).revision = "another"
     with pytest.raises(UntrackedWrite, match="once it is announced"):
-        write(Note.objects.get())
+        write(note)

@@ -74,6 +74,7 @@ DAMAGE = {
     "has no event": lambda: Event.objects.filter(type="report").delete(),
     "have events but are gone": lambda: Withdrawal.objects.all()._raw_delete("default"),
     "notes.note note_": lambda: Note.objects.update(topic_key="0" * 32),
+    "has events but is gone": lambda: Binding.objects.all()._raw_delete("default"),
     "differs from its latest event": lambda: Binding.objects.update(state="revoked"),
 }
 

@@ -1,6 +1,12 @@
 """A developer's own models, to test the engine apart from notes and bindings."""
 
+import uuid
+from functools import partial
+
 from django.db import models
+from django.db.models.functions import Lower
+
+from tests.support.environment import POSTGRES_URL
 
 
 class Coupon(models.Model):
@@ -28,3 +34,124 @@ class RushOrder(Order):
 
 class GiftOrder(Order):
     message = models.TextField(default="")
+
+
+# The models below are tracked only by the feeds that tests declare.
+
+
+class Tag(models.Model):
+    name = models.TextField(default="")
+
+
+class Product(models.Model):
+    name = models.TextField(default="")
+
+
+class Book(Product):
+    author = models.TextField(default="")
+
+
+class Invoice(models.Model):
+    customer = models.ForeignKey(Customer, models.CASCADE)
+    tags = models.ManyToManyField(Tag)
+    memo = models.TextField(default="")
+
+
+class Line(models.Model):
+    invoice = models.ForeignKey(Invoice, models.CASCADE, related_name="lines")
+    product = models.ForeignKey(Product, models.CASCADE)
+    quantity = models.IntegerField(default=1)
+
+
+class Team(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+
+
+class Ticket(models.Model):
+    code = models.CharField(max_length=20, unique=True)
+    team = models.ForeignKey(Team, models.SET_NULL, null=True)
+    status = models.TextField(default="open")
+    text = models.TextField(default="")
+    seat = models.TextField(default="")
+    hours = models.IntegerField(default=0)
+    price = models.GeneratedField(
+        expression=models.F("hours") * 10, output_field=models.IntegerField(), db_persist=True
+    )
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                Lower("seat").desc(), condition=~models.Q(seat=""), name="one_ticket_a_seat"
+            )
+        ]
+
+
+class Seat(models.Model):
+    pk = models.CompositePrimaryKey("row", "number")
+    row = models.CharField(max_length=5)
+    number = models.IntegerField()
+    state = models.TextField(default="")
+
+
+class Reading(models.Model):
+    at = models.DateTimeField(primary_key=True)
+    state = models.TextField(default="")
+
+
+class Shouted(models.TextField):
+    def from_db_value(self, value, *args):
+        return value and value.upper()
+
+
+FIELD_TYPES = {
+    "big": models.BigIntegerField,
+    "binary": models.BinaryField,
+    "boolean": models.BooleanField,
+    "char": partial(models.CharField, max_length=50),
+    "date": models.DateField,
+    "datetime": models.DateTimeField,
+    "decimal": partial(models.DecimalField, max_digits=15, decimal_places=4),
+    "duration": models.DurationField,
+    "email": models.EmailField,
+    "file": models.FileField,
+    "path": models.FilePathField,
+    "float": models.FloatField,
+    "integer": models.IntegerField,
+    "address": models.GenericIPAddressField,
+    "json": models.JSONField,
+    "positive": models.PositiveIntegerField,
+    "positive_big": models.PositiveBigIntegerField,
+    "positive_small": models.PositiveSmallIntegerField,
+    "slug": models.SlugField,
+    "small": models.SmallIntegerField,
+    "text": partial(models.TextField, db_column="It's odd"),
+    "time": models.TimeField,
+    "url": models.URLField,
+    "uuid": models.UUIDField,
+    "shouted": Shouted,
+    "team": partial(models.ForeignKey, Team, models.CASCADE),
+    # Past what one call of a JSON function takes.
+    **{f"wide{n}": partial(models.IntegerField, default=n) for n in range(45)},
+}
+if POSTGRES_URL:
+    from django.contrib.postgres import fields, search
+
+    FIELD_TYPES |= {
+        "array": partial(fields.ArrayField, fields.ArrayField(models.TextField(null=True))),
+        "jsons": partial(fields.ArrayField, models.JSONField()),
+        "span": fields.DateTimeRangeField,
+        "numbers": fields.DecimalRangeField,
+        "words": search.SearchVectorField,
+    }
+
+Specimen = type(
+    "Specimen",
+    (models.Model,),
+    {
+        "__module__": __name__,
+        "doubled": models.GeneratedField(
+            expression=models.F("wide1") * 2, output_field=models.BigIntegerField(), db_persist=True
+        ),
+        **{name: field(null=True) for name, field in FIELD_TYPES.items()},
+    },
+)

@@ -1,8 +1,12 @@
 import secrets
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import psycopg
+from django.db import connection
+
+from tests.support.environment import POSTGRES_URL
 
 
 @contextmanager
@@ -19,3 +23,15 @@ def new_database(server_url):
     finally:
         with psycopg.connect(server_url, autocommit=True) as admin:
             admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def another_program(statement):
+    """Runs it on the test database, over a connection that Django knows nothing of."""
+    name = connection.settings_dict["NAME"]
+    if POSTGRES_URL:
+        other = psycopg.connect(POSTGRES_URL, dbname=name, autocommit=True)
+    else:
+        other = sqlite3.connect(name, timeout=30, isolation_level=None)
+        other.execute("PRAGMA foreign_keys = on")
+    with closing(other), connection.wrap_database_errors:
+        other.execute(statement)

@@ -1,12 +1,13 @@
+from itertools import chain
 from typing import Any
 
 from django.core.management.base import CommandParser
 
 from changes.errors import Refusal
 from changes.feeds import registry
+from changes.log.baseline import baseline
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
-from changes.tracking.baseline import baseline
 
 
 class Command(BaseCommand):
@@ -28,7 +29,7 @@ class Command(BaseCommand):
         for name in feeds or [feed.name for feed in registry.values() if not feed.retention]:
             added = 0
             with progress(f"Reading the records of {name}") as advance:
-                for read, appended in baseline(registry[name]):
+                for read, appended in chain(*map(baseline, registry[name].sources)):
                     advance(read)
                     added += appended
             self.stdout.write(f"{name}: appended {added} events.")

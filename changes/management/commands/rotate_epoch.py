@@ -8,16 +8,17 @@ from changes.recovery import epochs, witness
 
 
 class Command(BaseCommand):
-    help = "Start a new epoch. Every cursor gets 410, and the events stay."
+    help = "Start a new epoch. Readers' cursors get 410, and the events stay."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--reason", required=True, help="kept in the epoch history")
+        parser.add_argument("--feed", default="", metavar="NAME", help="default: every feed")
         add_no_input(parser)
 
-    def handle(self, *, reason: str, no_input: bool, **options: Any) -> None:
+    def handle(self, *, reason: str, feed: str, no_input: bool, **options: Any) -> None:
         if not no_input:
-            confirm("Every reader of every feed will get 410 and have to resync.")
-        epoch = epochs.rotate(by=operator_name(), reason=reason)
+            confirm(f"Every reader of {feed or 'every feed'} will get 410 and have to resync.")
+        epoch = epochs.rotate(by=operator_name(), reason=reason, feed=feed)
         # If no server is running, a restore of the old epoch would otherwise go unnoticed.
         witness.check()
         self.stdout.write(f"The epoch is now {epoch.token}.")

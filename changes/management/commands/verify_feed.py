@@ -1,9 +1,16 @@
 from typing import Any
 
+from django.core.management.base import CommandParser
+from django.db import DEFAULT_DB_ALIAS
+
 from changes.errors import Refusal
+from changes.feeds import registry
+from changes.install import after_migrate, unmigrated_apps
+from changes.log import comparing
 from changes.log.verifying import problems
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
+from changes.models import Event, Head
 
 SHOWN = 100
 
@@ -11,7 +18,16 @@ SHOWN = 100
 class Command(BaseCommand):
     help = "Exit 1 if records, events, scopes and heads disagree."
 
-    def handle(self, **options: Any) -> None:
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--repair",
+            action="store_true",
+            help="first append the events that bring readers level with the tables",
+        )
+
+    def handle(self, *, repair: bool, **options: Any) -> None:
+        if repair:
+            self.repair()
         count = 0
         with progress("Verifying") as advance:
             for count, problem in enumerate(problems(advance), 1):
@@ -20,3 +36,15 @@ class Command(BaseCommand):
         if count:
             raise Refusal(f"Problems found: {count}.")
         self.stdout.write("Records, events, scopes and heads agree.")
+
+    def repair(self) -> None:
+        if unmigrated_apps():
+            raise Refusal("Some migrations are not applied. Run migrate first.")
+        starts = dict(Head.objects.values_list("feed", "position"))
+        after_migrate(DEFAULT_DB_ALIAS)
+        for feed in registry.values():
+            with progress(f"Repairing {feed.name}") as advance:
+                for source in feed.sources:
+                    comparing.repair(source, advance)
+            added = Event.objects.filter(feed=feed.name, position__gt=starts.get(feed.name, 0))
+            self.stdout.write(f"{feed.name}: {added.count()} events were appended meanwhile.")

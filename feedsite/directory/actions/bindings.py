@@ -3,7 +3,6 @@
 from django.db.models import Max, Q
 
 from changes.errors import Refusal
-from changes.guard import untracked
 from changes.utils.ids import new_id
 from feedsite.directory.actions.ownership import owner_of
 from feedsite.directory.actions.records import find, locked, require
@@ -19,7 +18,7 @@ def bind(organization_id: str, trust_domain: str, data: bytes, *, test: bool = F
     _take(binding, bundles.parse(data))
     with locked():
         binding.organization = find(Organization, organization_id)
-        binding.save_as("binding.registered")
+        binding.save(force_insert=True)
     return binding
 
 
@@ -35,9 +34,9 @@ def activate(binding_id: str) -> Binding:
     if rival := Binding.objects.filter(trust_domain=name, state=State.ACTIVE).first():
         if binding.is_test or not rival.is_test:
             raise Refusal(f"{name} has an active binding, {rival.pk}. Suspend or revoke it first.")
-        _change(rival, "binding.suspended", State.SUSPENDED)
+        _change(rival, State.SUSPENDED)
     binding.verified_by = owner.claim.verified_by
-    return _change(binding, "binding.activated", State.ACTIVE)
+    return _change(binding, State.ACTIVE)
 
 
 def set_bundle(binding_id: str, data: bytes) -> Binding:
@@ -53,21 +52,21 @@ def set_bundle(binding_id: str, data: bytes) -> Binding:
                 f"{binding.sequence}, which this binding has had."
             )
         _take(binding, bundle)
-        return _change(binding, "binding.updated", binding.state)
+        return _change(binding, binding.state)
 
 
 @locked()
 def suspend(binding_id: str) -> Binding:
     binding = find(Binding, binding_id)
     require(binding, "suspend", State.ACTIVE)
-    return _change(binding, "binding.suspended", State.SUSPENDED)
+    return _change(binding, State.SUSPENDED)
 
 
 @locked()
 def revoke(binding_id: str) -> Binding:
     binding = find(Binding, binding_id)
     require(binding, "revoke", *OPEN)
-    return _change(binding, "binding.revoked", State.REVOKED)
+    return _change(binding, State.REVOKED)
 
 
 def follow_ownership(domain: str) -> None:
@@ -76,11 +75,10 @@ def follow_ownership(domain: str) -> None:
     for binding in Binding.objects.filter(under, state=State.ACTIVE).order_by("trust_domain"):
         owner = owner_of(binding.trust_domain)
         if owner is None or owner.organization_id != binding.organization_id:
-            _change(binding, "binding.suspended", State.SUSPENDED)
+            _change(binding, State.SUSPENDED)
         elif owner.claim.verified_by != binding.verified_by:
             # The event of the claim or delegation already tells readers to resolve again.
-            with untracked():
-                Binding.objects.filter(pk=binding.pk).update(verified_by=owner.claim.verified_by)
+            Binding.objects.filter(pk=binding.pk).update(verified_by=owner.claim.verified_by)
 
 
 def _take(binding: Binding, bundle: bundles.Bundle) -> None:
@@ -89,11 +87,11 @@ def _take(binding: Binding, bundle: bundles.Bundle) -> None:
         binding.sequence = str(bundle.sequence)
 
 
-def _change(binding: Binding, event: str, state: str) -> Binding:
+def _change(binding: Binding, state: str) -> Binding:
     binding.state = state
     if binding.version or state == State.ACTIVE:
         siblings = Binding.objects.filter(trust_domain=binding.trust_domain)
         binding.turn = siblings.aggregate(last=Max("turn"))["last"] + 1
         binding.version += 1
-    binding.save_as(event)
+    binding.save()
     return binding

@@ -32,7 +32,7 @@ def claim(organization_id: str, domain: str) -> Claim:
     new = Claim(id=new_id("clm"), domain=domain, txt_value=f"feedsite-{secrets.token_hex(20)}")
     with locked():
         new.organization = organization
-        new.save_as("claim.requested")
+        new.save(force_insert=True)
     return new
 
 
@@ -52,7 +52,7 @@ def verify(claim_id: str, *, operator_reason: str | None = None) -> Claim:
         claim.verified_by = "dns" if by_dns else "operator"
         claim.verified_at, claim.absent_since = timezone.now(), None
         claim.recheck_at = claim.verified_at + RECHECK_EVERY if by_dns else None
-        claim.save_as("claim.verified")
+        claim.save()
         follow_ownership(claim.domain)
     return claim
 
@@ -79,7 +79,7 @@ def delegate(claim_id: str, subdomain: str, organization_id: str) -> Delegation:
         raise Refusal(f"{name} is delegated already. Revoke that delegation first.")
     organization = find(Organization, organization_id)
     delegation = Delegation(id=new_id("dlg"), claim=claim, domain=name, organization=organization)
-    delegation.save_as("delegation.granted")
+    delegation.save(force_insert=True)
     follow_ownership(name)
     return delegation
 
@@ -101,11 +101,11 @@ def _verifiable(claim_id: str) -> Claim:
 
 def _end(claim: Claim, state: Claim.State) -> None:
     claim.state, claim.recheck_at = state, None
-    claim.save_as(f"claim.{state}")
+    claim.save()
     for delegation in claim.delegations.filter(state=Delegation.State.ACTIVE).order_by("domain"):
         _end_delegation(delegation)
 
 
 def _end_delegation(delegation: Delegation) -> None:
     delegation.state = Delegation.State.REVOKED
-    delegation.save_as("delegation.revoked")
+    delegation.save()

@@ -6,7 +6,6 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from changes.guard import untracked
 from feedsite.directory.actions import challenges, claims
 from feedsite.directory.actions.records import locked
 from feedsite.directory.models import Claim
@@ -29,11 +28,8 @@ def recheck(chosen: Iterable[Claim] | None = None) -> dict[str, list[str]]:
 def recheck_due() -> None:
     for claim in Claim.objects.filter(recheck_at__lte=timezone.now()):
         # Of all the workers that found it due, only one can move its date.
-        with untracked():
-            mine = Claim.objects.filter(pk=claim.pk, recheck_at=claim.recheck_at).update(
-                recheck_at=timezone.now() + claims.RECHECK_EVERY
-            )
-        if mine:
+        due = Claim.objects.filter(pk=claim.pk, recheck_at=claim.recheck_at)
+        if due.update(recheck_at=timezone.now() + claims.RECHECK_EVERY):
             _recheck(claim)
 
 
@@ -52,9 +48,8 @@ def _recheck(claim: Claim) -> str:
         if not present and same.filter(absent_since__lte=now - GRACE).exists():
             claims.end_claim(claim.pk, Claim.State.LAPSED)
             return "lapsed"
-        with untracked():
-            if present:
-                same.update(absent_since=None)
-            else:
-                same.filter(absent_since=None).update(absent_since=now)
+        if present:
+            same.update(absent_since=None)
+        else:
+            same.filter(absent_since=None).update(absent_since=now)
     return "present" if present else "absent"

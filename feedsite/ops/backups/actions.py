@@ -12,9 +12,9 @@ from django.db.models import Model
 from django.utils import timezone
 
 from changes.errors import Refusal
-from changes.guard import untracked
 from changes.models import Epoch, Head
 from changes.recovery import epochs, witness
+from changes.tracking import triggers
 from changes.utils import sql
 from changes.utils.files import replacing
 from feedsite.ops.backups import archive
@@ -32,7 +32,7 @@ def back_up(path: Path, advance: Advance) -> None:
 def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch, Path]:
     """Swap in an opened backup. Returns the new epoch, and a backup of what was replaced."""
     kept = settings.DATA_DIR / f"replaced-{timezone.now():%Y%m%d-%H%M%S-%f}.backup"
-    with _unchecked(DEFAULT_DB_ALIAS), _alone(), untracked():
+    with _unchecked(DEFAULT_DB_ALIAS), _alone(), triggers.lifted():
         # Under the lock, so that no acknowledged write is in neither place.
         _write(kept, advance)
         lost = Epoch.objects.latest()

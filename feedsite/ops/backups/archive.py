@@ -12,16 +12,18 @@ from django.apps.registry import Apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
-from django.db.models import Model
+from django.db.models import Model, Value
 
 from changes.errors import Refusal
-from changes.guard import untracked
-from changes.utils import bulk
+from changes.models import OutboxRow
 from changes.utils.chunks import chunks
+from notes.utils import bulk
 
 APPLICATION_ID = int.from_bytes(b"FDST")
 # Rows may be large, so fewer are held at once than elsewhere.
 COPY_CHUNK = 250
+# An image can be read only by its own kind of database. Without one, the stored row is described.
+IMAGES = ("old_image", "new_image", "stamp")
 
 Advance = Callable[[int], None]
 _numbers = itertools.count()
@@ -39,8 +41,7 @@ def attached(path: Path) -> Iterator[str]:
     configured = connections.configure_settings({DEFAULT_DB_ALIAS: database})
     connections.settings[alias] = configured[DEFAULT_DB_ALIAS]
     try:
-        with untracked():
-            yield alias
+        yield alias
     finally:
         connections[alias].close()
         del connections[alias], connections.settings[alias]
@@ -87,7 +88,9 @@ def copy_rows(apps: Apps, source: str, target: str, advance: Advance) -> None:
     for model in tables(apps):
         # A restore must not revive a session that was logged out.
         if model._meta.label != "sessions.Session":
-            rows = model._base_manager.using(source).order_by().values_list(*bulk.attributes(model))
+            left_out = IMAGES if model._meta.db_table == OutboxRow._meta.db_table else ()
+            columns = [Value("") if name in left_out else name for name in bulk.attributes(model)]
+            rows = model._base_manager.using(source).order_by().values_list(*columns)
             for chunk in chunks(rows.iterator(COPY_CHUNK), COPY_CHUNK):
                 bulk.insert_values(model, chunk, target)
                 advance(len(chunk))

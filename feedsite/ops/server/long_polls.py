@@ -11,11 +11,12 @@ from typing import Any
 from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 
+from changes.errors import RetryLater
 from changes.views.waiting import HOLD, Hold, Watcher
 from feedsite.ops import metrics
 from feedsite.ops.server.threads import Answer, Threads
 from feedsite.web import proxies
-from feedsite.web.errors import REQUEST_ID, RetryLater
+from feedsite.web.errors import REQUEST_ID
 from feedsite.web.throttling import COUNTED
 
 RETRY_SECONDS = 10

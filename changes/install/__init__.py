@@ -1,0 +1,70 @@
+"""What `migrate` does for feeds: it keeps their triggers right, and readers level."""
+
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connection, transaction
+from django.db.migrations.executor import MigrationExecutor
+from django.utils import timezone
+
+from changes.conf import conf
+from changes.feeds import registry
+from changes.install import levelling, migrating
+from changes.models import Description, Epoch, Event, Head, OutboxRow
+from changes.tracking import hints, triggers
+
+
+def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
+    if using == DEFAULT_DB_ALIAS:
+        migrating.stop_watching()
+        if plan:
+            hints.state.paused = True
+            migrating.watch()
+
+
+def after_migrate(using: str, **kwargs: Any) -> None:
+    if using != DEFAULT_DB_ALIAS:
+        return
+    migrating.stop_watching()
+    hints.state.paused = False
+    if not is_migrated():
+        return
+    behind = unmigrated_apps()
+    _create_heads()
+    levelling.install_triggers(behind)
+    # Describing reads records through today's models, which need today's tables.
+    if not behind:
+        Head.objects.filter(migrating=True).update(migrating=False)
+        levelling.level()
+
+
+def is_migrated() -> bool:
+    """Whether the engine's own tables are as its models expect."""
+    columns = triggers.backend().columns
+    return all(
+        {field.column for field in model._meta.concrete_fields}
+        <= columns(model._meta.db_table).keys()
+        for model in (Head, Event, OutboxRow, Description)
+    )
+
+
+def unmigrated_apps() -> set[str]:
+    executor = MigrationExecutor(connection)
+    plan = executor.migration_plan(executor.loader.graph.leaf_nodes())
+    return {migration.app_label for migration, _ in plan}
+
+
+@transaction.atomic
+def _create_heads() -> None:
+    if new := registry.keys() - set(Head.objects.values_list("feed", flat=True)):
+        # On a new database, a second host waits here for the first one's heads and epoch.
+        Head.objects.bulk_create([Head(feed=name) for name in sorted(new)], ignore_conflicts=True)
+        # `flush` may empty the outbox before the tables whose triggers fill it.
+        for model in (OutboxRow, Description):
+            model.objects.filter(feed__in=new).delete()
+    if not Epoch.objects.exists():
+        Epoch.objects.create(
+            started_at=timezone.now(),
+            started_by="migrate",
+            reason="The feeds were installed.",
+            serves_test_events=conf.SERVE_TEST_EVENTS,
+        )

@@ -1,0 +1,47 @@
+"""Keeps fixtures from overwriting the feeds' history, but lets the test runner put it back."""
+
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from django.db import transaction
+from django.db.models import signals
+from django.dispatch import receiver
+
+from changes.errors import UntrackedWrite
+from changes.models import Description, Epoch, Event, Head, OutboxRow, ScopeEntry
+
+_reloading = ContextVar("changes_reloading", default=False)
+
+
+@receiver(signals.pre_save, sender=Description)
+@receiver(signals.pre_save, sender=Epoch)
+@receiver(signals.pre_save, sender=Event)
+@receiver(signals.pre_save, sender=Head)
+@receiver(signals.pre_save, sender=OutboxRow)
+def _refuse_fixture(raw: bool = False, **kwargs: Any) -> None:
+    if raw and not _reloading.get():
+        raise UntrackedWrite(
+            "A fixture would overwrite the feeds' history. Dump it with --exclude changes."
+        )
+
+
+def allow_serialized_rollback(creation: Any) -> None:
+    """That loads a whole database, whose records already have their events."""
+    if "deserialize_db_from_string" in vars(creation):
+        return
+    load = creation.deserialize_db_from_string
+
+    @wraps(load)
+    @transaction.atomic
+    def reload(data: str) -> None:
+        token = _reloading.set(True)
+        try:
+            for model in (Description, Event, Head, ScopeEntry):
+                model.objects.all().delete()
+            load(data)
+            OutboxRow.objects.all().delete()
+        finally:
+            _reloading.reset(token)
+
+    creation.deserialize_db_from_string = reload

@@ -1,0 +1,62 @@
+"""Brings in the records that were stored before their source had triggers."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from django.db.models import QuerySet
+
+from changes.feeds import Source
+from changes.log import numbering
+from changes.tracking import describing, keys, latest, outbox
+from changes.tracking.outbox import Operation
+from changes.tracking.telling import events_of
+from changes.utils import sql
+from changes.utils.chunks import CHUNK
+from changes.utils.primary import reading_primary
+
+
+def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, int]]:
+    """Give each record a latest description and, if it has no event, a "created" one.
+
+    Yields how many records each chunk read and announced.
+    """
+    if silently and source.append_only:
+        return
+    sql.expect_bulk_work()
+    for chunk in in_chunks(source.records()):
+        ids = {keys.row_id_of(source.model, record): record_id(source, record) for record in chunk}
+        known = latest.load(source, ids)
+        unheard = set() if silently else set(ids.values()) - announced(source, ids.values())
+        ask(
+            source,
+            [
+                (Operation.BASELINE if id in unheard else Operation.FILL, row)
+                for row, id in ids.items()
+                if id in unheard or not (source.append_only or row in known)
+            ],
+        )
+        yield len(chunk), len(announced(source, unheard))
+
+
+def ask(source: Source, requests: list[tuple[str, str]]) -> None:
+    """Numbering does the work, since it alone knows where it belongs among other writes."""
+    if requests:
+        outbox.add(source, [(operation, row, "") for operation, row in requests])
+        numbering.number_all(source.feed)
+
+
+def in_chunks(records: QuerySet[Any]) -> Iterator[list[Any]]:
+    """No cursor or transaction stays open between chunks."""
+    remaining = records
+    while chunk := list(remaining[:CHUNK]):
+        yield chunk
+        remaining = records.filter(pk__gt=chunk[-1].pk)
+
+
+def announced(source: Source, record_ids: Iterable[str]) -> set[str]:
+    return {event[0] for event in events_of(source, list(record_ids))}
+
+
+@reading_primary()
+def record_id(source: Source, record: Any) -> str:
+    return describing.attempt(lambda: describing.record_id_of(source, record), "")

@@ -1,0 +1,184 @@
+"""Works out which tables a source's triggers watch, and what they copy."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
+from django.db import DEFAULT_DB_ALIAS, connection
+from django.db.models import ForeignKey, Model, QuerySet
+
+from changes.feeds import Feed, Source
+from changes.tracking import keys
+from changes.utils.ids import digest
+
+# Rows of this model whose first field has one of the values give their second field's values.
+Hop = tuple[type[Model], str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """One table of one source."""
+
+    source: Source
+    # Empty for the source's own table.
+    link: str
+    model: type[Model]
+    # The fields that an image holds, in the model's order.
+    fields: list[Any]
+    # An update that leaves the image as it was is passed over.
+    filtered: bool = False
+    # In other tables: the field whose value leads to the records, and the way there.
+    anchor: Any = None
+    hops: tuple[Hop, ...] = ()
+    is_parent: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        return f"changes_{digest(self.source.feed.name, self.source.name, self.link)}"
+
+    @cached_property
+    def stamp(self) -> str:
+        """An image with another stamp was made for other columns."""
+        return digest([(field.column, field.db_type(connection)) for field in self.fields])
+
+    @cached_property
+    def attnames(self) -> list[str]:
+        return [field.attname for field in self.fields]
+
+    @property
+    def table(self) -> str:
+        return self.model._meta.db_table
+
+    @property
+    def key_fields(self) -> list[Any]:
+        return keys.key_fields(self.model)
+
+    def leads_to(self, anchors: Collection[Any]) -> QuerySet[Any]:
+        """The keys of the records that rows with these anchors belong to."""
+        values: Any = anchors
+        for model, near, far in self.hops:
+            rows = model._base_manager.using(DEFAULT_DB_ALIAS).filter(**{f"{near}__in": values})
+            values = rows.order_by().values(far)
+        key = [field.attname for field in keys.key_fields(self.source.model)]
+        return rows.order_by(*key).values_list(*key)
+
+
+@cache
+def captures(source: Source) -> dict[str, Capture]:
+    model = _concrete(source.model)
+    if source.append_only and reads_stored(source):
+        raise ImproperlyConfigured(
+            f"{source.label} cannot be append_only: it has related rows, parents or an odd key."
+        )
+    paths = [_steps(model, path) for path in source.related]
+    chosen = _chosen(source, {path[0][1] for path in paths})
+    found = [_table(source, table, chosen) for table in _tables(model)]
+    for path in paths:
+        found += _related(source, path)
+    return {capture.link: capture for capture in found}
+
+
+def of_feed(feed: Feed) -> list[Capture]:
+    return [capture for source in feed.sources for capture in captures(source).values()]
+
+
+@cache
+def reads_stored(source: Source) -> bool:
+    """Whether numbering describes the stored record, and not each write's image.
+
+    Several tables share no lock, so a writer that read early and committed late would have the
+    last word. And without a plain key, a signal cannot find its outbox row.
+    """
+    model = _concrete(source.model)
+    return bool(source.related or model._meta.parents or not keys.is_plain(model))
+
+
+def _concrete(model: type[Model]) -> type[Model]:
+    return model._meta.concrete_model or model
+
+
+def _tables(model: type[Model]) -> list[type[Model]]:
+    return [_concrete(model), *(p for p in model._meta.get_parent_list() if not p._meta.proxy)]
+
+
+def _only(model: type[Model], wanted: Collection[Any] | None) -> list[Any]:
+    key, fields = keys.key_fields(model), model._meta.local_concrete_fields
+    return [field for field in fields if wanted is None or field in wanted or field in key]
+
+
+def _field(model: type[Model], name: str) -> Any:
+    for relation in model._meta.related_objects:
+        if relation.get_accessor_name() == name:
+            return relation
+    try:
+        return model._meta.get_field(name)
+    except FieldDoesNotExist as error:
+        raise ImproperlyConfigured(str(error)) from None
+
+
+def _chosen(source: Source, links: set[Any]) -> set[Any] | None:
+    """The fields whose changes count, or None for all."""
+    if source.fields is None:
+        return None
+    chosen = {_field(source.model, name) for name in source.fields if name != "pk"}
+    for field in chosen:
+        if field not in source.model._meta.concrete_fields:
+            raise ImproperlyConfigured(
+                f"{field.name!r} is not a column of {source.label}. List it in related instead."
+            )
+    key = source.key.partition("__")[0]
+    columns = source.model._meta.concrete_fields
+    return chosen | links | {field for field in columns if key in (field.name, field.attname)}
+
+
+def _table(source: Source, table: type[Model], chosen: set[Any] | None) -> Capture:
+    only_key = chosen is None and reads_stored(source) and not source.takes_previous
+    fields, filtered = _only(table, () if only_key else chosen), chosen is not None
+    if table is _concrete(source.model):
+        return Capture(source, "", table, fields, filtered)
+    key = table._meta.pk
+    hops = ((source.model, key.attname, "pk"),)
+    return Capture(source, table._meta.label_lower, table, fields, filtered, key, hops, True)
+
+
+def _steps(model: type[Model], path: str) -> list[tuple[type[Model], Any, type[Model], Any]]:
+    """Each join of a path: a model and its field, then the next model and its field."""
+    steps = []
+    for name in path.split("__"):
+        field = _field(model, name)
+        for join in getattr(field, "path_infos", [None]):
+            key = join and (join.join_field if join.direct else join.join_field.field)
+            if not isinstance(key, ForeignKey):
+                raise ImproperlyConfigured(
+                    f"{name!r} in related={path!r} is not a foreign key, its reverse, or a "
+                    f"many-to-many field of {model._meta.label}."
+                )
+            near, far = (key, key.target_field) if join.direct else (key.target_field, key)
+            steps.append((model, near, join.to_opts.model, far))
+            model = join.to_opts.model
+    return steps
+
+
+def _related(
+    source: Source, steps: list[tuple[type[Model], Any, type[Model], Any]]
+) -> Iterator[Capture]:
+    hops: tuple[Hop, ...] = ()
+    route, onward = "", "pk"
+    for before, near, model, far in steps:
+        hops = ((before, near.attname, onward), *hops)
+        route, onward = f"{route}{near.attname}>{far.attname} ", far.attname
+        holder = _concrete(far.model)
+        for table in _tables(model):
+            anchor, way = far, hops
+            if issubclass(table, holder) and table is not holder:
+                # The child's row may be gone, and its parent's still there.
+                anchor = table._meta.get_ancestor_link(holder)
+                way = ((holder, "pk", onward), *hops)
+            elif table is not holder:
+                anchor = table._meta.pk
+                way = ((model, anchor.attname, onward), *hops)
+            link = route + table._meta.label_lower
+            yield Capture(source, link, table, _only(table, [anchor]), anchor=anchor, hops=way)
+        route += f"{model._meta.label_lower} "

@@ -1,0 +1,179 @@
+"""Calls a source's function, and turns its answers into what is stored."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple, TypeVar
+
+import orjson
+from django.db import Error
+from django.db.models import Model
+from django.utils import timezone
+
+from changes.feeds import Change, Feed, Source
+from changes.models import Audience
+from changes.tracking import keys
+from changes.utils.ids import new_id
+from changes.utils.json import to_json
+from changes.utils.times import UNIX_EPOCH
+
+T = TypeVar("T")
+
+AUDIENCES = frozenset(Audience.values)
+# PostgreSQL refuses an index entry over 2,700 bytes, and a character may take four.
+INDEXED_LENGTH = 400
+# In place of a deletion that could not be described. Where the function gave None, it is "".
+FAILED = "failed"
+
+
+class Draft(NamedTuple):
+    """An event without its position."""
+
+    uid: str
+    type: str
+    audience: str
+    occurred_at: str
+    record_id: str
+    subject: str
+    scope_keys: str
+    payload: str
+    scoped_only: bool = False
+
+
+@dataclass(slots=True)
+class Described:
+    """One write. The last three are what `Description` keeps, with None for no scopes known."""
+
+    change: str
+    row_id: str
+    record_id: str
+    event: Draft | None
+    scope_keys: str | None = None
+    digest: str = ""
+    deletion: str = ""
+
+    def dumps(self) -> str:
+        return orjson.dumps([getattr(self, name) for name in self.__slots__], tuple).decode()
+
+    @classmethod
+    def loads(cls, text: str) -> "Described":
+        described = cls(*orjson.loads(text))
+        described.event = described.event and Draft(*described.event)
+        return described
+
+
+def describe(
+    source: Source,
+    record: Model,
+    change: str,
+    previous: Model | None = None,
+    at: datetime | None = None,
+) -> Described:
+    """Raises what the function raises for this change. The caller reads the primary."""
+    feed, record_id = source.feed, record_id_of(source, record)
+    answer = source.describe(record, change, previous)
+    event = None if answer is None else draft(feed, record_id, answer, at or timezone.now())
+    row_id = keys.row_id_of(source.model, record)
+    described = Described(change, row_id, record_id, event, event.scope_keys if event else None)
+    if change == "deleted" or source.append_only:
+        return described
+
+    def add_state() -> None:
+        # As a baseline would describe it, which depends on neither the change nor the past.
+        state = answer if change == "created" else source.describe(record, "created")
+        described.digest = digest(feed, state)
+        if state and not event:
+            described.scope_keys = " ".join(feed.scope_keys(state))
+
+    attempt(add_state, None)
+    described.deletion = deletion_of(source, record)
+    return described
+
+
+def attempt(function: Callable[[], T], otherwise: T) -> T:
+    """For what a write does not depend on. A database error is still raised, to be retried."""
+    try:
+        return function()
+    except Error:
+        raise
+    except Exception:
+        return otherwise
+
+
+def record_id_of(source: Source, record: Model) -> str:
+    return fit_id(source.record_id(record))
+
+
+def fit_id(text: str) -> str:
+    if (fitted := fit(text)) == text:
+        return text
+    unique = hashlib.blake2b(text.encode(errors="replace"), digest_size=16).hexdigest()
+    return f"{fitted[: INDEXED_LENGTH - 33]}~{unique}"
+
+
+def fit(text: str, most: int = INDEXED_LENGTH) -> str:
+    """For a column that events are found by. Readers get the payload, which is never cut."""
+    return text[:most].replace("\0", "")
+
+
+def draft(feed: Feed, record_id: str, change: Change, at: datetime) -> Draft:
+    if change.audience not in AUDIENCES:
+        raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
+    uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
+    # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
+    payload = to_json(feed.view.payload(uid, at, change)).decode().replace("\n", " ")
+    subject = fit(str(next(iter(change.subject.values()), "")))
+    found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
+    return Draft(
+        uid, fit(str(change.type), 100), str(change.audience), at.isoformat(), *found_by, payload
+    )
+
+
+def digest(feed: Feed, state: Change | None) -> str:
+    """Equal for descriptions that tell readers the same, whatever their times."""
+    told = state and (
+        feed.view.payload("", UNIX_EPOCH, state),
+        feed.scope_keys(state),
+        state.audience,
+    )
+    return hashlib.blake2b(to_json(told, orjson.OPT_SORT_KEYS), digest_size=16).hexdigest()
+
+
+def deletion_of(source: Source, record: Model) -> str:
+    """The record's deletion, to keep until it is needed."""
+
+    def dump() -> str:
+        if (change := source.describe(record, "deleted")) is None:
+            return ""
+        scope_keys = " ".join(source.feed.scope_keys(change))
+        parts = (change.type, change.data, change.subject, change.audience, scope_keys)
+        return to_json(parts).decode()
+
+    return attempt(dump, FAILED)
+
+
+def deletion_draft(feed: Feed, record_id: str, deletion: str, at: datetime) -> Draft | None:
+    if not deletion:
+        return None
+    type, data, subject, audience, scope_keys = orjson.loads(deletion)
+    change = Change(type, data, subject, audience=audience)
+    return draft(feed, record_id, change, at)._replace(scope_keys=scope_keys)
+
+
+def describe_write(
+    source: Source, old: Callable[[], Model], new: Callable[[], Model], change: str, at: datetime
+) -> Described:
+    """From a write's images, each of which is made into a record only if it is needed."""
+    if change == "deleted":
+        return describe(source, old(), change, at=at)
+    record, previous = new(), None
+    if change == "updated" and needs_old(source):
+        previous = old()
+        if source.record_id(previous) != source.record_id(record):
+            change, previous = "created", None
+    return describe(source, record, change, previous, at)
+
+
+def needs_old(source: Source) -> bool:
+    return source.takes_previous or source.key != "pk"

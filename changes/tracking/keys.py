@@ -1,0 +1,75 @@
+"""A record's primary key as text. A key here is a tuple, with a value for each of its columns."""
+
+from collections.abc import Collection
+from types import SimpleNamespace
+from typing import Any
+from uuid import UUID
+
+import orjson
+from django.core.exceptions import ValidationError
+from django.db import connection
+from django.db.models import Model, QuerySet
+
+# Between the columns of a composite key.
+SEPARATOR = "\x1f"
+# Column types whose values Python and both databases spell alike.
+PLAIN_TYPES = (
+    "int",
+    "bigint",
+    "smallint",
+    "serial",
+    "bigserial",
+    "varchar",
+    "char",
+    "text",
+    "uuid",
+)
+
+Key = tuple[Any, ...]
+
+
+def key_fields(model: type[Model]) -> list[Any]:
+    return list(model._meta.pk_fields)
+
+
+def key_of(model: type[Model], record: Model) -> Key:
+    return tuple([getattr(record, field.attname) for field in model._meta.pk_fields])
+
+
+def row_id(model: type[Model], key: Key) -> str:
+    """The same on either database. `parse` reverses it."""
+    texts = [
+        str(value)
+        if type(value) in (int, str, UUID)
+        else field.value_to_string(SimpleNamespace(**{field.attname: value}))
+        for field, value in zip(key_fields(model), key, strict=True)
+    ]
+    return texts[0] if len(texts) == 1 else orjson.dumps(texts).decode()
+
+
+def row_id_of(model: type[Model], record: Model) -> str:
+    return row_id(model, key_of(model, record))
+
+
+def parse(model: type[Model], text: str) -> Key | None:
+    """None if the model's key has changed its form since."""
+    fields = key_fields(model)
+    try:
+        texts = [text] if len(fields) == 1 else orjson.loads(text)
+        return tuple([field.to_python(part) for field, part in zip(fields, texts, strict=True)])
+    except (TypeError, ValueError, ValidationError):
+        return None
+
+
+def is_plain(model: type[Model]) -> bool:
+    return all(str(f.db_type(connection)).startswith(PLAIN_TYPES) for f in key_fields(model))
+
+
+def row_key(model: type[Model], key: Key) -> str:
+    """As a trigger spells it, provided that the key `is_plain`."""
+    pairs = zip(key_fields(model), key, strict=True)
+    return SEPARATOR.join([str(field.get_db_prep_value(v, connection)) for field, v in pairs])
+
+
+def having(records: QuerySet[Any], keys: Collection[Key]) -> QuerySet[Any]:
+    return records.filter(pk__in=[key if len(key) > 1 else key[0] for key in keys])

@@ -1,0 +1,68 @@
+"""The triggers that copy each write to the outbox. Both databases' modules have one interface."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from django.db import connection
+
+from changes.feeds import registry
+from changes.tracking.captures import Capture, of_feed
+from changes.tracking.triggers import postgresql, sqlite
+
+# The stamp of triggers on a table that may not match its model. No image with it is read.
+UNFIT = "unfit"
+
+
+class Backend(Protocol):
+    def installed(self) -> set[str]:
+        """The names of the captures that have triggers, declared or not."""
+
+    def columns(self, table: str) -> dict[str, Any]: ...
+
+    def storage(self, table: str) -> object:
+        """Changes when ALTER TABLE may have rewritten values and left their types as they were."""
+
+    def is_firing(self, capture: Capture) -> bool: ...
+
+    def is_current(self, capture: Capture, stamp: str) -> bool: ...
+
+    def install(self, capture: Capture, stamp: str) -> None: ...
+
+    def drop(self, name: str) -> None: ...
+
+
+def backend() -> Backend:
+    return sqlite if connection.vendor == "sqlite" else postgresql
+
+
+def declared() -> list[Capture]:
+    return [capture for feed in registry.values() for capture in of_feed(feed)]
+
+
+def has_table(capture: Capture) -> bool:
+    return bool(backend().columns(capture.table))
+
+
+def is_current(capture: Capture) -> bool:
+    return has_table(capture) and backend().is_current(capture, capture.stamp)
+
+
+def faults() -> Iterator[str]:
+    for capture in filter(has_table, declared()):
+        if not backend().is_current(capture, capture.stamp):
+            yield (
+                f"{capture.source.feed.name}: the triggers on {capture.table} are missing, disabled"
+                " or out of date, so writes may pass unseen."
+            )
+
+
+@contextmanager
+def lifted() -> Iterator[None]:
+    """For a transaction that replaces the tables and the feeds' history together."""
+    captures = list(filter(is_current, declared()))
+    for capture in captures:
+        backend().drop(capture.name)
+    yield
+    for capture in captures:
+        backend().install(capture, capture.stamp)

@@ -1,0 +1,162 @@
+"""Triggers for SQLite. They call no function of ours, so other programs' writes fire them too."""
+
+from typing import Any
+
+from django.db import connection
+
+from changes.tracking import outbox
+from changes.tracking.captures import Capture
+from changes.tracking.keys import SEPARATOR
+from changes.tracking.triggers.sqlite_conflicts import conflicts
+from changes.utils import sql
+from changes.utils.chunks import chunks
+from changes.utils.sql import literal, run
+
+PATTERN = f"changes_{'[0-9a-f]' * 16}_*"
+
+
+def installed() -> set[str]:
+    return {name.rpartition("_")[0] for name in _stored(PATTERN)}
+
+
+def drop(name: str) -> None:
+    for trigger in _stored(f"{name}_*"):
+        run(f"DROP TRIGGER {trigger}")
+
+
+def columns(table: str) -> dict[str, Any]:
+    """Empty unless it is a table. For each column, its form."""
+    rows = run(
+        'SELECT x.name, x.type, x."notnull"'
+        " FROM sqlite_master AS m, pragma_table_xinfo(m.name) AS x"
+        " WHERE m.type = 'table' AND m.name = %s COLLATE NOCASE",
+        [table.strip('"')],
+    )
+    return {name: rest for name, *rest in rows}
+
+
+def storage(table: str) -> object:
+    return None
+
+
+def is_firing(capture: Capture) -> bool:
+    return _stored(f"{capture.name}_*").keys() == Triggers(capture, "").statements().keys()
+
+
+def is_current(capture: Capture, stamp: str) -> bool:
+    return _stored(f"{capture.name}_*") == Triggers(capture, stamp).statements()
+
+
+def install(capture: Capture, stamp: str) -> None:
+    drop(capture.name)
+    for statement in Triggers(capture, stamp).statements().values():
+        run(statement)
+
+
+def _stored(pattern: str) -> dict[str, str]:
+    query = "SELECT name, sql FROM sqlite_master WHERE type = 'trigger' AND name GLOB %s"
+    return dict(run(query, [pattern]))
+
+
+class Triggers:
+    def __init__(self, capture: Capture, stamp: str) -> None:
+        self.capture, self.stamp = capture, stamp
+        self.table = connection.ops.quote_name(capture.table)
+        # In the middle of a migration, some of the model's columns may be missing.
+        self.present = list(columns(capture.table))
+        there = {name.lower() for name in self.present}
+        self.copied = [f.column for f in capture.fields if f.column.lower() in there]
+        self.key = [f.column for f in capture.key_fields if f.column in self.copied] or ["rowid"]
+        self.names = [literal(capture.source.feed.name), literal(capture.source.name)]
+        self.names.append(literal(capture.link))
+
+    def statements(self) -> dict[str, str]:
+        same_key, table = _same(self.key, "OLD", "NEW"), self.table
+        # Another trigger may have fired first, and written the row again.
+        stored = f"EXISTS (SELECT 1 FROM {table} WHERE {{}})"
+        overtaken = "NOT " + stored.format(
+            f"{_is(self.key, table, 'NEW')} AND {_same(self.copied or self.key, table, 'NEW')}"
+        )
+        insert = f"{self.append('insert', '', 'NEW', overtaken)};"
+        delete = f"{self.append('delete', 'OLD', '', stored.format(_is(self.key, table, 'OLD')))};"
+        update = f"{self.append('update', 'OLD', 'NEW', overtaken)};"
+        changed = f" AND NOT ({_same(self.copied or self.key, 'OLD', 'NEW')})"
+
+        # REPLACE removes the rows in its way without firing a trigger. So they are noted before
+        # each write, and count as deleted if it goes through.
+        noted = "operation = 'conflict' AND feed = {} AND source = {} AND link = {}"
+        noted = noted.format(*self.names)
+        any_noted = f"EXISTS (SELECT 1 FROM changes_outbox WHERE {noted})"
+        forget = f"DELETE FROM changes_outbox WHERE {noted}"
+        confirm = f"UPDATE changes_outbox SET operation = 'delete' WHERE {noted};"
+        clashes, unique = conflicts(self.capture.table, self.present)
+        others = [f"{clash} AND NOT ({_is(self.key, table, 'OLD')})" for clash in clashes]
+        moved = f"NOT ({_same(unique or self.key, 'OLD', 'NEW')})"
+
+        def note(conditions: list[str]) -> tuple[str, str]:
+            found = " OR ".join([any_noted, *map(stored.format, conditions)])
+            key = ", ".join(f'"{name}"' for name in self.key)
+            rows = " UNION ".join(f"SELECT {key} FROM {table} WHERE {c}" for c in conditions)
+            select = f"{self.append('conflict', table, '', 'true')} FROM {table}"
+            return found, f"{forget}; {select} WHERE ({key}) IN ({rows});" if rows else f"{forget};"
+
+        in_the_way, note_them = note(others)
+        triggers = {
+            "noteinsert": ("BEFORE INSERT", *note(clashes)),
+            "noteupdate": ("BEFORE UPDATE", f"{moved} AND ({in_the_way})", note_them),
+            "replaceinsert": ("AFTER INSERT", any_noted, confirm),
+            "replaceupdate": ("AFTER UPDATE", f"{moved} AND {any_noted}", confirm),
+            "insert": ("AFTER INSERT", "true", insert),
+            "update": ("AFTER UPDATE", same_key + changed * self.capture.filtered, update),
+            "rekey": ("AFTER UPDATE", f"NOT ({same_key})", delete + insert),
+            # With recursive_triggers on, REPLACE does fire this one.
+            "delete": (
+                "AFTER DELETE",
+                "true",
+                f"{forget} AND row_key = {self.row_key('OLD')}; {delete}",
+            ),
+        }
+        name = self.capture.name
+        return {
+            f"{name}_{suffix}": f"CREATE TRIGGER {name}_{suffix} {event} ON {table}"
+            f" WHEN {when} BEGIN {body} END"
+            for suffix, (event, when, body) in triggers.items()
+        }
+
+    def append(self, operation: str, old: str, new: str, unsure: str) -> str:
+        return (
+            f"INSERT INTO changes_outbox ({outbox.COLUMNS}) SELECT {', '.join(self.names)},"
+            f" '{operation}', {self.row_key(new or old)}, {self.image(old)}, {self.image(new)},"
+            f" '{self.stamp}', {unsure}, '', {outbox.XACT['sqlite']}, {sql.CLOCK['sqlite']}"
+        )
+
+    def row_key(self, row: str) -> str:
+        values = [f'{row}."{name}"' for name in self.key]
+        texts = [f"iif(typeof({v}) = 'blob', hex({v}), ifnull({v}, '') || '')" for v in values]
+        return f" || char({ord(SEPARATOR)}) || ".join(texts)
+
+    def image(self, row: str) -> str:
+        if not row:
+            return "''"
+        members = [f"{literal(name)}, " + _tagged(f'{row}."{name}"') for name in self.copied]
+        # A function takes at most 127 arguments.
+        objects = [f"json_object({', '.join(part)})" for part in chunks(members, 63)]
+        return f"json_array({', '.join(objects) or 'json_object()'})"
+
+
+def _tagged(value: str) -> str:
+    # json_object refuses a blob, rounds a real, and embeds text that came from a JSON function.
+    return (
+        f"CASE typeof({value}) WHEN 'text' THEN {value} || ''"
+        f" WHEN 'blob' THEN json_array('blob', hex({value}))"
+        f" WHEN 'real' THEN json_array('real', quote({value})) ELSE {value} END"
+    )
+
+
+def _is(names: list[str], one: str, other: str, collation: str = "") -> str:
+    return " AND ".join(f'{one}."{name}" IS {other}."{name}"{collation}' for name in names)
+
+
+def _same(names: list[str], one: str, other: str) -> str:
+    """To the byte, even in a column that ignores case."""
+    return _is(names, one, other, " COLLATE BINARY")

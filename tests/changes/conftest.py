@@ -1,0 +1,21 @@
+import pytest
+from rest_framework.permissions import AllowAny
+
+from changes import install
+from changes.feeds import Feed, registry
+
+
+@pytest.fixture
+def declare(db):
+    """Puts a feed on a model for one test. The rollback or flush after it removes the triggers."""
+    before = dict(registry)
+
+    def declare(model, describe, *, scopes=(), **options):
+        feed = Feed(f"feed{len(registry)}", scopes=scopes, permission_classes=[AllowAny])
+        feed.track(model, **options)(describe)
+        install.after_migrate("default")
+        return feed
+
+    yield declare
+    registry.clear()
+    registry.update(before)

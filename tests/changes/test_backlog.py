@@ -1,0 +1,106 @@
+"""Backlogs, and records that cannot be described."""
+
+import pytest
+from django.db import OperationalError
+from django.db.models import F
+
+from changes.errors import RetryLater
+from changes.feeds import Change
+from changes.log import backlog, numbering, reading, verifying
+from changes.log.reading import Expiry
+from changes.models import Epoch, Event, Head, OutboxRow, ScopeEntry
+from changes.tracking import outbox
+from tests.changes.reading import Reader, ids, read, verify
+from tests.factories import CustomerFactory, OrderFactory
+from tests.shop.models import Order, Tag
+from tests.support.api import get, ok, refused
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def many(count):
+    return Order.objects.bulk_create(OrderFactory.build_batch(count, customer=CustomerFactory()))
+
+
+@pytest.mark.parametrize(
+    ("module", "bound", "value"),
+    [(numbering, "BATCH", 2), (numbering, "SECONDS", -1), (outbox, "BATCH_BYTES", 1)],
+)
+def test_a_request_numbers_a_share_and_pages_say_has_more(monkeypatch, module, bound, value):
+    monkeypatch.setattr(module, bound, value)
+    made = many(9)
+    assert Event.objects.count() <= 2
+    page = read()
+    assert len(page.events) <= 4
+    assert page.has_more
+    assert read(customer=CustomerFactory()).has_more
+    assert Reader().told("id") == [("created", order.pk) for order in made]
+
+
+def test_records_that_cannot_be_described_end_their_feeds_epoch_once(caplog):
+    first, *_, last = many(4)
+    cursor, others = read().cursor, ok(get("/changes"))
+    Order.objects.update(total=F("id") - last.pk)
+    assert read(cursor).expiry is Expiry.EPOCH
+    assert ok(get("/changes")) == others
+    [epoch] = Epoch.objects.filter(feed="orders")
+    assert f"shop.order '{first.pk}' and 2 more could not be described" in epoch.reason
+    assert "A total cannot be negative" in caplog.text
+    assert ids(read())[-1] == last.pk
+
+    assert len(verify("--repair")) == 3
+    reader = Reader().skip()
+    Order.objects.filter(pk=first.pk).update(total=1)
+    assert reader.told("id") == [("updated", first.pk)]
+    assert Epoch.objects.count() == 2
+
+
+@pytest.fixture
+def stuck(declare, monkeypatch):
+    """A feed whose function meets a database error, until the list is emptied."""
+    errors = []
+
+    def describe(tag, change):
+        for error in errors:
+            raise error
+        return Change(change, {"id": tag.name})
+
+    monkeypatch.setattr(backlog, "_stuck", {})
+    reader = Reader(declare(Tag, describe))
+    Tag.objects.create(name="first")
+    errors.append(OperationalError("the disk is away"))
+    Tag.objects.update(name="second")
+    return reader, errors
+
+
+def test_a_database_error_is_retried_and_a_stuck_backlog_is_reported(stuck):
+    reader, errors = stuck
+    page = reading.read(reader.feed, None, limit=5)
+    assert (ids(page), page.has_more) == (["first"], True)
+    assert reading.read(reader.feed, page.cursor, limit=5).has_more
+    ok(get("/healthz"))
+
+    OutboxRow.objects.update(written=F("written") - 11 * 10**6)
+    ok(get("/healthz"))
+    for model in (Head, Event, ScopeEntry):
+        model.objects.filter(position__gt=0).update(position=F("position") - 11 * 10**6)
+    page = reading.read(reader.feed, None, limit=5)
+    assert ids(page) == ["first"]
+    with pytest.raises(RetryLater, match="waited over 10 s"):
+        reading.read(reader.feed, page.cursor, limit=5)
+    refused(get("/healthz"), 503, "unavailable", reader.feed.name)
+    assert "has not moved for 10 s: the disk is away" in next(verifying.problems(print))
+
+    errors.clear()
+    ok(get("/healthz"))
+    assert reader.told("id") == [("created", "first"), ("updated", "second")]
+    assert Epoch.objects.count() == 1
+
+
+def test_a_write_that_only_other_code_can_describe_is_kept(stuck):
+    reader, errors = stuck
+    errors.clear()
+    sources, reader.feed.sources = reader.feed.sources, []
+    assert reading.read(reader.feed, None, limit=5).has_more
+    reader.feed.sources = sources
+    assert reader.told("id")[-1] == ("updated", "second")

@@ -1,0 +1,52 @@
+"""Each way of setting a project up wrongly is named, with its fix."""
+
+import pytest
+from django.core.checks import run_checks
+from django.db import connection
+from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+from changes.utils.sql import run
+from tests.support.api import postgres_only, sqlite_only
+
+pytestmark = pytest.mark.django_db
+
+
+def hints():
+    return {message.id: message.hint for message in run_checks(databases=["default"])}
+
+
+def test_a_project_that_is_set_up_well_has_none():
+    assert hints() == {}
+
+
+def test_no_state_folder(settings):
+    del settings.CHANGES_STATE_DIR
+    assert "Set CHANGES_STATE_DIR" in hints()["changes.W002"]
+
+
+class Elsewhere:
+    def db_for_write(self, model, **hints):
+        return "archive" if model.__name__ == "Order" else None
+
+
+def test_a_tracked_model_on_another_database(settings):
+    settings.DATABASE_ROUTERS = [Elsewhere()]
+    assert "to 'default'" in hints()["changes.E003"]
+
+
+@sqlite_only
+def test_an_unfit_sqlite(monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
+    monkeypatch.delitem(connection.settings_dict["OPTIONS"], "transaction_mode")
+    assert "Upgrade SQLite" in hints()["changes.E002"]
+    assert "IMMEDIATE" in hints()["changes.W001"]
+
+
+@postgres_only
+def test_an_unfit_isolation_level(monkeypatch):
+    options = connection.settings_dict["OPTIONS"]
+    monkeypatch.setitem(options, "isolation_level", IsolationLevel.SERIALIZABLE)
+    assert "Remove 'isolation_level'" in hints()["changes.W003"]
+    monkeypatch.delitem(options, "isolation_level")
+    run("SET LOCAL default_transaction_isolation = 'repeatable read'")
+    assert "ALTER ROLE" in hints()["changes.W003"]

@@ -1,0 +1,119 @@
+"""Saves and deletes are described as stored, in the order of the writes."""
+
+import uuid
+from contextlib import contextmanager
+
+import pytest
+from django.db import transaction
+from django.db.models import signals
+
+from changes.feeds import Change
+from changes.models import OutboxRow
+from changes.tracking import signals as ours
+from tests.changes import describing
+from tests.changes.reading import Reader
+from tests.factories import CustomerFactory, OrderFactory
+from tests.shop.models import GiftOrder, Order, RushOrder, Team, Ticket
+from tests.support.api import postgres_only
+from tests.support.waiting import in_thread
+
+pytestmark = pytest.mark.django_db
+
+
+@contextmanager
+def earlier_receiver(function):
+    def receiver(instance, created, **kwargs):
+        if created:
+            function(instance)
+
+    signals.post_save.disconnect(ours._saved, Order)
+    signals.post_save.connect(receiver, Order)
+    signals.post_save.connect(ours._saved, Order)
+    yield
+    signals.post_save.disconnect(receiver, Order)
+
+
+def saved_again(order):
+    order.total = 5
+    order.save()
+
+
+@pytest.mark.parametrize(
+    ("write", "then"),
+    [
+        (saved_again, ("updated", 5)),
+        (lambda order: saved_again(Order.objects.get()), ("updated", 5)),
+        (lambda order: Order.objects.update(total=5), ("updated", 5)),
+        (lambda order: Order.objects.get().delete(), ("deleted", 0)),
+        (lambda order: order.delete(), ("deleted", 0)),
+    ],
+)
+def test_an_earlier_receivers_write_comes_after_the_save(write, then):
+    with earlier_receiver(write):
+        OrderFactory()
+    assert Reader().told("total") == [("created", 0), then]
+
+
+def test_a_key_is_in_scope_however_the_writer_spelt_it(declare):
+    feed, team = declare(Ticket, describing.ticket, scopes=["team"]), Team.objects.create()
+    Ticket.objects.create(code="a", team_id=team.pk.hex)
+    assert Reader(feed, team=team.pk).told("code") == [("created", "a")]
+
+
+def test_a_generated_field_is_described_as_stored(declare):
+    reader = Reader(declare(Ticket, describing.fields("price")))
+    ticket = Ticket.objects.create(code="a", hours=1)
+    ticket.hours = 5
+    ticket.save()
+    assert reader.told("price") == [("created", 10), ("updated", 50)]
+
+
+def test_unsaved_changes_to_a_related_instance_are_not_published():
+    customer = CustomerFactory(name="stored")
+    customer.name = "unsaved"
+    OrderFactory(customer=customer)
+    assert Reader().told("customer") == [("created", "stored")]
+
+
+def test_signals_sent_by_hand_are_ignored():
+    order = OrderFactory()
+    reader = Reader().skip()
+    signals.post_save.send(Order, instance=order, created=False)
+    signals.post_save.send(Order, instance=order, created=False, using="default")
+    for signal in (signals.pre_delete, signals.post_delete):
+        signal.send(Order, instance=order, using="default")
+    assert reader.news() == []
+
+
+def test_a_child_saved_without_its_parents_table_is_still_an_update():
+    gift = GiftOrder.objects.create(customer=CustomerFactory())
+    reader = Reader().skip()
+    gift.save(update_fields=["message"])
+    assert reader.told("id") == [("updated", gift.pk)]
+
+
+def test_a_tracked_proxy_is_what_the_function_gets(declare):
+    feed = declare(RushOrder, lambda order, change: Change(change, {"id": type(order).__name__}))
+    OrderFactory()
+    assert Reader(feed).told("id") == [("created", "RushOrder")]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_function_that_raises_stops_a_deletion(declare):
+    declare(Team, lambda team, change: Change(change, {"id": 1 / (change != "deleted")}))
+    team = Team.objects.create(id=uuid.uuid4())
+    with pytest.raises(ZeroDivisionError):
+        team.delete()
+    assert Team.objects.exists()
+
+
+@postgres_only
+@pytest.mark.django_db(transaction=True)
+def test_a_long_writer_locks_no_outbox_row_of_another(declare, monkeypatch):
+    reader = Reader(declare(Ticket, describing.fields("status"), fields=["status"]))
+    monkeypatch.setattr("changes.log.numbering.try_number", lambda feed: None)
+    [ticket] = Ticket.objects.bulk_create([Ticket(code="a")])
+    with transaction.atomic():
+        ticket.save(update_fields=["text"])
+        assert OutboxRow.objects.get().described == ""
+        assert in_thread(reader.told, "status").result(timeout=20) == [("created", "open")]

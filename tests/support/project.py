@@ -1,0 +1,60 @@
+"""A developer's own Django project `mysite`, with an app `shop`, in a folder."""
+
+import json
+import subprocess
+import sys
+
+import dj_database_url
+
+from tests.support.docs import code_blocks
+from tests.support.environment import ROOT, clean_environment
+
+
+class Project:
+    def __init__(self, folder, database_url, python=sys.executable, engine=ROOT):
+        self.folder, self.database_url = folder, database_url
+        self.environment = clean_environment(PYTHONPATH=engine)
+        (folder / "shop/migrations").mkdir(parents=True)
+        for package in ("shop", "shop/migrations"):
+            (folder / package / "__init__.py").touch()
+        self.command = [python, "-m", "django"]
+        self.run("startproject", "mysite", ".")
+        self.command = [python, "manage.py"]
+        self.configure("INSTALLED_APPS += ['shop']; ALLOWED_HOSTS = ['*']")
+        self.configure("PASSWORD_HASHERS = ['django.contrib.auth.hashers.MD5PasswordHasher']")
+        if database_url:
+            self.configure(f"DATABASES['default'] = {dj_database_url.parse(database_url)!r}")
+
+    def run(self, *arguments, check=True):
+        done = subprocess.run(
+            [*self.command, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+        )
+        assert not check or (done.returncode, "WARNINGS" in done.stderr) == (0, False), done.stderr
+        return done
+
+    def python(self, code):
+        """What the code prints, as JSON."""
+        return json.loads(self.run("shell", "--no-imports", "--command", code).stdout or "null")
+
+    def append(self, name, code):
+        with (self.folder / name).open("a") as file:
+            file.write(f"\n{code}\n")
+
+    def configure(self, code):
+        self.append("mysite/settings.py", code)
+
+    def add(self, blocks):
+        """Code from a page of the manual. Each block begins by naming its file."""
+        for block in blocks:
+            code = block.partition("# On SQLite only")[0] if self.database_url else block
+            self.append(block.split()[1], code)
+        return self
+
+
+def manual():
+    """The blocks of docs/own-models.md that make up its project, the models first."""
+    return [block for block in code_blocks("own-models.md", "python") if block.startswith("# ")]
