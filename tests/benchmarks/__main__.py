@@ -12,7 +12,17 @@ import django
 from tests.benchmarks.bench import Bench
 from tests.support.postgres import cluster
 
-SECTIONS = ("peers", "waiters", "snapshot", "bulk", "bulk_sqlite", "growth", "soak")
+SECTIONS = (
+    "peers",
+    "release",
+    "tracking",
+    "waiters",
+    "snapshot",
+    "bulk",
+    "bulk_sqlite",
+    "growth",
+    "soak",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")

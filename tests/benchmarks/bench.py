@@ -2,9 +2,12 @@
 
 import itertools
 import re
+import subprocess
+import venv
 from pathlib import Path
 
 from tests.support.databases import new_database
+from tests.support.environment import ROOT
 from tests.support.node import Node
 
 
@@ -19,6 +22,13 @@ class Bench:
 
     def database(self):
         return self.stack.enter_context(new_database(self.server.url))
+
+    def environment(self, name, *packages):
+        """The programs' folder of a new virtual environment, with the versions that we test."""
+        venv.create(folder := self.folder / name, with_pip=True)
+        install = [folder / "bin/pip", "install", "-qqq", "--constraint", "constraints.txt"]
+        subprocess.run([*install, *packages], cwd=ROOT, check=True)
+        return folder / "bin"
 
     def node(self, database_url, **variables):
         node = Node(self.folder / f"node{next(self.numbers)}", database_url, **variables)

@@ -35,8 +35,7 @@ def multiply(node):
             node.sql(f"INSERT INTO {table} ({columns}, position) {shifted}")
         node.sql("DROP TABLE original")
     node.sql("ALTER TABLE changes_scopeentry ADD PRIMARY KEY (key, position)")
-    for name in ("event_position", "event_unnumbered"):
-        node.sql(indexes[name])
+    node.sql(indexes["event_position"])
     data.settle(node)
     return node
 

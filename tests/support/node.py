@@ -20,6 +20,8 @@ MANAGE = [sys.executable, str(ROOT / "manage.py")]
 
 
 class Node:
+    manage = MANAGE
+
     def __init__(self, folder, database_url=None, **variables):
         folder.mkdir(parents=True, exist_ok=True)
         self.data = folder / "data"
@@ -47,7 +49,7 @@ class Node:
     def start(self, *arguments):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*MANAGE, "serve", "--port", str(self.port), *map(str, arguments)],
+                [*self.manage, "serve", "--port", str(self.port), *map(str, arguments)],
                 env=self.environment(),
                 stdout=log,
                 stderr=log,
@@ -72,7 +74,7 @@ class Node:
 
     def run(self, *arguments, input="", check=True):
         done = subprocess.run(
-            [*MANAGE, *map(str, arguments)],
+            [*self.manage, *map(str, arguments)],
             env=self.environment(),
             input=input,
             capture_output=True,

@@ -1,0 +1,155 @@
+"""What a feed costs a project's writes, beside its peers, and how fast a bulk write is served."""
+
+from tests.benchmarks.bench import say
+from tests.support.project import Project
+
+PEERS = ["django-pghistory==3.9.2", "django-simple-history==3.13.0"]
+MODELS = """# shop/models.py
+import pghistory
+from django.db import connection, models
+from simple_history.models import HistoricalRecords
+
+class Base(models.Model):
+    customer = models.IntegerField()
+    status = models.CharField(max_length=20, default="new")
+    total = models.DecimalField(max_digits=9, decimal_places=2, default=5)
+    placed = models.DateTimeField(auto_now_add=True)
+    class Meta:
+        abstract = True
+
+class Untracked(Base): pass
+class Order(Base): pass
+class SimpleHistory(Base):
+    history = HistoricalRecords()
+if connection.vendor == "postgresql":
+    @pghistory.track()
+    class PgHistory(Base): pass
+"""
+FEED = """# shop/feeds.py
+from rest_framework.permissions import AllowAny
+from changes.feeds import Change, Feed
+from shop.models import Order
+
+orders = Feed("orders", scopes=["customer"], permission_classes=[AllowAny])
+
+@orders.track(Order)
+def describe(order, change):
+    data = {"id": order.pk, "status": order.status, "total": order.total}
+    return Change(f"order.{change}", data, scopes={"customer": [order.customer]})
+"""
+URLS = """# mysite/urls.py
+from shop.feeds import orders
+urlpatterns += [path("changes", orders.as_view())]
+"""
+SETTINGS = """# mysite/settings.py
+DEBUG = False
+INSTALLED_APPS += ["changes", "simple_history"]
+DATABASES["default"]["CONN_MAX_AGE"] = None
+CHANGES_STATE_DIR = BASE_DIR / "feed-state"
+if "postgresql" in DATABASES["default"]["ENGINE"]:
+    INSTALLED_APPS += ["pghistory", "pgtrigger"]
+# On SQLite only:
+DATABASES["default"]["OPTIONS"] = {
+    "transaction_mode": "IMMEDIATE",
+    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+}
+"""
+COSTS = """
+import json, statistics, time
+from django.db import transaction
+from changes.log.numbering import number_all
+from shop import feeds, models
+
+def each(times, write):
+    started = time.perf_counter()
+    for _ in range(times):
+        write()
+    return (time.perf_counter() - started) / times * 1000
+
+def in_one_transaction(write):
+    with transaction.atomic():
+        return each(300, write)
+
+found = {}
+names = [n for n in ("Untracked", "Order", "PgHistory", "SimpleHistory") if hasattr(models, n)]
+for round in range(5):
+    for name in names:
+        model, values = getattr(models, name), map(str, range(10**9))
+        if not round:
+            model.objects.bulk_create(model(customer=n % 100) for n in range(10_000))
+        record = model.objects.first()
+        def save():
+            record.status = next(values)
+            record.save()
+        cases = {
+            "save(), committed": lambda: each(300, save),
+            "save() in an open transaction": lambda: in_one_transaction(save),
+            "update() of one row, committed": lambda: each(
+                300, lambda: model.objects.filter(pk=record.pk).update(status=next(values))
+            ),
+            "update() of 10,000 rows, committed": lambda: each(
+                1, lambda: model.objects.update(status=next(values))
+            ),
+        }
+        for case, measure in cases.items():
+            number_all(feeds.orders)
+            found.setdefault(case, {}).setdefault(name, []).append(measure())
+medians = {c: {n: statistics.median(ms) for n, ms in by.items()} for c, by in found.items()}
+print(json.dumps(medians))
+"""
+FILL = """
+from django.db import connection
+connection.cursor().execute(
+    "INSERT INTO shop_order (customer, status, total, placed)"
+    " WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < %d)"
+    " SELECT i - i / 1000 * 1000, 'new', 5, CURRENT_TIMESTAMP FROM n"
+)
+"""
+SERVE = """
+import json, resource, time
+from django.db import connection
+from django.test import Client
+from changes.log import cursors, reading
+from shop.feeds import orders
+from shop.models import Order
+if connection.vendor == "postgresql":
+    connection.cursor().execute("VACUUM ANALYZE")
+    connection.cursor().execute("CHECKPOINT")
+cursor = cursors.encode(reading.peek(orders).cursor, orders.view(feed=orders).label(None))
+client, page, served = Client(), {"has_more": True, "next_cursor": cursor}, 0
+started = time.perf_counter()
+count = Order.objects.update(status="shipped")
+written = time.perf_counter() - started
+while page["has_more"]:
+    page = client.get("/changes", {"cursor": page["next_cursor"], "limit": 500}).json()
+    served += sum(event["data"]["status"] == "shipped" for event in page["events"])
+assert served == count
+memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+print(json.dumps([written, time.perf_counter() - started, memory]))
+"""
+LABELS = {"Order": "feed", "PgHistory": "pghistory", "SimpleHistory": "simple-history"}
+
+
+def project(bench, python, url, rows=0):
+    made = Project(bench.folder / f"project{next(bench.numbers)}", url, python)
+    made.add([MODELS, SETTINGS]).run("makemigrations", "shop")
+    made.run("migrate")
+    if rows:
+        made.python(FILL % rows)
+    made.add([FEED, URLS]).run("migrate")
+    return made
+
+
+def run(bench):
+    python = bench.environment("peers", *PEERS, "./changes", "psycopg[binary]") / "python"
+    for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
+        for case, costs in project(bench, python, database()).python(COSTS).items():
+            each = [f"{LABELS.get(model, 'untracked')} {ms:.2f}" for model, ms in costs.items()]
+            say(f"{name}: {case}", f"{', '.join(each)} ms")
+        times = []
+        for rows in (bench.scaled(100_000), bench.scaled(1_000_000)):
+            written, served, memory = project(bench, python, database(), rows).python(SERVE)
+            result = f"written in {written:.1f} s, served in {served:.1f} s: {rows / served:,.0f}/s"
+            say(f"{name}: update() of {rows:,} rows", f"{result}, {memory:.0f} MB")
+            times.append(served)
+        say(f"{name}: ten times the rows", f"{times[1] / times[0]:.1f} times as long")

@@ -1,0 +1,114 @@
+"""Records what a release stores: `python -m tests.upgrade.record CHECKOUT format1`.
+
+CHECKOUT is a clone at that release, after `make test`.
+"""
+
+import json
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tests.support.databases import new_database
+from tests.support.node import Node
+from tests.support.postgres import cluster
+from tests.support.programs import program
+from tests.support.project import Project
+
+DIES_BEFORE_NUMBERING = "from changes import numbering; numbering.try_number = lambda feed: None\n"
+LAST_NODE_WRITES = """
+from feedsite.directory import claims
+from notes import accounts, actions
+actions.publish(accounts.register()[0], body="unnumbered", topic="dns")
+org = claims.add_organization("Late").pk
+claims.verify(claims.claim(org, "late.example").pk, operator_reason="A record.")
+"""
+FIRST_ORDERS = """
+import json
+from django.contrib.auth.models import User
+from django.test import Client
+from shop.models import Order
+for name in ("first", "second"):
+    Order.objects.create(customer=User.objects.create_superuser(name))
+(client := Client()).force_login(User.objects.first())
+paths = ("/orders/changes?limit=9", "/orders/changes?customer=1")
+print(json.dumps({path: client.get(path).json()["next_cursor"] for path in paths}))
+"""
+LAST_ORDER = "from shop.models import Order; Order.objects.create(customer_id=1)"
+# The tests must pass for longer than the page's 30 days.
+KEPT_LONG = "orders.retention = timedelta(days=36500)"
+READERS = {"/changes": "since", "/changes?topic=dns": "since", "/v1/changes": "cursor"}
+
+
+def dump(url, sqlite_file, target):
+    if url:
+        subprocess.run([program("pg_dump"), "-Fc", "--no-owner", "-f", target, url], check=True)
+    else:
+        shutil.copyfile(sqlite_file, target)
+
+
+def record_node(checkout, url, work, out):
+    node = Node(work / "node", url, FEEDSITE_RETENTION_DAYS=36500)
+    node.manage = [checkout / ".venv/bin/python", checkout / "manage.py"]
+    node.start("--demo")
+    try:
+        auth = node.register()
+        node.run("follow", f"{node.url}/changes", "--once", "--state", out / "follower.json")
+        facts = {"url": node.url, "auth": auth, "items": node.items()[0], "epoch": node.epoch()}
+        facts["cursors"] = {
+            f"{path}{'&' if '?' in path else '?'}{name}=": node.get(path).json()["next_cursor"]
+            for path, name in READERS.items()
+        }
+        node.stop()
+    finally:
+        node.kill()
+    node.python(DIES_BEFORE_NUMBERING + LAST_NODE_WRITES)
+    # On PostgreSQL this stopped the feed for good.
+    long = secrets.token_hex(3000)
+    node.sql(
+        f"UPDATE changes_event SET subject = '{long}' WHERE position IS NULL AND feed = 'notes'"
+    )
+    node.run("backup", out / "backup")
+    node.run("export", out / "export.jsonl")
+    dump(url, node.sqlite_file, out / "node")
+    shutil.copytree(node.data / "witness", out / "witness")
+    return facts
+
+
+def record_project(checkout, url, work, out):
+    page = (checkout / "docs/own-models.md").read_text()
+    blocks = re.findall(r"^```python\n(# .*?)^```", page, re.MULTILINE | re.DOTALL)
+    blocks.append(f"# shop/feeds.py\n{KEPT_LONG}")
+    project = Project(work / "project", url, checkout / ".venv/bin/python", checkout).add(blocks)
+    project.run("makemigrations", "shop")
+    project.run("migrate")
+    cursors = project.python(FIRST_ORDERS)
+    project.python(DIES_BEFORE_NUMBERING + LAST_ORDER)
+    dump(url, project.folder / "db.sqlite3", out / "project")
+    return {"blocks": blocks, "order_cursors": cursors}
+
+
+def record(checkout, server_url, target):
+    with tempfile.TemporaryDirectory() as folder:
+        work, out = Path(folder), Path(folder, "out")
+        out.mkdir()
+        facts = {}
+        for part in (record_node, record_project):
+            with new_database(server_url) as url:
+                facts |= part(checkout, url, work, out)
+        (out / "facts.json").write_text(json.dumps(facts, indent=1))
+        with tarfile.open(target, "w:xz") as archive:
+            archive.add(
+                out, ".", filter=lambda member: member.replace(uname="", gname="", deep=False)
+            )
+
+
+if __name__ == "__main__":
+    checkout, name = Path(sys.argv[1]).resolve(), sys.argv[2]
+    with cluster() as server:
+        for kind, url in [("sqlite", None), ("postgresql", server.url)]:
+            record(checkout, url, Path(__file__).with_name(f"{name}-{kind}.tar.xz"))
