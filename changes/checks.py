@@ -16,7 +16,7 @@ from changes.tracking import triggers
 from changes.utils import sql
 
 OLDEST_SQLITE = (3, 35)
-ISOLATION = "Under this isolation level, a TRUNCATE can miss rows and busy writers fail to number."
+ISOLATION = "Under this isolation level, the trigger for TRUNCATE can miss rows."
 
 
 @checks.register()
@@ -93,7 +93,7 @@ def _state_folder() -> Iterator[CheckMessage]:
 
 
 def _triggers() -> Iterator[CheckMessage]:
-    # It runs these checks before it installs the triggers.
+    # `migrate` runs the checks before it installs the triggers.
     if sys.argv[1:2] != ["migrate"]:
         for fault in triggers.faults():
             yield Warning(fault, "Run manage.py migrate.", id="changes.W004")

@@ -57,7 +57,7 @@ class Source:
 
     @cached_property
     def label(self) -> str:
-        return label_of(self.model)
+        return concrete(self.model)._meta.label_lower
 
     @cached_property
     def takes_previous(self) -> bool:
@@ -88,8 +88,8 @@ class Source:
         return records.select_related(*self.select_related) if self.select_related else records
 
 
-def label_of(model: type[models.Model]) -> str:
-    return (model._meta.concrete_model or model)._meta.label_lower
+def concrete(model: type[models.Model]) -> type[models.Model]:
+    return model._meta.concrete_model or model
 
 
 class Feed:
@@ -152,7 +152,7 @@ class Feed:
             raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
 
         def register(describe: D) -> D:
-            label = label_of(model)
+            label = concrete(model)._meta.label_lower
             earlier = sum(source.label == label for source in self.sources)
             source = Source(
                 self,

@@ -58,8 +58,8 @@ class Head(models.Model):
     # The sources whose existing records the feed knows, each with a digest of what its triggers
     # copy. Null if the feed's events were stored before it had triggers.
     sources = models.JSONField(null=True, default=dict)
-    # A migrate has begun and not finished, so tables and models may not match.
-    migrating = models.BooleanField(db_default=False)
+    # Until this time, in microseconds, a migrate is taken to be running, since it may fail.
+    migrating_until = models.BigIntegerField(db_default=0)
 
     objects: "models.Manager[Head]" = Primary()
 
@@ -74,6 +74,8 @@ class Rewrite(models.Model):
     """This tracked model's rows may have changed unseen, and readers are still to be told."""
 
     label = models.CharField(max_length=150, primary_key=True)
+    # New with each note, so that a repair under way does not clear a later one.
+    token = models.CharField(max_length=16, db_default="")
 
     objects: "models.Manager[Rewrite]" = Primary()
 
@@ -85,7 +87,12 @@ class Rewrite(models.Model):
 
     @classmethod
     def note(cls, label: str) -> None:
-        cls.objects.bulk_create([cls(label)], ignore_conflicts=True)
+        cls.objects.bulk_create(
+            [cls(label, new_token())],
+            update_conflicts=True,
+            update_fields=["token"],
+            unique_fields=["label"],
+        )
 
 
 class Event(models.Model):
@@ -160,7 +167,7 @@ class OutboxRow(models.Model):
     # Empty for the source's own table; otherwise which parent's or related table was written.
     link = models.TextField()
     operation = models.CharField(max_length=8)
-    # The row's primary key, as text.
+    # The row's primary key: as the database spells it or, for the stored record, as `keys.row_id`.
     row_key = models.TextField()
     # The row before and after, as JSON, and a digest of the columns that it then had.
     old_image = models.TextField()

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from changes.conf import conf
 from changes.feeds import registry
-from changes.install import levelling, migrating
+from changes.install import installing, levelling, migrating
 from changes.models import Description, Epoch, Event, Head, OutboxRow
 from changes.tracking import hints, triggers
 
@@ -30,10 +30,10 @@ def after_migrate(using: str, **kwargs: Any) -> None:
         return
     behind = unmigrated_apps()
     _create_heads()
-    levelling.install_triggers(behind)
+    installing.install_triggers(behind)
+    Head.objects.exclude(migrating_until=0).update(migrating_until=0)
     # Describing reads records through today's models, which need today's tables.
     if not behind:
-        Head.objects.filter(migrating=True).update(migrating=False)
         levelling.level()
 
 

@@ -27,7 +27,7 @@ def _refuse_fixture(raw: bool = False, **kwargs: Any) -> None:
 
 
 def allow_serialized_rollback(creation: Any) -> None:
-    """That loads a whole database, whose records already have their events."""
+    """The test runner loads a whole database, whose records already have their events."""
     if "deserialize_db_from_string" in vars(creation):
         return
     load = creation.deserialize_db_from_string

@@ -1,123 +1,96 @@
-"""Installs triggers, and makes up for whatever was written while they were not right."""
+"""Makes up for whatever was stored while a source's triggers were absent or not right."""
 
-import logging
 from collections import deque
-from collections.abc import Collection
 
 from django.db import connection, transaction
 
 from changes.feeds import Feed, Source, registry
+from changes.install.installing import form_of, put_back_triggers
 from changes.log import numbering
 from changes.log.baseline import baseline
 from changes.log.comparing import repair
-from changes.models import Head, OutboxRow, Rewrite
+from changes.models import Description, Head, OutboxRow, Rewrite
 from changes.recovery import epochs
 from changes.tracking import triggers
-from changes.tracking.captures import Capture, captures
-from changes.utils import sql
-from changes.utils.ids import digest
-
-logger = logging.getLogger(__name__)
-
-
-def install_triggers(unmigrated_apps: Collection[str] = ()) -> None:
-    """Touches no table whose triggers are right."""
-    backend, declared = triggers.backend(), triggers.declared()
-    heads = Head.objects.in_bulk()
-    for name in backend.installed() - {capture.name for capture in declared}:
-        backend.drop(name)
-    for capture in filter(triggers.has_table, declared):
-        if backend.is_current(capture, capture.stamp):
-            continue
-        # The table may not match its model yet.
-        stamp = (
-            triggers.UNFIT if capture.model._meta.app_label in unmigrated_apps else capture.stamp
-        )
-        if not backend.is_current(capture, stamp):
-            with transaction.atomic():
-                _install(capture, stamp, heads[capture.source.feed.name])
-    for feed in registry.values():
-        _drop_untracked(feed)
+from changes.tracking.captures import captures
 
 
 def level() -> None:
-    """Each step is recorded once it is whole, so an interrupted run is taken up by the next."""
+    """Each part is recorded once it is whole, so an interrupted run is taken up by the next."""
     for feed in registry.values():
         known = Head.objects.get(feed=feed.name).sources
+        forms = {source.name: form_of(source) for source in feed.sources if _exists(source)}
+        _drop_untracked(feed, known or {})
         if known is None:
             _take_over(feed)
         for source in feed.sources:
-            if known is not None and source.name not in known and _has_table(source):
+            if known is None or source.name not in forms:
+                continue
+            if source.name not in known:
                 deque(baseline(source), 0)
+            elif known[source.name] != forms[source.name]:
+                Rewrite.note(source.label)
         # A source that is no longer tracked keeps its name, and is compared if it comes back.
-        sources = dict.fromkeys(known or (), "")
-        sources |= {source.name: _form(source) for source in feed.sources if _has_table(source)}
-        if sources != known:
+        if (sources := dict.fromkeys(known or (), "") | forms) != known:
             Head.objects.filter(feed=feed.name).update(sources=sources)
         numbering.number_all(feed)
     _repair_rewritten()
 
 
 def mend() -> None:
-    """Put back triggers that were dropped or disabled since `migrate` installed them."""
-    heads = Head.objects.in_bulk()
-    if any(head.migrating or head.sources is None for head in heads.values()):
-        return
-    for capture in triggers.declared():
-        source = capture.source
-        # While a deployment rolls, the triggers may be those of other code.
-        head = heads.get(source.feed.name)
-        if not head or (head.sources or {}).get(source.name) != _form(source):
-            return
-        if triggers.has_table(capture) and not triggers.backend().is_firing(capture):
-            logger.error("The triggers on %s were missing or disabled.", capture.table)
-            with sql.short_transaction(1):
-                _install(capture, capture.stamp, head)
-    _repair_rewritten()
-
-
-def _install(capture: Capture, stamp: str, head: Head) -> None:
-    triggers.backend().install(capture, stamp)
-    if capture.source.name in (head.sources or ()):
-        Rewrite.note(capture.source.label)
+    if put_back_triggers():
+        _repair_rewritten()
 
 
 def _repair_rewritten() -> None:
-    for label in Rewrite.objects.values_list("label", flat=True):
+    for label, token in Rewrite.objects.values_list("label", "token"):
         for feed in registry.values():
             for source in feed.sources:
-                if source.label == label and _has_table(source):
-                    repair(source)
-        Rewrite.objects.filter(label=label).delete()
+                if source.label == label and _exists(source):
+                    _repair(source)
+        Rewrite.objects.filter(label=label, token=token).delete()
+
+
+def _repair(source: Source) -> None:
+    # With neither descriptions nor all events, there is nothing to compare the records with.
+    if source.append_only and Head.objects.get(feed=source.feed.name).pruned:
+        _resync(source.feed, f"{source.label} may have been written without events.")
+    else:
+        repair(source)
 
 
 def _take_over(feed: Feed) -> None:
-    """For a feed that has events, and no descriptions to compare its records with."""
+    """For a feed of format 1, which has events but no descriptions."""
     labels = Rewrite.objects.filter(label__in=[source.label for source in feed.sources])
     if rewritten := ", ".join(labels.order_by("label").values_list("label", flat=True)):
-        reason = f"A migration changed {rewritten} without events."
-        epochs.rotate(by="migrate", reason=reason, feed=feed.name)
-    for source in filter(_has_table, feed.sources):
+        _resync(feed, f"A migration changed {rewritten} without events.")
+    for source in filter(_exists, feed.sources):
         deque(baseline(source, silently=True), 0)
 
 
 @transaction.atomic
-def _drop_untracked(feed: Feed) -> None:
-    tracked = [source.name for source in feed.sources]
+def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
+    tracked = {source.name for source in feed.sources}
+    dropped = sorted(name for name, form in known.items() if form and name not in tracked)
     pending = OutboxRow.objects.filter(feed=feed.name).exclude(source__in=tracked)
-    if lost := pending.first():
-        reason = f"{lost.source} is no longer tracked, and had writes that were not yet events."
-        epochs.rotate(by="migrate", reason=reason, feed=feed.name)
-        pending.delete()
+    if dropped and tracked - known.keys():
+        # It may have been renamed, and nothing ties its old records to the new ones.
+        _resync(feed, f"Another model is tracked in place of {', '.join(dropped)}.")
+        Description.objects.filter(feed=feed.name, source__in=dropped).delete()
+    elif lost := pending.first():
+        _resync(
+            feed, f"{lost.source} is no longer tracked, and had writes that were not yet events."
+        )
+    pending.delete()
 
 
-def _has_table(source: Source) -> bool:
-    """Or a view. An unmanaged model may have neither, as in a test database."""
+def _resync(feed: Feed, reason: str) -> None:
+    epochs.rotate(by="migrate", reason=reason, feed=feed.name)
+
+
+def _exists(source: Source) -> bool:
+    """As a table or a view. An unmanaged model may be neither, as in a test database."""
     own = captures(source)[""]
     return triggers.has_table(own) or own.table in connection.introspection.table_names(
         include_views=True
     )
-
-
-def _form(source: Source) -> str:
-    return digest([(c.name, c.table, c.stamp, c.filtered) for c in captures(source).values()])

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import connection, transaction
 
 from changes import guard
 from changes.models import Head, Rewrite
+from changes.recovery.positions import SECOND
 from changes.tracking import hints, triggers
 from changes.tracking.captures import Capture
+from changes.utils.sql import clock, run
 
+# For so long after a migrate begins, a record that cannot be described is tried again.
+PATIENCE_SECONDS = 600
 RESHAPES = re.compile(r"\b(ALTER|DROP)\s+TABLE\b", re.IGNORECASE)
 
 
@@ -19,10 +23,11 @@ def watch() -> None:
     tables = connection.introspection.table_names()
     if Head._meta.db_table not in tables:
         return
-    if "migrating" in triggers.backend().columns(Head._meta.db_table):
-        Head.objects.update(migrating=True)
+    has_outbox = "migrating_until" in triggers.backend().columns(Head._meta.db_table)
+    if has_outbox:
+        Head.objects.update(migrating_until=clock() + PATIENCE_SECONDS * SECOND)
         connection.execute_wrappers.insert(0, KeepTriggers())
-    else:
+    if not has_outbox or Head.objects.filter(sources__isnull=True).exists():
         connection.execute_wrappers.insert(0, NoteRewrites())
 
 
@@ -32,9 +37,9 @@ def stop_watching() -> None:
 
 
 class KeepTriggers:
-    """A changed table gets triggers with no stamp, which `migrate` ends by replacing.
+    """Also notes each table whose columns change, since that fires no trigger.
 
-    That makes it compare the table's records, as a change of columns fires no trigger.
+    If copied columns change, images get the stamp UNFIT until `migrate` ends.
     """
 
     def __init__(self) -> None:
@@ -54,7 +59,6 @@ class KeepTriggers:
         # DETACH PARTITION CONCURRENTLY refuses to run in a transaction.
         with transaction.atomic() if on_sqlite else nullcontext():
             before = {capture: _shape(capture) for capture in self.stamps}
-            storage = {capture: backend.storage(capture.table) for capture in self.stamps}
             # SQLite refuses to drop a column that a trigger names, and a remade table has none.
             for name in backend.installed() if on_sqlite else ():
                 backend.drop(name)
@@ -62,24 +66,33 @@ class KeepTriggers:
             if not backend.columns("changes_outbox"):
                 return result
             for capture in self.stamps:
-                if backend.storage(capture.table) != storage[capture]:
+                if (shape := _shape(capture)) != before[capture]:
                     Rewrite.note(capture.source.label)
-                if changed := _shape(capture) != before[capture]:
+                if changed := shape.copied != before[capture].copied:
                     self.stamps[capture] = triggers.UNFIT
                 if (changed or on_sqlite) and triggers.has_table(capture):
                     backend.install(capture, self.stamps[capture])
         return result
 
 
-def _shape(capture: Capture) -> list[Any]:
+class Shape(NamedTuple):
+    copied: list[Any]
+    watched: list[Any]
+    storage: object
+
+
+def _shape(capture: Capture) -> Shape:
     backend = triggers.backend()
     # Django remakes a SQLite table under this name, drops the old one, and renames the new.
     columns = backend.columns(capture.table) or backend.columns(f"new__{capture.table}")
-    return [columns.get(field.column) for field in capture.fields]
+    copied, watched = (
+        [columns.get(f.column) for f in fs] for fs in (capture.fields, capture.watched)
+    )
+    return Shape(copied, watched, backend.storage(capture.table))
 
 
 class NoteRewrites:
-    """For the migrations that run together with the one that brings the outbox."""
+    """For the migrations that run during an upgrade from format 1, before there are triggers."""
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         result = execute(sql, *rest)
@@ -88,5 +101,6 @@ class NoteRewrites:
             # In the migration's own transaction, since a later one may fail.
             for capture in triggers.declared():
                 if hints.plain_name(capture.table) in written:
-                    Rewrite.note(capture.source.label)
+                    statement = "INSERT INTO changes_rewrite (label) VALUES (%s)"
+                    run(f"{statement} ON CONFLICT DO NOTHING", [capture.source.label])
         return result

@@ -1,6 +1,6 @@
 """Brings in the records that were stored before their source had triggers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from django.db.models import QuerySet
@@ -8,8 +8,8 @@ from django.db.models import QuerySet
 from changes.feeds import Source
 from changes.log import numbering
 from changes.tracking import describing, keys, latest, outbox
+from changes.tracking.history import announced
 from changes.tracking.outbox import Operation
-from changes.tracking.telling import events_of
 from changes.utils import sql
 from changes.utils.chunks import CHUNK
 from changes.utils.primary import reading_primary
@@ -51,10 +51,6 @@ def in_chunks(records: QuerySet[Any]) -> Iterator[list[Any]]:
     while chunk := list(remaining[:CHUNK]):
         yield chunk
         remaining = records.filter(pk__gt=chunk[-1].pk)
-
-
-def announced(source: Source, record_ids: Iterable[str]) -> set[str]:
-    return {event[0] for event in events_of(source, list(record_ids))}
 
 
 @reading_primary()

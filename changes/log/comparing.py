@@ -11,9 +11,9 @@ from changes.feeds import Change, Source
 from changes.log.baseline import ask, in_chunks, record_id
 from changes.models import Description, Head
 from changes.tracking import describing, keys, latest
+from changes.tracking.history import events_of
 from changes.tracking.latest import Latest
 from changes.tracking.outbox import Operation
-from changes.tracking.telling import events_of
 from changes.utils import sql
 from changes.utils.chunks import CHUNK
 from changes.utils.json import to_json

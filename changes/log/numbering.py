@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from django.conf import settings
-from django.db import DatabaseError, Error, connection
+from django.db import DatabaseError, Error, OperationalError, connection
 from django.dispatch import receiver
 
 from changes.feeds import Feed, registry
@@ -15,9 +15,11 @@ from changes.models import Event, ScopeEntry
 from changes.recovery import epochs, positions
 from changes.tracking import hints, outbox
 from changes.tracking.batches import Batch, describe_ahead
+from changes.tracking.captures import reads_stored
 from changes.tracking.describing import Described, Draft
 from changes.utils import sql
 from changes.utils.statements import Statements
+from changes.utils.turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +29,30 @@ SECONDS = 0.5
 # How long a writer, and a reader, waits for the head.
 PATIENCE, READER_PATIENCE = 2.0, 0.05
 
+# By feed. One batch serves all the writers of a process that have committed meanwhile.
+_turns: dict[str, Turns] = {}
+
 
 def number(
     feed: Feed, patience: float = PATIENCE, ahead: dict[int, Described] | None = None
 ) -> bool:
     """Number one batch, waiting only so long for the head. Returns whether there may be more."""
-    with sql.short_transaction(patience):
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return _number(feed, deadline - time.monotonic(), ahead or {})
+        except OperationalError as error:
+            if not sql.lost_race(error) or time.monotonic() > deadline:
+                raise
+
+
+def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
+    # Read at two moments, a record's old scope could get its new related rows.
+    one_snapshot = any(map(reads_stored, feed.sources))
+    with sql.short_transaction(patience, one_snapshot=one_snapshot):
         # Without this lock a reader could see a later batch commit first, and skip the earlier.
         locked = sql.run(
-            f"SELECT position, reserved, {sql.CLOCK[connection.vendor]}, migrating,"
+            f"SELECT position, reserved, {sql.CLOCK[connection.vendor]}, migrating_until,"
             " sources IS NOT NULL FROM changes_head"
             f" WHERE feed = %(feed)s AND {outbox.OLDEST} IS NOT NULL"
             f" {sql.LOCK_ROW[connection.vendor]}",
@@ -44,16 +61,19 @@ def number(
         writes, more = outbox.oldest(feed.name, BATCH) if locked else ([], False)
         if not writes:
             return False
-        [(position, reserved, clock, migrating, knows_all)] = locked
+        [(position, reserved, clock, migrating_until, knows_all)] = locked
         batch, statements = Batch(feed, writes), Statements()
-        batch.describe(statements, ahead or {}, SECONDS, knows_all)
+        batch.describe(statements, ahead, SECONDS, knows_all)
         if batch.failures:
-            _tell_readers_to_resync(feed, batch.failures, migrating)
+            _tell_readers_to_resync(feed, batch.failures, clock < migrating_until)
         if batch.events:
             allotted = positions.allot(
                 len(batch.events), above=max(position, reserved), clock=clock
             )
             _store(feed, list(zip(allotted, batch.events, strict=True)), statements)
+            position = allotted[-1]
+        # Even if it has not moved, since that is how a waiting snapshot learns of this batch.
+        statements.add("UPDATE changes_head SET position = %s WHERE feed = %s", position, feed.name)
         statements.run()
     return more or batch.unfinished
 
@@ -88,7 +108,7 @@ def try_number(feed: Feed, patience: float = PATIENCE) -> None:
 @receiver(hints.committed)
 def _after_commit(feed: str, **kwargs: Any) -> None:
     if feed in registry:
-        try_number(registry[feed])
+        _turns.setdefault(feed, Turns()).run(lambda: try_number(registry[feed]), PATIENCE)
 
 
 def _tell_readers_to_resync(
@@ -113,9 +133,6 @@ def _store(feed: Feed, events: list[tuple[int, tuple[str, Draft]]], statements: 
     )
     entries = [(key, at) for at, (_, event) in events for key in event.scope_keys.split()]
     statements.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
-    statements.add(
-        "UPDATE changes_head SET position = %s WHERE feed = %s", events[-1][0], feed.name
-    )
 
 
 def _for_sqlite(event: Draft) -> Draft:

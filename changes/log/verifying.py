@@ -8,12 +8,12 @@ from django.db.models import Max
 
 from changes.feeds import Feed, Source, registry
 from changes.log import backlog, numbering
-from changes.log.baseline import announced
 from changes.log.comparing import Advance, Fault, findings
 from changes.models import Event, Head, ScopeEntry
-from changes.tracking import triggers
+from changes.tracking import keys, outbox, triggers
 from changes.tracking.describing import fit_id
-from changes.tracking.steps import pending_rows
+from changes.tracking.history import announced
+from changes.tracking.steps import Steps
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, chunks
 
@@ -61,7 +61,7 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
     events = Event.objects.filter(feed=feed, position__isnull=False).order_by("position")
     total = 0
     for chunk in chunks(events.values_list("position", "uid", "scope_keys").iterator(CHUNK)):
-        wanted = {(UUID(key), at): uid for at, uid, keys in chunk for key in keys.split()}
+        wanted = {(UUID(key), at): uid for at, uid, scopes in chunk for key in scopes.split()}
         entries = ScopeEntry.objects.filter(
             key__in={key for key, _ in wanted}, position__range=(chunk[0][0], chunk[-1][0])
         )
@@ -77,7 +77,7 @@ def _check_records(source: Source, advance: Advance) -> Iterator[str]:
     feed = source.feed.name
     reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED}
     reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact else set()
-    pending = pending_rows(source)
+    pending = _pending_rows(source)
     for found in findings(source, advance):
         for fault, row_id, record_id, error in found:
             if fault in reported and row_id not in pending:
@@ -93,3 +93,13 @@ def _count_gone(source: Source) -> int:
     ids = source.records().order_by().values_list(source.key, flat=True).iterator(CHUNK)
     stored = sum(len(announced(source, (fit_id(str(id)) for id in some))) for some in chunks(ids))
     return events.values("record_id").distinct().count() - stored
+
+
+def _pending_rows(source: Source) -> set[str]:
+    """The records that have events still to come."""
+    found: set[str] = set()
+    for writes in outbox.every(source.feed.name):
+        steps = Steps(source, [write for write in writes if write.source == source.name], {})
+        found.update(step.row_id for step in steps.steps)
+        found.update(keys.row_id(source.model, key) for rest in steps.overflow for key in rest)
+    return found

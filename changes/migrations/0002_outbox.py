@@ -114,8 +114,13 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="head",
-            name="migrating",
-            field=models.BooleanField(db_default=False),
+            name="migrating_until",
+            field=models.BigIntegerField(db_default=0),
+        ),
+        migrations.AddField(
+            model_name="rewrite",
+            name="token",
+            field=models.CharField(db_default="", max_length=16),
         ),
         migrations.AddField(
             model_name="head",

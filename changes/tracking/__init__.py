@@ -6,9 +6,10 @@ from django.db import connection
 from django.db.models import Model
 
 from changes.errors import UntrackedWrite
-from changes.feeds import Source, registry
+from changes.feeds import Source
 from changes.tracking import describing, hints, images, keys, outbox
-from changes.tracking.captures import captures, reads_stored
+from changes.tracking.captures import captures, reads_stored, sources_of
+from changes.tracking.stored import locked
 from changes.utils.chunks import chunks
 from changes.utils.primary import reading_primary
 
@@ -22,16 +23,6 @@ def announce(records: Sequence[Model], change: str) -> None:
     for chunk in chunks(records):
         for source in sources_of(type(chunk[0])):
             announce_to(source, chunk, change)
-
-
-def sources_of(model: type[Model]) -> list[Source]:
-    """Those of the model's own table and of its parents'."""
-    return [
-        source
-        for feed in registry.values()
-        for source in feed.sources
-        if issubclass(model, captures(source)[""].model)
-    ]
 
 
 @reading_primary()
@@ -48,13 +39,7 @@ def announce_to(source: Source, records: Sequence[Model], change: str) -> None:
 
 def _unheard(source: Source, given: dict[str, Model], change: str) -> Iterator[tuple[str, str]]:
     """The key and description of each record whose present state no trigger has just copied."""
-    model, capture = source.model, captures(source)[""]
-    # Locked, so that the event takes its place among other writers' events.
-    rows = source.records().select_for_update(of=["self"], no_key=True)
-    stored = {
-        keys.row_key(model, keys.key_of(model, record)): record
-        for record in keys.having(rows, [keys.key_of(model, record) for record in given.values()])
-    }
+    capture, stored = captures(source)[""], locked(source, given.values())
     last = {write.row_key: write for write in reversed(outbox.own(source, given))}
     written = [w for w in last.values() if w.new_image and w.stamp == capture.stamp]
     copies = images.read(capture, [write.new_image for write in written])

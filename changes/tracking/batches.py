@@ -63,7 +63,7 @@ class Batch:
         self.unfinished = len(done) < len(self.writes)
         for teller in tellers:
             self._finish(teller, statements)
-        statements.add(f"DELETE FROM changes_outbox WHERE id IN ({', '.join(map(str, done))})")
+        outbox.remove(done, statements)
 
     def _finish(self, teller: Teller, statements: Statements) -> None:
         source, steps = teller.source, teller.steps
@@ -89,7 +89,7 @@ def describe_ahead(feed: Feed, writes: Sequence[Write], seconds: float) -> dict[
             if time.monotonic() > deadline:
                 return found
             if step.new and (described := attempt(partial(describe_images, steps, step), None)):
-                found[step.write.id] = described
+                found |= {} if steps.mixes_states(step) else {step.write.id: described}
     return found
 
 

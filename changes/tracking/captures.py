@@ -9,7 +9,7 @@ from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import ForeignKey, Model, QuerySet
 
-from changes.feeds import Feed, Source
+from changes.feeds import Feed, Source, concrete, registry
 from changes.tracking import keys
 from changes.utils.ids import digest
 
@@ -41,11 +41,20 @@ class Capture:
     @cached_property
     def stamp(self) -> str:
         """An image with another stamp was made for other columns."""
-        return digest([(field.column, field.db_type(connection)) for field in self.fields])
+        return columns_digest(self.fields)
+
+    @property
+    def watched(self) -> list[Any]:
+        """The fields whose values may bear on a description, copied or not."""
+        return self.fields if self.filtered else list(self.model._meta.local_concrete_fields)
 
     @cached_property
     def attnames(self) -> list[str]:
         return [field.attname for field in self.fields]
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        return [f.attname for f in self.model._meta.concrete_fields if f not in self.fields]
 
     @property
     def table(self) -> str:
@@ -65,14 +74,18 @@ class Capture:
         return rows.order_by(*key).values_list(*key)
 
 
+def columns_digest(fields: list[Any]) -> str:
+    return digest([(field.column, field.db_type(connection)) for field in fields])
+
+
 @cache
 def captures(source: Source) -> dict[str, Capture]:
-    model = _concrete(source.model)
+    model = concrete(source.model)
     if source.append_only and reads_stored(source):
         raise ImproperlyConfigured(
             f"{source.label} cannot be append_only: it has related rows, parents or an odd key."
         )
-    paths = [_steps(model, path) for path in source.related]
+    paths = [_joins(model, path) for path in source.related]
     chosen = _chosen(source, {path[0][1] for path in paths})
     found = [_table(source, table, chosen) for table in _tables(model)]
     for path in paths:
@@ -84,6 +97,16 @@ def of_feed(feed: Feed) -> list[Capture]:
     return [capture for source in feed.sources for capture in captures(source).values()]
 
 
+def sources_of(model: type[Model]) -> list[Source]:
+    """Those of the model's own table and of its parents'."""
+    return [
+        source
+        for feed in registry.values()
+        for source in feed.sources
+        if issubclass(model, captures(source)[""].model)
+    ]
+
+
 @cache
 def reads_stored(source: Source) -> bool:
     """Whether numbering describes the stored record, and not each write's image.
@@ -91,16 +114,12 @@ def reads_stored(source: Source) -> bool:
     Several tables share no lock, so a writer that read early and committed late would have the
     last word. And without a plain key, a signal cannot find its outbox row.
     """
-    model = _concrete(source.model)
+    model = concrete(source.model)
     return bool(source.related or model._meta.parents or not keys.is_plain(model))
 
 
-def _concrete(model: type[Model]) -> type[Model]:
-    return model._meta.concrete_model or model
-
-
 def _tables(model: type[Model]) -> list[type[Model]]:
-    return [_concrete(model), *(p for p in model._meta.get_parent_list() if not p._meta.proxy)]
+    return [concrete(model), *(p for p in model._meta.get_parent_list() if not p._meta.proxy)]
 
 
 def _only(model: type[Model], wanted: Collection[Any] | None) -> list[Any]:
@@ -136,16 +155,16 @@ def _chosen(source: Source, links: set[Any]) -> set[Any] | None:
 def _table(source: Source, table: type[Model], chosen: set[Any] | None) -> Capture:
     only_key = chosen is None and reads_stored(source) and not source.takes_previous
     fields, filtered = _only(table, () if only_key else chosen), chosen is not None
-    if table is _concrete(source.model):
+    if table is concrete(source.model):
         return Capture(source, "", table, fields, filtered)
     key = table._meta.pk
     hops = ((source.model, key.attname, "pk"),)
     return Capture(source, table._meta.label_lower, table, fields, filtered, key, hops, True)
 
 
-def _steps(model: type[Model], path: str) -> list[tuple[type[Model], Any, type[Model], Any]]:
+def _joins(model: type[Model], path: str) -> list[tuple[type[Model], Any, type[Model], Any]]:
     """Each join of a path: a model and its field, then the next model and its field."""
-    steps = []
+    joins = []
     for name in path.split("__"):
         field = _field(model, name)
         for join in getattr(field, "path_infos", [None]):
@@ -156,20 +175,20 @@ def _steps(model: type[Model], path: str) -> list[tuple[type[Model], Any, type[M
                     f"many-to-many field of {model._meta.label}."
                 )
             near, far = (key, key.target_field) if join.direct else (key.target_field, key)
-            steps.append((model, near, join.to_opts.model, far))
+            joins.append((model, near, join.to_opts.model, far))
             model = join.to_opts.model
-    return steps
+    return joins
 
 
 def _related(
-    source: Source, steps: list[tuple[type[Model], Any, type[Model], Any]]
+    source: Source, joins: list[tuple[type[Model], Any, type[Model], Any]]
 ) -> Iterator[Capture]:
     hops: tuple[Hop, ...] = ()
     route, onward = "", "pk"
-    for before, near, model, far in steps:
+    for before, near, model, far in joins:
         hops = ((before, near.attname, onward), *hops)
         route, onward = f"{route}{near.attname}>{far.attname} ", far.attname
-        holder = _concrete(far.model)
+        holder = concrete(far.model)
         for table in _tables(model):
             anchor, way = far, hops
             if issubclass(table, holder) and table is not holder:

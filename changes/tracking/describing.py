@@ -43,12 +43,13 @@ class Draft(NamedTuple):
 
 @dataclass(slots=True)
 class Described:
-    """One write. The last three are what `Description` keeps, with None for no scopes known."""
+    """One write's event, and what `Description` keeps of the state that it left."""
 
     change: str
     row_id: str
     record_id: str
     event: Draft | None
+    # None if the function gave nothing, which says nothing of the record's scopes.
     scope_keys: str | None = None
     digest: str = ""
     deletion: str = ""
@@ -92,7 +93,7 @@ def describe(
 
 
 def attempt(function: Callable[[], T], otherwise: T) -> T:
-    """For what a write does not depend on. A database error is still raised, to be retried."""
+    """The function's result, or `otherwise` if it raises anything but a database error."""
     try:
         return function()
     except Error:
@@ -162,17 +163,14 @@ def deletion_draft(feed: Feed, record_id: str, deletion: str, at: datetime) -> D
 
 
 def describe_write(
-    source: Source, old: Callable[[], Model], new: Callable[[], Model], change: str, at: datetime
+    source: Source, old: Model | None, new: Model | None, change: str, at: datetime
 ) -> Described:
-    """From a write's images, each of which is made into a record only if it is needed."""
-    if change == "deleted":
-        return describe(source, old(), change, at=at)
-    record, previous = new(), None
-    if change == "updated" and needs_old(source):
-        previous = old()
-        if source.record_id(previous) != source.record_id(record):
-            change, previous = "created", None
-    return describe(source, record, change, previous, at)
+    """From a write's images. An update has its old one if the source `needs_old`."""
+    if old is not None and new is not None and source.record_id(old) != source.record_id(new):
+        change, old = "created", None
+    record = old if new is None else new
+    assert record is not None, "A write has an image."
+    return describe(source, record, change, old if change == "updated" else None, at)
 
 
 def needs_old(source: Source) -> bool:

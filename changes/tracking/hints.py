@@ -50,6 +50,11 @@ def wrote(feed: str) -> None:
         transaction.on_commit(_send, robust=True)
 
 
+def wrote_table(table: str) -> None:
+    for feed in _feeds.get(plain_name(table), ()):
+        wrote(feed)
+
+
 def notice(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
     """An execute wrapper."""
     result = execute(sql, params, many, context)
@@ -57,8 +62,7 @@ def notice(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
         # SQLite has not committed a lone statement until its rows are read.
         unread = context["cursor"].description and connection.vendor == "sqlite"
         if not unread or connection.in_atomic_block:
-            for feed in _feeds.get(write[1].lower(), ()):
-                wrote(feed)
+            wrote_table(write[1])
     return result
 
 

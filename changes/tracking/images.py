@@ -2,42 +2,48 @@
 
 import sqlite3
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import orjson
-from django.db import DEFAULT_DB_ALIAS, connection
+from django.db import DEFAULT_DB_ALIAS, DataError, connection, connections, transaction
 from django.db.models import Model
-from django.db.models.sql import Query
 
 from changes.tracking.captures import Capture
+from changes.utils import sql
+from changes.utils.rows import Columns
 
 Image = str | bytes
 # A row's values, or why one of them could not be converted.
 Values = list[Any] | Exception
 
 
+class Unreadable(Exception):
+    """The row holds a value that Django cannot read. Trying again will not help."""
+
+
 def read(capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()) -> list[Values]:
     """The values of these fields, or of all that the capture copies."""
+    if not images or connection.vendor == "sqlite":
+        return read_or_fail(capture, images, fields)
+    try:
+        with transaction.atomic():
+            return read_or_fail(capture, images, fields)
+    except DataError as error:
+        return [read(capture, [one], fields)[0] for one in images] if images[1:] else [error]
+
+
+def read_or_fail(
+    capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()
+) -> list[Values]:
+    """Without a savepoint, for a write that should fail if its row cannot be read."""
     if not images:
         return []
-    database = connection
-    columns = [field.get_col("image") for field in fields or capture.fields]
-    compiler = Query(capture.model).get_compiler(DEFAULT_DB_ALIAS)
-    converters = list(compiler.get_converters(columns).items())
-    rows: Sequence[Any] = images
-    if from_sqlite := database.vendor == "sqlite":
-        reader = SQLiteReader([column.target for column in columns])
-    else:
-        rows = _from_postgresql(capture, compiler, columns, images, whole=not fields)
-
-    found: list[Values] = []
-    for row in rows:
+    database, found = connections[DEFAULT_DB_ALIAS], list[Values]()
+    reader = _reader(capture, tuple(fields))
+    for row in reader.fetch(images):
         try:
-            values = reader.read(row) if from_sqlite else list(row)
-            for index, (functions, column) in converters:
-                for convert in functions:
-                    values[index] = convert(values[index], column, compiler.connection)
-            found.append(values)
+            found.append(reader.columns.convert(reader.values(row), database))
         except Exception as error:
             found.append(error)
     return found
@@ -46,33 +52,50 @@ def read(capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()) 
 def record(capture: Capture, values: Values) -> Model:
     """Fields that were not copied are deferred."""
     if isinstance(values, Exception):
-        raise values
+        raise Unreadable(values)
     return capture.source.model.from_db(DEFAULT_DB_ALIAS, capture.attnames, values)
 
 
-def _from_postgresql(
-    capture: Capture, compiler: Any, columns: list[Any], images: Sequence[Any], *, whole: bool
-) -> Any:
-    quote = connection.ops.quote_name
-    selected = ", ".join(
-        column.select_format(compiler, f"image.{quote(column.target.column)}", [])[0]
-        for column in columns
-    )
-    given = "jsonb_array_elements(%s) AS given"
-    table = f"jsonb_populate_recordset(NULL::{quote(capture.table)}, %s) AS image"
-    if not whole:
-        # Column by column, since the others may have changed their types.
-        types = [f"{quote(c.target.column)} {c.target.db_type(connection)}" for c in columns]
-        table = f"{given}, jsonb_to_record(given) AS image ({', '.join(types)})"
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT {selected} FROM {table}", [f"[{','.join(images)}]"])
-        return cursor.fetchall()
+def was_completed(capture: Capture, record: Model) -> bool:
+    """Whether a deferred field has been read from the stored row, which may be newer."""
+    return any(name in vars(record) for name in capture.left_out)
+
+
+@cache
+def _reader(capture: Capture, fields: tuple[Any, ...]) -> "PostgreSQLReader | SQLiteReader":
+    if connection.vendor == "sqlite":
+        return SQLiteReader(fields or capture.fields)
+    return PostgreSQLReader(capture, fields)
+
+
+class PostgreSQLReader:
+    """An image is an object, which the database turns back into a row."""
+
+    def __init__(self, capture: Capture, fields: Sequence[Any]) -> None:
+        quote = connection.ops.quote_name
+        self.columns = Columns(fields or capture.fields)
+        # A table's name may also be that of a built-in type, such as line.
+        query = "SELECT reltype::regtype::text FROM pg_class WHERE oid = %s::regclass"
+        [(row_type,)] = sql.run(query, [quote(capture.table)])
+        rows = f"jsonb_populate_recordset(NULL::{row_type}, %s) AS image"
+        if fields:
+            # Column by column, since the others may have changed their types.
+            types = ", ".join(f"{quote(f.column)} {f.db_type(connection)}" for f in fields)
+            rows = f"jsonb_to_recordset(%s) AS image ({types})"
+        self.statement = f"SELECT {self.columns.selected('image')} FROM {rows}"
+
+    def fetch(self, images: Sequence[Any]) -> Sequence[Any]:
+        return sql.run(self.statement, [f"[{','.join(images)}]"])
+
+    def values(self, row: Any) -> list[Any]:
+        return list(row)
 
 
 class SQLiteReader:
     """An image is an array of objects. Blobs and reals in them are pairs of a tag and a text."""
 
     def __init__(self, fields: Sequence[Any]) -> None:
+        self.columns = Columns(fields)
         self.names = [field.column for field in fields]
         # The driver converts by the first word of a column's declared type.
         words = [str(field.db_type(connection)).replace("(", " ").split()[0] for field in fields]
@@ -82,7 +105,10 @@ class SQLiteReader:
             if word.upper() in sqlite3.converters
         ]
 
-    def read(self, image: Image) -> list[Any]:
+    def fetch(self, images: Sequence[Any]) -> Sequence[Any]:
+        return images
+
+    def values(self, image: Image) -> list[Any]:
         row, *rest = orjson.loads(image)
         for part in rest:
             row |= part

@@ -1,6 +1,9 @@
 """A record's primary key as text. A key here is a tuple, with a value for each of its columns."""
 
+import re
 from collections.abc import Collection
+from datetime import UTC, datetime
+from decimal import MAX_PREC, Context, Decimal
 from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -13,17 +16,7 @@ from django.db.models import Model, QuerySet
 # Between the columns of a composite key.
 SEPARATOR = "\x1f"
 # Column types whose values Python and both databases spell alike.
-PLAIN_TYPES = (
-    "int",
-    "bigint",
-    "smallint",
-    "serial",
-    "bigserial",
-    "varchar",
-    "char",
-    "text",
-    "uuid",
-)
+PLAIN_TYPES = re.compile(r"(integer|(big|small)(int|serial)|serial|varchar|char|text|uuid)\b")
 
 Key = tuple[Any, ...]
 
@@ -41,10 +34,16 @@ def row_id(model: type[Model], key: Key) -> str:
     texts = [
         str(value)
         if type(value) in (int, str, UUID)
-        else field.value_to_string(SimpleNamespace(**{field.attname: value}))
+        else field.value_to_string(SimpleNamespace(**{field.attname: _normal(value)}))
         for field, value in zip(key_fields(model), key, strict=True)
     ]
     return texts[0] if len(texts) == 1 else orjson.dumps(texts).decode()
+
+
+def _normal(value: Any) -> Any:
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.astimezone(UTC)
+    return value.normalize(Context(prec=MAX_PREC)) if isinstance(value, Decimal) else value
 
 
 def row_id_of(model: type[Model], record: Model) -> str:
@@ -62,7 +61,7 @@ def parse(model: type[Model], text: str) -> Key | None:
 
 
 def is_plain(model: type[Model]) -> bool:
-    return all(str(f.db_type(connection)).startswith(PLAIN_TYPES) for f in key_fields(model))
+    return all(PLAIN_TYPES.match(str(f.db_type(connection))) for f in key_fields(model))
 
 
 def row_key(model: type[Model], key: Key) -> str:

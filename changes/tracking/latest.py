@@ -13,6 +13,9 @@ from changes.utils import sql
 from changes.utils.among import AMONG, as_json
 from changes.utils.statements import Statements
 
+# A longer one would not fit in PostgreSQL's index. Its record leaves a scope by its old image.
+LONGEST_KEY = 2000
+
 
 class Latest(NamedTuple):
     """The columns of a `Description`."""

@@ -11,13 +11,14 @@ from changes.feeds import Source
 from changes.utils import sql
 from changes.utils.among import AMONG, as_json
 from changes.utils.chunks import chunks
+from changes.utils.statements import Statements
 from changes.utils.times import time_of
 
 COLUMNS = (
     "feed, source, link, operation, row_key, old_image, new_image, stamp, unsure, described,"
     " xact, written"
 )
-# On SQLite there is one writer, and no other to get in the way of.
+# SQLite has one writer at a time, so it need not tell them apart.
 XACT = {"postgresql": "pg_current_xact_id()::text::bigint", "sqlite": "0"}
 # A range and not `=`, so that PostgreSQL cannot choose to walk other feeds' rows by id.
 OF_FEED = "FROM changes_outbox WHERE feed BETWEEN %(feed)s AND %(feed)s"
@@ -31,11 +32,11 @@ class Operation(StrEnum):
     DELETE = "delete"
     # SQLite only: a row that a REPLACE would have removed. It stayed.
     CONFLICT = "conflict"
-    # Requests about the stored record. Announce it if it differs from its latest description;
+    # Announce the stored record if it differs from its latest description.
     COMPARE = "compare"
-    # announce it if it has no event;
+    # Announce the stored record if it has no event.
     BASELINE = "baseline"
-    # or give it a latest description, in silence.
+    # Give the stored record a latest description, without an event.
     FILL = "fill"
 
 
@@ -120,15 +121,14 @@ def own(source: Source, row_keys: Collection[str], most: int | None = None) -> l
         return list(map(Write._make, cursor.fetchall()))
 
 
-def newest(source: Source, row_keys: Collection[str], stamp: str) -> dict[str, int]:
-    """For each of these rows, the id of its last pending write that has a state of its own."""
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"SELECT row_key, max(id) {_of_rows()} AND (stamp = %s OR described != '')"
-            " GROUP BY row_key",
-            [as_json(row_keys), source.feed.name, source.name, stamp],
-        )
-        return dict(cursor.fetchall())
+def states(source: Source, row_keys: Collection[str], stamp: str) -> dict[str, tuple[int, int]]:
+    """For each row: how many pending writes have a state of their own, and the last one's id."""
+    rows = sql.run(
+        f"SELECT row_key, count(*), max(id) {_of_rows()}"
+        " AND (stamp = %s OR described != '') GROUP BY row_key",
+        [as_json(row_keys), source.feed.name, source.name, stamp],
+    )
+    return {row_key: (count, last) for row_key, count, last in rows}
 
 
 def _of_rows() -> str:
@@ -157,3 +157,11 @@ def add(source: Source, rows: Iterable[tuple[str, str, str]]) -> None:
                 f" FROM (VALUES {', '.join(['(%s, %s, %s)'] * len(chunk))}) AS given",
                 [source.feed.name, source.name, *[str(value) for row in chunk for value in row]],
             )
+
+
+def remove(ids: Collection[int], statements: Statements) -> None:
+    listed = ",".join(map(str, ids))
+    if connection.vendor == "postgresql":
+        statements.add("DELETE FROM changes_outbox WHERE id = ANY (%s)", f"{{{listed}}}")
+    else:
+        statements.add(f"DELETE FROM changes_outbox WHERE id {AMONG['sqlite']}", f"[{listed}]")

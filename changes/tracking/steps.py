@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from django.db import DataError, transaction
-from django.db.models import Model, prefetch_related_objects
+from django.db.models import Model
 
 from changes.feeds import Source
-from changes.tracking import describing, images, keys, outbox
+from changes.tracking import describing, images, keys
 from changes.tracking.captures import Capture, captures, reads_stored
 from changes.tracking.describing import Described, attempt
 from changes.tracking.keys import Key
 from changes.tracking.outbox import Operation, Write
 from changes.utils.chunks import CHUNK
+from changes.utils.rows import fetch_related
 
 
 @dataclass(slots=True)
@@ -25,11 +25,13 @@ class Step:
     write: Write
     row_id: str = ""
     described: Described | None = None
-    # A write with images of its own has their values, and the record that the new one makes.
+    # A write with images of its own has their values, and the records that they make.
     old: images.Values | None = None
     new: images.Values | None = None
     record: Model | None = None
-    # Any other has the record's key, what happened to it, and the earliest old value of each field.
+    previous: Model | None = None
+    # A step that reads the stored record has its key, its rows' operations, and for `previous`
+    # the earliest old value of each field.
     key: Key | None = None
     operations: set[str] = field(default_factory=set)
     before: dict[str, Any] = field(default_factory=dict)
@@ -41,7 +43,7 @@ class Steps:
     """The steps for one source's rows of a batch."""
 
     def __init__(self, source: Source, writes: Sequence[Write], ahead: dict[int, Described]):
-        self.source, self.own = source, captures(source)[""]
+        self.source, self.own, self.writes = source, captures(source)[""], writes
         self.steps: list[Step] = []
         self.stored: dict[str, Step] = {}
         # Keys of further records that related rows touched, too many for one batch.
@@ -64,7 +66,9 @@ class Steps:
             if link not in captures(source):
                 self.lost_track = True
             elif link:
-                self._follow(captures(source)[link], group)
+                self.lost_track |= not attempt(
+                    partial(self._follow, captures(source)[link], group), False
+                )
             else:
                 self._collect(group)
 
@@ -78,6 +82,11 @@ class Steps:
         for step, old in zip(wanted, values, strict=True):
             step.old = old
 
+    def mixes_states(self, step: Step) -> bool:
+        """Whether the step's images were completed from the stored row, in a feed with scopes."""
+        records = filter(None, (step.record, step.previous) if self.source.feed.scopes else ())
+        return any(images.was_completed(self.own, record) for record in records)
+
     def _identify(self, steps: list[Step]) -> None:
         model, own = self.source.model, self.own
         written = [step for step in steps if step.write.new_image]
@@ -88,7 +97,7 @@ class Steps:
         self.read_old([step for step in steps if needs_old or not step.write.new_image])
         if related := self.source.select_related:
             records = [step.record for step in written if step.record is not None]
-            attempt(lambda: prefetch_related_objects(records, *related), None)
+            attempt(lambda: fetch_related(records, related), None)
 
         places = [own.fields.index(field) for field in own.key_fields]
         for step in steps:
@@ -107,30 +116,35 @@ class Steps:
         olds = self._olds(self.own, writes)
         for write in writes:
             key = from_image.get(write.id, keys.parse(self.source.model, write.row_key))
-            # A description can outlive the form of its key, and its record is then gone.
+            # If a migration has changed the key's type, no record has this key any more.
             if key is None and write.operation == Operation.COMPARE:
                 self.steps.append(
-                    Step(write._replace(operation="delete"), write.row_key, ids=[write.id])
+                    Step(write._replace(operation=Operation.DELETE), write.row_key, ids=[write.id])
                 )
             elif key:
                 step = self._stored_step(write, key, write.operation)
                 step.ids.append(write.id)
+                if not reads_stored(self.source):
+                    # Writes with states of their own may lie between, and must come first.
+                    step.write = write
                 step.described = _described(write) or step.described
                 step.before = olds.get(write.id, {}) | step.before
             else:
                 self.lost_track = True
 
-    def _follow(self, capture: Capture, writes: list[Write]) -> None:
-        """Rows of a parent's or a related table, which touch the records that they lead to."""
+    def _follow(self, capture: Capture, writes: list[Write]) -> bool:
+        """Add the records that rows of another table lead to. Returns whether all were traced."""
         pairs = [(w, image) for w in writes for image in (w.old_image, w.new_image) if image]
         found = self._values(capture, pairs, [capture.anchor])
-        self.lost_track |= None in found or len({write.id for write, _ in pairs}) < len(writes)
-        anchors = {values[0] for values in found if values and values[0] is not None}
+        traced = None not in found and len({write.id for write, _ in pairs}) == len(writes)
+        # SQLite lets another program store a foreign key that is no key at all.
+        prepare = capture.anchor.get_prep_value
+        anchors = {v[0] for v in found if v and attempt(partial(prepare, v[0]), None) is not None}
         touched = capture.leads_to(anchors)
         first = list(touched[: CHUNK + 1])
         if len(first) > CHUNK:
             self.overflow.append(touched.iterator(CHUNK))
-            return
+            return traced
         steps = [self._stored_step(writes[0], key, Operation.UPDATE) for key in first]
         if capture.is_parent and (olds := self._olds(capture, writes)):
             anchor = capture.anchor.attname
@@ -138,6 +152,7 @@ class Steps:
             parents = dict(zip(first, touched.values_list(anchor, flat=True), strict=False))
             for step in steps:
                 step.before = earliest.get(parents.get(step.key), {}) | step.before
+        return traced
 
     def _stored_step(self, write: Write, key: Key, operation: str) -> Step:
         row_id = keys.row_id(self.source.model, key)
@@ -163,14 +178,7 @@ class Steps:
     ) -> list[Key | None]:
         """A few columns of each image, or None if a migration has left them unreadable."""
         writes, texts = [write for write, _ in pairs], [text for _, text in pairs]
-        if all(write.stamp == capture.stamp for write in writes):
-            rows = images.read(capture, texts, fields)
-        else:
-            try:
-                with transaction.atomic():
-                    rows = images.read(capture, texts, fields)
-            except DataError:
-                return [None] * len(texts)
+        rows = images.read(capture, texts, fields)
         return [
             # On PostgreSQL a renamed column reads as null.
             None
@@ -182,13 +190,3 @@ class Steps:
 
 def _described(write: Write) -> Described | None:
     return Described.loads(write.described) if write.described else None
-
-
-def pending_rows(source: Source) -> set[str]:
-    """The records that have events still to come."""
-    found: set[str] = set()
-    for writes in outbox.every(source.feed.name):
-        steps = Steps(source, [write for write in writes if write.source == source.name], {})
-        found.update(step.row_id for step in steps.steps)
-        found.update(keys.row_id(source.model, key) for rest in steps.overflow for key in rest)
-    return found

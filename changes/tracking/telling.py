@@ -1,41 +1,30 @@
 """Decides what readers are told for each of one source's steps."""
 
 import copy
-from collections.abc import Sequence
+from collections import Counter
 from functools import partial
 
 from django.core.exceptions import ObjectDoesNotExist
-from django.db import Error
+from django.db import DataError, Error
 from django.db.models import Model
 
-from changes.feeds import Source
-from changes.models import Event
 from changes.tracking import describing, images, keys, latest, outbox
 from changes.tracking.captures import reads_stored
 from changes.tracking.describing import FAILED, Described, Draft, attempt, describe
+from changes.tracking.history import announced
 from changes.tracking.latest import Latest
 from changes.tracking.outbox import CHANGES, Operation
 from changes.tracking.steps import Step, Steps
-from changes.utils.among import among
 
 
 def describe_images(steps: Steps, step: Step) -> Described:
-    assert step.new or step.old
-    return describing.describe_write(
-        steps.source,
-        lambda: images.record(steps.own, step.old or []),
-        lambda: images.record(steps.own, step.new or []) if step.record is None else step.record,
-        CHANGES[step.write.operation],
-        step.write.time,
-    )
-
-
-def events_of(source: Source, record_ids: Sequence[str], *fields: str) -> list[tuple[str, ...]]:
-    """The record id and these fields of each event about these records."""
-    # By record id alone, so that the planner has one index to choose from.
-    events = Event.objects.filter(among("record_id", record_ids))
-    rows = events.values_list("feed", "record_type", "record_id", *fields)
-    return [row[2:] for row in rows if row[:2] == (source.feed.name, source.label)]
+    own, write = steps.own, step.write
+    if step.record is None and step.new:
+        step.record = images.record(own, step.new)
+    if step.previous is None and step.old and (not step.new or describing.needs_old(steps.source)):
+        step.previous = images.record(own, step.old)
+    change = CHANGES[write.operation]
+    return describing.describe_write(steps.source, step.previous, step.record, change, write.time)
 
 
 class Teller:
@@ -55,11 +44,12 @@ class Teller:
         if self.source.feed.scopes or self.source.key != "pk":
             steps.read_old([s for s in steps.steps if not s.key and not self._can_delete(s)])
         self.records: dict[str, Model | Exception] = {}
-        self.newest: dict[str, int] = {}
+        # Rows whose stored state belongs after a write that is still to come.
+        self.overtaking: set[str] = set()
         self._read_stored(list(steps.stored.values()))
         wanted = [s.row_id for s in steps.stored.values() if Operation.BASELINE in s.operations]
         ids = [attempt(partial(self._record_id, row_id), "") for row_id in wanted]
-        self.announced = {event[0] for event in events_of(self.source, ids)} if ids else set()
+        self.announced = announced(self.source, ids) if ids else set()
 
     def tell(self, step: Step) -> list[Draft]:
         """Raises what the describe function raises, leaving any events so far in `events`."""
@@ -77,7 +67,11 @@ class Teller:
     def give_up(self, step: Step) -> None:
         """Remember that the record could not be described."""
         last = self.known.get(step.row_id) or Latest(step.row_id, "", "", FAILED)
-        gone = step.row_id not in self.records if step.key else step.write.operation == "delete"
+        gone = (
+            step.row_id not in self.records
+            if step.key
+            else step.write.operation == Operation.DELETE
+        )
         self._keep(step, None if gone else last._replace(digest=""))
 
     def reused_keys(self) -> list[tuple[str, str]]:
@@ -102,16 +96,29 @@ class Teller:
             return self._delete(step)
         try:
             described = describe_images(self.steps, step)
-        except ObjectDoesNotExist:
-            # A relation has gone since. That is no loss if a later write says how things stand,
-            # or if readers never heard of the record.
-            row_key = step.write.row_key
-            newest = outbox.newest(self.source, [row_key], self.steps.own.stamp).get(row_key, 0)
+        except Error:
+            raise
+        except Exception as error:
+            # What it read may have gone since. That is no loss if a later write says how things
+            # stand, or if readers never heard of the record.
+            vanished = isinstance(error, ObjectDoesNotExist) or not self._exists(step)
             never_told = deleted and self.knows_all and step.row_id not in self.known
-            if newest > step.write.id or never_told:
+            if vanished and (never_told or self._is_superseded(step)):
                 return None
             raise
+        # Otherwise the old state's scopes could be shown some of the new one.
+        if self.steps.mixes_states(step) and self._is_superseded(step):
+            return None
         return self._accept(step, described)
+
+    def _exists(self, step: Step) -> bool:
+        key = keys.parse(self.source.model, step.row_id)
+        return not key or keys.having(self.source.records(), [key]).exists()
+
+    def _is_superseded(self, step: Step) -> bool:
+        row_key = step.write.row_key
+        pending = outbox.states(self.source, [row_key], self.steps.own.stamp)
+        return pending.get(row_key, (0, 0))[1] > step.write.id
 
     def _tell_stored(self, step: Step) -> None:
         try:
@@ -125,9 +132,7 @@ class Teller:
 
     def _describe_stored(self, step: Step) -> None:
         source, operations, last = self.source, step.operations, self.known.get(step.row_id)
-        assert step.key
-        if self.newest.get(keys.row_key(source.model, step.key), 0) > step.write.id:
-            # The stored state belongs after a write that is still to come.
+        if step.row_id in self.overtaking:
             self.again += [(asked, step.row_id) for asked in sorted(operations - CHANGES.keys())]
             return
         if (record := self.records.get(step.row_id)) is None:
@@ -137,7 +142,7 @@ class Teller:
                 self._delete(step)
             return
         if isinstance(record, Exception):
-            raise record
+            raise images.Unreadable(record)
 
         record_id = describing.record_id_of(source, record)
         is_new = not last or last.record_id != record_id
@@ -199,7 +204,7 @@ class Teller:
                 note(event.record_id)
 
     def _keep(self, step: Step, description: Latest | None) -> None:
-        if self.source.append_only:
+        if self.source.append_only or len(step.row_id.encode()) > latest.LONGEST_KEY:
             return
         self.changed[step.row_id] = description
         if description:
@@ -221,6 +226,8 @@ class Teller:
                 self.source, record := images.record(self.steps.own, step.old), "created"
             )
             deletion = describing.deletion_of(self.source, record)
+            if images.was_completed(self.steps.own, record):
+                deletion = FAILED
             found = last or latest.following(None, old)
             return found and found._replace(deletion=deletion)
 
@@ -235,18 +242,26 @@ class Teller:
         try:
             for record in keys.having(source.records().order_by(), wanted):
                 self.records[keys.row_id_of(source.model, record)] = record
-        except Error:
-            raise
         except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, DataError):
+                raise
             # A value that Django cannot read must not hold up the other records.
             if len(steps) == 1:
                 self.records[steps[0].row_id] = error
             for step in steps if len(steps) > 1 else ():
                 self._read_stored([step])
         if not reads_stored(source):
-            # After the records, so that it covers every write that they show.
-            row_keys = [keys.row_key(source.model, key) for key in wanted]
-            self.newest |= outbox.newest(source, row_keys, self.steps.own.stamp)
+            self._find_overtaking(steps)
+
+    def _find_overtaking(self, steps: list[Step]) -> None:
+        """Call it after reading the records, so that it covers every write that they show."""
+        stamp = self.steps.own.stamp
+        by_key = {keys.row_key(self.source.model, step.key): step for step in steps if step.key}
+        in_batch = Counter(w.row_key for w in self.steps.writes if w.stamp == stamp or w.described)
+        for row_key, (count, last) in outbox.states(self.source, by_key, stamp).items():
+            # One with a lower id may have committed since the batch was read.
+            if last > by_key[row_key].write.id or count > in_batch[row_key]:
+                self.overtaking.add(by_key[row_key].row_id)
 
     def _record_id(self, row_id: str) -> str:
         record = self.records.get(row_id)

@@ -42,20 +42,32 @@ def sqlite_patience(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def short_transaction(patience: float) -> Iterator[None]:
-    """A transaction that waits only so long for a lock, then raises OperationalError."""
+def short_transaction(patience: float, *, one_snapshot: bool = False) -> Iterator[None]:
+    """A transaction that waits only so long for a lock, then raises OperationalError.
+
+    On SQLite it always sees one snapshot.
+    """
     if connection.vendor == "sqlite":
         with sqlite_patience(patience), transaction.atomic():
             yield
         return
-    with transaction.atomic(), connection.cursor() as cursor:
-        # Without the second limit, one frozen process would stop its feed for every host.
-        cursor.execute(
-            "SELECT set_config('lock_timeout', %s, true),"
-            " set_config('idle_in_transaction_session_timeout', '10s', true)",
-            [f"{round(patience * 1000)}ms"],
-        )
+    # Without the second limit, one frozen process would stop its feed for every host.
+    start = (
+        f"SET LOCAL lock_timeout = {max(1, round(patience * 1000))};"
+        " SET LOCAL idle_in_transaction_session_timeout = '10s'"
+    )
+    if not connection.in_atomic_block:
+        level = "REPEATABLE READ" if one_snapshot else "READ COMMITTED"
+        start = f"SET TRANSACTION ISOLATION LEVEL {level}; {start}"
+    with transaction.atomic():
+        run(start)
         yield
+
+
+def lost_race(error: Exception) -> bool:
+    """Whether a row that the transaction waited for had changed since its snapshot."""
+    cause = error.__cause__
+    return "40001" in (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None))
 
 
 @contextmanager

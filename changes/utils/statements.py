@@ -38,6 +38,6 @@ class Statements:
                 for statement, rows in self.parts:
                     cursor.executemany(statement, rows)
             elif self.parts:
-                steps = ", ".join(f"step{n} AS ({part[0]})" for n, part in enumerate(self.parts))
+                parts = ", ".join(f"part{n} AS ({part[0]})" for n, part in enumerate(self.parts))
                 params = [value for _, [row] in self.parts for value in row]
-                cursor.execute(f"WITH {steps} SELECT", params)
+                cursor.execute(f"WITH {parts} SELECT", params)

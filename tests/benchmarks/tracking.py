@@ -94,6 +94,8 @@ for round in range(5):
         for case, measure in cases.items():
             number_all(feeds.orders)
             found.setdefault(case, {}).setdefault(name, []).append(measure())
+if hasattr(models, "PgHistory"):
+    assert models.PgHistoryEvent.objects.count() > 50_000
 medians = {c: {n: statistics.median(ms) for n, ms in by.items()} for c, by in found.items()}
 print(json.dumps(medians))
 """

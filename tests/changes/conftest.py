@@ -3,6 +3,8 @@ from rest_framework.permissions import AllowAny
 
 from changes import install
 from changes.feeds import Feed, registry
+from changes.install import migrating
+from changes.tracking import hints
 
 
 @pytest.fixture
@@ -19,3 +21,19 @@ def declare(db):
     yield declare
     registry.clear()
     registry.update(before)
+
+
+@pytest.fixture(autouse=True)
+def after_a_failed_migrate():
+    yield
+    hints.state.paused = False
+    migrating.stop_watching()
+
+
+@pytest.fixture
+def connect(request):
+    def connect(signal, sender, receiver):
+        signal.connect(receiver, sender, weak=False)
+        request.addfinalizer(lambda: signal.disconnect(receiver, sender))
+
+    return connect

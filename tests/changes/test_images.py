@@ -119,3 +119,12 @@ def test_a_value_that_django_cannot_read_ends_the_epoch_and_not_the_feed(declare
     good = Specimen.objects.create()
     assert Reader(feed).told("id") == [("created", bad.pk), ("created", good.pk)]
     assert f"shop.specimen '{bad.pk}'" in Epoch.objects.latest().reason
+
+
+@postgres_only
+def test_a_time_that_python_cannot_hold_ends_the_epoch_and_not_the_feed(declare):
+    feed = declare(Specimen, lambda record, change: Change(change, {"id": record.pk}))
+    Specimen.objects.create()
+    run("UPDATE shop_specimen SET datetime = 'infinity'")
+    run("UPDATE shop_specimen SET datetime = NULL")
+    assert (Reader(feed).told(), Epoch.objects.count()) == ([("created",), ("updated",)], 2)

@@ -1,5 +1,7 @@
 """What `migrate`, `baseline` and `verify_feed --repair` do to keep readers level."""
 
+import threading
+
 import pytest
 from django.core.checks import run_checks
 from django.core.management import call_command
@@ -18,15 +20,16 @@ from changes.feeds import Change
 from changes.guard import untracked
 from changes.install import levelling
 from changes.log import baseline, reading
-from changes.models import Epoch, Head, OutboxRow
-from changes.tracking import outbox, triggers
+from changes.models import Epoch, Head, OutboxRow, Rewrite
+from changes.tracking import hints, outbox, triggers
 from changes.tracking.captures import captures
 from changes.utils.sql import run
+from feedsite.ops.backups import archive
 from tests.changes import describing
 from tests.changes.reading import Reader, history, verify
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.feeds import orders
-from tests.shop.models import Order, Tag
+from tests.shop.models import Invoice, Order, Product, Tag
 from tests.support.api import postgres_only
 from tests.support.migrating import migrate, update
 from tests.support.waiting import in_thread
@@ -67,6 +70,42 @@ def test_a_baseline_does_not_overtake_a_write_that_is_still_pending(monkeypatch)
         for total in (1, 2):
             Order.objects.update(total=total)
     assert Reader().told("total") == [("updated", 1), ("updated", 2)]
+
+
+@postgres_only
+def test_a_repair_does_not_overtake_writes_that_commit_during_its_batch(monkeypatch):
+    order, reader = OrderFactory(), Reader().skip()
+    written, may_commit, oldest = threading.Event(), threading.Event(), outbox.oldest
+
+    @transaction.atomic
+    def write():
+        hints.state.paused = True
+        for total in (1, 2):
+            Order.objects.update(total=total)
+        written.set()
+        may_commit.wait(20)
+
+    def read_then_commit(*arguments):
+        found = oldest(*arguments)
+        may_commit.set()
+        writer.result()
+        return found
+
+    writer = in_thread(write)
+    written.wait(20)
+    outbox.add(orders.sources[0], [("compare", order.pk, "")])
+    monkeypatch.setattr(outbox, "oldest", read_then_commit)
+    assert reader.told("total") == [("updated", 1), ("updated", 2)]
+
+
+def test_writes_that_lost_their_images_in_a_backup_end_at_the_stored_state():
+    order = OrderFactory()
+    with transaction.atomic():
+        Order.objects.update(total=1)
+        order.save()
+        Order.objects.update(total=3)
+        OutboxRow.objects.update(**dict.fromkeys(archive.IMAGES, ""))
+    assert Reader().told("total")[-1] == ("updated", 3)
 
 
 def test_a_data_migration_that_changes_one_row_gives_one_event():
@@ -133,6 +172,15 @@ def test_values_that_a_change_of_columns_rewrites_are_told():
     original = AlterField("order", "total", models.IntegerField(default=0))
     migrate([RemoveField("order", "total"), AddField("order", "total", total), original])
     assert reader.told("total") == [("updated", 7)]
+
+
+def test_a_change_of_columns_in_a_related_table_is_told(declare):
+    invoice = Invoice.objects.create(customer=CustomerFactory())
+    invoice.lines.create(product=Product.objects.create(name="pen"), quantity=5)
+    reader = Reader(declare(Invoice, describing.invoice, **describing.INVOICE)).skip()
+    quantity = models.IntegerField(default=1)
+    migrate([RemoveField("line", "quantity"), AddField("line", "quantity", quantity)])
+    assert reader.told("lines") == [("updated", [["pen", 1]])]
 
 
 @postgres_only
@@ -226,3 +274,44 @@ def test_repair_brings_readers_level_with_a_changed_function(declare):
     assert verify("--repair") == verify("--repair") == []
     run("DELETE FROM shop_tag WHERE name = 'a'")
     assert reader.told("name") == [("updated", "A"), ("deleted", "A")]
+
+
+def test_a_new_scope_is_filled_by_migrate(declare):
+    Tag.objects.create()
+    feed = declare(Tag, describing.fields())
+    feed.sources, feed.scopes = [], ("all",)
+    feed.track(Tag)(lambda tag, change: Change(change, {"id": tag.pk}, scopes={"all": ["yes"]}))
+    call_command("migrate", verbosity=0)
+    assert Reader(feed, all="yes").told() == [("updated",)]
+
+
+def test_a_model_that_takes_anothers_place_ends_the_feeds_epoch(declare):
+    feed = declare(Tag, describing.fields())
+    feed.sources = []
+    feed.track(Order)(describing.fields())
+    call_command("migrate", verbosity=0)
+    assert "in place of shop.tag" in Epoch.objects.get(feed=feed.name).reason
+
+
+def test_missed_writes_that_cannot_be_told_from_expired_ones_end_the_epoch(declare):
+    feed = declare(Tag, describing.fields(), append_only=True)
+    Head.objects.filter(feed=feed.name).update(pruned=1, position=1)
+    triggers.backend().drop(captures(feed.sources[0])[""].name)
+    levelling.mend()
+    assert "may have been written" in Epoch.objects.get(feed=feed.name).reason
+
+
+def test_a_repair_does_not_clear_a_note_made_while_it_ran(monkeypatch):
+    Rewrite.note("shop.order")
+    monkeypatch.setattr(levelling, "repair", lambda source: Rewrite.note("shop.order"))
+    levelling.mend()
+    assert Rewrite.objects.exists()
+
+
+def test_a_data_migration_in_a_second_attempt_at_the_upgrade_ends_the_epoch():
+    OrderFactory()
+    for name in triggers.backend().installed():
+        triggers.backend().drop(name)
+    Head.objects.update(sources=None)
+    migrate([update("Order", total=1)])
+    assert "changed shop.order" in Epoch.objects.get(feed="orders").reason

@@ -1,20 +1,34 @@
 """`previous`, `fields`, `key`, `related`, and models of every shape."""
 
 import secrets
-from datetime import UTC, datetime
+from datetime import datetime, timedelta, timezone
 
 import pytest
 from django.contrib.auth.models import Group, User
 from django.db import transaction
 
 from changes.feeds import Change
+from changes.guard import untracked
 from changes.models import Event, OutboxRow
-from changes.tracking import steps
+from changes.tracking import announce, hints, steps
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
 from tests.factories import CustomerFactory, StaffFactory
-from tests.shop.models import Book, Customer, Invoice, Line, Product, Reading, Seat, Tag, Ticket
+from tests.shop.models import (
+    Book,
+    Customer,
+    Invoice,
+    Line,
+    Page,
+    Product,
+    Reading,
+    Seat,
+    Span,
+    Tag,
+    Team,
+    Ticket,
+)
 from tests.support.api import postgres_only, sqlite_only
 from tests.support.waiting import in_thread
 
@@ -182,15 +196,81 @@ def test_an_automatic_through_model_can_be_tracked(declare):
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize(
     ("model", "key"),
-    [(Seat, {"row": "a", "number": 1}), (Reading, {"at": datetime(2026, 1, 1, 0, 0, 0, 5, UTC)})],
+    [
+        (Seat, {"row": "a", "number": 1}),
+        (Reading, {"at": datetime(2026, 1, 1, 0, 0, 0, 5, timezone(timedelta(hours=2)))}),
+        (Span, {"length": timedelta(hours=1)}),
+    ],
 )
 def test_a_composite_key_or_a_time_identifies_a_record(declare, model, key):
     reader = Reader(declare(model, describing.fields("state"), exact=True))
     record = model.objects.create(**key)
-    model.objects.update(state="taken")
+    with transaction.atomic(), untracked():
+        model.objects.update(state="taken")
+        announce([record], "updated")
     assert verify() == []
     record.delete()
     assert reader.told("state") == [("created", ""), ("updated", "taken"), ("deleted", "taken")]
+
+
+def test_the_longest_key_that_a_table_takes_is_served(declare):
+    reader, url = Reader(declare(Page, describing.fields())), secrets.token_urlsafe(3000)[:2685]
+    Page.objects.create(url=url).delete()
+    assert reader.told("id") == [("created", url), ("deleted", url)]
+
+
+def test_a_field_that_was_not_copied_shows_no_scope_a_later_state(declare):
+    def describe(ticket, change):
+        return Change(change, {"id": 1, "text": ticket.text}, scopes={"team": [ticket.team_id]})
+
+    old, new = Team.objects.create(), Team.objects.create()
+    reader = Reader(
+        declare(Ticket, describe, scopes=["team"], fields=["team", "status"]), team=old.pk
+    )
+    Ticket.objects.create(code="a", team=old, text="old")
+    Ticket.objects.update(status="moving")
+    Ticket.objects.update(team=new, text="new")
+    assert reader.told("text") == [("created", "old"), ("deleted", "old")]
+
+
+@postgres_only
+@pytest.mark.django_db(transaction=True)
+def test_a_record_and_its_related_rows_are_read_at_one_moment(declare):
+    old, new = CustomerFactory.create_batch(2)
+    meanwhile = []
+
+    @transaction.atomic
+    def move():
+        hints.state.paused = True
+        Invoice.objects.update(customer=new)
+        invoice.lines.create(product=Product.objects.create(name="not for the old scope"))
+
+    def describe(invoice, change):
+        if meanwhile:
+            in_thread(meanwhile.pop()).result()
+        return describing.invoice(invoice, change)
+
+    reader = Reader(declare(Invoice, describe, **describing.INVOICE), customer=old.pk)
+    invoice = Invoice.objects.create(customer=old)
+    meanwhile.append(move)
+    Invoice.objects.update(memo="changed")
+    assert reader.told("lines") == [("created", []), ("updated", []), ("deleted", [])]
+
+
+@sqlite_only
+def test_a_foreign_key_that_is_no_key_touches_nothing(invoice):
+    run("INSERT INTO shop_line (invoice_id, product_id, quantity) VALUES ('', '', 1)")
+    run("DELETE FROM shop_line")
+    assert invoice.reader.told("lines") == [("updated", [])]
+
+
+def test_an_update_of_a_record_that_has_gone_with_its_lines_starts_no_epoch(invoice, declare):
+    first = declare(Invoice, lambda i, change: Change(change, {"id": i.lines.first().quantity}))
+    reader = Reader(first).skip()
+    Invoice.objects.update(memo="changed")
+    for table in ("shop_line", "shop_invoice_tags", "shop_invoice"):
+        run(f"DELETE FROM {table}")
+    assert reader.told() == [("deleted",)]
 
 
 def test_a_model_can_be_tracked_twice_by_one_feed(declare):

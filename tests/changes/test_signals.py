@@ -1,10 +1,12 @@
 """Saves and deletes are described as stored, in the order of the writes."""
 
+import pickle
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
-from django.db import transaction
+from django.core.exceptions import ValidationError
+from django.db import IntegrityError, transaction
 from django.db.models import signals
 
 from changes.feeds import Change
@@ -117,3 +119,24 @@ def test_a_long_writer_locks_no_outbox_row_of_another(declare, monkeypatch):
         ticket.save(update_fields=["text"])
         assert OutboxRow.objects.get().described == ""
         assert in_thread(reader.told, "status").result(timeout=20) == [("created", "open")]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_receivers_that_raise_or_catch_errors_work_as_on_any_model(connect):
+    def refuse_large(instance, **kwargs):
+        if instance.total > 5:
+            raise ValidationError("Too large.")
+
+    def ensure_ticket(**kwargs):
+        with suppress(IntegrityError):
+            Ticket.objects.create(code="a")
+
+    connect(signals.pre_save, Order, refuse_large)
+    connect(signals.post_save, Order, ensure_ticket)
+    connect(signals.pre_delete, Order, lambda instance, **kwargs: pickle.dumps(instance))
+    first, _ = OrderFactory.create_batch(2)
+    with transaction.atomic():
+        with pytest.raises(ValidationError):
+            Order(customer=first.customer, total=6).save()
+        first.delete()
+    assert Reader().told() == [("created",), ("created",), ("deleted",)]

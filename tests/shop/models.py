@@ -98,6 +98,19 @@ class Reading(models.Model):
     state = models.TextField(default="")
 
 
+class Page(models.Model):
+    url = models.TextField(primary_key=True)
+
+    class Meta:
+        # Also the name of a PostgreSQL type.
+        db_table = "path"
+
+
+class Span(models.Model):
+    length = models.DurationField(primary_key=True)
+    state = models.TextField(default="")
+
+
 class Shouted(models.TextField):
     def from_db_value(self, value, *args):
         return value and value.upper()

@@ -1,7 +1,7 @@
 """Triggers for PostgreSQL: a function for each capture, called for each row and before TRUNCATE.
 
 The function reads rows through `to_jsonb`, so a column that is renamed or dropped by hand fails
-no write.
+no write, unless it is of a type that JSON would garble, such as hstore.
 """
 
 from typing import Any
@@ -122,7 +122,8 @@ def _body(capture: Capture, stamp: str) -> str:
             code += f" {image} := {image} || {_object(texts)};"
         return code
 
-    # A trigger's own write is reported before the one that set it off. So are swapped keys.
+    # A write made by another trigger may be reported before the one that set it off. And when one
+    # statement swaps two keys, a key's deletion may come after its creation.
     nested = "pg_trigger_depth() > 1"
     return f"""
     DECLARE before jsonb; after jsonb; stored record;
