@@ -3,10 +3,11 @@
 import hashlib
 import secrets
 
-from django.db import connection
+from django.db import DEFAULT_DB_ALIAS
 from django.utils import timezone
 
 from changes.errors import Refusal
+from changes.utils import sql
 from changes.utils.ids import new_id
 from notes import erasure
 from notes.models import Account
@@ -26,20 +27,20 @@ def authenticate(key: str) -> Account:
         "SELECT id, uid, label, is_active FROM notes_account"
         " WHERE key_hash = %s AND NOT (key_hash = '')"
     )
-    account = next(iter(Account.objects.raw(query, [digest(key)])), None)
-    if account is None:
+    if not (rows := sql.run(query, [digest(key)])):
         raise unauthorized("This publishing key is not known here.")
-    if not account.is_active:
+    [(pk, uid, label, is_active)] = rows
+    if not is_active:
         raise unauthorized("An operator has disabled this account.")
-    return account
+    return Account.from_db(DEFAULT_DB_ALIAS, ["id", "uid", "label"], [pk, uid, label])
 
 
-def confirm(account: Account) -> None:
-    """In a write's transaction: a restore may have replaced the account since it was read."""
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT uid FROM notes_account WHERE id = %s", [account.pk])
-        if cursor.fetchone() != (account.uid,):
-            raise unauthorized("This account no longer exists.")
+def confirm(*accounts: Account) -> None:
+    """In a write's transaction: a restore may have replaced an account since it was read."""
+    wanted = {(account.pk, account.uid) for account in accounts}
+    ids = ", ".join(f"{pk:d}" for pk, _ in wanted)
+    if not wanted <= set(sql.run(f"SELECT id, uid FROM notes_account WHERE id IN ({ids})")):
+        raise unauthorized("This account no longer exists.")
 
 
 def replace_key(account: Account) -> str:

@@ -1,24 +1,30 @@
 """Every write to the board. The API, the admin and commands all come through here."""
 
 import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from django.db import transaction
+from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
 from changes.errors import Refusal
 from changes.utils.ids import new_id
-from notes import content, erasure, finding, retries
+from changes.utils.turns import Turns
+from notes import accounts, content, erasure, finding, retries
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
+
+# An author, and a function that makes the unsaved note.
+Draft = tuple[Account, Callable[[], Note]]
 
 
 def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> Note:
     columns = content.note_columns(**fields)
 
-    def store(key: str) -> Note:
+    def build(key: str) -> Note:
         uid = new_id("note")
-        return Note.objects.create(
+        return Note(
             uid=uid,
             origin=absolute(note_path(uid)),
             # Random, since a hash would let anyone confirm a guess at withdrawn text.
@@ -30,14 +36,35 @@ def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> No
             **columns,
         )
 
+    def store(key: str) -> Note:
+        # Within a transaction, the note must be stored by this thread.
+        turns = Turns(_store_notes) if connection.in_atomic_block else _publishers
+        return turns.run((account, partial(build, key)))
+
     return retries.once(Note, account, idempotency_key, columns, store)
+
+
+def _store_notes(drafts: list[Draft]) -> Sequence[Note | Exception]:
+    try:
+        with transaction.atomic():
+            accounts.confirm(*(account for account, _ in drafts))
+            return Note.objects.bulk_create([build() for _, build in drafts])
+    except (IntegrityError, Refusal) as error:
+        # One note's fault must not fail the others.
+        return [_store_notes([draft])[0] for draft in drafts] if drafts[1:] else [error]
+
+
+# Notes that arrive together share one commit, and one batch of numbering.
+_publishers = Turns[Draft, Note](_store_notes)
 
 
 def report(account: Account, note_id: str, *, idempotency_key: str = "", **fields: Any) -> Report:
     columns = content.report_columns(**fields)
     sent = {"note": finding.find_note(note_id, Note.objects.only("pk")), **columns}
 
+    @transaction.atomic
     def store(key: str) -> Report:
+        accounts.confirm(account)
         note = _lock(note_id)
         finding.check_reportable(note)
         if columns["revision"] != note.revision:

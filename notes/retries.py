@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError
 
 from changes.errors import Refusal
 from notes import finding
-from notes.accounts import confirm, digest
+from notes.accounts import digest
 from notes.models import Account, Note, Report
 
 R = TypeVar("R", Note, Report)
@@ -17,7 +17,7 @@ R = TypeVar("R", Note, Report)
 def once(
     model: type[R], account: Account, key: str, sent: Mapping[str, Any], store: Callable[[str], R]
 ) -> R:
-    """Call `store`, in a transaction, with the key's column, unless this account has done so."""
+    """Call `store`, one transaction, with the key's column, unless this account has done so."""
     column = digest(key) if key else ""
 
     def earlier() -> R | None:
@@ -26,9 +26,7 @@ def once(
 
     if not key or (first := earlier()) is None:
         try:
-            with transaction.atomic():
-                confirm(account)
-                return store(column)
+            return store(column)
         except (IntegrityError, Refusal):
             # A racing twin may have committed while this one waited.
             if not key or (first := earlier()) is None:

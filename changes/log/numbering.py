@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -30,7 +31,7 @@ SECONDS = 0.5
 PATIENCE, READER_PATIENCE = 2.0, 0.05
 
 # By feed. One batch serves all the writers of a process that have committed meanwhile.
-_turns: dict[str, Turns] = {}
+_turns: dict[str, Turns[Feed, None]] = {}
 
 
 def number(
@@ -108,7 +109,13 @@ def try_number(feed: Feed, patience: float = PATIENCE) -> None:
 @receiver(hints.committed)
 def _after_commit(feed: str, **kwargs: Any) -> None:
     if feed in registry:
-        _turns.setdefault(feed, Turns()).run(lambda: try_number(registry[feed]), PATIENCE)
+        with suppress(TimeoutError):
+            _turns.setdefault(feed, Turns(_number_for_all)).run(registry[feed], PATIENCE)
+
+
+def _number_for_all(feeds: list[Feed]) -> list[None]:
+    try_number(feeds[0])
+    return [None] * len(feeds)
 
 
 def _tell_readers_to_resync(

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 
 from django.db import DatabaseError, Error
 
@@ -69,8 +68,9 @@ class Batch:
         source, steps = teller.source, teller.steps
         if again := teller.again + teller.reused_keys():
             outbox.add(source, [(operation, row_id, "") for operation, row_id in again])
-        touched = (keys.row_id(source.model, key) for key in chain(*steps.overflow))
-        outbox.add(source, ((Operation.UPDATE, row_id, "") for row_id in touched))
+        for touched in steps.overflow:
+            ids = (keys.row_id(source.model, key) for key in touched)
+            outbox.add(source, ((Operation.UPDATE, row_id, "") for row_id in ids))
         self.unfinished |= bool(again or steps.overflow)
         if steps.lost_track:
             Rewrite.note(source.label)

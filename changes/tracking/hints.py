@@ -58,7 +58,8 @@ def wrote_table(table: str) -> None:
 def notice(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
     """An execute wrapper."""
     result = execute(sql, params, many, context)
-    if isinstance(sql, str) and (write := WRITE.search(sql, 0, HINT_LENGTH)):
+    is_read = not isinstance(sql, str) or sql.startswith("SELECT")
+    if not is_read and (write := WRITE.search(sql, 0, HINT_LENGTH)):
         # SQLite has not committed a lone statement until its rows are read.
         unread = context["cursor"].description and connection.vendor == "sqlite"
         if not unread or connection.in_atomic_block:

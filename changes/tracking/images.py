@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -24,21 +25,22 @@ class Unreadable(Exception):
 
 def read(capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()) -> list[Values]:
     """The values of these fields, or of all that the capture copies."""
-    if not images or connection.vendor == "sqlite":
-        return read_or_fail(capture, images, fields)
+    if not images:
+        return []
+    reader = _reader(capture, tuple(fields))
     try:
-        with transaction.atomic():
+        with transaction.atomic() if reader.needs_savepoint else nullcontext():
             return read_or_fail(capture, images, fields)
     except DataError as error:
+        # If this broke the transaction, the next attempt at the batch will be ready for it.
+        reader.needs_savepoint = True
         return [read(capture, [one], fields)[0] for one in images] if images[1:] else [error]
 
 
 def read_or_fail(
     capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()
 ) -> list[Values]:
-    """Without a savepoint, for a write that should fail if its row cannot be read."""
-    if not images:
-        return []
+    """For a write that should fail if the database cannot read its image."""
     database, found = connections[DEFAULT_DB_ALIAS], list[Values]()
     reader = _reader(capture, tuple(fields))
     for row in reader.fetch(images):
@@ -72,6 +74,8 @@ class PostgreSQLReader:
     """An image is an object, which the database turns back into a row."""
 
     def __init__(self, capture: Capture, fields: Sequence[Any]) -> None:
+        # Single columns are read from outdated images too.
+        self.needs_savepoint = bool(fields)
         quote = connection.ops.quote_name
         self.columns = Columns(fields or capture.fields)
         # A table's name may also be that of a built-in type, such as line.
@@ -95,6 +99,7 @@ class SQLiteReader:
     """An image is an array of objects. Blobs and reals in them are pairs of a tag and a text."""
 
     def __init__(self, fields: Sequence[Any]) -> None:
+        self.needs_savepoint = False
         self.columns = Columns(fields)
         self.names = [field.column for field in fields]
         # The driver converts by the first word of a column's declared type.

@@ -1,28 +1,43 @@
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-class Turns:
-    """Threads that want a job done share the next run of it to start, never one under way."""
+class Turns(Generic[T, R]):
+    """Threads that bring work during one run of a job share the next, which one of them does."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Callable[[list[T]], Sequence[R | Exception]]) -> None:
+        """The job gives a result, or an error to raise, for each item."""
+        self.job = job
         self.changed = threading.Condition()
-        self.started = self.finished = 0
+        self.queue: dict[Future[R], T] = {}
+        self.running = False
 
-    def run(self, job: Callable[[], object], patience: float) -> None:
-        """Returns after that run, or after waiting so long for others."""
+    def run(self, item: T, patience: float | None = None) -> R:
+        """Raises TimeoutError after waiting so long for other threads."""
+        mine: Future[R] = Future()
         with self.changed:
-            wanted = self.started + 1
-
-            def is_done_or_free() -> bool:
-                return self.finished >= wanted or self.started == self.finished
-
-            if not self.changed.wait_for(is_done_or_free, patience) or self.finished >= wanted:
-                return
-            self.started += 1
+            self.queue[mine] = item
+            if not self.changed.wait_for(lambda: mine.done() or not self.running, patience):
+                self.queue.pop(mine, None)
+                raise TimeoutError
+            if mine.done():
+                return mine.result()
+            taken, self.queue, self.running = self.queue, {}, True
         try:
-            job()
-        finally:
-            with self.changed:
-                self.finished += 1
-                self.changed.notify_all()
+            results = self.job(list(taken.values()))
+        except BaseException as error:
+            results = [error] * len(taken)  # type: ignore[list-item]
+        with self.changed:
+            for future, result in zip(taken, results, strict=True):
+                if isinstance(result, BaseException):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
+            self.running = False
+            self.changed.notify_all()
+        return mine.result()

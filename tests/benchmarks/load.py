@@ -37,11 +37,11 @@ class Load:
         return Result((answers - refused) * 1e6 / micros, (refused + broken) / max(answers, 1))
 
 
-def compare(loads, seconds=SECONDS):
+def compare(loads, seconds=SECONDS, rounds=ROUNDS):
     """The median result of each load, over rounds that take them in turn."""
     for load in loads.values():
         load.run(1)
-    rounds = [{name: load.run(seconds) for name, load in loads.items()} for _ in range(ROUNDS)]
+    rounds = [{name: load.run(seconds) for name, load in loads.items()} for _ in range(rounds)]
     return {
         name: Result(
             statistics.median(results[name].rate for results in rounds),

@@ -19,6 +19,6 @@ def run(bench):
         nodes = {"now": bench.node(database()), "released": bench.node(database())}
         nodes["released"].manage = [program]
         loads = {n: Load(node.start().url, data.POST, node.register()) for n, node in nodes.items()}
-        now, released = compare(loads).values()
+        now, released = compare(loads, rounds=9).values()
         result = f"{describe(now)} against {describe(released)}: {now.rate / released.rate:.2f}"
         say(f"{name}: POST, 8 clients", result)

@@ -1,22 +1,29 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from changes.utils.turns import Turns
 from tests.support.waiting import eventually
 
 
-def test_threads_that_arrive_during_a_run_share_the_next():
-    turns, runs, release = Turns(), [], threading.Event()
+def test_threads_that_arrive_during_a_run_share_the_next_and_get_their_own_results():
+    runs, release = [], threading.Event()
 
-    def job():
-        runs.append(release.is_set())
+    def job(items):
+        runs.append(sorted(items))
         release.wait(30)
+        return [-item if item < 3 else ValueError(item) for item in items]
 
+    turns = Turns(job)
     with ThreadPoolExecutor(4) as pool:
-        pool.submit(turns.run, job, 30)
+        results = [pool.submit(turns.run, 0)]
         eventually(lambda: runs)
-        for _ in range(3):
-            pool.submit(turns.run, job, 30)
-        eventually(lambda: len(turns.changed._waiters) == 3)
+        with pytest.raises(TimeoutError):
+            turns.run(9, patience=0)
+        results += [pool.submit(turns.run, item) for item in (1, 2, 3)]
+        eventually(lambda: len(turns.queue) == 3)
         release.set()
-    assert runs == [False, True]
+    assert runs == [[0], [1, 2, 3]]
+    assert [result.result() for result in results[:3]] == [0, -1, -2]
+    assert isinstance(results[3].exception(), ValueError)
