@@ -70,11 +70,11 @@ def in_one_transaction(write):
     with transaction.atomic():
         return each(300, write)
 
-found = {}
+found, values = {}, map(str, range(10**9))
 names = [n for n in ("Untracked", "Order", "PgHistory", "SimpleHistory") if hasattr(models, n)]
 for round in range(5):
     for name in names:
-        model, values = getattr(models, name), map(str, range(10**9))
+        model = getattr(models, name)
         if not round:
             model.objects.bulk_create(model(customer=n % 100) for n in range(10_000))
         record = model.objects.first()
