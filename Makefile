@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test test-postgres lint bench
+.PHONY: serve test test-postgres lint bench soak
 
 serve: .venv/.serve
 	@exec $(BIN)/python manage.py serve --demo $(ARGS)
@@ -21,6 +21,9 @@ lint: .venv/.lint
 
 bench: .venv/.test
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+soak: .venv/.test
+	$(BIN)/python -m tests.soak $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

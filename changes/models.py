@@ -51,8 +51,10 @@ class Head(models.Model):
 
     feed = models.CharField(max_length=40, primary_key=True)
     position = models.BigIntegerField(default=0)
-    # The last position that pruning deleted.
+    tag = models.BigIntegerField(db_default=0)
+    # The position and tag of the last event that pruning deleted.
     pruned = models.BigIntegerField(default=0)
+    pruned_tag = models.BigIntegerField(db_default=0)
     # A history lost to a restore may have used positions up to here.
     reserved = models.BigIntegerField(default=0)
     # The sources whose existing records the feed knows, each with a digest of what its triggers
@@ -103,6 +105,8 @@ class Event(models.Model):
     # Never null now, but `pg_restore --clean` of a format 1 dump fails unless it finds every index
     # that it drops. So the partial ones below stay.
     position = models.BigIntegerField(null=True)
+    # See `Cursor.tag`.
+    tag = models.BigIntegerField(db_default=0)
     type = models.CharField(max_length=100)
     audience = models.CharField(max_length=7, choices=Audience)
     occurred_at = models.DateTimeField()
@@ -221,3 +225,22 @@ class Description(models.Model):
 
     def __str__(self) -> str:
         return f"{self.source} {self.record_id}"
+
+
+class TakeBack(models.Model):
+    """Something was taken back, or given again. It holds ids only, and outlives a restore."""
+
+    # The same in every copy of the database, which the id is not.
+    token = models.CharField(max_length=16, unique=True, default=new_token)
+    kind = models.CharField(max_length=60)
+    record = models.TextField()
+    is_reversal = models.BooleanField(default=False)
+
+    objects: "models.Manager[TakeBack]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=["kind", "record"], name="takeback_record"),)
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.record}"

@@ -1,22 +1,23 @@
-"""Background jobs. Any number of processes may run them, and one on each host claims each run."""
+"""Background jobs. Any number of processes may run them, and one on a host claims each slow run."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from django.db import Error, connection
+from django.db import DatabaseError, Error, connection
 from filelock import FileLock, Timeout
 
 from changes.conf import conf
+from changes.errors import RetryLater
 from changes.feeds import Feed, registry
 from changes.install import levelling
 from changes.log import numbering, pruning, reading
 from changes.recovery import epochs, witness
 from changes.utils.ids import digest
+from changes.utils.rarely import rarely
 
 logger = logging.getLogger(__name__)
 
@@ -38,17 +39,33 @@ def prepare() -> None:
     witness.check()
 
 
-def number_backlog(feed: Feed) -> None:
+def number_backlogs() -> None:
     """Pick up after other programs, bulk writes, and writers that died after their commit."""
-    if reading.peek(feed).backlog:
-        numbering.number_all(feed, numbering.PATIENCE)
+    # A batch of each in turn, so that one feed's backlog does not hold up another's.
+    while any([_number_some(feed) for feed in registry.values()]):  # noqa: C419
+        pass
+
+
+def _number_some(feed: Feed) -> bool:
+    if not reading.peek(feed).backlog:
+        return False
+    try:
+        return numbering.number_aside(feed)
+    except DatabaseError as error:
+        _warn(feed.name, error)
+        return False
+
+
+@rarely
+def _warn(feed: str, error: Error) -> None:
+    logger.error("Events of the feed %s wait to be numbered: %s", feed, error)
 
 
 def finish() -> None:
     """Run once, after the last request: the final events count for the next restore check."""
 
     def last_look() -> None:
-        with suppress(Error):
+        with suppress(Error, RetryLater):
             witness.check()
         connection.close()
 
@@ -61,9 +78,7 @@ def finish() -> None:
 def start() -> threading.Event:
     """Run each job on a thread of its own, until the returned event is set."""
     stop = threading.Event()
-    # Apart, so that one feed's backlog does not hold up another's.
-    feeds = [(0.25, f"numbering {n}", partial(number_backlog, f)) for n, f in registry.items()]
-    for job in [*_jobs, *feeds]:
+    for job in _jobs:
         threading.Thread(target=_repeat, args=(*job, stop), daemon=True).start()
     return stop
 
@@ -78,7 +93,7 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
             failing = False
         except Exception as error:
             if not failing:
-                trace = not isinstance(error, Error)
+                trace = not isinstance(error, Error | RetryLater)
                 logger.error("Upkeep (%s) failed: %s", name, error, exc_info=trace)
             failing = True
         if failing or seconds > 1:
@@ -90,23 +105,25 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
 @contextmanager
 def _claim(name: str, seconds: float) -> Iterator[bool]:
     """False if another process on this host is running the job, or has just run it."""
-    if not conf.STATE_DIR:
+    # A frozen process would keep its claim, so the jobs that cannot wait are run by all.
+    if not conf.STATE_DIR or seconds < 1:
         yield True
         return
     database = [connection.settings_dict[part] for part in ("NAME", "HOST", "PORT")]
     last_run = Path(conf.STATE_DIR, f"job-{digest(name, *database)}")
-    try:
-        lock = FileLock(f"{last_run}.lock", mode=0o600).acquire(blocking=False)
-    except Timeout:
-        yield False
-        return
-    with lock:
-        age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
-        if mine := not 0 <= age < seconds / 2:
-            last_run.touch(mode=0o600)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(f"{last_run}.lock", mode=0o600).acquire(blocking=False))
+            age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
+            if mine := not 0 <= age < seconds / 2:
+                last_run.touch(mode=0o600)
+        except OSError as error:
+            # On a full disk the job may be what frees it.
+            mine = not isinstance(error, Timeout)
         yield mine
 
 
 every(0.25, witness.check)
+every(0.25, number_backlogs)
 every(5, levelling.mend)
 every(60, pruning.prune_all)

@@ -1,4 +1,17 @@
+from django.apps import AppConfig
 from django.contrib.admin import apps
+
+
+class FeedsiteConfig(AppConfig):
+    name = "feedsite"
+    default = True
+
+    def ready(self) -> None:
+        from changes import upkeep
+        from feedsite.ops import operators  # noqa: F401
+        from feedsite.ops.backups import archive
+
+        upkeep.every(5, archive.sweep)
 
 
 class AdminConfig(apps.AdminConfig):

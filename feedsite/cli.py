@@ -8,7 +8,10 @@ from importlib.metadata import version
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, execute_from_command_line, load_command_class
-from django.db import DatabaseError, OperationalError, connection
+from django.db import Error, connection
+
+from feedsite.ops.database import patience
+from feedsite.ops.database.outages import is_outage
 
 # These read another node, so they need no settings, data folder or database.
 CLIENT_COMMANDS = ("follow", "resolve")
@@ -16,8 +19,10 @@ CLIENT_COMMANDS = ("follow", "resolve")
 
 def main() -> None:
     # Leaving by an exception removes drafts and saves a follower's state, with no traceback.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hang-up stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     command = sys.argv[1] if sys.argv[1:] else ""
     if command in ("version", "--version"):
         print(version("feedsite"))
@@ -25,6 +30,8 @@ def main() -> None:
         os.environ.pop("DJANGO_SETTINGS_MODULE", None)
         load_command_class("feedsite", command).run_from_argv(sys.argv)
     else:
+        if command == "upkeep":
+            patience.hurry()
         _manage()
 
 
@@ -36,9 +43,8 @@ def _manage() -> None:
         execute_from_command_line()
     except (ImproperlyConfigured, CommandError) as error:
         sys.exit(str(error))
-    except DatabaseError as error:
-        # The plain class is how SQLite reports a damaged file. Other subclasses are our faults.
-        if type(error) not in (DatabaseError, OperationalError):
+    except Error as error:
+        if not is_outage(error):
             raise
         name, cause = connection.settings_dict["NAME"], " ".join(str(error).split())
         sys.exit(f"The database {name} (see DATABASE_URL) is not usable: {cause}")

@@ -17,6 +17,16 @@ from filelock import FileLock
 
 T = TypeVar("T")
 
+POSTGRESQL_OPTIONS = {
+    "connect_timeout": 3,
+    # Of several hosts in the URL, or behind one name, only the primary will do.
+    "target_session_attrs": "read-write",
+    # A server that has vanished is given up after about 10 s, also by commands.
+    "keepalives_idle": 4,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+}
 
 _names: set[str] = set()
 
@@ -91,10 +101,18 @@ def base_url(text: str) -> str:
 
 
 def redis_url(text: str) -> str:
-    if text and not re.fullmatch(
-        r"unix://.+|rediss?://([^/]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?.*)?", text
-    ):
-        raise ValueError("use a URL such as redis://localhost:6379/0.")
+    if not text:
+        return ""
+    # Imported here, since it adds megabytes to nodes that do without it.
+    from redis import ConnectionPool, RedisError
+
+    shape = r"unix://[^#]+|rediss?://([^/#?]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?[^#]*)?"
+    if not re.fullmatch(shape, text):
+        raise ValueError("use a URL such as redis://localhost:6379/0, with # as %23 in a password.")
+    try:
+        ConnectionPool.from_url(text).make_connection()
+    except (TypeError, RedisError):
+        raise ValueError("it has an option that Redis lacks. For TLS, use rediss://.") from None
     return text
 
 
@@ -136,9 +154,13 @@ def database(text: str, folder: Path) -> dict[str, Any]:
         raise ValueError("it names no database.")
 
     if text.startswith("postgres"):
-        options: dict[str, Any] = {"connect_timeout": 5, **found.get("OPTIONS", {})}
+        found["ENGINE"] = "feedsite.ops.database.postgresql"
+        options: dict[str, Any] = POSTGRESQL_OPTIONS | found.get("OPTIONS", {})
     else:
-        found = {"ENGINE": "django.db.backends.sqlite3", "NAME": private_file(Path(found["NAME"]))}
+        found = {
+            "ENGINE": "feedsite.ops.database.sqlite3",
+            "NAME": private_file(Path(found["NAME"])),
+        }
         options = {
             "transaction_mode": "IMMEDIATE",
             "timeout": 30,

@@ -76,7 +76,7 @@ MIDDLEWARE = [
     "feedsite.web.browser.Logins",
     "feedsite.web.browser.Messages",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
-    "feedsite.web.middleware.Preflight",
+    "feedsite.web.middleware.OtherOrigins",
 ]
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": (),

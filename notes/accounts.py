@@ -3,14 +3,17 @@
 import hashlib
 import secrets
 
-from django.db import DEFAULT_DB_ALIAS
+from django.db import DEFAULT_DB_ALIAS, transaction
 from django.utils import timezone
 
 from changes.errors import Refusal
+from changes.recovery import takebacks
 from changes.utils import sql
 from changes.utils.ids import new_id
 from notes import erasure
 from notes.models import Account
+
+DISABLING, KEY_CHANGE, LABEL_ERASURE = "account disabled", "key replaced", "label erased"
 
 
 def register(label: str = "") -> tuple[Account, str]:
@@ -44,17 +47,27 @@ def confirm(*accounts: Account) -> None:
 
 
 def replace_key(account: Account) -> str:
-    key = _new_key()
-    Account.objects.filter(pk=account.pk).update(key_hash=digest(key))
+    set_key_hash(account, digest(key := _new_key()))
     return key
 
 
+@transaction.atomic
+def set_key_hash(account: Account, key_hash: str) -> None:
+    """With an empty one, no key works."""
+    Account.objects.filter(pk=account.pk).update(key_hash=key_hash)
+    takebacks.note(KEY_CHANGE, [account.uid])
+
+
+@transaction.atomic
 def set_active(account: Account, active: bool) -> None:
     Account.objects.filter(pk=account.pk).update(is_active=active)
+    takebacks.note(DISABLING, [account.uid], is_reversal=active)
 
 
+@transaction.atomic
 def erase_label(account: Account) -> None:
     Account.objects.filter(pk=account.pk).update(label="")
+    takebacks.note(LABEL_ERASURE, [account.uid])
     erasure.flush_log_on_commit()
 
 

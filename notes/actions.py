@@ -2,19 +2,22 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
-from changes.errors import Refusal
+from changes.errors import Refusal, RetryLater
 from changes.utils.ids import new_id
 from changes.utils.turns import Turns
 from notes import accounts, content, erasure, finding, retries
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
 
+# How long a note waits for earlier ones to be stored.
+PATIENCE = 4
 # An author, and a function that makes the unsaved note.
 Draft = tuple[Account, Callable[[], Note]]
 
@@ -39,7 +42,10 @@ def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> No
     def store(key: str) -> Note:
         # Within a transaction, the note must be stored by this thread.
         turns = Turns(_store_notes) if connection.in_atomic_block else _publishers
-        return turns.run((account, partial(build, key)))
+        try:
+            return turns.run((account, partial(build, key)), PATIENCE)
+        except TimeoutError:
+            raise RetryLater("The database is busy. Try again shortly.", seconds=2) from None
 
     return retries.once(Note, account, idempotency_key, columns, store)
 
@@ -94,12 +100,18 @@ def withdraw(note_id: str, *, author: Account | None = None, operator: str = "")
         raise Refusal("Only its author can withdraw a note.", code="forbidden", status=403)
     if note.is_withdrawn:
         return note.withdrawal
-    erasure.erase_notes([note.pk])
-    return Withdrawal.objects.create(note=note, withdrawn_at=timezone.now(), operator=operator)
+    return store_withdrawal(note, operator, timezone.now())
 
 
+def store_withdrawal(note: Note, operator: str, at: datetime) -> Withdrawal:
+    """The caller has locked the note."""
+    erasure.erase_notes([note])
+    return Withdrawal.objects.create(note=note, withdrawn_at=at, operator=operator)
+
+
+@transaction.atomic
 def erase_report(report: Report) -> None:
-    erasure.erase_reports(Report.objects.filter(pk=report.pk))
+    erasure.erase_reports([report.uid])
 
 
 def _lock(note_id: str) -> Note:

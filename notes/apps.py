@@ -7,7 +7,8 @@ class NotesConfig(AppConfig):
 
     def ready(self) -> None:
         from changes import upkeep
-        from notes import erasure
+        from notes import takebacks  # noqa: F401
+        from notes.utils import checkpoints
 
         if connection.vendor == "sqlite":
-            upkeep.every(5, erasure.flush_log)
+            upkeep.every(5, checkpoints.empty_log)

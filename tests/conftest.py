@@ -10,6 +10,7 @@ from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
 from tests.support.name_server import name_server
 from tests.support.node import Node
+from tests.support.postgres import cluster
 from tests.support.project import Project
 
 pytest.register_assert_rewrite("tests.support.api")
@@ -68,6 +69,15 @@ def make_node(tmp_path):
             return node
 
         yield make
+
+
+@pytest.fixture
+def server():
+    """A PostgreSQL of this test's own, to stop and freeze."""
+    if not POSTGRES_URL:
+        pytest.skip("needs DATABASE_URL for PostgreSQL")
+    with cluster() as server:
+        yield server
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from django.utils import timezone
 from changes.conf import conf
 from changes.feeds import registry
 from changes.install import installing, levelling, migrating
-from changes.models import Description, Epoch, Event, Head, OutboxRow
+from changes.models import Description, Epoch, Event, Head, OutboxRow, TakeBack
 from changes.tracking import hints, triggers
 
 
@@ -43,7 +43,7 @@ def is_migrated() -> bool:
     return all(
         {field.column for field in model._meta.concrete_fields}
         <= columns(model._meta.db_table).keys()
-        for model in (Head, Event, OutboxRow, Description)
+        for model in (Head, Event, OutboxRow, Description, TakeBack)
     )
 
 

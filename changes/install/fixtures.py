@@ -9,7 +9,7 @@ from django.db.models import signals
 from django.dispatch import receiver
 
 from changes.errors import UntrackedWrite
-from changes.models import Description, Epoch, Event, Head, OutboxRow, ScopeEntry
+from changes.models import Description, Epoch, Event, Head, OutboxRow, ScopeEntry, TakeBack
 
 _reloading = ContextVar("changes_reloading", default=False)
 
@@ -19,6 +19,7 @@ _reloading = ContextVar("changes_reloading", default=False)
 @receiver(signals.pre_save, sender=Event)
 @receiver(signals.pre_save, sender=Head)
 @receiver(signals.pre_save, sender=OutboxRow)
+@receiver(signals.pre_save, sender=TakeBack)
 def _refuse_fixture(raw: bool = False, **kwargs: Any) -> None:
     if raw and not _reloading.get():
         raise UntrackedWrite(
@@ -37,7 +38,7 @@ def allow_serialized_rollback(creation: Any) -> None:
     def reload(data: str) -> None:
         token = _reloading.set(True)
         try:
-            for model in (Description, Event, Head, ScopeEntry):
+            for model in (Description, Event, Head, ScopeEntry, TakeBack):
                 model.objects.all().delete()
             load(data)
             OutboxRow.objects.all().delete()

@@ -10,7 +10,7 @@ from changes.log import numbering
 from changes.log.baseline import baseline
 from changes.log.comparing import repair
 from changes.models import Description, Head, OutboxRow, Rewrite
-from changes.recovery import epochs
+from changes.recovery import epochs, restoring
 from changes.tracking import triggers
 from changes.tracking.captures import captures
 
@@ -38,7 +38,8 @@ def level() -> None:
 
 
 def mend() -> None:
-    if put_back_triggers():
+    # A dump brings its own triggers, last of all.
+    if not restoring.is_under_way() and put_back_triggers():
         _repair_rewritten()
 
 

@@ -1,13 +1,22 @@
-"""A cursor's text: base64url of `e<epoch>.s<position>`, then a label for its feed and scope."""
+"""A cursor's text, which is base64url of one of two forms.
+
+`e<epoch>.s<position><tag><label>` is for a feed with no label, and for an event with no tag.
+The other form holds the same in fewer bytes, so that any label fits.
+"""
 
 import base64
 import re
+import secrets
 from typing import NamedTuple
 
 from changes.errors import Refusal
 
 MAX_LENGTH = 96
-FORMAT = re.compile(rb"e([0-9a-f]{16})\.s(0|[1-9][0-9]*)((?:\.[a-z][0-9a-f]+)*)")
+# Nearly 50 random bits.
+TAG_DIGITS = 15
+LABEL = rb"((?:\.[a-z][0-9a-f]+)*)"
+SPELT = re.compile(rb"e([0-9a-f]{16})\.s(0|[1-9][0-9]*)" + LABEL)
+PACKED = re.compile(rb"p(.{8})(.{8})(.{7})" + LABEL, re.DOTALL)
 # Far past any head, and still a number that both databases take.
 MAX_POSITION = 2**63 - 1
 
@@ -15,10 +24,22 @@ MAX_POSITION = 2**63 - 1
 class Cursor(NamedTuple):
     epoch: str
     position: int
+    # Drawn when the event was numbered, so only a history with that very commit holds it.
+    # Zero at the start of a feed, and for events of format 1.
+    tag: int = 0
+
+
+def new_tag() -> int:
+    return 1 + secrets.randbelow(10**TAG_DIGITS - 1)
 
 
 def encode(cursor: Cursor, label: str = "") -> str:
-    return _base64(f"e{cursor.epoch}.s{cursor.position}{label}".encode())
+    epoch, position, tag = cursor
+    if tag and label:
+        packed = bytes.fromhex(epoch) + position.to_bytes(8) + tag.to_bytes(7)
+        return _base64(b"p" + packed + label.encode())
+    digits = f"{tag:0{TAG_DIGITS}}" if tag else ""
+    return _base64(f"e{epoch}.s{position}{digits}{label}".encode())
 
 
 def decode(text: str) -> tuple[Cursor, str]:
@@ -27,10 +48,21 @@ def decode(text: str) -> tuple[Cursor, str]:
         raw = base64.urlsafe_b64decode(text[:MAX_LENGTH] + "==")
     except ValueError:
         raise invalid() from None
-    match = FORMAT.fullmatch(raw)
-    if not match or _base64(raw) != text:
+    if match := PACKED.fullmatch(raw):
+        epoch, position, tag = match[1].hex(), int.from_bytes(match[2]), int.from_bytes(match[3])
+    elif match := SPELT.fullmatch(raw):
+        epoch, position, tag = match[1].decode(), int(match[2]), 0
+        # No position is this large, and each is once its tag follows it.
+        if position > MAX_POSITION:
+            position, tag = divmod(position, 10**TAG_DIGITS)
+            # No event has it, whereas zero would stand for an untagged one.
+            tag = tag or -1
+    else:
         raise invalid()
-    return Cursor(match[1].decode(), min(int(match[2]), MAX_POSITION)), match[3].decode()
+    label = match.groups()[-1].decode()
+    if _base64(raw) != text or (raw[:1] == b"p") != bool(tag and label):
+        raise invalid()
+    return Cursor(epoch, min(position, MAX_POSITION), tag), label
 
 
 def invalid() -> Refusal:

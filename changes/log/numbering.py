@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -12,6 +11,7 @@ from django.db import DatabaseError, Error, OperationalError, connection
 from django.dispatch import receiver
 
 from changes.feeds import Feed, registry
+from changes.log.cursors import new_tag
 from changes.models import Event, ScopeEntry
 from changes.recovery import epochs, positions
 from changes.tracking import hints, outbox
@@ -53,7 +53,7 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
     with sql.short_transaction(patience, one_snapshot=one_snapshot):
         # Without this lock a reader could see a later batch commit first, and skip the earlier.
         locked = sql.run(
-            f"SELECT position, reserved, {sql.CLOCK[connection.vendor]}, migrating_until,"
+            f"SELECT position, tag, reserved, {sql.CLOCK[connection.vendor]}, migrating_until,"
             " sources IS NOT NULL FROM changes_head"
             f" WHERE feed = %(feed)s AND {outbox.OLDEST} IS NOT NULL"
             f" {sql.LOCK_ROW[connection.vendor]}",
@@ -62,7 +62,7 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         writes, more = outbox.oldest(feed.name, BATCH) if locked else ([], False)
         if not writes:
             return False
-        [(position, reserved, clock, migrating_until, knows_all)] = locked
+        [(position, tag, reserved, clock, migrating_until, knows_all)] = locked
         batch, statements = Batch(feed, writes), Statements()
         batch.describe(statements, ahead, SECONDS, knows_all)
         if batch.failures:
@@ -71,30 +71,32 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
             allotted = positions.allot(
                 len(batch.events), above=max(position, reserved), clock=clock
             )
-            _store(feed, list(zip(allotted, batch.events, strict=True)), statements)
-            position = allotted[-1]
+            position, tag = _store(feed, allotted, batch.events, statements)
         # Even if it has not moved, since that is how a waiting snapshot learns of this batch.
-        statements.add("UPDATE changes_head SET position = %s WHERE feed = %s", position, feed.name)
+        statements.add(
+            "UPDATE changes_head SET position = %s, tag = %s WHERE feed = %s",
+            position,
+            tag,
+            feed.name,
+        )
         statements.run()
     return more or batch.unfinished
 
 
-def drain(feed: Feed, patience: float = PATIENCE) -> Iterator[None]:
-    """Number a whole backlog, yielding after each batch. This is not for a request."""
-    more = True
-    while more:
-        ahead = None
-        if connection.vendor == "sqlite":
-            # The head's lock is the whole database's, so writers get their turn meanwhile.
-            ahead = describe_ahead(feed, outbox.oldest(feed.name, BATCH)[0], SECONDS)
-        more = number(feed, patience, ahead)
-        yield
-        if more and ahead == {}:
-            time.sleep(0.02)
+def number_aside(feed: Feed, patience: float = PATIENCE) -> bool:
+    """`number` for those who call it again and again: it leaves writers room in between."""
+    if connection.vendor != "sqlite":
+        return number(feed, patience)
+    # The head's lock is the whole database's, so describe what can be before taking it.
+    ahead = describe_ahead(feed, outbox.oldest(feed.name, BATCH)[0], SECONDS)
+    if (more := number(feed, patience, ahead)) and not ahead:
+        time.sleep(0.02)
+    return more
 
 
 def number_all(feed: Feed, patience: float = 30) -> None:
-    for _ in drain(feed, patience):
+    """This is not for a request."""
+    while number_aside(feed, patience):
         pass
 
 
@@ -130,16 +132,20 @@ def _tell_readers_to_resync(
     epochs.rotate(by=epochs.SERVER, reason=reason, feed=feed.name)
 
 
-def _store(feed: Feed, events: list[tuple[int, tuple[str, Draft]]], statements: Statements) -> None:
-    if connection.vendor == "sqlite":
-        events = [(at, (label, _for_sqlite(event))) for at, (label, event) in events]
-    statements.insert(
-        Event._meta.db_table,
-        ("feed", "position", "record_type", *Draft._fields),
-        [(feed.name, at, label, *event) for at, (label, event) in events],
-    )
-    entries = [(key, at) for at, (_, event) in events for key in event.scope_keys.split()]
+def _store(
+    feed: Feed, allotted: range, events: list[tuple[str, Draft]], statements: Statements
+) -> tuple[int, int]:
+    """Returns the position and tag of the last."""
+    on_sqlite, rows, entries = connection.vendor == "sqlite", [], []
+    for position, (label, event) in zip(allotted, events, strict=True):
+        rows.append(
+            (position, new_tag(), feed.name, label, *(_for_sqlite(event) if on_sqlite else event))
+        )
+        entries += [(key, position) for key in event.scope_keys.split()]
+    columns = ("position", "tag", "feed", "record_type", *Draft._fields)
+    statements.insert(Event._meta.db_table, columns, rows)
     statements.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
+    return rows[-1][:2]
 
 
 def _for_sqlite(event: Draft) -> Draft:

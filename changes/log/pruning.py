@@ -8,6 +8,7 @@ from django.db import transaction
 from changes.feeds import Feed, registry
 from changes.log import reading
 from changes.models import Event, Head, ScopeEntry
+from changes.recovery import epochs
 from changes.utils.chunks import CHUNK
 
 
@@ -18,16 +19,14 @@ def prune(feed: Feed) -> Iterator[int]:
     while expired.exists():
         # The floor moves with the delete, or a reader would be served the gap.
         with transaction.atomic():
-            head = Head.objects.select_for_update(no_key=True).get(feed=feed.name)
-            if not (rows := list(expired.values_list("position", "scope_keys")[:CHUNK])):
+            [head] = epochs.lock_heads(feed.name)
+            if not (rows := list(expired.values_list("position", "tag", "scope_keys")[:CHUNK])):
                 return
-            last = rows[-1][0]
-            assert last is not None
-            keys = set(chain.from_iterable(keys.split() for _, keys in rows))
+            last, tag, _ = rows[-1]
+            keys = set(chain.from_iterable(keys.split() for *_, keys in rows))
             ScopeEntry.objects.filter(key__in=keys, position__lte=last).delete()
             expired.filter(position__lte=last).delete()
-            head.pruned = last
-            head.save(update_fields=["pruned"])
+            Head.objects.filter(pk=head.pk).update(pruned=last, pruned_tag=tag)
         yield len(rows)
 
 

@@ -16,7 +16,7 @@ from changes.conf import conf
 from changes.feeds import Feed
 from changes.log import backlog, numbering
 from changes.log.cursors import Cursor
-from changes.recovery import epochs
+from changes.recovery import epochs, restoring
 from changes.tracking import outbox
 from changes.utils import sql
 
@@ -41,6 +41,7 @@ class Page:
     floor: int
     # Where the next page starts: the head, if the cursor has expired.
     position: int
+    tag: int
     # Pairs of position and stored JSON, without the hidden ones.
     events: list[tuple[int, str]]
     has_more: bool = False
@@ -51,7 +52,7 @@ class Page:
 
     @property
     def cursor(self) -> Cursor:
-        return Cursor(self.epoch, self.position)
+        return Cursor(self.epoch, self.position, self.tag)
 
 
 def read(feed: Feed, cursor: Cursor | None, *, scope_key: str | None = None, limit: int) -> Page:
@@ -83,6 +84,7 @@ def peek(feed: Feed, cursor: Cursor | None = None, key: str | None = None, limit
     params = {
         "feed": feed.name,
         "after": cursor.position if cursor else None,
+        "tag": cursor.tag if cursor else None,
         "key": key,
         # In a scope only a further entry, not the head, tells whether there is more.
         "limit": limit + 1 if key and limit else limit,
@@ -92,18 +94,20 @@ def peek(feed: Feed, cursor: Cursor | None = None, key: str | None = None, limit
         db.execute(_statement(connection.vendor, bool(key), bool(feed.retention)), params)
         if (row := db.fetchone()) is None:
             raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
-    epoch, head, floor, known, *state, text = row
+    epoch, head, tag, floor, known, is_whole, *state, text = row
+    if not is_whole:
+        raise restoring.refusal()
 
     if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):
-        return Page(epoch, head, floor, head, [], False, expiry, *state)
+        return Page(epoch, head, floor, head, tag, [], False, expiry, *state)
     # Neither database promises that an aggregate keeps its input's order, and this one is cheap.
     parts = text.split("\n") if text else []
-    rows = sorted(zip(map(int, parts[::2]), parts[1::2], strict=True))
+    rows = sorted(zip(map(int, parts[::3]), parts[1::3], parts[2::3], strict=True))
     has_more = len(rows) > limit if key else bool(rows) and rows[-1][0] < head
     del rows[limit:]
-    position = rows[-1][0] if has_more else head
-    events = [row for row in rows if row[1]]
-    return Page(epoch, head, floor, position, events, has_more, None, *state)
+    position, tag = (rows[-1][0], int(rows[-1][1])) if has_more else (head, tag)
+    events = [(at, payload) for at, _, payload in rows if payload]
+    return Page(epoch, head, floor, position, tag, events, has_more, None, *state)
 
 
 def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> Expiry | None:
@@ -113,7 +117,7 @@ def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> E
         return Expiry.PAST_HEAD
     if cursor.position < floor:
         return Expiry.RETENTION
-    if cursor.position != floor and not known:
+    if not known:
         return Expiry.HISTORY
     return None
 
@@ -127,9 +131,9 @@ def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
             SELECT position {events} AND position <= {sql.CLOCK[vendor]} - %(retention)s
             ORDER BY position DESC LIMIT 1), pruned)"""
     window = "position > COALESCE(%(after)s, head.floor) ORDER BY position LIMIT %(limit)s"
-    # Compact JSON holds no line break, so lines keep positions and payloads apart.
+    # Compact JSON holds no line break, so lines keep positions, tags and payloads apart.
     served = SERVED if scoped else f"({SERVED}) AND NOT scoped_only"
-    item = f"position || '\n' || CASE WHEN {served} THEN payload ELSE '' END"
+    item = f"position || '\n' || tag || '\n' || CASE WHEN {served} THEN payload ELSE '' END"
     items = f"SELECT {item} AS item {events} AND {window}"
     if scoped:
         # A subquery for each entry leaves the planner no join to get wrong.
@@ -137,12 +141,14 @@ def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
             FROM changes_scopeentry AS entry WHERE key = %(key)s AND {window}"""
     epoch = "FROM changes_epoch WHERE feed IN ('', %(feed)s) ORDER BY id DESC LIMIT 1"
     return f"""
-        SELECT (SELECT token {epoch}), head.position, head.floor,
-            EXISTS (SELECT 1 {events} AND position = %(after)s),
+        SELECT (SELECT token {epoch}), head.position, head.tag, head.floor,
+            EXISTS (SELECT 1 {events} AND position = %(after)s AND tag = %(tag)s)
+                OR (head.pruned = %(after)s AND head.pruned_tag = %(tag)s),
+            {restoring.IS_WHOLE[vendor]},
             {outbox.OLDEST} IS NOT NULL, head.serves_test_events,
             (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
-            SELECT position, {floor} AS floor,
+            SELECT position, tag, pruned, pruned_tag, {floor} AS floor,
                 (SELECT serves_test_events {epoch}) AS serves_test_events
             FROM changes_head WHERE feed = %(feed)s LIMIT 1
         ) AS head"""

@@ -52,6 +52,8 @@ def _check_head(head: Head) -> Iterator[str]:
     last = events.aggregate(last=Max("position"))["last"] or head.pruned
     if last != head.position:
         yield f"{head.feed}: the head is at {head.position}, but the last event is at {last}."
+    if events.filter(position=head.position).exclude(tag=head.tag).exists():
+        yield f"{head.feed}: the head's tag is not that of its event."
     if events.filter(position__lte=head.pruned).exists():
         yield f"{head.feed}: there are events at or below the pruned position {head.pruned}."
 

@@ -25,6 +25,7 @@ def current(feed: str = "") -> Epoch:
 
 def lock_heads(feed: str = "") -> list[Head]:
     """Without this, each worker that saw a reason to rotate would start an epoch of its own."""
+    sql.limit_idleness()
     heads = Head.objects.filter(feed=feed) if feed else Head.objects.all()
     return list(heads.select_for_update(no_key=True).order_by("feed"))
 

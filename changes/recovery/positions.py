@@ -1,22 +1,19 @@
 """Chooses positions that a restored database will not hand out again.
 
 A position is the database's clock in microseconds. A counter would repeat itself after a
-restore, and a reader whose cursor it had passed would miss events without being told.
+restore, and clients that tell events apart by their sequence would take new ones for old.
 """
 
 import logging
 import secrets
-import time
+
+from changes.utils.rarely import rarely
 
 logger = logging.getLogger(__name__)
 
 SECOND = 1_000_000
-# Changing one digit of a multiple of 11 never gives another, so a damaged cursor names no event.
-STRIDE = 11
 # Positions must stay exact in JavaScript, so a clock this near 2^53 is taken to be wrong.
 LATEST_CLOCK = 2**53 - 10**15
-
-_warn_after = 0.0
 
 
 def is_ahead(position: int, clock: int) -> bool:
@@ -27,11 +24,10 @@ def allot(count: int, *, above: int, clock: int) -> range:
     if is_ahead(above, clock):
         _warn()
         # A fixed step would retrace a lost history exactly.
-        start = above + STRIDE * secrets.randbelow(1000)
+        start = max(above, SECOND) + secrets.randbelow(10_000)
     else:
         start = max(above, clock)
-    first = start - start % STRIDE + STRIDE
-    return range(first, first + count * STRIDE, STRIDE)
+    return range(start + 1, start + 1 + count)
 
 
 def clear_of(position: int, clock: int) -> int:
@@ -41,8 +37,6 @@ def clear_of(position: int, clock: int) -> int:
     return position
 
 
+@rarely
 def _warn() -> None:
-    global _warn_after
-    if time.monotonic() >= _warn_after:
-        _warn_after = time.monotonic() + 60
-        logger.warning("A feed's head is ahead of the database's clock. Check that clock.")
+    logger.warning("A feed's head is ahead of the database's clock. Check that clock.")

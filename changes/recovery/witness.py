@@ -1,21 +1,37 @@
-"""Notices a restore. Each host keeps the newest events that it has seen in a file.
+"""Notices a restore. Each host keeps the newest events and take-backs that it has seen in files.
 
 A database that no longer holds them has gone back in time.
 """
 
-from dataclasses import dataclass
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 import orjson
 from django.db import transaction
-from django.db.models import OuterRef, Subquery
-from filelock import FileLock
+from django.db.models import Q
+from filelock import FileLock, Timeout
 
 from changes.conf import conf
-from changes.models import Epoch, Event, Head
-from changes.recovery import epochs
+from changes.models import Epoch, Event, Head, TakeBack
+from changes.recovery import epochs, journal, restoring, takebacks
+from changes.recovery.journal import Entry
+from changes.utils import sql
 from changes.utils.files import replacing
+from changes.utils.rarely import rarely
+
+logger = logging.getLogger(__name__)
+
+# An id that was skipped may belong to a transaction that has yet to commit.
+GAP_SECONDS = 3600
+MOST_GAPS = 10_000
+RESTORED = "The database lacks events, an epoch or take-backs that it held before: it was restored."
+
+# When this process began its last whole check, by the monotonic clock.
+passed_at = 0.0
 
 
 @dataclass
@@ -25,33 +41,46 @@ class Sighting:
     # For each feed, the position of its head and the id of the event there.
     positions: dict[str, int]
     event_ids: dict[str, str | None]
+    # The last take-back that is in the journal, and when each id below it was found missing.
+    copied: int = 0
+    gaps: dict[str, float] = field(default_factory=dict)
 
 
-def check() -> None:
+def check(*, remember: bool = True) -> None:
     """Start a new epoch if the database lacks what was last seen in it, then look again."""
-    if not (folder := conf.STATE_DIR):
+    global passed_at
+    started = time.monotonic()
+    if not conf.STATE_DIR:
         return
-    Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Unlocked, a slow worker could replace a sighting with an older one.
-    with FileLock(Path(folder, "lock"), mode=0o600):
-        # Look first: a restore that lands after the check must not be saved as the truth.
-        origin, seen = Epoch.objects.earliest().token, _look()
-        # Filed under the first epoch, so that another database is not taken for a restored one.
-        path = Path(folder, f"{origin}.json")
-        saved = _load(path)
-        if saved == seen:
-            return
-        if saved and not _still_holds(saved):
-            _recover(saved)
-            seen = _look()
-        with replacing(path) as draft:
-            draft.write_bytes(orjson.dumps(seen))
+    if restoring.is_under_way():
+        raise restoring.refusal()
+    origin = journal.origin()
+    path = Path(conf.STATE_DIR, f"{origin}.json")
+    saved = _load(path)
+    # Look first: a restore that lands after the check must not be saved as the truth.
+    seen = _look()
+    tail = list(journal.read(origin, only_tail=True))
+    if takebacks.missing(tail) or (saved and not _still_holds(saved, seen)):
+        _recover(saved, origin)
+        seen = _look()
+    elif saved and saved.epoch == seen.epoch:
+        # After a restore, ids may be used again.
+        seen.copied, seen.gaps = saved.copied, saved.gaps
+    passed_at = max(passed_at, started)
+    if remember:
+        # A full disk must not stop what needs only the database.
+        try:
+            _remember(path, saved, seen)
+        except OSError as error:
+            _warn(error)
 
 
 def _look() -> Sighting:
     epoch = Epoch.objects.latest()
-    at_head = Event.objects.filter(feed=OuterRef("feed"), position=OuterRef("position"))
-    heads = Head.objects.values_list("feed", "position", Subquery(at_head.values("uid")))
+    heads = sql.run(
+        "SELECT feed, position, (SELECT uid FROM changes_event"
+        " WHERE feed = head.feed AND position = head.position) FROM changes_head AS head"
+    )
     return Sighting(
         epoch.token,
         epoch.started_at.isoformat(),
@@ -60,10 +89,11 @@ def _look() -> Sighting:
     )
 
 
-def _still_holds(saved: Sighting) -> bool:
+def _still_holds(saved: Sighting, seen: Sighting) -> bool:
     # The event is sought before the floor, so pruning in between cannot look like a loss.
-    return Epoch.objects.filter(token=saved.epoch).exists() and all(
+    return (saved.epoch == seen.epoch or Epoch.objects.filter(token=saved.epoch).exists()) and all(
         position == 0
+        or (position, saved.event_ids[feed]) == (seen.positions.get(feed), seen.event_ids.get(feed))
         or Event.objects.filter(feed=feed, position=position, uid=saved.event_ids[feed]).exists()
         or Head.objects.filter(feed=feed, pruned__gte=position).exists()
         for feed, position in saved.positions.items()
@@ -71,27 +101,83 @@ def _still_holds(saved: Sighting) -> bool:
 
 
 @transaction.atomic
-def _recover(saved: Sighting) -> None:
-    epochs.reserve(saved.positions)
-    started_at = datetime.fromisoformat(saved.started_at)
-    # Given a newer epoch of every feed, another host or the restore itself has told the readers.
-    if epochs.current().started_at <= started_at:
-        reason = "The database lacks events or an epoch that it held before: it was restored."
+def _recover(saved: Sighting | None, origin: str) -> None:
+    epochs.reserve(saved.positions if saved else {})
+    lost = takebacks.missing(journal.read(origin))
+    if saved:
+        # Given a newer epoch of every feed, another host or the restore itself has told readers.
+        started_at = datetime.fromisoformat(saved.started_at)
+        is_news = epochs.current().started_at <= started_at
+    else:
+        started_at, is_news = None, bool(lost)
+    if is_news:
         epochs.rotate(
             by=epochs.SERVER,
-            reason=reason,
+            reason=RESTORED,
             newer_than=started_at,
             test_events=conf.SERVE_TEST_EVENTS,
         )
+    takebacks.carry_over(lost)
 
 
-def _load(path: Path) -> Sighting | None:
+def _remember(path: Path, saved: Sighting | None, seen: Sighting) -> None:
+    rows = TakeBack.objects.filter(Q(id__gt=seen.copied) | Q(id__in=list(seen.gaps))).order_by("id")
+    new = list(map(Entry._make, rows.values_list(*Entry._fields)))
+    last, now = max([seen.copied, *(entry.id for entry in new)]), time.time()
+    skipped = dict.fromkeys(map(str, range(max(seen.copied, last - MOST_GAPS) + 1, last)), now)
+    found = {str(entry.id) for entry in new}
+    seen.copied, seen.gaps = (
+        last,
+        {
+            id: since
+            for id, since in (seen.gaps | skipped).items()
+            if id not in found and abs(now - since) < GAP_SECONDS
+        },
+    )
+    if seen == saved:
+        return
+    # Another worker may be at it, or frozen. And a slow one must not put back an older sighting.
+    with suppress(Timeout), _lock(path).acquire(timeout=0.2):
+        if _read(path) == saved:
+            if new := _not_in_journal(new, path.stem):
+                journal.append(new)
+            with replacing(path) as draft:
+                draft.write_bytes(orjson.dumps(seen))
+
+
+def _not_in_journal(entries: list[Entry], origin: str) -> list[Entry]:
+    """Most were written by their own action, a moment ago."""
+    unwritten = set(entries)
+    if unwritten:
+        unwritten.difference_update(journal.read(origin, only_tail=len(entries) < 50))
+    return sorted(unwritten)
+
+
+def _lock(path: Path) -> FileLock:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return FileLock(path.with_name("lock"), mode=0o600)
+
+
+def _read(path: Path) -> Sighting | None:
     try:
         return Sighting(**orjson.loads(path.read_bytes()))
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError):
+
+
+def _load(path: Path) -> Sighting | None:
+    with suppress(ValueError, TypeError):
+        return _read(path)
+    with _lock(path).acquire(timeout=2):
+        # Another worker may have dealt with it meanwhile.
+        with suppress(ValueError, TypeError):
+            return _read(path)
         reason = f"{path.name} in the state folder is damaged, so a restore cannot be ruled out."
         epochs.rotate(by=epochs.SERVER, reason=reason)
         path.unlink()
-        return None
+    return None
+
+
+@rarely
+def _warn(error: OSError) -> None:
+    logger.error("Cannot write to the state folder, so a restore may go unnoticed: %s", error)

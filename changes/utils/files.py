@@ -1,22 +1,59 @@
+"""Drafts are private folders that are locked while in use, so that stale ones can be swept."""
+
+import fcntl
+import glob
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+SUFFIX = ".draft"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A private draft that takes the file's place only once it is whole and on disk."""
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    draft = Path(name)
-    try:
+    """A draft that takes the file's place only once it is whole and on disk."""
+    sweep(path.parent, path.name)
+    with draft_folder(path.parent, path.name) as folder:
+        (draft := folder / "file").touch(mode=0o600)
         yield draft
-        os.fsync(handle)
+        _sync(draft)
         draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)
+    _sync(path.parent)
+
+
+@contextmanager
+def draft_folder(parent: Path, name: str) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(SUFFIX, f".{name}.", parent))
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        (folder / "locked").touch()
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(handle)
+
+
+def sweep(parent: Path, name: str | None = None) -> None:
+    """Remove the drafts, of one file or of all, whose processes were killed."""
+    for folder in parent.glob(f".{glob.escape(name) if name else '*'}.*{SUFFIX}"):
+        with suppress(OSError):
+            # One that is not yet locked holds nothing.
+            if (folder / "locked").exists():
+                handle = os.open(folder, os.O_RDONLY)
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+                finally:
+                    os.close(handle)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
     finally:
         os.close(handle)
-        draft.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ CLOCK = {
     "postgresql": "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS bigint)",
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS integer)",
 }
+IDLE_SECONDS = 10
 JOIN_TEXT = {"postgresql": "string_agg", "sqlite": "group_concat"}
 LOCK_ROW = {"postgresql": "FOR NO KEY UPDATE", "sqlite": ""}
 
@@ -54,7 +55,7 @@ def short_transaction(patience: float, *, one_snapshot: bool = False) -> Iterato
     # Without the second limit, one frozen process would stop its feed for every host.
     start = (
         f"SET LOCAL lock_timeout = {max(1, round(patience * 1000))};"
-        " SET LOCAL idle_in_transaction_session_timeout = '10s'"
+        f" SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'"
     )
     if not connection.in_atomic_block:
         level = "REPEATABLE READ" if one_snapshot else "READ COMMITTED"
@@ -62,6 +63,16 @@ def short_transaction(patience: float, *, one_snapshot: bool = False) -> Iterato
     with transaction.atomic():
         run(start)
         yield
+
+
+def limit_idleness() -> None:
+    """For a transaction that others wait for: end it if its process freezes."""
+    if connection.vendor == "postgresql":
+        run(
+            "SELECT set_config(name, %s, true) FROM (VALUES (%s)) AS setting (name)"
+            " WHERE current_setting(name) = '0'",
+            [f"{IDLE_SECONDS}s", "idle_in_transaction_session_timeout"],
+        )
 
 
 def lost_race(error: Exception) -> bool:
@@ -77,6 +88,8 @@ def snapshot() -> Iterator[None]:
         tables = quoted_tables()
         with transaction.atomic(durable=True), connection.cursor() as cursor:
             cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            # An export may wait for its pipe, and nobody waits for it.
+            cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
             # A snapshot does not survive TRUNCATE: unlocked, a restore would empty what it reads.
             cursor.execute(f"LOCK TABLE {tables} IN ACCESS SHARE MODE")
             yield
@@ -100,4 +113,6 @@ def expect_bulk_work() -> None:
     if connection.vendor == "sqlite":
         with connection.cursor() as cursor:
             cursor.execute("PRAGMA cache_size = -32000")
-            cursor.execute("PRAGMA wal_autocheckpoint = 50000")
+            # Zero means that the project does its own checkpoints.
+            if cursor.execute("PRAGMA wal_autocheckpoint").fetchone()[0]:
+                cursor.execute("PRAGMA wal_autocheckpoint = 50000")

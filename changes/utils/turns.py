@@ -18,13 +18,15 @@ class Turns(Generic[T, R]):
         self.running = False
 
     def run(self, item: T, patience: float | None = None) -> R:
-        """Raises TimeoutError after waiting so long for other threads."""
+        """Raises TimeoutError if the item has waited so long, and is then left undone."""
         mine: Future[R] = Future()
         with self.changed:
             self.queue[mine] = item
             if not self.changed.wait_for(lambda: mine.done() or not self.running, patience):
-                self.queue.pop(mine, None)
-                raise TimeoutError
+                if mine in self.queue:
+                    del self.queue[mine]
+                    raise TimeoutError
+                self.changed.wait_for(mine.done)
             if mine.done():
                 return mine.result()
             taken, self.queue, self.running = self.queue, {}, True

@@ -8,7 +8,7 @@ import jwt
 
 from feedsite.assertion_format import ALGORITHM, bundle_hash, plain_name
 from feedsite.client.errors import ClientError, NotVerified
-from feedsite.client.transport import base_url, error_text, session
+from feedsite.client.transport import base_url, error_text, session, without_login
 
 # For clocks that differ.
 LEEWAY_SECONDS = 10
@@ -37,10 +37,10 @@ def resolve(url: str, trust_domain: str, *, issuer: str | None = None) -> Resolu
                 # A cache may hold the last epoch's key for a minute; a new query steps past it.
                 keys = _json(http.get(f"{node}/.well-known/jwks.json", params={"kid": kid}))
     except httpx.HTTPError as error:
-        raise ClientError(f"Cannot reach {node}: {error}") from None
+        raise ClientError(f"Cannot reach {without_login(node)}: {error}") from None
     except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
         raise NotVerified(f"The answer holds no readable assertion: {error}") from None
-    return verify(body, keys, issuer=base_url(issuer or url), trust_domain=name)
+    return verify(body, keys, issuer=without_login(base_url(issuer or url)), trust_domain=name)
 
 
 def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str) -> Resolution:

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from feedsite.client.errors import ClientError
-from feedsite.client.state import Event
+from feedsite.client.state import Event, are_events
 from feedsite.client.transport import TIMEOUT_SECONDS, error_text
 
 logger = logging.getLogger(__name__)
@@ -70,9 +70,15 @@ class Pages:
                 )
                 failures += 1
             else:
-                if response.status_code not in (408, 429) and response.status_code < 500:
+                is_cut = _is_cut_short(response)
+                if (
+                    not is_cut
+                    and response.status_code not in (408, 429)
+                    and response.status_code < 500
+                ):
                     return response
-                problem, asked = error_text(response), _retry_after(response)
+                problem = "An answer was cut short" if is_cut else error_text(response)
+                asked = _retry_after(response)
                 failures += response.status_code != 429 or asked is None
             if self.attempts and failures >= self.attempts:
                 raise ClientError(problem)
@@ -81,6 +87,17 @@ class Pages:
             pause = max(asked or 0, backoff)
             logger.warning("%s; trying again in %.1f s", problem, pause)
             time.sleep(pause)
+
+
+def _is_cut_short(response: httpx.Response) -> bool:
+    """A proxy that ends an answer by closing the connection leaves no other sign of it."""
+    if response.status_code not in (200, 410) or response.content.lstrip()[:1] not in b"{":
+        return False
+    try:
+        response.json()
+    except ValueError:
+        return True
+    return False
 
 
 def _retry_after(response: httpx.Response) -> float | None:
@@ -107,7 +124,7 @@ def _parse(response: httpx.Response) -> Page:
             param, events = (
                 ("since", body["items"]) if "items" in body else ("cursor", body.get("events"))
             )
-            if isinstance(events, list) and all(isinstance(e, dict) and "id" in e for e in events):
+            if are_events(events):
                 pause = body.get("poll_after_seconds")
                 usable = isinstance(pause, int | float) and 0 <= pause <= LONGEST_PAUSE
                 return Page(events, param, cursor, more, pause if usable else None)

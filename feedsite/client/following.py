@@ -32,6 +32,7 @@ def follow(
     feed = parse_url(url)
     with opened(Path(state) if state else None, _identity(feed)) as place, session(headers) as http:
         pages = Pages(http, feed, attempts=ATTEMPTS_WHEN_ONCE if once else None)
+        yield from _hand_over(place.owed, place)
         while True:
             asked_at = time.monotonic()
             try:
@@ -41,9 +42,8 @@ def follow(
             except Expired as expired:
                 _recover(expired, pages, place, on_resync)
                 continue
-            if not place.cursor and page.cursor_param == "cursor" and on_resync:
-                # Quiet records have aged out, and without a cursor no 410 would tell of a gap.
-                on_resync()
+            if not place.cursor and page.cursor_param == "cursor":
+                _begin(page, place, feed, on_resync)
             yield from _deliver(page, place, feed)
             if not page.has_more:
                 if once:
@@ -52,17 +52,38 @@ def follow(
                 time.sleep(_pause(page, took) if waiting else 0)
 
 
+def _begin(
+    page: Page, place: State, feed: httpx.URL, on_resync: Callable[[], object] | None
+) -> None:
+    """With no cursor from before the first page, no 410 could tell that its events have expired."""
+    if on_resync:
+        # Quiet records have aged out.
+        on_resync()
+    # Events expire oldest first, so none is lost while one that was handled is still served.
+    elif place.cursor_param and not any(map(place.has_seen, page.events)):
+        raise ResyncNeeded("An earlier run stopped in its first page, which may have expired.")
+    if not feed.params.get("cursor"):
+        place.cursor_param, place.cursor, place.owed = "cursor", page.next_cursor, page.events
+        place.save()
+
+
 def _deliver(page: Page, place: State, feed: httpx.URL) -> Generator[Event, None, None]:
     if not place.cursor_param:
         place.cursor_param, place.cursor = page.cursor_param, feed.params.get(page.cursor_param, "")
+    yield from _hand_over(page.events, place, page.next_cursor)
+
+
+def _hand_over(
+    events: list[Event], place: State, next_cursor: str = ""
+) -> Generator[Event, None, None]:
     try:
-        for event in page.events:
+        for event in events:
             if not place.has_seen(event):
                 yield dict(event)
             place.remember(event)
             if time.monotonic() - place.saved_at > 1:
                 place.save()
-        place.cursor = page.next_cursor
+        place.cursor, place.owed = next_cursor or place.cursor, []
     finally:
         place.save()
 

@@ -32,6 +32,8 @@ class State:
     cursor: str = ""
     # Digests of handled events, oldest first, each with its sequence if it had one.
     seen: dict[str, int] = field(default_factory=dict)
+    # Events before the cursor that are still to be handled.
+    owed: list[Event] = field(default_factory=list)
     saved_at: float = 0
     saved: str = ""
 
@@ -56,6 +58,7 @@ class State:
         if not self.path or not self.cursor_param:
             return
         fields = {name: getattr(self, name) for name in ("url", "cursor_param", "cursor", "seen")}
+        fields |= {"owed": self.owed} if self.owed else {}
         if (text := json.dumps({"format": FORMAT, **fields})) != self.saved:
             replace(self.path, text)
         self.saved, self.saved_at = text, time.monotonic()
@@ -90,9 +93,13 @@ def _load(path: Path, url: str) -> State:
             "cursor_param": "since" | "cursor" as param,
             "cursor": str(cursor),
             "seen": dict(seen),
-        }:
-            return State(url, path, param, cursor, seen)
+        } if are_events(owed := stored.get("owed", [])):
+            return State(url, path, param, cursor, seen, owed)
     raise ClientError(f"{path} is damaged. Put back a copy, or delete it to start again.")
+
+
+def are_events(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(e, dict) and "id" in e for e in value)
 
 
 def _digest(event: Event) -> str:

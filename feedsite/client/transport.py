@@ -1,3 +1,4 @@
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -9,15 +10,32 @@ TIMEOUT_SECONDS = 15
 
 
 def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
-    return httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS)
+    try:
+        return httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS)
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        cause = (
+            "SOCKS is not supported." if isinstance(error, ImportError) else type(error).__name__
+        )
+        raise ClientError(
+            "A proxy or certificate setting in the environment (ALL_PROXY, HTTP_PROXY, "
+            f"HTTPS_PROXY, SSL_CERT_FILE) cannot be used: {cause}"
+        ) from None
+
+
+def without_login(url: object) -> str:
+    """For messages. The text may be no URL at all, so all that could be a password goes."""
+    return re.sub(r"^(\s*\w+://)?.*@", r"\1", str(url), flags=re.DOTALL)
 
 
 def parse_url(text: str) -> httpx.URL:
+    # The user's name would be taken for the host.
+    if re.search(r"//[^/@]*:(\d*#|[/?]).*@", text):
+        raise ClientError(f"In {without_login(text)!r}, percent-encode the password's #, / and ?.")
     with suppress(httpx.InvalidURL, UnicodeError):
         url = httpx.URL(text.strip())
         if url.scheme in ("http", "https") and url.host:
             return url
-    raise ClientError(f"{text!r} is not an http(s) URL.")
+    raise ClientError(f"{without_login(text)!r} is not an http(s) URL.")
 
 
 def base_url(text: str) -> str:
@@ -31,4 +49,5 @@ def error_text(response: httpx.Response) -> str:
         body = response.json()
         said = body.get("message") or body["detail"] if isinstance(body, dict) else said
     # Quoted, so that another node's words cannot drive this terminal.
-    return f"{response.url.copy_with(query=None)} answered {response.status_code}: {said!r}"
+    url = response.url.copy_with(query=None, userinfo=b"")
+    return f"{url} answered {response.status_code}: {said!r}"

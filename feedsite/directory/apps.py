@@ -6,6 +6,7 @@ class DirectoryConfig(AppConfig):
 
     def ready(self) -> None:
         from changes import upkeep
+        from feedsite.directory import takebacks  # noqa: F401
         from feedsite.directory.actions import rechecks
 
         upkeep.every(60, rechecks.recheck_due)

@@ -3,7 +3,9 @@
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from django.conf import settings
@@ -23,6 +25,9 @@ from changes.log import reading
 from changes.log.status import backlog_of
 from changes.models import Epoch
 from changes.recovery.positions import SECOND
+from changes.utils.files import replacing
+
+FILE_BYTES = 256 * 1024
 
 
 class Meters(NamedTuple):
@@ -34,6 +39,8 @@ class Meters(NamedTuple):
 @cache
 def _meters() -> Meters:
     settings.METRICS_DIR.mkdir(mode=0o700, exist_ok=True)
+    for kind in ("counter", "histogram", "gauge_livesum"):
+        _set_aside(settings.METRICS_DIR / f"{kind}_{os.getpid()}.db")
     buckets = (0.0025, 0.01, 0.05, 0.25, 1, 5)
     return Meters(
         Counter("feedsite_requests", "Answers given.", ["route", "status"]),
@@ -42,15 +49,25 @@ def _meters() -> Meters:
     )
 
 
+def _set_aside(path: Path) -> None:
+    """The library maps a sparse file, and on a full disk a write to that kills the process."""
+    if not path.exists():
+        with replacing(path) as draft:
+            draft.write_bytes(bytes(FILE_BYTES))
+
+
 def count_request(route: str, status: int | str, seconds: float) -> None:
     if settings.METRICS_TOKEN:
-        _meters().requests.labels(route, status).inc()
-        _meters().seconds.labels(route).observe(seconds)
+        # The counts live in files, and the disk may be full.
+        with suppress(OSError):
+            _meters().requests.labels(route, status).inc()
+            _meters().seconds.labels(route).observe(seconds)
 
 
 def count_waiters(total: int) -> None:
     if settings.METRICS_TOKEN:
-        _meters().waiters.set(total)
+        with suppress(OSError):
+            _meters().waiters.set(total)
 
 
 def reset() -> None:

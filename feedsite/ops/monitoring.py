@@ -1,3 +1,5 @@
+import time
+
 from django.conf import settings
 from django.http import Http404, HttpResponse
 from django.utils.crypto import constant_time_compare
@@ -7,9 +9,11 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from changes.errors import Refusal
-from changes.feeds import registry
-from changes.log import backlog
-from feedsite.ops import metrics
+from feedsite.ops import health, metrics
+from notes.utils.bearer import bearer_token
+
+# In request.META: when `serve` got the request, by the monotonic clock.
+ARRIVED = "feedsite.arrived"
 
 
 class Health(APIView):
@@ -17,8 +21,7 @@ class Health(APIView):
     throttle_classes = ()
 
     def get(self, request: Request) -> Response:
-        for feed in registry.values():
-            backlog.check(feed)
+        health.check(request.META.get(ARRIVED, time.monotonic()))
         return Response({"status": "ok"})
 
 
@@ -26,8 +29,7 @@ class Metrics(APIView):
     def get(self, request: Request) -> HttpResponse:
         if not settings.METRICS_TOKEN:
             raise Http404
-        given = request.headers.get("Authorization", "")
-        if not constant_time_compare(given, f"Bearer {settings.METRICS_TOKEN}"):
+        if not constant_time_compare(bearer_token(request), settings.METRICS_TOKEN):
             message = "Send FEEDSITE_METRICS_TOKEN as: Authorization: Bearer TOKEN."
             raise Refusal(message, code="unauthorized", status=401)
         return HttpResponse(metrics.render(), content_type=CONTENT_TYPE_LATEST)

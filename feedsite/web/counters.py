@@ -1,81 +1,126 @@
-"""Counts requests for the rate limits: in a SQLite file that all workers share, or in Redis."""
+"""Counts requests for the rate limits: in Redis, else in a file that a host's workers share, else
+in this process. A store that fails or is slow is left alone for a while.
+"""
 
 import logging
 import random
 import sqlite3
 import threading
 import time
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from filelock import FileLock
 
 from feedsite.config import private_file
 
-if TYPE_CHECKING:
-    from redis import Redis
-
 logger = logging.getLogger(__name__)
 
-REDIS_TIMEOUT = 0.25
-REDIS_RETRY_SECONDS = 5
+TIMEOUT = 0.25
+SLOW_SECONDS, MOST_SLOW = 0.1, 4
+RETRY_SECONDS = 5
+MOST_IN_MEMORY = 100_000
 
 
-class Counters(threading.local):
-    """Each thread has connections of its own."""
+class Store:
+    def __init__(self, name: str, count: Callable[[str, int], int]) -> None:
+        self.name, self.add_one = name, count
+        self.slow_in_a_row, self.down_until = 0, 0.0
 
+    def count(self, key: str, seconds: int) -> int | None:
+        if (started := time.monotonic()) < self.down_until:
+            return None
+        try:
+            count = self.add_one(key, seconds)
+        except Exception as error:
+            self.give_up(f"has failed: {error!r}")
+            return None
+        is_slow = time.monotonic() - started > SLOW_SECONDS
+        self.slow_in_a_row = self.slow_in_a_row + 1 if is_slow else 0
+        if self.slow_in_a_row >= MOST_SLOW:
+            self.give_up("is slow")
+        return count
+
+    def give_up(self, why: str) -> None:
+        if time.monotonic() >= self.down_until:
+            logger.warning("Rate limits are counted without %s for now, which %s", self.name, why)
+        self.down_until = time.monotonic() + RETRY_SECONDS
+
+
+class Counters:
     def __init__(self, path: Path, redis_url: str) -> None:
-        self.path, self.redis_url = path, redis_url
-        self.redis_down_until = 0.0
+        self.stores = [Store("Redis", InRedis(redis_url).count)] if redis_url else []
+        self.stores.append(Store(path.name, InFile(path).count))
+        self.in_memory: Counter[str] = Counter()
 
     def count(self, key: str, seconds: int) -> int:
         """Add one to a counter that is kept for at least that long, and return it."""
-        shared = self.redis_url and time.monotonic() >= self.redis_down_until
-        return (shared and self._count_in_redis(key, seconds)) or self._count_in_file(key, seconds)
+        for store in self.stores:
+            if count := store.count(key, seconds):
+                return count
+        if len(self.in_memory) >= MOST_IN_MEMORY:
+            self.in_memory.clear()
+        self.in_memory[key] += 1
+        return self.in_memory[key]
 
-    def _count_in_file(self, key: str, seconds: int) -> int:
-        now = time.time()
-        if random.random() < 0.001:
-            self.file.execute("DELETE FROM counter WHERE expires < ?", [now])
-        [(count,)] = self.file.execute(
-            "INSERT INTO counter VALUES (?, 1, ?)"
-            " ON CONFLICT (key) DO UPDATE SET count = count + 1 RETURNING count",
-            [key, now + seconds],
-        )
-        return int(count)
 
-    def _count_in_redis(self, key: str, seconds: int) -> int | None:
-        from redis import RedisError
+class InRedis:
+    def __init__(self, url: str) -> None:
+        from redis import Redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
 
+        limits: Any = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+        self.redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), **limits)
+
+    def count(self, key: str, seconds: int) -> int:
+        both = self.redis.pipeline()
+        both.incr(key)
+        both.expire(key, seconds)
+        return int(both.execute()[0])
+
+
+class InFile(threading.local):
+    """Each thread has a connection of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file: sqlite3.Connection | None = None
+
+    def count(self, key: str, seconds: int) -> int:
         try:
-            both = self.redis.pipeline()
-            both.incr(key)
-            both.expire(key, seconds)
-            return int(both.execute()[0])
-        except RedisError as error:
-            logger.warning("Redis is unavailable, so this host counts alone: %s", error)
-            self.redis_down_until = time.monotonic() + REDIS_RETRY_SECONDS
-            return None
+            with (file := self.file or self._open()):
+                return self._count(file, key, time.time() + seconds)
+        except sqlite3.DatabaseError as error:
+            self.file = None
+            # The plain class means damage, and counts are not worth keeping.
+            if type(error) is sqlite3.DatabaseError:
+                for part in self.path.parent.glob(f"{self.path.name}*"):
+                    part.unlink(missing_ok=True)
+            raise
 
-    @cached_property
-    def file(self) -> sqlite3.Connection:
+    def _count(self, file: sqlite3.Connection, key: str, expires: float) -> int:
+        # Without RETURNING, so that an old SQLite beside PostgreSQL will do.
+        file.execute(
+            "INSERT INTO counter VALUES (?, 1, ?)"
+            " ON CONFLICT (key) DO UPDATE SET count = count + 1",
+            [key, expires],
+        )
+        if random.random() < 0.001:
+            file.execute("DELETE FROM counter WHERE expires < ?", [time.time()])
+        return int(file.execute("SELECT count FROM counter WHERE key = ?", [key]).fetchone()[0])
+
+    def _open(self) -> sqlite3.Connection:
         # Switching to WAL fails at once, without waiting, when two connections try together.
-        with FileLock(self.path.with_suffix(".lock"), mode=0o600):
-            file = sqlite3.connect(private_file(self.path), timeout=5, isolation_level=None)
+        with FileLock(self.path.with_suffix(".lock"), mode=0o600, timeout=1):
+            file = sqlite3.connect(private_file(self.path), timeout=1, isolation_level="IMMEDIATE")
             file.executescript(
-                "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL;"
+                "PRAGMA journal_mode=WAL; PRAGMA synchronous=OFF;"
                 "CREATE TABLE IF NOT EXISTS counter"
                 " (key TEXT PRIMARY KEY, count INTEGER, expires REAL) WITHOUT ROWID;"
                 "CREATE INDEX IF NOT EXISTS expiry ON counter (expires)"
             )
+        self.file = file
         return file
-
-    @cached_property
-    def redis(self) -> "Redis":
-        # Imported here, since it adds megabytes to workers that mostly do without it.
-        from redis import Redis
-
-        return Redis.from_url(
-            self.redis_url, socket_timeout=REDIS_TIMEOUT, socket_connect_timeout=REDIS_TIMEOUT
-        )

@@ -4,12 +4,12 @@ import logging
 import sys
 from typing import Any
 
-from django.db import InterfaceError, OperationalError
 from django.http import Http404, HttpRequest, HttpResponse
 from rest_framework import exceptions
 
 from changes.errors import Refusal, RetryLater
 from changes.utils.json import to_json
+from feedsite.ops.database.outages import is_outage
 from notes.api.inputs import explain
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def _as_refusal(error: BaseException, request_id: str) -> Refusal:
             return Refusal(str(error.detail), code="method_not_allowed", status=405)
         case exceptions.APIException():
             return Refusal(str(error.detail), code=error.default_code, status=error.status_code)
-        case OperationalError() | InterfaceError():
+        case _ if is_outage(error):
             logger.error("%s the database is unavailable: %r", request_id, str(error))
             message = "The database is unavailable. Try again shortly."
             return RetryLater(message, code="unavailable", status=503, seconds=2)

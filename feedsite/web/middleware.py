@@ -79,14 +79,24 @@ def _refuse_body(request: HttpRequest) -> Refusal | None:
     return None
 
 
-class Preflight(MiddlewareMixin):
-    """Tells a browser on another origin that it may read the API, and nothing more."""
+class OtherOrigins(MiddlewareMixin):
+    """A browser on another origin may read the API, and nothing more."""
 
     def process_view(self, request: HttpRequest, *view: object) -> HttpResponse | None:
-        method = request.META.get("HTTP_ACCESS_CONTROL_REQUEST_METHOD")
-        if request.method != "OPTIONS" or method is None or is_admin(request):
+        asks_for = request.META.get("HTTP_ACCESS_CONTROL_REQUEST_METHOD")
+        is_preflight = request.method == "OPTIONS" and asks_for is not None
+        if is_admin(request) or not (is_preflight or _is_foreign(request)):
             return None
-        if method not in ("GET", "HEAD"):
+        # A form's POST, or one of plain text, comes without a preflight.
+        if (asks_for if is_preflight else request.method) not in ("GET", "HEAD", "OPTIONS"):
             refusal = Refusal("Other origins may only read.", code="forbidden", status=403)
             return errors.respond(request, refusal)
-        return HttpResponse(status=204, headers={"Access-Control-Allow-Headers": "*"})
+        allowed = {"Access-Control-Allow-Headers": "*"}
+        return HttpResponse(status=204, headers=allowed) if is_preflight else None
+
+
+def _is_foreign(request: HttpRequest) -> bool:
+    if (origin := request.META.get("HTTP_ORIGIN")) is None:
+        return False
+    here = f"{request.scheme}://{request.META.get('HTTP_HOST')}"
+    return origin != here and not f"{settings.FEEDSITE_URL}/".startswith(f"{origin}/")

@@ -1,3 +1,4 @@
+import codecs
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -42,8 +43,12 @@ class PlainTextParser(BaseParser):
         if charset not in CHARSETS:
             message = f"The charset {charset[:40]!r} is not supported. Send UTF-8."
             raise Refusal(message, code="unsupported_media_type", status=415)
+        body = stream.read()
+        if charset == "utf-16" and not body.startswith((codecs.BOM_LE, codecs.BOM_BE)):
+            message = "UTF-16 needs a byte-order mark, without which its order is a guess."
+            raise Refusal(message, code="bad_request")
         try:
-            return {field: stream.read().decode(CHARSETS[charset])}
+            return {field: body.decode(CHARSETS[charset])}
         except UnicodeError as error:
             message = f"The body is not {charset}; name its charset in Content-Type. {error}"
             raise Refusal(message, code="bad_request") from None

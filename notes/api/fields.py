@@ -86,6 +86,9 @@ class Context(serializers.DictField):
         if not isinstance(data, dict):
             raise ValidationError("Expected a JSON object.")
         check_json(data, CONTEXT_DEPTH)
-        if len(as_text(data).encode()) > CONTEXT_BYTES:
-            raise ValidationError(f"It is over {CONTEXT_BYTES // 1024} KiB.")
+        self.check_size(as_text(data))
         return data
+
+    def check_size(self, text: str) -> None:
+        if len(text.encode()) > CONTEXT_BYTES:
+            raise ValidationError(f"It is over {CONTEXT_BYTES // 1024} KiB.")

@@ -12,6 +12,7 @@ from notes.api import inputs, listing
 from notes.models import Account, Note
 from notes.paths import absolute
 from notes.presenting import show_note, show_report, show_withdrawal
+from notes.utils.bearer import bearer_token
 
 MAX_IDEMPOTENCY_KEY = 255
 
@@ -28,10 +29,9 @@ class WriteView(APIView):
 
     def perform_authentication(self, request: Request) -> None:
         if request.method == "POST":
-            scheme, _, key = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
-            if scheme.lower() != "bearer" or not key.strip():
+            if not (key := bearer_token(request)):
                 raise accounts.unauthorized("Send your publishing key: Authorization: Bearer KEY.")
-            self.account = request.user = accounts.authenticate(key.strip())  # type: ignore[assignment]
+            self.account = request.user = accounts.authenticate(key)  # type: ignore[assignment]
             parameters.parse(request, ())
 
     def idempotency_key(self) -> str:

@@ -59,6 +59,8 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
                 added["reports"] += storing.store_reports(spool, reports)
             number_all(feed)
             advance(len(reports))
+        for uids in spool.unnamed():
+            storing.erase_labels(uids)
     except IntegrityError:
         raise Refusal("Another import stored some of these records. Run this one again.") from None
     return added
@@ -78,7 +80,11 @@ def _check_stored(
             for here in stored.filter(among(field, given)):
                 number, identity = given[here[index]]
                 line = None if here[3] else spool.line(table, identity[0])
-                differs = line and here[4:] != tuple(line.get(name) or "" for name in said)
+                differs = (
+                    line
+                    and not line.get("feed_erased")
+                    and here[4:] != tuple(line.get(name) or "" for name in said)
+                )
                 if list(here[:3]) != identity or differs:
                     problem = "A different {} is stored as id {!r}, origin {!r}, revision {!r}."
                     raise bad_line(number, problem.format(table, *here[:3]))

@@ -11,7 +11,7 @@ from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
 from changes.errors import Refusal
-from notes.api.fields import URL, Text, check_json
+from notes.api.fields import URL, Context, Text, check_json
 from notes.api.inputs import (
     MAX_REVISION,
     OPTIONAL,
@@ -28,7 +28,11 @@ from notes.utils.strict_json import parse_json
 MAX_LINE = 1024 * 1024
 # Small enough for a record's exported line to stay under MAX_LINE, however it is escaped.
 MAX_TEXT = 128 * 1024
+MAX_CONTEXT = 32 * 1024
 EXTRA_DEPTH = 16
+# JSON allows these in a string, but many line readers split on them.
+LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
+SOURCE = re.compile(r"https?://[^\s/?#\x00-\x1f\x7f][^\x00-\x1f\x7f]*", re.IGNORECASE)
 ID = re.compile(ID_PATTERN)
 
 Line = dict[str, Any]
@@ -53,20 +57,46 @@ class Time(Text):
         raise ValidationError("Expected a time with its zone, such as 2026-10-05T11:58:12.000Z.")
 
 
+class Source(Text):
+    """Other boards allow spaces, and count characters where the API counts bytes."""
+
+    def to_internal_value(self, data: Any) -> str:
+        if not SOURCE.fullmatch(url := super().to_internal_value(data)):
+            raise ValidationError("Expected an http(s) URL.")
+        return url
+
+
+class LongContext(Context):
+    def check_size(self, text: str) -> None:
+        if len(text) > MAX_CONTEXT:
+            raise ValidationError(f"It is over {MAX_CONTEXT} characters long.")
+
+
+class Mark(serializers.BooleanField):
+    """Only `true` erases."""
+
+    TRUE_VALUES, FALSE_VALUES = {True}, {False}
+
+
 class Authored(serializers.Serializer[Any]):
     id = Id()
     origin = URL()
     revision = Text(max_length=MAX_REVISION)
     actor_id = Id()
     author = Text(max_length=80, allow_blank=True, **OPTIONAL)
+    feed_author_erased = Mark(required=False)
     created_at = Time()
 
 
 class NoteLine(NoteInput, Authored):
     body = Text(max_length=MAX_TEXT)
+    context = LongContext(**OPTIONAL)  # type: ignore[assignment]
+    sources = serializers.ListField(child=Source(max_length=2048), max_length=20, **OPTIONAL)
 
 
 class ReportLine(ReportInput, Authored):
+    context = LongContext(**OPTIONAL)  # type: ignore[assignment]
+    feed_erased = Mark(required=False)
     note_id = Id(**OPTIONAL)
     note_origin = URL(**OPTIONAL)
 
@@ -89,6 +119,7 @@ class WithdrawalLine(serializers.Serializer[Any]):
     revision = Text(max_length=MAX_REVISION)
     withdrawn_at = Time()
     feed_scopes = Scopes(required=False)
+    feed_author_erased = Mark(required=False)
 
 
 FORMS: dict[str, type[serializers.Serializer[Any]]] = {
@@ -109,9 +140,9 @@ def read(file: io.BufferedReader) -> Iterator[tuple[int, str, Line]]:
     while True:
         number += 1
         try:
-            if not (line := text.readline(MAX_LINE + 1)):
+            if not (line := text.readline(2 * MAX_LINE)):
                 return
-            if len(line) > MAX_LINE:
+            if len(line) > MAX_LINE and _is_too_long(line):
                 raise ValidationError("It is over 1 MiB.")
             # Files joined end to end have a byte-order mark at each join.
             if line := line.strip("\ufeff \t\n"):
@@ -128,6 +159,12 @@ def read(file: io.BufferedReader) -> Iterator[tuple[int, str, Line]]:
             raise bad_line(number, f"It is not one JSON object: {problem.rstrip('.')}.") from None
         except ValidationError as error:
             raise bad_line(number, explain(error)) from None
+
+
+def _is_too_long(line: str) -> bool:
+    """An escaped line break counts as one character, or an export might not be read back."""
+    escapes = sum(line.count(escape) for escape in LINE_BREAKS.values())
+    return len(line) == 2 * MAX_LINE or len(line) - 5 * escapes > MAX_LINE
 
 
 def _check(given: Any) -> tuple[str, Line]:

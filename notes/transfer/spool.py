@@ -23,6 +23,7 @@ SCHEMA = """
         line INTEGER, id TEXT UNIQUE, origin TEXT, revision TEXT,
         note_id TEXT, note_origin TEXT, report BLOB);
     CREATE TABLE author (id TEXT PRIMARY KEY, label TEXT) WITHOUT ROWID;
+    CREATE TABLE unnamed (id TEXT PRIMARY KEY) WITHOUT ROWID;
 """
 # A chunk ends early at this size, since one line may be a megabyte.
 CHUNK_BYTES = 8 * 1024 * 1024
@@ -68,7 +69,10 @@ class Spool:
     def add(self, number: int, type: str, line: Line) -> None:
         blob = pickle.dumps(line)
         self.largest = max(self.largest, len(blob))
-        if label := line.get("author"):
+        actor_id = line.get("feed_scopes", line).get("actor_id")
+        if actor_id and line.get("feed_author_erased"):
+            self._insert("unnamed", [actor_id])
+        elif label := line.get("author"):
             self.add_author((line["actor_id"], label))
         row = [number, line["id"], line["origin"], line["revision"]]
         if type == "report":
@@ -101,7 +105,12 @@ class Spool:
 
     def labels(self, actor_ids: list[str]) -> dict[str, str]:
         query = f"SELECT id, label FROM author WHERE id IN ({_slots(actor_ids)})"
+        query += " AND id NOT IN unnamed"
         return dict(self.db.execute(query, actor_ids))
+
+    def unnamed(self) -> Iterator[list[str]]:
+        """The accounts whose labels were erased."""
+        return chunks(id for (id,) in self.db.execute("SELECT id FROM unnamed"))
 
     def size(self) -> int:
         [(count,)] = self.db.execute("SELECT (SELECT count(*) FROM note) + count(*) FROM report")

@@ -7,8 +7,9 @@ from typing import Any
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from changes.models import TakeBack
 from changes.utils.among import among
-from notes import content, erasure
+from notes import accounts, content, erasure
 from notes.api.inputs import NoteInput, ReportInput
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.transfer.lines import Line
@@ -23,7 +24,7 @@ NO_REPORT_TEXT = dict.fromkeys(Report.TEXT, "")
 def store_notes(spool: Spool, entries: list[Entry]) -> int:
     here = _stored(Note, [entry.identity for entry in entries])
     entries = [entry for entry in entries if entry.identity["id"] not in here]
-    accounts = _accounts(spool, [entry.scopes for entry in entries])
+    authors = _accounts(spool, [entry.scopes for entry in entries])
     origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
     stored = Note.objects.only("origin", "revision")
     known = {note.origin: note for note in stored.filter(among("origin", origins))}
@@ -33,7 +34,7 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
         note = Note(*DEFAULTS)
         # Keywords would take Model.__init__ three times as long.
         vars(note).update(_note_columns(entry), id=pk)
-        note.account = accounts.get(entry.scopes.get("actor_id", ""))
+        note.account = authors.get(entry.scopes.get("actor_id", ""))
         for name in LINKS:
             link = entry.scopes.get(name) or {}
             parent = known.get(link.get("origin", ""))
@@ -47,8 +48,12 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
 
 def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> int:
     here = _stored(Report, lines)
+    marked = [line["id"] for line in lines if line.get("feed_erased")]
+    whole = Report.objects.filter(among("uid", marked), is_erased=False)
+    if marked and (uids := list(whole.values_list("uid", flat=True))):
+        erasure.erase_reports(uids)
     lines = [line for line in lines if line["id"] not in here]
-    accounts = _accounts(spool, lines)
+    authors = _accounts(spool, lines)
     references = [line.get("note_origin") or line["note_id"] for line in lines]
     notes = notes_by_reference(references, _locked())
 
@@ -56,10 +61,10 @@ def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> i
     for pk, line, to in zip(bulk.next_ids(Report, len(lines)), lines, references, strict=True):
         columns: Line = {**content.report_columns(**_only(line, ReportInput))}
         columns["extra"] = line["extra"]
-        if erased or notes[to].is_withdrawn:
+        if erased or line.get("feed_erased") or notes[to].is_withdrawn:
             columns |= NO_REPORT_TEXT | {"is_erased": True}
         identity = {"uid": line["id"], "origin": line["origin"], "created_at": _time(line)}
-        account = accounts[line["actor_id"]]
+        account = authors[line["actor_id"]]
         reports.append(Report(id=pk, note=notes[to], account=account, **identity, **columns))
     bulk.insert_records(reports)
     return len(reports)
@@ -71,7 +76,7 @@ def store_withdrawals(lines: list[Line]) -> int:
     notes = notes_by_reference([line["origin"] for line in lines], _locked())
     here = set(Withdrawal.objects.filter(note__in=notes.values()).values_list("note", flat=True))
     lines = [line for line in lines if notes[line["origin"]].pk not in here]
-    if published := [note.pk for note in notes.values() if not note.is_withdrawn]:
+    if published := [note for note in notes.values() if not note.is_withdrawn]:
         erasure.erase_notes(published)
     withdrawals = [
         Withdrawal(
@@ -85,6 +90,13 @@ def store_withdrawals(lines: list[Line]) -> int:
     ]
     bulk.insert_records(withdrawals)
     return len(withdrawals)
+
+
+def erase_labels(uids: list[str]) -> None:
+    """Also those that are empty, so that the next export passes the erasure on."""
+    noted = TakeBack.objects.filter(kind=accounts.LABEL_ERASURE, record__in=uids).values("record")
+    for account in Account.objects.filter(uid__in=uids).exclude(label="", uid__in=noted):
+        accounts.erase_label(account)
 
 
 def notes_by_reference(
@@ -119,8 +131,8 @@ def _note_columns(entry: Entry) -> Line:
 
 def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
     uids = list({uid: None for line in lines if (uid := line.get("actor_id"))})
-    accounts = {account.uid: account for account in Account.objects.filter(uid__in=uids)}
-    missing = [uid for uid in uids if uid not in accounts]
+    authors = {account.uid: account for account in Account.objects.filter(uid__in=uids)}
+    missing = [uid for uid in uids if uid not in authors]
     labels, now = spool.labels(missing), timezone.now()
     ids = bulk.next_ids(Account, len(missing))
     new = [
@@ -128,7 +140,7 @@ def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
         for pk, uid in zip(ids, missing, strict=True)
     ]
     bulk.insert_records(new)
-    return accounts | {account.uid: account for account in new}
+    return authors | {account.uid: account for account in new}
 
 
 def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:

@@ -21,7 +21,7 @@ SECTIONS = (
     "bulk",
     "bulk_sqlite",
     "growth",
-    "soak",
+    "memory",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -76,10 +76,10 @@ def settle(node):
         node.sql("CHECKPOINT")
 
 
-def path(node, feed, position, *, limit=100, topic=None, epoch=None):
+def path(node, feed, at, *, limit=100, topic=None, epoch=None):
     view = registry[feed].view(feed=registry[feed])
     key = topic and view.feed.scope_key("topic", topic_key(topic))
-    cursor = cursors.encode(cursors.Cursor(epoch or node.epoch(), position), view.label(key))
+    cursor = cursors.encode(cursors.Cursor(epoch or node.epoch(), *at), view.label(key))
     query = {view.cursor_param: cursor, "limit": limit} | ({"topic": topic} if topic else {})
     return f"{'/changes' if feed == 'notes' else '/v1/changes'}?{urlencode(query)}"
 
@@ -89,7 +89,8 @@ def spread(node, feed, limit, *, scoped=False):
     room = limit * (TOPICS * 3 // 2 if scoped else 1)
     events = f"SELECT position FROM changes_event WHERE feed = '{feed}'"
     last = f"({events} ORDER BY position DESC LIMIT 1 OFFSET {room})"
-    rows = node.sql(f"{events} AND position < {last} ORDER BY random() LIMIT 2000") or [(0,)]
+    tagged = events.replace("position", "position, tag")
+    rows = node.sql(f"{tagged} AND position < {last} ORDER BY random() LIMIT 2000") or [(0, 0)]
     epoch = node.epoch()
     return [
         path(
@@ -100,12 +101,12 @@ def spread(node, feed, limit, *, scoped=False):
             epoch=epoch,
             topic=f"topic-{n % TOPICS}" if scoped else None,
         )
-        for n, (at,) in enumerate(rows)
+        for n, at in enumerate(rows)
     ]
 
 
 def caught_up(node, feed="notes"):
-    [(head,)] = node.sql(f"SELECT position FROM changes_head WHERE feed = '{feed}'")
+    [head] = node.sql(f"SELECT position, tag FROM changes_head WHERE feed = '{feed}'")
     return [path(node, feed, head)]
 
 

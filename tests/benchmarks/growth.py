@@ -24,8 +24,8 @@ def multiply(node):
     node.sql(f"DROP INDEX {', '.join(indexes)}")
     node.sql("ALTER TABLE changes_scopeentry DROP CONSTRAINT changes_scopeentry_pkey")
     for table, columns in {
-        "changes_event": "uid, feed, type, audience, occurred_at, record_type, record_id, subject,"
-        " scope_keys, payload",
+        "changes_event": "uid, tag, feed, type, audience, occurred_at, record_type, record_id,"
+        " subject, scope_keys, payload",
         "changes_scopeentry": "key",
     }.items():
         only = "WHERE feed = 'notes'" if table == "changes_event" else ""

@@ -64,8 +64,11 @@ def test_a_cursor_is_good_only_where_this_history_has_an_event():
     page = read()
     [first, _], [last, _] = page.events
     assert read(Cursor(page.epoch, 0)).expiry is None
-    assert read(Cursor(page.epoch, first)).expiry is None
-    assert read(Cursor(page.epoch, first + 1)).expiry is Expiry.HISTORY
+    good = read(limit=1).cursor
+    assert read(good).expiry is None
+    for tag in (0, good.tag + 1, page.tag):
+        assert read(Cursor(page.epoch, first, tag)).expiry is Expiry.HISTORY
+    assert read(good._replace(position=first - 1)).expiry is Expiry.HISTORY
     assert read(Cursor(page.epoch, last + 1)).expiry is Expiry.PAST_HEAD
     assert read(Cursor("0" * 16, first)).expiry is Expiry.EPOCH
 

@@ -1,15 +1,16 @@
 from changes.recovery import positions
-from changes.recovery.positions import SECOND, STRIDE
+from changes.recovery.positions import SECOND
+from changes.utils.rarely import rarely
 
 NOW = 1_800_000_000 * SECOND
 
 
 def test_a_batch_starts_at_the_clock():
-    assert NOW < positions.allot(3, above=NOW - SECOND, clock=NOW)[0] <= NOW + STRIDE
+    assert positions.allot(3, above=NOW - SECOND, clock=NOW) == range(NOW + 1, NOW + 4)
 
 
 def test_a_head_ahead_of_the_clock_steps_at_random_and_warns(caplog, monkeypatch):
-    monkeypatch.setattr(positions, "_warn_after", 0)
+    monkeypatch.setattr(positions, "_warn", rarely(positions._warn.__wrapped__))
     head = NOW + 3600 * SECOND
     firsts = {positions.allot(1, above=head, clock=NOW)[0] for _ in range(200)}
     assert len(firsts) > 100

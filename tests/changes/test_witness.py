@@ -52,13 +52,13 @@ def test_a_lost_rotation_is_a_restore_even_with_no_lost_event_and_a_clock_that_w
 
 @postgres_only
 def test_hosts_that_each_notice_the_restore_rotate_once(folder):
-    saved = witness._load(next(folder.glob("*.json")))
+    saved = witness._load(file := next(folder.glob("*.json")))
     Event.objects.all().delete()
     Head.objects.update(position=0)
     Head.objects.update(reserved=saved.positions["orders"])
     with transaction.atomic():
-        witness._recover(saved)
-        other_host = in_thread(witness._recover, saved)
+        witness._recover(saved, file.stem)
+        other_host = in_thread(witness._recover, saved, file.stem)
         eventually(lambda: other_host.done() or blocked_on_a_lock())
     other_host.result()
     assert Epoch.objects.count() == 2

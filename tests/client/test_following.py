@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from feedsite.client import ClientError, ResyncNeeded, fetching, follow, following, state
+from feedsite.client import ClientError, ResyncNeeded, fetching, follow, following, resolve, state
 from tests.support.environment import ROOT, clean_environment
 
 
@@ -104,14 +104,46 @@ def test_a_node_that_counts_from_one_is_replayed_whole(peer, file):
     assert drain(peer, GONE, *[notes("xb", base=0)] * 2, state=file) == ["x"]
 
 
-def test_a_directory_follower_that_never_finished_a_page_resyncs_again(peer, file):
-    calls = []
-    options = {"state": file, "on_resync": lambda: calls.append(1)}
-    peer.answers.append(directory("ab"))
-    next(events := follow(f"{peer.url}/feed", **options))
+def test_events_of_a_first_page_are_handled_even_if_they_have_expired_since(peer, file):
+    peer.answers.append(directory("abc"))
+    events = follow(f"{peer.url}/feed", state=file)
+    assert [next(events)["id"] for _ in range(2)] == ["a", "b"]
     events.close()
-    assert drain(peer, directory("b"), **options) == ["b"]
-    assert calls == [1, 1]
+    assert drain(peer, directory("d"), state=file) == ["b", "c", "d"]
+    assert "cursor" in peer.asked[-1]
+
+
+def test_a_released_state_with_no_cursor_goes_on_only_if_nothing_can_have_expired(peer, file):
+    drain(peer, directory("a"), state=file)
+    file.write_text(released := json.dumps(json.loads(file.read_text()) | {"cursor": ""}))
+    with pytest.raises(ResyncNeeded, match="first page"):
+        drain(peer, directory("d"), state=file)
+    assert file.read_text() == released
+    assert drain(peer, directory("ab"), state=file) == ["b"]
+
+
+@pytest.mark.parametrize("cut", [b"", b'{"events": [{"id"'])
+def test_a_page_that_is_cut_short_is_asked_for_again(peer, cut):
+    assert drain(peer, (200, cut), directory("a")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "call", [lambda url: next(follow(url, once=True)), lambda url: resolve(url, "a.example")]
+)
+@pytest.mark.parametrize("login", ["ann:secret", "ann:#secret"])
+def test_no_error_shows_a_password(peer, call, login):
+    peer.answers += [(403, {})] * 2
+    with pytest.raises(ClientError) as caught:
+        call(peer.url.replace("//", f"//{login}@"))
+    assert ("127.0.0.1" in str(caught.value), "secret" in str(caught.value)) == (True, False)
+
+
+def test_a_proxy_that_cannot_be_used_is_named(peer, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("ALL_PROXY", peer.url.replace("http", "socks5"))
+    with pytest.raises(ClientError, match=r"ALL_PROXY.*SOCKS"):
+        next(follow(peer.url))
 
 
 def test_a_replay_skips_more_history_than_the_state_remembers(peer, file, monkeypatch):

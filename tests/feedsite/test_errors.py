@@ -61,6 +61,35 @@ def test_other_origins_may_read_but_not_write(client):
     refused(preflight("POST"), 403, "forbidden")
 
 
+@pytest.mark.parametrize(
+    ("origin", "status"),
+    [
+        ("https://other.example", 403),
+        ("null", 403),
+        ("http://testserver", 201),
+        ("http://127.0.0.1:8000", 201),
+        ("http://127.0.0.1:800", 403),
+    ],
+)
+def test_a_write_that_needs_no_preflight_is_refused_from_another_origin(client, origin, status):
+    headers = {"Origin": origin, "Host": "testserver"}
+    assert client.generic("POST", "/register", headers=headers).status_code == status
+
+
+def test_utf16_without_a_mark_is_refused(alice):
+    kind = "text/plain; charset=utf-16"
+    refused(
+        alice.client.generic("POST", "/notes", "text".encode("utf-16-be"), kind),
+        400,
+        "bad_request",
+        "byte-order",
+    )
+    assert (
+        ok(alice.client.generic("POST", "/notes", "text".encode("utf-16"), kind), 201)["body"]
+        == "text"
+    )
+
+
 def test_a_chunked_body_that_wsgi_would_drop_is_refused(client):
     response = client.generic("POST", "/register", headers={"Transfer-Encoding": "chunked"})
     refused(response, 411, "length_required")

@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 
-from tests.directory.making import bundle
 from tests.support.api import ok, refused
 from tests.support.environment import POSTGRES_URL
 from tests.support.waiting import eventually, in_thread
@@ -42,29 +41,16 @@ def test_a_backup_taken_under_load_restores_whole_into_either_database(make_node
         assert target.log_in(source.password)
 
 
-def test_restore_lists_what_it_undoes_asks_first_and_keeps_what_it_replaces(make_node, tmp_path):
-    node = make_node().start("--demo")
-    note = node.post(auth := node.register())
+def test_restore_asks_first_and_keeps_what_it_replaces(node, tmp_path):
     node.run("backup", file := tmp_path / "backup")
-    node.http.post(f"{note['url']}/withdraw", headers=auth)
-    binding = ok(node.get("/v1/changes"))["events"][-1]["data"]["binding_id"]
-    (tmp_path / "bundle").write_bytes(bundle())
-    node.directory("set-bundle", binding, tmp_path / "bundle")
-    node.directory("revoke", binding)
-
-    declined = node.run("restore", file, check=False)
-    assert declined.returncode == 1
-    assert declined.stdout.splitlines() == [
-        f"This undoes the withdrawal of {note['id']}.",
-        f"This undoes the revocation of {binding}.",
-        f"This undoes the change of the bundle of {binding}.",
-    ]
-    refused(node.get(note["url"]), 410, "withdrawn")
+    note = node.post(node.register())
+    assert node.run("restore", file, check=False).returncode == 1
+    ok(node.get(note["url"]))
 
     kept = re.search("replaced is in (.+)", node.run("restore", file, input="yes\n").stdout)[1]
-    ok(node.get(note["url"]))
+    refused(node.get(note["url"]), 404, "not_found")
     node.run("restore", kept, "--no-input")
-    refused(node.get(note["url"]), 410, "withdrawn")
+    ok(node.get(note["url"]))
 
 
 INTERRUPTED_RESTORE = """

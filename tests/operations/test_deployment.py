@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -24,13 +25,17 @@ from tests.support.waiting import eventually, free_port, in_thread
 pytestmark = postgres_only
 
 
-def nginx_command(folder, port, nodes):
+def write_certificate(folder):
     key = ec.generate_private_key(ec.SECP256R1())
     pem = key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption())
     (folder / "feedsite.key").write_bytes(pem)
     (folder / "feedsite.crt").write_bytes(certificate(key).public_bytes(s.Encoding.PEM))
+
+
+def nginx_command(folder, port, nodes):
+    write_certificate(folder)
     [site] = code_blocks("deploying.md", "nginx")
-    site = re.sub("/var/cache/nginx|/etc/ssl", str(folder), site)
+    site = re.sub("/var/lib/nginx|/etc/ssl", str(folder), site)
     site = site.replace("listen 443", f"listen 127.0.0.1:{port}")
     upstreams = "".join(f"server 127.0.0.1:{node.port};" for node in nodes)
     site = site.replace("server 127.0.0.1:8000;", upstreams)
@@ -65,6 +70,7 @@ def site(tmp_path_factory):
             "FEEDSITE_TRUSTED_PROXIES": "127.0.0.1",
             "FEEDSITE_RATE_LIMITS": "on",
             "FEEDSITE_LIMIT_RESOLVES": "4/d",
+            "FEEDSITE_WAITERS_PER_ADDRESS": "1",
         }
         nodes = [Node(folder / name, database.url, **variables) for name in "ab"]
         for node in nodes:
@@ -126,8 +132,39 @@ def test_the_admin_works_under_the_prefix(site):
 
 def test_nginx_caches_directory_pages_and_never_notes(site):
     client = site.client()
-    for path, answers in [("v1/changes", 1), ("changes", 2)]:
+    for path, answers in [("v1/changes", 1), ("changes", 2), (".well-known/jwks.json", 2)]:
         assert len({client.get(path).headers["X-Request-ID"] for _ in range(2)}) == answers
+
+
+def test_a_long_poll_that_is_abandoned_gives_up_its_seat(site):
+    client = site.client("127.0.0.5")
+    cursor = ok(client.get("v1/changes"))["next_cursor"]
+    # One for each host, and one more.
+    for _ in range(3):
+        with pytest.raises(httpx.ReadTimeout):
+            client.get("v1/changes", params={"cursor": cursor, "wait": 50}, timeout=1)
+
+
+# Debian's own configuration, on empty folders that only this process sees.
+AS_PRINTED = """
+for folder in /etc/nginx/conf.d /etc/ssl /run /var/log/nginx /var/lib/nginx; do
+    mount -t tmpfs tmpfs $folder
+done
+cp feedsite.conf /etc/nginx/conf.d/ && cp feedsite.crt feedsite.key /etc/ssl/
+$0 && until [ -s /run/nginx.pid ]; do sleep 0.1; done && $0 -s stop
+"""
+
+
+def test_the_nginx_block_starts_on_debian_as_printed(tmp_path):
+    apart = ["unshare", "--mount", "--net"]
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("only root can have folders and ports of its own")
+    write_certificate(tmp_path)
+    [site] = code_blocks("deploying.md", "nginx")
+    (tmp_path / "feedsite.conf").write_text(site)
+    command = [*apart, "sh", "-ec", AS_PRINTED, program("nginx")]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
 
 
 def test_limits_are_shared_by_hosts_and_reads_outlive_redis(site):

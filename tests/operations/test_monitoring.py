@@ -12,7 +12,7 @@ def test_metrics_need_the_token_and_sum_the_workers(make_node):
     node = make_node(FEEDSITE_METRICS_TOKEN="t0ken").start("--demo", "--workers", 2)
     refused(node.get("/metrics"), 401, "unauthorized")
     heads = {ok(node.get("/changes"))["items"][-1]["sequence"] for _ in range(20)}
-    text = node.http.get("/metrics", headers={"Authorization": "Bearer t0ken"}).text
+    text = node.http.get("/metrics", headers={"Authorization": "bearer t0ken"}).text
     values = {
         (sample.name, *sample.labels.values()): sample.value
         for family in text_string_to_metric_families(text)

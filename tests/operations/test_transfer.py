@@ -4,10 +4,12 @@ import random
 
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import transaction
 
 from changes.models import Event
+from notes import accounts, actions
 from notes.models import Account, Note, Report
-from notes.transfer import spool, storing
+from notes.transfer import exporting, spool, storing
 from tests.support.api import get, identities, link, ok, read_all, refused
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -211,3 +213,38 @@ def test_a_bad_line_is_reported_by_number_before_anything_is_written(load, cause
 def test_bytes_that_are_not_utf8_are_reported_by_line(load):
     with pytest.raises(CommandError, match="Line 2: It is not valid UTF-8"):
         load(raw=json.dumps(note("a")).encode() + b'\n{"body": "caf\xe9"}\n')
+
+
+def test_what_other_boards_accept_is_imported(load, exported):
+    fields = {"sources": ["https://a.example/a b"], "context": {"text": "漢" * 3000}}
+    load(note("a", **fields), report("r", "a", context=fields["context"]))
+    assert [line["context"] for line in exported()] == [fields["context"]] * 2
+    assert exported()[0]["sources"] == fields["sources"]
+
+
+def test_an_export_has_no_line_break_inside_a_record_and_is_read_back(load, exported, tmp_path):
+    breaks = "x" + "\x85\u2028\u2029" * 43_000
+    load(raw=json.dumps(note("a", body=breaks, licence=breaks), ensure_ascii=False).encode())
+    [line] = exported()
+    assert len((tmp_path / "out").read_text().splitlines()) == 1
+    assert (line["body"], line["licence"]) == (breaks, breaks)
+    assert "Records read: 1." in load(raw=(tmp_path / "out").read_bytes())
+
+
+def test_erasures_travel_to_a_node_that_has_the_text_and_on_from_there(load, exported):
+    first = [note("a"), report("r", "a"), note("gone", actor_id="other", author="Other")]
+    load(*first)
+    with transaction.atomic():
+        actions.erase_report(Report.objects.get())
+        actions.withdraw("gone", operator="moderator")
+        for account in Account.objects.all():
+            accounts.erase_label(account)
+        later = list(map(json.loads, exporting._records()))
+        transaction.set_rollback(True)
+
+    assert "Peer" in str(exported())
+    for lines in (later, first):
+        load(*lines)
+        assert exported() == later
+    assert set(Account.objects.values_list("label", flat=True)) == {""}
+    assert Report.objects.get().evidence == ""

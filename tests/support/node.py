@@ -8,12 +8,12 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
-from pathlib import Path
 
 import httpx
 import psycopg
 
 from tests.support.environment import ROOT, clean_environment
+from tests.support.services import children
 from tests.support.waiting import eventually, free_port, listening
 
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
@@ -46,7 +46,7 @@ class Node:
     def environment(self):
         return clean_environment(**self.variables)
 
-    def start(self, *arguments):
+    def start(self, *arguments, **options):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [*self.manage, "serve", "--port", str(self.port), *map(str, arguments)],
@@ -54,6 +54,7 @@ class Node:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                **options,
             )
         eventually(lambda: listening(self.port) or self.process.poll() is not None, 120)
         assert self.process.poll() is None, self.log.read_text()
@@ -100,8 +101,7 @@ class Node:
             return cursor.fetchall() if cursor.description else None
 
     def workers(self):
-        pid = self.process.pid
-        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return children(self.process.pid)
 
     @property
     def sqlite_file(self):
@@ -110,6 +110,12 @@ class Node:
     @property
     def password(self):
         return re.search(r"shown once: (\w+)", self.log.read_text())[1]
+
+    def connect(self):
+        """To its database, with a transaction that the caller ends."""
+        if url := self.variables["DATABASE_URL"]:
+            return closing(psycopg.connect(url))
+        return closing(sqlite3.connect(self.sqlite_file, timeout=30))
 
     def epochs(self):
         return self.sql("SELECT count(*) FROM changes_epoch")[0][0]

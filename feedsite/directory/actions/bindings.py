@@ -3,14 +3,16 @@
 from django.db.models import Max, Q
 
 from changes.errors import Refusal
+from changes.recovery import takebacks
 from changes.utils.ids import new_id
 from feedsite.directory.actions.ownership import owner_of
-from feedsite.directory.actions.records import find, locked, require
+from feedsite.directory.actions.records import find, locked, move, require
 from feedsite.directory.models import Binding, Organization
 from feedsite.directory.spiffe import bundles, names
 
 State = Binding.State
 OPEN = (State.PENDING, State.ACTIVE, State.SUSPENDED)
+BUNDLE_CHANGE = "bundle replaced"
 
 
 def bind(organization_id: str, trust_domain: str, data: bytes, *, test: bool = False) -> Binding:
@@ -51,8 +53,14 @@ def set_bundle(binding_id: str, data: bytes) -> Binding:
                 f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
                 f"{binding.sequence}, which this binding has had."
             )
-        _take(binding, bundle)
-        return _change(binding, binding.state)
+        return _replace(binding, bundle)
+
+
+@locked()
+def copy_bundle(binding_id: str, source: Binding) -> Binding:
+    """From the same binding in another database, which has checked it."""
+    bundle = bundles.Bundle(source.bundle, source.bundle_sha256, int(source.sequence))
+    return _replace(find(Binding, binding_id), bundle)
 
 
 @locked()
@@ -81,6 +89,12 @@ def follow_ownership(domain: str) -> None:
             Binding.objects.filter(pk=binding.pk).update(verified_by=owner.claim.verified_by)
 
 
+def _replace(binding: Binding, bundle: bundles.Bundle) -> Binding:
+    _take(binding, bundle)
+    takebacks.note(BUNDLE_CHANGE, [binding.pk])
+    return _change(binding, binding.state)
+
+
 def _take(binding: Binding, bundle: bundles.Bundle) -> None:
     binding.bundle, binding.bundle_sha256 = bundle.text, bundle.sha256
     if bundle.sequence is not None:
@@ -88,10 +102,9 @@ def _take(binding: Binding, bundle: bundles.Bundle) -> None:
 
 
 def _change(binding: Binding, state: str) -> Binding:
-    binding.state = state
     if binding.version or state == State.ACTIVE:
         siblings = Binding.objects.filter(trust_domain=binding.trust_domain)
         binding.turn = siblings.aggregate(last=Max("turn"))["last"] + 1
         binding.version += 1
-    binding.save()
+    move(binding, state)
     return binding

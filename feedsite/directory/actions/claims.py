@@ -11,7 +11,7 @@ from changes.utils.text import one_line
 from feedsite.directory.actions import challenges
 from feedsite.directory.actions.bindings import follow_ownership
 from feedsite.directory.actions.ownership import owner_of
-from feedsite.directory.actions.records import find, locked, require
+from feedsite.directory.actions.records import find, locked, move, require
 from feedsite.directory.models import Claim, Delegation, Organization
 from feedsite.directory.spiffe import names
 
@@ -48,11 +48,11 @@ def verify(claim_id: str, *, operator_reason: str | None = None) -> Claim:
         claim = _verifiable(claim_id)
         for earlier in Claim.objects.filter(domain=claim.domain, state=State.VERIFIED):
             _end(earlier, State.REVOKED)
-        claim.state, claim.reason = State.VERIFIED, reason
+        claim.reason = reason
         claim.verified_by = "dns" if by_dns else "operator"
         claim.verified_at, claim.absent_since = timezone.now(), None
         claim.recheck_at = claim.verified_at + RECHECK_EVERY if by_dns else None
-        claim.save()
+        move(claim, State.VERIFIED)
         follow_ownership(claim.domain)
     return claim
 
@@ -88,7 +88,7 @@ def delegate(claim_id: str, subdomain: str, organization_id: str) -> Delegation:
 def revoke_delegation(delegation_id: str) -> Delegation:
     delegation = find(Delegation, delegation_id)
     require(delegation, "revoke", Delegation.State.ACTIVE)
-    _end_delegation(delegation)
+    move(delegation, Delegation.State.REVOKED)
     follow_ownership(delegation.domain)
     return delegation
 
@@ -100,12 +100,7 @@ def _verifiable(claim_id: str) -> Claim:
 
 
 def _end(claim: Claim, state: Claim.State) -> None:
-    claim.state, claim.recheck_at = state, None
-    claim.save()
+    claim.recheck_at = None
+    move(claim, state)
     for delegation in claim.delegations.filter(state=Delegation.State.ACTIVE).order_by("domain"):
-        _end_delegation(delegation)
-
-
-def _end_delegation(delegation: Delegation) -> None:
-    delegation.state = Delegation.State.REVOKED
-    delegation.save()
+        move(delegation, Delegation.State.REVOKED)

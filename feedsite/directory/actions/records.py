@@ -8,6 +8,7 @@ from typing import TypeVar
 from django.db import transaction
 
 from changes.errors import Refusal
+from changes.recovery import takebacks
 from feedsite.directory.models import Binding, Claim, Delegation, Lock, Organization, Record
 from feedsite.directory.spiffe.names import normalize
 
@@ -55,3 +56,14 @@ def named(text: str) -> list[Record]:
 def require(record: Claim | Delegation | Binding, verb: str, *states: str) -> None:
     if record.state not in states:
         raise Refusal(f"Cannot {verb} {record.pk}: it is {record.state}.")
+
+
+def move(record: Claim | Delegation | Binding, state: str) -> None:
+    """Save it in that state, and note it for restores as `directory.takebacks` names it."""
+    was, record.state = record.state, state
+    record.save()
+    model = record._meta.model_name
+    if state != was and state in ("revoked", "lapsed", "suspended"):
+        takebacks.note(f"{model} {state}", [record.pk])
+    elif state != was and was in ("lapsed", "suspended"):
+        takebacks.note(f"{model} {was}", [record.pk], is_reversal=True)

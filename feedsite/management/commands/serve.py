@@ -9,7 +9,8 @@ from django.db import connections
 
 from changes import upkeep
 from feedsite.ops import demo, metrics
-from feedsite.ops.server import startup
+from feedsite.ops.backups import archive
+from feedsite.ops.server import capacity, startup
 from feedsite.ops.server.run import run
 
 
@@ -39,9 +40,12 @@ class Command(BaseCommand):
             name = f"[{address}]" if ":" in address else address
             settings.FEEDSITE_URL = f"http://{name}:{port}"
 
+        each = capacity.of_each(workers)
+        startup.warn_if_not_durable()
         with startup.alone():
             call_command("migrate", verbosity=0, interactive=False)
             upkeep.prepare()
+            archive.sweep()
             if password := startup.create_first_operator():
                 self.say(f"Created the operator admin. Password, shown once: {password}")
             if with_demo := options["demo"] and demo.load():
@@ -50,7 +54,7 @@ class Command(BaseCommand):
         connections.close_all()
         metrics.reset()
 
-        run(address, port, workers, on_listening=lambda: self.announce(with_demo))
+        run(address, port, workers, each, on_listening=lambda: self.announce(with_demo))
         upkeep.finish()
 
     def announce(self, with_demo: bool) -> None:

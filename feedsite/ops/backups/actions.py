@@ -2,6 +2,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from django.apps import apps
 from django.conf import settings
@@ -19,9 +20,11 @@ from changes.utils import sql
 from changes.utils.files import replacing
 from feedsite.ops.backups import archive
 from feedsite.ops.backups.archive import Advance
+from feedsite.ops.backups.carrying import Carrying
 from notes import erasure
 
 LOCK_SECONDS = 60
+STALL_SECONDS = 300
 
 
 def back_up(path: Path, advance: Advance) -> None:
@@ -29,20 +32,35 @@ def back_up(path: Path, advance: Advance) -> None:
         _write(path, advance)
 
 
-def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch, Path]:
-    """Swap in an opened backup. Returns the new epoch, and a backup of what was replaced."""
+class Restored(NamedTuple):
+    epoch: Epoch
+    # A backup of what was replaced.
+    kept: Path
+    carried: list[str]
+
+
+def restore(backup: str, *, by: str, name: str, exact: bool, advance: Advance) -> Restored:
+    """Swap in an opened backup. Unless it is to be exact, what was taken back stays so."""
     kept = settings.DATA_DIR / f"replaced-{timezone.now():%Y%m%d-%H%M%S-%f}.backup"
-    with _unchecked(DEFAULT_DB_ALIAS), _alone(), triggers.lifted():
+    with _unchecked(DEFAULT_DB_ALIAS), _alone():
         # Under the lock, so that no acknowledged write is in neither place.
         _write(kept, advance)
         lost = Epoch.objects.latest()
         used = {head.feed: max(head.position, head.reserved) for head in Head.objects.all()}
 
         models = archive.tables(apps)
-        _execute(connection.ops.sql_flush(no_style(), [model._meta.db_table for model in models]))
-        archive.copy_rows(apps, backup, DEFAULT_DB_ALIAS, advance)
+        with triggers.lifted():
+            tables = [model._meta.db_table for model in models]
+            _execute(connection.ops.sql_flush(no_style(), tables))
+            archive.copy_rows(apps, backup, DEFAULT_DB_ALIAS, advance)
         if connection.vendor == "postgresql":
             _execute([_advance_sequence(model) for model in models if model._meta.auto_field])
+
+        with archive.attached(kept) as replaced:
+            carrying = Carrying(replaced, DEFAULT_DB_ALIAS)
+            carried = [] if exact else list(carrying.carry_over())
+            if exact:
+                carrying.leave_undone()
 
         epochs.reserve(used)
         epoch = epochs.rotate(
@@ -57,7 +75,7 @@ def restore(backup: str, *, by: str, name: str, advance: Advance) -> tuple[Epoch
     call_command("migrate", verbosity=0)
     if connection.vendor == "postgresql":
         _execute([f"ANALYZE {sql.quoted_tables()}"])
-    return epoch, kept
+    return Restored(epoch, kept, carried)
 
 
 def _write(path: Path, advance: Advance) -> None:
@@ -80,6 +98,10 @@ def _alone() -> Iterator[None]:
     """A transaction that no writer overlaps. On SQLite every transaction is one."""
     deadline = time.monotonic() + LOCK_SECONDS
     with transaction.atomic(durable=True):
+        if connection.vendor == "postgresql":
+            # Files are written and synced meanwhile. A restore that freezes still ends in time.
+            limits = ("idle_in_transaction_session_timeout", "statement_timeout")
+            _execute([f"SET LOCAL {limit} = '{STALL_SECONDS}s'" for limit in limits])
         while connection.vendor == "postgresql" and not _lock_tables():
             if time.monotonic() > deadline:
                 raise Refusal("A long transaction, such as a backup, is using the database.")

@@ -6,7 +6,6 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from django.apps.registry import Apps
 from django.conf import settings
@@ -16,6 +15,7 @@ from django.db.models import Model, Value
 
 from changes.errors import Refusal
 from changes.models import OutboxRow
+from changes.utils import files
 from changes.utils.chunks import chunks
 from notes.utils import bulk
 
@@ -50,11 +50,12 @@ def attached(path: Path) -> Iterator[str]:
 @contextmanager
 def opened(path: Path) -> Iterator[str]:
     """An alias for a checked copy of the backup, migrated to this release."""
+    sweep()
     with path.open("rb") as file:
         header = file.read(100)
     if not header.startswith(b"SQLite format 3\0") or header[68:72] != APPLICATION_ID.to_bytes(4):
         raise Refusal(f"{path.name!r} was not made by the backup command. See docs/runbook.md.")
-    with TemporaryDirectory(dir=settings.DATA_DIR, prefix="restoring-") as folder:
+    with files.draft_folder(settings.DATA_DIR, "restoring") as folder:
         copy = shutil.copyfile(path, Path(folder, "backup"))
         if damage := _damage(copy):
             raise Refusal(
@@ -65,6 +66,17 @@ def opened(path: Path) -> Iterator[str]:
             _refuse_unknown_migrations(executor, repr(path.name))
             executor.migrate(executor.loader.graph.leaf_nodes())
             yield alias
+
+
+def sweep() -> None:
+    """A restore that was killed leaves a whole copy of the database behind."""
+    files.sweep(settings.DATA_DIR)
+    # As format 1 named them.
+    for folder in settings.DATA_DIR.glob("restoring-*"):
+        shutil.rmtree(folder, ignore_errors=True)
+    for file in settings.DATA_DIR.glob(".replaced-*"):
+        if file.is_file():
+            file.unlink(missing_ok=True)
 
 
 def create_like_live(alias: str) -> Apps:

@@ -4,9 +4,8 @@ import asyncio
 import io
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
@@ -14,7 +13,8 @@ from django.core.handlers.asgi import ASGIRequest
 from changes.errors import RetryLater
 from changes.views.waiting import HOLD, Hold, Watcher
 from feedsite.ops import metrics
-from feedsite.ops.server.threads import Answer, Threads
+from feedsite.ops.server.pools import Busy, Gone
+from feedsite.ops.server.threads import Answer, Threads, refuse
 from feedsite.web import proxies
 from feedsite.web.errors import REQUEST_ID
 from feedsite.web.throttling import COUNTED
@@ -23,8 +23,8 @@ RETRY_SECONDS = 10
 
 
 class LongPolls:
-    def __init__(self, threads: Threads) -> None:
-        self.threads = threads
+    def __init__(self, threads: Threads, most: int) -> None:
+        self.threads, self.most = threads, most
         self.watcher = Watcher()
         # When each of an address's waits ends at the latest.
         self.deadlines: dict[str, list[float]] = {}
@@ -32,33 +32,40 @@ class LongPolls:
         self.stopping = False
         # Thousands woken together must not queue ahead of ordinary requests.
         self.rereads = asyncio.Semaphore(2)
+        self.failed_at = -float("inf")
 
     def release_all(self) -> None:
         self.stopping = True
         self.watcher.wake_all()
 
-    async def hold(
-        self, request: ASGIRequest, answer: Answer, hang_up: Callable[[], Coroutine[Any, Any, None]]
-    ) -> Answer:
+    async def hold(self, request: ASGIRequest, answer: Answer, gone: Gone) -> Answer:
         hold: Hold | None = request.META[HOLD]
         deadline = time.monotonic() + request.META[HOLD].seconds
         with self.seat(proxies.bucket(request.META), deadline):
-            gone = asyncio.create_task(hang_up())
-            try:
-                while hold and not self.stopping and (left := deadline - time.monotonic()) > 0:
-                    with self.watcher.watch(hold) as woken:
-                        await asyncio.wait(
-                            (woken, gone), timeout=left, return_when="FIRST_COMPLETED"
-                        )
-                    async with self.rereads:
-                        if gone.done() or self.stopping:
-                            break
-                        again = reread(request, hold)
-                        answer = await self.threads.answer(again)
-                    hold = again.META[HOLD]
-            finally:
-                gone.cancel()
+            while hold and not self.stopping and (left := deadline - time.monotonic()) > 0:
+                with self.watcher.watch(hold) as woken:
+                    await asyncio.wait((woken, gone()), timeout=left, return_when="FIRST_COMPLETED")
+                woken_at = time.monotonic()
+                async with self.rereads:
+                    if gone().done() or self.stopping:
+                        break
+                    # Otherwise each would wait its turn to find the database down.
+                    if self.failed_at > woken_at:
+                        raise Busy("The database is unavailable. Try again shortly.")
+                    answer, hold = await self.read_again(request, hold, gone)
         return answer
+
+    async def read_again(
+        self, first: ASGIRequest, hold: Hold, gone: Gone
+    ) -> tuple[Answer, Hold | None]:
+        request = reread(first, hold)
+        try:
+            answer = await self.threads.answer(request, gone)
+        except Busy as busy:
+            answer = refuse(request, busy)
+        if answer.status == 503:
+            self.failed_at = time.monotonic()
+        return answer, request.META[HOLD]
 
     @contextmanager
     def seat(self, address: str, deadline: float) -> Iterator[None]:
@@ -67,7 +74,7 @@ class LongPolls:
             message = f"This address has {len(taken)} requests waiting already."
             seconds = max(1, math.ceil(min(taken) - time.monotonic()))
             raise RetryLater(message, code="rate_limited", status=429, seconds=seconds)
-        if self.total >= settings.WAITERS_PER_PROCESS:
+        if self.total >= self.most:
             message = "The server cannot hold more waiting requests. Poll without wait for now."
             raise RetryLater(message, code="unavailable", status=503, seconds=RETRY_SECONDS)
         self.deadlines.setdefault(address, taken).append(deadline)

@@ -2,26 +2,38 @@
 
 import gc
 import multiprocessing
-import resource
+import time
 from collections.abc import Callable
+from typing import Any
 
 from django.conf import settings
-from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
+from granian.server.mp import MPServer
 
+from feedsite.ops.database import patience
 from feedsite.ops.server.asgi import Application
+from feedsite.ops.server.capacity import Capacity
 
-SPARE_CONNECTIONS = 2000
 KILL_SECONDS = 3
+RESPAWN_SECONDS = 0.5
 
 
-def run(address: str, port: int, workers: int, on_listening: Callable[[], None]) -> None:
+class Server(MPServer):
+    def _respawn_workers(self, *args: Any, **kwargs: Any) -> None:
+        """Granian would end the whole server when a worker dies twice in a few seconds."""
+        time.sleep(RESPAWN_SECONDS)
+        super()._respawn_workers(*args, **kwargs)
+        self.respawned_wrks.clear()
+
+
+def run(
+    address: str, port: int, workers: int, capacity: Capacity, on_listening: Callable[[], None]
+) -> None:
     # Workers inherit the loaded project, and the FEEDSITE_URL that `serve` settled on.
     multiprocessing.set_start_method("fork", force=True)
-    connections = settings.WAITERS_PER_PROCESS + SPARE_CONNECTIONS
-    _allow_open_files(connections + 200)
-    server = Granian(
+    patience.hurry()
+    server = Server(
         "feedsite",
         address=address,
         port=port,
@@ -30,7 +42,7 @@ def run(address: str, port: int, workers: int, on_listening: Callable[[], None])
         http=HTTPModes.http1,
         websockets=False,
         # Granian counts idle and waiting connections against this.
-        backpressure=connections,
+        backpressure=capacity.clients,
         backlog=4096,
         respawn_failed_workers=True,
         workers_kill_timeout=KILL_SECONDS,
@@ -46,12 +58,4 @@ def run(address: str, port: int, workers: int, on_listening: Callable[[], None])
         if first.acquire(block=False):
             on_listening()
 
-    server.serve(target_loader=lambda: Application(once), wrap_loader=False)
-
-
-def _allow_open_files(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )
+    server.serve(target_loader=lambda: Application(capacity, once), wrap_loader=False)

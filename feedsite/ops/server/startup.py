@@ -1,6 +1,8 @@
 """Brings the database to where it can be served."""
 
+import logging
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -9,6 +11,10 @@ from django.contrib.auth.models import User
 from django.db import DEFAULT_DB_ALIAS, connection, connections
 from django.db.models import Q
 from filelock import FileLock
+
+from changes.utils import sql
+
+logger = logging.getLogger(__name__)
 
 STARTUP_LOCK = int.from_bytes(b"feedsite")
 
@@ -24,7 +30,25 @@ def alone() -> Iterator[None]:
     with closing(connections.create_connection(DEFAULT_DB_ALIAS)) as holder:
         holder.set_autocommit(False)
         holder.cursor().execute("SELECT pg_advisory_xact_lock(%s)", [STARTUP_LOCK])
-        yield
+        done = threading.Event()
+
+        # The database ends an idle transaction, so only a host that freezes loses the lock.
+        def stay_active() -> None:
+            while not done.wait(1):
+                holder.connection.execute("SELECT 1")
+
+        (thread := threading.Thread(target=stay_active, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def warn_if_not_durable() -> None:
+    """No client can change this one."""
+    if connection.vendor == "postgresql" and sql.run("SHOW fsync") == [("off",)]:
+        logger.warning("PostgreSQL has fsync off, so a power cut may damage the database.")
 
 
 def create_first_operator() -> str | None:

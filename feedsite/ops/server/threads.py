@@ -1,20 +1,22 @@
 """Runs Django for the event loop, with one hop to a thread and back."""
 
-import asyncio
 import select
-from concurrent.futures import ThreadPoolExecutor
+import time
+from functools import partial
 from typing import NamedTuple
 
-from django.conf import settings
 from django.core.handlers.base import BaseHandler
 from django.db import connection
 from django.http import HttpRequest, HttpResponseBase
-from django.urls import set_script_prefix
 
-from feedsite.web.browser import is_for_browser
+from changes.views.waiting import HOLD
+from feedsite.ops.monitoring import ARRIVED
+from feedsite.ops.server import restore_gate
+from feedsite.ops.server.pools import Busy, Gone, Pool
+from feedsite.web import errors, middleware
 
-READ_THREADS = 4
-WRITE_THREADS = 8
+HEALTH_SECONDS = 1.8
+FEEDS = ("/changes", "/v1/changes")
 
 
 class Answer(NamedTuple):
@@ -24,25 +26,50 @@ class Answer(NamedTuple):
 
 
 class Threads:
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         self.django = BaseHandler()
         self.django.load_middleware()
-        # Apart, so that writers stuck behind a lock cannot take every thread from readers.
-        self.reads = _pool(READ_THREADS, "read")
-        self.writes = _pool(WRITE_THREADS, "write")
+        # Apart, so that requests stuck behind one lock cannot take every thread from the others.
+        readers = max(1, count // 4)
+        self.feeds, self.reads = Pool("feed", readers), Pool("read", readers)
+        self.writes = Pool("write", count - 2 * readers)
+        self.health = Pool("health", 1, HEALTH_SECONDS)
 
-    def answer(self, request: HttpRequest) -> asyncio.Future[Answer]:
-        read = request.method == "GET" and not is_for_browser(request)
-        pool = self.reads if read else self.writes
-        return asyncio.get_running_loop().run_in_executor(pool, self._answer, request)
+    async def answer(self, request: HttpRequest, gone: Gone) -> Answer:
+        if request.method not in ("GET", "HEAD", "OPTIONS"):
+            pool = self.writes
+        elif request.path_info != "/healthz":
+            pool = self.feeds if request.path_info in FEEDS else self.reads
+        elif any(pool.is_overloaded for pool in (self.feeds, self.reads, self.writes)):
+            raise Busy("The server is refusing requests that it has no time for.")
+        else:
+            pool = self.health
+            request.META[ARRIVED] = time.monotonic()
+        return await pool.run(partial(self._answer, request), gone)
 
     def _answer(self, request: HttpRequest) -> Answer:
         _drop_dead_connection()
+        try:
+            if not request.path_info.startswith("/static/"):
+                restore_gate.ensure_checked()
+        except Exception as error:
+            connection.close()
+            return refuse(request, error)
         response = self.django.get_response(request)
         try:
             return pack(response)
         finally:
             response.close()
+
+
+def refuse(request: HttpRequest, error: Exception) -> Answer:
+    request.META[HOLD] = None
+    middleware.identify(request)
+    answer = pack(middleware.finish(request, errors.respond(request, error)))
+    if answer.status == 503:
+        # An idle connection would keep the place of a client that could be served.
+        answer.headers.append((b"Connection", b"close"))
+    return answer
 
 
 def pack(response: HttpResponseBase) -> Answer:
@@ -55,17 +82,16 @@ def pack(response: HttpResponseBase) -> Answer:
     return Answer(response.status_code, encoded, body)
 
 
-def _pool(size: int, name: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size, name, set_script_prefix, (settings.FORCE_SCRIPT_NAME or "/",))
-
-
 def _drop_dead_connection() -> None:
     """An idle connection has something to read only if PostgreSQL has hung up on it.
 
     CONN_HEALTH_CHECKS would learn the same with a round trip on every request.
     """
-    if connection.vendor == "postgresql" and (idle := connection.connection) and not idle.closed:
+    if connection.connection is None:
+        restore_gate.doubt()
+    elif connection.vendor == "postgresql" and (idle := connection.connection) and not idle.closed:
         poller = select.poll()
         poller.register(idle.fileno(), select.POLLIN)
         if poller.poll(0):
+            restore_gate.doubt()
             connection.close()

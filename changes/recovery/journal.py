@@ -1,0 +1,63 @@
+"""A host's copy of the take-backs: a file that is only added to, with a line of JSON for each."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from changes.conf import conf
+from changes.models import Epoch, TakeBack
+
+# More than a line.
+TAIL_BYTES = 8192
+
+
+class Entry(NamedTuple):
+    id: int
+    token: str
+    kind: str
+    record: str
+    is_reversal: bool
+
+    @classmethod
+    def of(cls, row: TakeBack) -> "Entry":
+        return cls(*(getattr(row, name) for name in cls._fields))
+
+
+def origin() -> str:
+    """Files are named for the first epoch, so another database is not taken for a restored one."""
+    return Epoch.objects.earliest().token
+
+
+def path_of(origin: str) -> Path:
+    assert conf.STATE_DIR
+    return Path(conf.STATE_DIR, f"{origin}.takebacks")
+
+
+def append(entries: Iterable[Entry]) -> None:
+    """An entry may be written more than once."""
+    if not conf.STATE_DIR:
+        return
+    # A line begins with its break, so that one cut short by a crash spoils no other.
+    lines = b"".join(b"\n" + orjson.dumps(tuple(entry)) for entry in entries)
+    path = path_of(origin())
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(lines)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(origin: str, *, only_tail: bool = False) -> Iterator[Entry]:
+    with suppress(FileNotFoundError), path_of(origin).open("rb") as file:
+        if only_tail:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+        for line in file:
+            try:
+                entry = Entry(*orjson.loads(line))
+            except (ValueError, TypeError):
+                continue
+            yield entry

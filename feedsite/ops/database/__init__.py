@@ -1,0 +1,1 @@
+"""Django's database backends, with what Feedsite relies on set on every transaction."""

@@ -1,0 +1,49 @@
+"""Whether readers and writers would be served just now."""
+
+import shutil
+import time
+from pathlib import Path
+
+from django.db import connection
+
+from changes.errors import RetryLater
+from changes.feeds import registry
+from changes.log import backlog, reading
+from changes.utils import sql
+
+LOCK_SECONDS = 1.5
+LEAST_FREE_BYTES = 1024 * 1024
+
+# When the last probe began, and what it raised.
+_last: tuple[float, Exception | None] = (0.0, None)
+
+
+def check(asked_at: float) -> None:
+    """Raises the cause if not. Those who asked before a probe began share it."""
+    global _last
+    started, error = _last
+    if started <= asked_at:
+        started, error = time.monotonic(), None
+        try:
+            _probe()
+        except Exception as cause:
+            error = cause
+        _last = started, error
+    if error:
+        raise error.with_traceback(None)
+
+
+def _probe() -> None:
+    for feed in registry.values():
+        if reading.peek(feed).backlog:
+            backlog.check(feed)
+    with sql.short_transaction(LOCK_SECONDS):
+        if connection.vendor == "sqlite":
+            if shutil.disk_usage(Path(connection.settings_dict["NAME"])).free < LEAST_FREE_BYTES:
+                raise RetryLater("The database's disk is full.", seconds=10)
+            sql.run("PRAGMA user_version = 0")
+        else:
+            tables = ", ".join(connection.introspection.django_table_names(include_views=False))
+            sql.run(f"LOCK TABLE {tables} IN ROW EXCLUSIVE MODE")
+            # A lock that blocks nobody, but has to be committed like any write.
+            sql.run("SELECT 1 FROM changes_epoch LIMIT 1 FOR KEY SHARE")

@@ -1,0 +1,126 @@
+"""Talks to one client, holding only so many bytes for all of them, and only for so long."""
+
+import asyncio
+import io
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.http import HttpRequest
+
+from changes.errors import Refusal
+from feedsite.ops.server.pools import Busy
+from feedsite.ops.server.threads import Answer
+from feedsite.web import middleware
+
+Receive = Callable[[], Awaitable[dict[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+
+BODY_SECONDS = 30
+# For a client that takes nothing, and for a whole answer.
+STALL_SECONDS, SEND_SECONDS = 15, 120
+# An answer of up to one piece fits in the system's own buffers.
+PIECE = 256 * 1024
+MEGABYTE = 1024 * 1024
+
+
+class Room:
+    def __init__(self, size: int) -> None:
+        self.left = size
+
+    def take(self, size: int) -> None:
+        if size > self.left:
+            raise Busy
+        self.left -= size
+
+
+class Client:
+    # For a worker's request bodies, and for its large answers.
+    inbound, outbound = Room(32 * MEGABYTE), Room(48 * MEGABYTE)
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self.receive, self.send = receive, send
+        self.body = io.BytesIO()
+        self.received = self.sending = 0
+        self.hang_up: asyncio.Future[None] | None = None
+
+    def close(self) -> None:
+        self.inbound.left += self.received
+        self.outbound.left += self.sending
+        self.body.close()
+        if self.hang_up:
+            self.hang_up.cancel()
+
+    def gone(self) -> asyncio.Future[None]:
+        """Done once the client has hung up. Call it after the body has been read."""
+
+        async def watch() -> None:
+            while (await self.receive())["type"] != "http.disconnect":
+                pass
+
+        self.hang_up = self.hang_up or asyncio.create_task(watch())
+        return self.hang_up
+
+    async def read_body(self, request: HttpRequest) -> None:
+        """Stops once past the limit, and leaves the edge to refuse the length."""
+        limit, declared = middleware.body_limit(request), int(request.META.get("CONTENT_LENGTH", 0))
+        more = declared <= limit
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while more and self.received <= limit:
+                    message = await self.receive()
+                    if message["type"] == "http.disconnect":
+                        raise ConnectionAbortedError
+                    self.inbound.take(len(message["body"]))
+                    self.received += self.body.write(message["body"])
+                    more = message["more_body"]
+        except TimeoutError:
+            late = f"The body did not arrive within {BODY_SECONDS} s."
+            raise Refusal(late, code="request_timeout", status=408) from None
+        # Half a text is still a valid note, and must not be stored as one.
+        if self.received < declared <= limit:
+            raise ConnectionAbortedError
+        request.META["CONTENT_LENGTH"] = str(max(declared, self.received))
+        self.body.seek(0)
+
+    def make_room_for(self, answer: Answer) -> None:
+        if len(answer.body) > PIECE:
+            self.outbound.take(len(answer.body))
+            self.sending = len(answer.body)
+
+    async def answer(self, answer: Answer) -> None:
+        status, headers, body = answer
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        if not self.sending:
+            await self.send({"type": "http.response.body", "body": body})
+            return
+        # Granian takes a whole body at once, but a piece only when the client has read enough.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SEND_SECONDS):
+                for start in range(0, len(body), PIECE):
+                    piece = {"body": body[start : start + PIECE], "more_body": True}
+                    await self.send({"type": "http.response.body", **piece})
+        await self.send({"type": "http.response.body", "body": b""})
+
+
+def drop_stalled_clients() -> None:
+    """Have Linux end a connection that takes no data. Granian offers no way to, nor its socket."""
+    if not hasattr(socket, "TCP_USER_TIMEOUT"):
+        return
+    for name in os.listdir("/dev/fd"):  # noqa: PTH208
+        with suppress(OSError), _borrowed(int(name)) as found:
+            # Accepted connections inherit it.
+            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                found.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
+
+
+@contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    """Not a duplicate: closing one of those would drop SQLite's locks on its files."""
+    found = socket.socket(fileno=descriptor)
+    try:
+        yield found
+    finally:
+        found.detach()

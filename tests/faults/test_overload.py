@@ -1,0 +1,185 @@
+"""When the server cannot serve, it says so soon, holds little, and recovers unaided."""
+
+import os
+import resource
+import signal
+import socket
+from contextlib import ExitStack, suppress
+
+import httpx
+import pytest
+
+from tests.support.api import ok, postgres_only, refused, sqlite_only
+from tests.support.programs import program
+from tests.support.services import Relay, filled, running, small_disk
+from tests.support.waiting import eventually, free_port, in_thread
+
+# Far above the promised 10 s, and below the 30 s or for ever that a hang would take.
+SOON = 25
+
+
+def soon(node, path, **options):
+    return in_thread(node.http.request, options.pop("method", "GET"), path, timeout=SOON, **options)
+
+
+def is_healthy(node):
+    with suppress(httpx.TransportError):
+        return node.get("/healthz").status_code == 200
+
+
+def sent(node, head, body=b"", receive_buffer=0):
+    client = socket.socket()
+    if receive_buffer:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+    client.settimeout(SOON)
+    client.connect(("127.0.0.1", node.port))
+    client.sendall(f"{head}\r\nHost: x\r\n\r\n".encode() + body)
+    return client
+
+
+def status_of(client):
+    return int(client.recv(12)[9:])
+
+
+@postgres_only
+def test_a_locked_table_holds_up_only_those_who_need_it(node):
+    note = node.post(node.register())
+    with node.connect() as holder:
+        holder.execute("LOCK notes_note")
+        stuck = [soon(node, f"/notes/{note['id']}") for _ in range(8)]
+        refused(soon(node, "/healthz").result(), 503, "unavailable")
+        ok(soon(node, "/changes").result())
+        for answer in stuck:
+            refused(answer.result(), 503, "unavailable")
+    assert eventually(lambda: is_healthy(node))
+
+
+@sqlite_only
+def test_a_locked_file_stops_only_writes(node):
+    auth = node.register()
+    with node.connect() as holder:
+        holder.execute("BEGIN IMMEDIATE")
+        post = {"method": "POST", "json": {"body": "x"}, "headers": auth}
+        stuck = [soon(node, "/notes", **post) for _ in range(12)]
+        assert soon(node, "/healthz", method="HEAD").result().status_code == 503
+        for path in ("/changes", "/admin/login/"):
+            assert soon(node, path).result().status_code == 200
+        for answer in stuck:
+            refused(answer.result(), 503, "unavailable")
+    assert eventually(lambda: is_healthy(node))
+
+
+def test_a_frozen_database_gives_503_and_abandoned_writes_are_not_stored(make_node, server):
+    node = make_node(server.url).start()
+    auth = node.register()
+    head = f"POST /notes HTTP/1.1\r\nAuthorization: {auth['Authorization']}\r\n"
+    head += "Content-Type: text/plain\r\nContent-Length: 60000"
+    waiters = [soon(node, f"/changes?topic={n}&wait=50") for n in range(6)]
+    eventually(lambda: node.log.read_text().count(" waiting ") == 6)
+    with server.frozen():
+        answers = [soon(node, path) for path in ("/healthz", "/changes", "/notes")]
+        for answer in answers + waiters:
+            refused(answer.result(), 503, "unavailable")
+        clients = [sent(node, head, b"x" * 60000) for _ in range(600)]
+        # Together they are over the room for bodies, so some are refused at once.
+        assert status_of(clients[-1]) == 503
+        for client in clients:
+            client.close()
+    eventually(lambda: is_healthy(node))
+    node.post(auth)
+    # Only those that already had a thread can have been stored.
+    assert len(node.items()[0]) <= 9
+
+
+def test_connections_that_go_silent_are_given_up(make_node, server):
+    with Relay(server.port) as relay:
+        node = make_node(server.url.replace(str(server.port), str(relay.port))).start()
+        node.post(auth := node.register())
+        node.items()
+        relay.muted |= relay.open
+        refused(soon(node, "/changes").result(), 503, "unavailable")
+        eventually(lambda: is_healthy(node) and node.get("/changes").is_success, 60)
+        assert eventually(
+            lambda: node.http.post("/notes", json={"body": "x"}, headers=auth).is_success
+        )
+
+
+def test_a_full_disk_stops_no_read_and_loses_nothing(make_node):
+    with small_disk(20) as disk:
+        if not disk:
+            pytest.skip("only root can mount a file system")
+        limited = {"FEEDSITE_RATE_LIMITS": "on", "FEEDSITE_METRICS_TOKEN": "token"}
+        node = make_node(FEEDSITE_DATA_DIR=disk / "data", **limited).start()
+        stored = [node.post(auth := node.register())["id"]]
+        on_that_disk = not node.variables["DATABASE_URL"]
+        with filled(disk):
+            for _ in range(10):
+                answer = node.http.post("/notes", json={"body": "x" * 60000}, headers=auth)
+                assert answer.status_code == 201 or (on_that_disk and answer.status_code == 503)
+                stored += [answer.json()["id"]] if answer.is_success else []
+                for path in ("/changes", "/v1/changes", f"/notes/{stored[0]}"):
+                    ok(node.get(path))
+            assert is_healthy(node) != on_that_disk
+        eventually(lambda: is_healthy(node))
+        assert [item["id"] for item in node.items()[0]] == stored
+        node.kill()
+
+
+def test_a_damaged_file_of_counts_is_replaced_and_limits_still_hold(make_node):
+    node = make_node(FEEDSITE_RATE_LIMITS="on", FEEDSITE_LIMIT_READS="3/d")
+    node.data.mkdir()
+    (node.data / "limits.sqlite3").write_bytes(b"damage" * 2000)
+    node.start()
+    assert [node.get("/changes").status_code for _ in range(4)] == [200, 200, 200, 429]
+    assert not (node.data / "limits.sqlite3").exists()
+
+
+def test_a_slow_redis_is_left_alone(make_node, tmp_path):
+    port = free_port()
+    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    with running(command, port, cwd=tmp_path), Relay(port) as relay:
+        redis_url = f"redis://127.0.0.1:{relay.port}"
+        node = make_node(FEEDSITE_RATE_LIMITS="on", REDIS_URL=redis_url).start()
+        ok(node.get("/changes"))
+        relay.delay = 0.1
+        for _ in range(6):
+            ok(node.get("/changes"))
+        assert "counted without Redis" in node.log.read_text()
+
+
+def test_waiters_past_the_limit_on_open_files_are_refused_and_others_served(make_node):
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (320, 320))
+
+    node = make_node().start(preexec_fn=few_files)
+    with ExitStack() as stack:
+        head = "GET /changes?topic=quiet&wait=50 HTTP/1.1"
+        clients = [stack.enter_context(sent(node, head)) for _ in range(400)]
+        assert status_of(clients[-1]) == 503
+        ok(soon(node, "/healthz").result())
+        node.post(node.register())
+    assert "room for 80 waiters" in node.log.read_text()
+
+
+def test_clients_that_stop_reading_hold_only_so_much_and_only_so_long(node):
+    headers = node.register() | {"Content-Type": "text/plain"}
+    for _ in range(15):
+        node.http.post("/notes", content=b"\x01" * 65000, headers=headers).raise_for_status()
+    with ExitStack() as stack:
+        statuses = []
+        for _ in range(12):
+            client = stack.enter_context(sent(node, "GET /notes HTTP/1.1", receive_buffer=4096))
+            statuses.append(status_of(client))
+        assert (statuses[0], statuses[-1]) == (200, 503)
+        ok(node.get("/changes"))
+        answer = eventually(lambda: (r := node.get("/notes")).is_success and r, 90)
+        assert len(answer.json()["items"]) == 15
+
+
+def test_a_worker_that_is_killed_again_and_again_is_replaced(node):
+    killed = set()
+    for _ in range(3):
+        [worker] = eventually(lambda: set(node.workers()) - killed)
+        os.kill(worker, signal.SIGKILL)
+        killed.add(worker)
+    assert eventually(lambda: is_healthy(node))
