@@ -234,7 +234,8 @@ class TakeBack(models.Model):
     token = models.CharField(max_length=16, unique=True, default=new_token)
     kind = models.CharField(max_length=60)
     record = models.TextField()
-    is_reversal = models.BooleanField(default=False)
+    # If this gives something again, the token of the row that took it back.
+    reverses = models.CharField(max_length=16, blank=True)
 
     objects: "models.Manager[TakeBack]" = Primary()
 

@@ -70,6 +70,7 @@ MIDDLEWARE = [
     "feedsite.web.middleware.edge",
     "django.middleware.security.SecurityMiddleware",
     "feedsite.web.browser.StaticFiles",
+    "feedsite.web.restore_gate.RestoreGate",
     "feedsite.web.browser.Sessions",
     "feedsite.web.browser.AppendSlash",
     "django.middleware.csrf.CsrfViewMiddleware",

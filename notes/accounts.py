@@ -46,22 +46,25 @@ def confirm(*accounts: Account) -> None:
         raise unauthorized("This account no longer exists.")
 
 
+@transaction.atomic
 def replace_key(account: Account) -> str:
     set_key_hash(account, digest(key := _new_key()))
+    takebacks.note(KEY_CHANGE, [account.uid])
     return key
 
 
-@transaction.atomic
 def set_key_hash(account: Account, key_hash: str) -> None:
     """With an empty one, no key works."""
     Account.objects.filter(pk=account.pk).update(key_hash=key_hash)
-    takebacks.note(KEY_CHANGE, [account.uid])
 
 
 @transaction.atomic
 def set_active(account: Account, active: bool) -> None:
     Account.objects.filter(pk=account.pk).update(is_active=active)
-    takebacks.note(DISABLING, [account.uid], is_reversal=active)
+    if active:
+        takebacks.reverse(DISABLING, account.uid)
+    else:
+        takebacks.note(DISABLING, [account.uid])
 
 
 @transaction.atomic

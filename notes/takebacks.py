@@ -8,7 +8,7 @@ from notes.models import Account, Note, Report
 
 
 def _withdraw(note: Note, before: Note | None) -> None:
-    if before and before.is_withdrawn:
+    if before:
         actions.store_withdrawal(note, before.withdrawal.operator, before.withdrawal.withdrawn_at)
     else:
         actions.withdraw(note.uid, operator="restore")
@@ -61,6 +61,7 @@ Kind(
     Account,
     "uid",
     exposed=~Q(key_hash=""),
+    taken=~Q(key_hash=""),
     field="key_hash",
     repeat=_replace_key,
     is_local=True,

@@ -52,10 +52,10 @@ def decode(text: str) -> tuple[Cursor, str]:
         epoch, position, tag = match[1].hex(), int.from_bytes(match[2]), int.from_bytes(match[3])
     elif match := SPELT.fullmatch(raw):
         epoch, position, tag = match[1].decode(), int(match[2]), 0
-        # No position is this large, and each is once its tag follows it.
+        # A number this large is a position with its tag's digits after it.
         if position > MAX_POSITION:
             position, tag = divmod(position, 10**TAG_DIGITS)
-            # No event has it, whereas zero would stand for an untagged one.
+            # Zero would match an untagged event, and -1 matches none.
             tag = tag or -1
     else:
         raise invalid()

@@ -10,6 +10,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from changes import install
 from changes.errors import Refusal
+from changes.recovery import witness
 
 
 class Command(BaseCommand):
@@ -24,6 +25,9 @@ class Command(BaseCommand):
         # At the default of 700, the collector rescans each chunk of bulk work many times over.
         gc.set_threshold(20_000)
         try:
+            # No server may have looked at the database since it was restored.
+            if self.needs_tables and install.is_migrated():
+                witness.check(remember=False)
             return super().execute(*args, **options)
         except (Refusal, OSError) as error:
             raise CommandError(error) from None

@@ -48,7 +48,7 @@ class Migration(migrations.Migration):
                 ),
                 ("kind", models.CharField(max_length=60)),
                 ("record", models.TextField()),
-                ("is_reversal", models.BooleanField(default=False)),
+                ("reverses", models.CharField(blank=True, max_length=16)),
             ],
             options={
                 "default_permissions": (),

@@ -20,7 +20,11 @@ class Entry(NamedTuple):
     token: str
     kind: str
     record: str
-    is_reversal: bool
+    reverses: str
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        return self.kind, self.record
 
     @classmethod
     def of(cls, row: TakeBack) -> "Entry":

@@ -25,5 +25,13 @@ def is_under_way() -> bool:
     return bool(under_way)
 
 
+def stamp() -> int | None:
+    """Changes when a dump is loaded over the tables, since that drops this index first."""
+    if connection.vendor == "sqlite":
+        return None
+    [(oid,)] = sql.run("SELECT to_regclass('event_position')::oid")
+    return int(oid or 0)
+
+
 def refusal() -> RetryLater:
     return RetryLater("The database is being restored. Try again shortly.", seconds=5)

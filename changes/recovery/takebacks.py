@@ -4,11 +4,11 @@ Actions note it in the database, and each host copies those notes to its state f
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from django.db import DEFAULT_DB_ALIAS, transaction
-from django.db.models import Model, Q
+from django.db.models import Exists, Model, OuterRef, Q, QuerySet
 
 from changes.models import TakeBack
 from changes.recovery import journal
@@ -17,6 +17,9 @@ from changes.utils.among import among
 from changes.utils.chunks import chunks
 
 logger = logging.getLogger(__name__)
+
+# The name of a kind, and a record's key.
+Subject = tuple[str, str]
 
 registry: dict[str, "Kind"] = {}
 
@@ -36,8 +39,9 @@ class Kind:
     # Takes it back from one of those again. It also gets the record as it was before the restore,
     # if that is known.
     repeat: Callable[..., object]
-    # How a record looks afterwards or, for something that is replaced, the field that holds it.
-    taken: Q | None = None
+    # How a record looks afterwards. If something is replaced: while its new value is known.
+    taken: Q
+    # The field that holds what is replaced.
     field: str | None = None
     # Whether the same key in another node's database is another record.
     is_local: bool = False
@@ -46,13 +50,32 @@ class Kind:
         registry[self.name] = self
 
 
-def note(kind: str, records: Iterable[object], *, is_reversal: bool = False) -> None:
-    """Call it in the transaction that takes something back, or gives it again."""
-    rows = [TakeBack(kind=kind, record=str(id), is_reversal=is_reversal) for id in records]
+def note(kind: str, records: Iterable[object]) -> None:
+    """Call it in the transaction that takes something back."""
+    _store([TakeBack(kind=kind, record=str(id)) for id in records])
+
+
+def reverse(kind: str, record: object) -> None:
+    """Call it in the transaction that gives it again."""
+    cancel(map(Entry.of, standing().filter(kind=kind, record=str(record))))
+
+
+def cancel(entries: Iterable[Entry]) -> None:
+    """Each is named, so that it does not matter in which order hosts bring them back."""
+    _store([TakeBack(kind=e.kind, record=e.record, reverses=e.token) for e in entries])
+
+
+def _store(rows: list[TakeBack]) -> None:
     if rows:
         TakeBack.objects.bulk_create(rows)
         # At once, since no server may be running to copy it.
         transaction.on_commit(lambda: journal.append(map(Entry.of, rows)), robust=True)
+
+
+def standing(using: str = DEFAULT_DB_ALIAS) -> QuerySet[TakeBack]:
+    rows = TakeBack.objects.using(using)
+    same = rows.filter(kind=OuterRef("kind"), record=OuterRef("record"))
+    return rows.filter(~Exists(same.filter(reverses=OuterRef("token"))), reverses="")
 
 
 def missing(entries: Iterable[Entry], using: str = DEFAULT_DB_ALIAS) -> list[Entry]:
@@ -65,21 +88,31 @@ def missing(entries: Iterable[Entry], using: str = DEFAULT_DB_ALIAS) -> list[Ent
     return sorted(found.values())
 
 
-def standing(entries: Iterable[Entry]) -> set[tuple[str, str]]:
-    """The kind and record of each that no later entry has reversed."""
-    last = {(entry.kind, entry.record): entry for entry in entries}
-    return {subject for subject, entry in last.items() if not entry.is_reversal}
+class Loss:
+    """The entries that a restored database lacks, and what follows from them."""
+
+    def __init__(self, entries: list[Entry], using: str = DEFAULT_DB_ALIAS) -> None:
+        self.entries = entries
+        cancelled = {entry.reverses for entry in entries if entry.reverses}
+        # The restore has undone these reversals, so what they gave again is taken back once more.
+        self.renewed: set[Subject] = {
+            subject
+            for chunk in chunks(cancelled)
+            for subject in standing(using).filter(token__in=chunk).values_list("kind", "record")
+        }
+        held = TakeBack.objects.using(using).exclude(reverses="")
+        cancelled.update(held.values_list("reverses", flat=True))
+        self.standing = [e for e in entries if not e.reverses and e.token not in cancelled]
+        self.subjects = {entry.subject for entry in self.standing}
+
+    def adopt(self) -> None:
+        """Store them, so that no other host carries them over again."""
+        for chunk in chunks(self.entries):
+            TakeBack.objects.bulk_create(TakeBack(**e._asdict() | {"id": None}) for e in chunk)
+        _store([TakeBack(kind=kind, record=id) for kind, id in sorted(self.renewed)])
 
 
-def adopt(entries: Iterable[Entry]) -> None:
-    """Store them, so that no other host carries them over again."""
-    for chunk in chunks(entries):
-        TakeBack.objects.bulk_create(TakeBack(**entry._asdict() | {"id": None}) for entry in chunk)
-
-
-def exposed(
-    subjects: set[tuple[str, str]], using: str = DEFAULT_DB_ALIAS
-) -> Iterator[tuple[Kind, Model]]:
+def exposed(subjects: set[Subject], using: str = DEFAULT_DB_ALIAS) -> Iterator[tuple[Kind, Model]]:
     """Each record is read when its turn comes, since an earlier one may have taken it along."""
     for kind in registry.values():
         records = kind.model._base_manager.using(using).filter(kind.exposed)
@@ -92,7 +125,16 @@ def exposed(
 
 def carry_over(lost: list[Entry]) -> None:
     """From ids alone. Call it with the heads locked."""
-    adopt(lost)
-    for kind, record in exposed(standing(lost)):
+    loss = Loss(lost)
+    loss.adopt()
+    for kind, record in exposed(loss.subjects):
         kind.repeat(record, None)
         logger.warning("Carried over the %s of %r.", kind.noun, getattr(record, kind.key))
+
+
+def uphold(kind: str, records: Collection[str]) -> None:
+    """For records that a restore lost and that have just been stored again, as by an import."""
+    if records:
+        noted = standing().filter(among("record", records), kind=kind)
+        for found, record in exposed(set(noted.values_list("kind", "record"))):
+            found.repeat(record, None)

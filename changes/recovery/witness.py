@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 from django.db import transaction
@@ -30,8 +31,16 @@ GAP_SECONDS = 3600
 MOST_GAPS = 10_000
 RESTORED = "The database lacks events, an epoch or take-backs that it held before: it was restored."
 
-# When this process began its last whole check, by the monotonic clock.
-passed_at = 0.0
+
+class Pass(NamedTuple):
+    """A check that found the database whole, as things were when it began."""
+
+    # By the monotonic clock.
+    at: float
+    stamp: int | None
+
+
+passed = Pass(0.0, None)
 
 
 @dataclass
@@ -48,10 +57,10 @@ class Sighting:
 
 def check(*, remember: bool = True) -> None:
     """Start a new epoch if the database lacks what was last seen in it, then look again."""
-    global passed_at
-    started = time.monotonic()
+    global passed
     if not conf.STATE_DIR:
         return
+    this = Pass(time.monotonic(), restoring.stamp())
     if restoring.is_under_way():
         raise restoring.refusal()
     origin = journal.origin()
@@ -66,7 +75,7 @@ def check(*, remember: bool = True) -> None:
     elif saved and saved.epoch == seen.epoch:
         # After a restore, ids may be used again.
         seen.copied, seen.gaps = saved.copied, saved.gaps
-    passed_at = max(passed_at, started)
+    passed = max(passed, this, key=lambda one: one.at)
     if remember:
         # A full disk must not stop what needs only the database.
         try:
@@ -107,10 +116,10 @@ def _recover(saved: Sighting | None, origin: str) -> None:
     if saved:
         # Given a newer epoch of every feed, another host or the restore itself has told readers.
         started_at = datetime.fromisoformat(saved.started_at)
-        is_news = epochs.current().started_at <= started_at
+        needs_epoch = epochs.current().started_at <= started_at
     else:
-        started_at, is_news = None, bool(lost)
-    if is_news:
+        started_at, needs_epoch = None, bool(lost)
+    if needs_epoch:
         epochs.rotate(
             by=epochs.SERVER,
             reason=RESTORED,

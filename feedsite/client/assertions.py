@@ -1,5 +1,6 @@
 """Verifies a directory's signed answers."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,8 @@ def resolve(url: str, trust_domain: str, *, issuer: str | None = None) -> Resolu
         raise ClientError(f"Cannot reach {without_login(node)}: {error}") from None
     except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
         raise NotVerified(f"The answer holds no readable assertion: {error}") from None
-    return verify(body, keys, issuer=without_login(base_url(issuer or url)), trust_domain=name)
+    expected = re.sub(r"://[^/]*@", "://", base_url(issuer or url), count=1)
+    return verify(body, keys, issuer=expected, trust_domain=name)
 
 
 def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str) -> Resolution:

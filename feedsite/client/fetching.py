@@ -91,6 +91,8 @@ class Pages:
 
 def _is_cut_short(response: httpx.Response) -> bool:
     """A proxy that ends an answer by closing the connection leaves no other sign of it."""
+    if "Content-Length" in response.headers:
+        return False
     if response.status_code not in (200, 410) or response.content.lstrip()[:1] not in b"{":
         return False
     try:

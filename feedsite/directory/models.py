@@ -87,6 +87,10 @@ class Binding(Record):
     # The canonical text. As jsonb it would not keep the bytes that were hashed.
     bundle = models.TextField()
     bundle_sha256 = models.CharField("bundle SHA-256", max_length=43)
+    # A restore has brought back a bundle that had been replaced, and the newer one is not known.
+    is_bundle_outdated = models.BooleanField(
+        "bundle outdated by a restore", db_default=False, default=False
+    )
     # The highest spiffe_sequence so far, as text because it may exceed a bigint.
     sequence = models.CharField(max_length=20, default="0")
     # Zero while the binding has never been public.

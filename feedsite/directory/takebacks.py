@@ -13,8 +13,8 @@ REVOKED = Q(state="revoked")
 def _replace_bundle(binding: Binding, before: Binding | None) -> None:
     if before:
         bindings.copy_bundle(binding.pk, before)
-    elif binding.state == Binding.State.ACTIVE:
-        bindings.suspend(binding.pk)
+    else:
+        bindings.outdate_bundle(binding.pk)
 
 
 for model in (Binding, Delegation, Claim):
@@ -51,6 +51,7 @@ Kind(
     Binding,
     "id",
     exposed=~REVOKED,
+    taken=Q(is_bundle_outdated=False),
     field="bundle_sha256",
     repeat=_replace_bundle,
 )

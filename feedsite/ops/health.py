@@ -41,6 +41,7 @@ def _probe() -> None:
         if connection.vendor == "sqlite":
             if shutil.disk_usage(Path(connection.settings_dict["NAME"])).free < LEAST_FREE_BYTES:
                 raise RetryLater("The database's disk is full.", seconds=10)
+            # A write that changes nothing.
             sql.run("PRAGMA user_version = 0")
         else:
             tables = ", ".join(connection.introspection.django_table_names(include_views=False))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX, make_password
 from django.contrib.auth.models import User
 from django.db import DEFAULT_DB_ALIAS
 from django.db.models import Q, signals
@@ -20,12 +21,8 @@ FLAGS = {
 
 
 def _replace_password(user: User, before: User | None) -> None:
-    if before:
-        user.password = before.password
-    else:
-        user.set_unusable_password()
-    user.save(update_fields=["password"])
-    takebacks.note(PASSWORD, [user.username])
+    password = before.password if before else make_password(None)
+    User.objects.filter(pk=user.pk).update(password=password)
 
 
 def _turn_off(flag: str) -> Any:
@@ -45,6 +42,7 @@ Kind(
     User,
     "username",
     exposed=Q(),
+    taken=~Q(password__startswith=UNUSABLE_PASSWORD_PREFIX),
     field="password",
     repeat=_replace_password,
     is_local=True,
@@ -52,29 +50,32 @@ Kind(
 
 
 @receiver(signals.pre_save, sender=User)
-def _compare(instance: User, using: str, update_fields: Any = None, **kwargs: Any) -> None:
-    stored = User.objects.filter(pk=instance.pk).first() if using == DEFAULT_DB_ALIAS else None
-    changes = vars(instance._state)["takebacks"] = []
-    if not stored:
-        return
-    saved = {name for name in ("password", *FLAGS) if not update_fields or name in update_fields}
-    changed = {name for name in saved if getattr(stored, name) != getattr(instance, name)}
-    # A login may hash the same password anew, and then leaves `_password` empty.
-    if "password" in changed and (
-        vars(instance).get("_password") or not instance.has_usable_password()
-    ):
-        changes.append((PASSWORD, stored.username, False))
-    for flag in changed & FLAGS.keys():
-        changes.append((FLAGS[flag][0], stored.username, getattr(instance, flag)))
+def _read_stored(instance: User, using: str, **kwargs: Any) -> None:
+    vars(instance._state)["stored"] = User.objects.using(using).filter(pk=instance.pk).first()
 
 
 @receiver(signals.post_save, sender=User)
-def _note(instance: User, **kwargs: Any) -> None:
-    for kind, username, is_reversal in vars(instance._state).pop("takebacks", ()):
-        takebacks.note(kind, [username], is_reversal=is_reversal)
+def _note_changes(instance: User, using: str, **kwargs: Any) -> None:
+    old = vars(instance._state).pop("stored")
+    if using != DEFAULT_DB_ALIAS:
+        return
+    new = User.objects.get(pk=instance.pk)
+    is_renamed = old and old.username != new.username
+    # A login may hash the same password anew, and then leaves `_password` empty.
+    is_chosen = vars(instance).get("_password") or not new.has_usable_password()
+    # Nothing follows an operator to a new name, so the old one must not let anybody in.
+    if is_renamed or (old and old.password != new.password and is_chosen):
+        takebacks.note(PASSWORD, [old.username])
+    for flag, (kind, _) in FLAGS.items():
+        if getattr(new, flag):
+            takebacks.reverse(kind, new.username)
+        elif old and getattr(old, flag):
+            takebacks.note(kind, [new.username])
 
 
 @receiver(signals.post_delete, sender=User)
 def _note_deletion(instance: User, using: str, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
-        takebacks.note(FLAGS["is_active"][0], [instance.username])
+        # The password too, since the name may be given to someone else.
+        for kind in (FLAGS["is_active"][0], PASSWORD):
+            takebacks.note(kind, [instance.username])

@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from changes.models import TakeBack
+from changes.recovery import takebacks
 from changes.utils.among import among
 from notes import accounts, content, erasure
 from notes.api.inputs import NoteInput, ReportInput
@@ -43,6 +44,7 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
         known[note.origin] = note
         notes.append(note)
     bulk.insert_records(notes)
+    takebacks.uphold(erasure.WITHDRAWAL, [note.uid for note in notes])
     return sum(1 for entry in entries if entry.note)
 
 
@@ -67,6 +69,7 @@ def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> i
         account = authors[line["actor_id"]]
         reports.append(Report(id=pk, note=notes[to], account=account, **identity, **columns))
     bulk.insert_records(reports)
+    takebacks.uphold(erasure.ERASURE, [report.uid for report in reports])
     return len(reports)
 
 
@@ -140,6 +143,7 @@ def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
         for pk, uid in zip(ids, missing, strict=True)
     ]
     bulk.insert_records(new)
+    takebacks.uphold(accounts.LABEL_ERASURE, missing)
     return authors | {account.uid: account for account in new}
 
 

@@ -15,9 +15,9 @@ from django.db import connection
 
 # With this limit, the first commit after a whole checkpoint cuts off the rest of the log.
 PRAGMAS = "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 0"
-# A header and one page.
-EMPTY_BYTES = 32 + 24 + 4096
 HEADER_BYTES = 32
+# A header and one page.
+EMPTY_BYTES = HEADER_BYTES + 24 + 4096
 
 
 def log_size(database: str | Path) -> int:
@@ -46,7 +46,7 @@ def checkpoint(database: str | Path, patience: float = 0.05) -> bool:
 
 
 def empty_log(seconds: float = 0) -> None:
-    """Tries for so long."""
+    """A reader can prevent it. Then it is tried again until `seconds` have passed."""
     database, deadline = connection.settings_dict["NAME"], time.monotonic() + seconds
     while log_size(database) > EMPTY_BYTES and not checkpoint(database):
         if time.monotonic() >= deadline:

@@ -176,6 +176,26 @@ def test_clients_that_stop_reading_hold_only_so_much_and_only_so_long(node):
         assert len(answer.json()["items"]) == 15
 
 
+def test_stalled_uploads_keep_no_note_out(node):
+    size = 4 * 1024 * 1024
+    head = f"POST /admin/login/ HTTP/1.1\r\nContent-Length: {size}"
+    with ExitStack() as stack:
+        for _ in range(10):
+            with suppress(ConnectionError):
+                stack.enter_context(sent(node, head, b"x" * (size - 1)))
+        assert node.register()
+        assert is_healthy(node)
+
+
+def test_health_fails_while_there_is_no_room_for_a_note(node):
+    head = "POST /notes HTTP/1.1\r\nContent-Length: 65536"
+    with ExitStack() as stack:
+        for _ in range(400):
+            stack.enter_context(sent(node, head, b"x" * 65535))
+        eventually(lambda: not is_healthy(node))
+    assert eventually(lambda: is_healthy(node))
+
+
 def test_a_worker_that_is_killed_again_and_again_is_replaced(node):
     killed = set()
     for _ in range(3):

@@ -5,6 +5,8 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -54,6 +56,7 @@ left.save()
 user("deleted").delete()
 """
 STATE = """
+User.objects.filter(password__startswith="!").update(password="!")
 by_name = lambda model, *fields: {name: rest for name, *rest in model.objects.values_list(*fields)}
 print(json.dumps({
     "text": [*Note.objects.order_by("pk").values_list("body"), Report.objects.get().evidence],
@@ -63,6 +66,7 @@ print(json.dumps({
     "users": by_name(User, "username", "is_active", "is_staff", "password"),
 }))
 """
+REBUNDLED = "print(json.dumps(binding('rebundled')))"
 
 
 def do(node, code):
@@ -81,9 +85,9 @@ def test_restore_carries_everything_over_unless_it_is_to_be_exact(quiet, tmp_pat
     node, before = quiet, do(quiet, BEFORE + STATE)
     node.run("backup", file := tmp_path / "backup")
     after = do(node, TAKE_BACK + STATE)
-    after["users"]["deleted"] = [False, True, "old"]
+    after["users"]["deleted"] = [False, True, "!"]
 
-    assert node.run("restore", file, check=False).stdout.count("This keeps the ") == 16
+    assert node.run("restore", file, check=False).stdout.count("This keeps the ") == 17
     printed = node.run("restore", file, input="yes\n").stdout
     assert "This keeps the change of the key of rekeyed." in printed
     assert do(node, STATE) == after
@@ -103,13 +107,13 @@ def test_restore_carries_everything_over_unless_it_is_to_be_exact(quiet, tmp_pat
     assert do(node, STATE) == after
 
 
-def snapshot(node, file):
+def snapshot(node, file, *options):
     """A function that puts the database back as it is now, by other means."""
     if not (url := node.variables["DATABASE_URL"]):
         node.sql(f"VACUUM INTO '{file}'")
         return lambda: shutil.copyfile(file, node.sqlite_file)
     subprocess.run([program("pg_dump"), "-Fc", "-f", file, url], check=True)
-    command = [program("pg_restore"), "--clean", "--dbname", url, file]
+    command = [program("pg_restore"), "--clean", *options, "--dbname", url, file]
     return lambda: subprocess.run(command, check=True)
 
 
@@ -125,14 +129,15 @@ def test_a_host_that_notices_a_restore_carries_over_what_it_recorded(quiet, tmp_
     expected["accounts"]["rekeyed"][2] = ""
     old_bundle = before["bindings"]["rebundled.example"][1]
     expected["bindings"]["rebundled.example"] = ["suspended", old_bundle]
-    expected["users"]["deleted"] = [False, True, "old"]
+    expected["users"] |= {"deleted": [False, True, "!"], "changed": [True, True, "!"]}
     for _ in range(2):
         put_back()
         found = do(node, "from changes import upkeep; upkeep.prepare()" + STATE)
-        assert found["users"]["changed"][2].startswith("!")
-        found["users"]["changed"] = expected["users"]["changed"]
         assert (found, node.epochs()) == (expected, 2)
     node.run("verify_feed")
+    refusal = node.run("directory", "activate", do(node, REBUNDLED), check=False).stderr
+    assert "Set its bundle first" in refusal
+    do(node, "bindings.activate(bindings.set_bundle(binding('rebundled'), bundle()).pk)")
 
 
 def test_a_restore_into_an_empty_database_uses_the_data_folder(quiet, make_node, tmp_path):
@@ -170,9 +175,35 @@ def test_another_host_carries_it_over_and_a_dump_is_not_served_half_loaded(
     assert other.epochs() == 2
 
 
+@pytest.mark.parametrize("options", [["--single-transaction"], []])
+def test_no_read_shows_what_a_dump_brings_back_under_a_running_server(
+    make_node, server, tmp_path, options
+):
+    node = make_node(server.url).start()
+    note = node.post(auth := node.register(), "secret")
+    put_back = snapshot(node, tmp_path / "dump", *options)
+    node.http.post(f"/notes/{note['id']}/withdraw", headers=auth).raise_for_status()
+    seen, is_over = set(), threading.Event()
+
+    def read():
+        while not is_over.is_set():
+            seen.add(node.get(f"/notes/{note['id']}").status_code)
+
+    with ThreadPoolExecutor() as pool:
+        readers = [pool.submit(read) for _ in range(2)]
+        try:
+            for _ in range(3):
+                put_back()
+                eventually(lambda: node.get(f"/notes/{note['id']}").status_code == 410)
+        finally:
+            is_over.set()
+    assert [reader.result() for reader in readers] == [None, None]
+    assert seen <= {410, 503}
+
+
 def test_a_take_back_that_commits_late_is_still_copied(make_node, server):
     node = make_node(server.url).start()
-    insert = "INSERT INTO changes_takeback VALUES (DEFAULT, '%s', '', '', false)"
+    insert = "INSERT INTO changes_takeback VALUES (DEFAULT, '%s', '', '', '')"
 
     def journal():
         return "".join(file.read_text() for file in (node.data / "witness").glob("*.takebacks"))

@@ -4,12 +4,14 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import time
 from contextlib import suppress
 
 import psycopg
 
 from tests.soak.checker import History
+from tests.support.programs import program
 from tests.support.services import filled
 
 ANYWHERE = [
@@ -19,7 +21,7 @@ ANYWHERE = [
 ON_SQLITE = ["lock_database", "replace_file", "revert_machine"]
 ON_POSTGRESQL = [
     *("crash_database", "restart_database", "freeze_database"),
-    *("end_connections", "fail_over"),
+    *("end_connections", "fail_over", "load_dump"),
 ]
 
 
@@ -127,16 +129,25 @@ class Faults:
     def fail_over(self):
         """To a standby that is behind, and at first not promoted."""
         server = self.site.server
-
-        def history():
-            with psycopg.connect(server.url) as database:
-                return History(lambda query: database.execute(query).fetchall())
-
         server.copy()
         self.pause()
         with self.site.frozen():
-            old = history()
+            old = self.history()
             server.become_standby()
         self.pause()
-        self.checker.restored(old, history())
+        self.checker.restored(old, self.history())
         server.promote()
+
+    def load_dump(self):
+        server, dump = self.site.server, self.site.folder / "dump"
+        subprocess.run([program("pg_dump"), "-Fc", "-f", dump, server.url], check=True)
+        self.pause()
+        with self.site.frozen():
+            self.end_connections()
+            old = self.history()
+            subprocess.run([program("pg_restore"), "--clean", "-d", server.url, dump], check=True)
+            self.checker.restored(old, self.history())
+
+    def history(self):
+        with psycopg.connect(self.site.server.url) as database:
+            return History(lambda query: database.execute(query).fetchall())

@@ -28,6 +28,10 @@ def bind(organization_id: str, trust_domain: str, data: bytes, *, test: bool = F
 def activate(binding_id: str) -> Binding:
     binding = find(Binding, binding_id)
     require(binding, "activate", State.PENDING, State.SUSPENDED)
+    if binding.is_bundle_outdated:
+        raise Refusal(
+            f"A restore gave {binding.pk} a bundle that had been replaced. Set its bundle first."
+        )
     name = binding.trust_domain
     owner = owner_of(name)
     if owner is None or owner.organization_id != binding.organization_id:
@@ -46,13 +50,14 @@ def set_bundle(binding_id: str, data: bytes) -> Binding:
     with locked():
         binding = find(Binding, binding_id)
         require(binding, "set the bundle of", *OPEN)
-        if bundle.text == binding.bundle:
+        if bundle.text == binding.bundle and not binding.is_bundle_outdated:
             return binding
         if bundle.sequence is not None and bundle.sequence < int(binding.sequence):
             raise Refusal(
                 f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
                 f"{binding.sequence}, which this binding has had."
             )
+        takebacks.note(BUNDLE_CHANGE, [binding.pk])
         return _replace(binding, bundle)
 
 
@@ -61,6 +66,16 @@ def copy_bundle(binding_id: str, source: Binding) -> Binding:
     """From the same binding in another database, which has checked it."""
     bundle = bundles.Bundle(source.bundle, source.bundle_sha256, int(source.sequence))
     return _replace(find(Binding, binding_id), bundle)
+
+
+@locked()
+def outdate_bundle(binding_id: str) -> None:
+    binding = find(Binding, binding_id)
+    binding.is_bundle_outdated = True
+    if binding.state == State.ACTIVE:
+        _change(binding, State.SUSPENDED)
+    else:
+        binding.save()
 
 
 @locked()
@@ -91,7 +106,7 @@ def follow_ownership(domain: str) -> None:
 
 def _replace(binding: Binding, bundle: bundles.Bundle) -> Binding:
     _take(binding, bundle)
-    takebacks.note(BUNDLE_CHANGE, [binding.pk])
+    binding.is_bundle_outdated = False
     return _change(binding, binding.state)
 
 

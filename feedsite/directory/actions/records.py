@@ -66,4 +66,4 @@ def move(record: Claim | Delegation | Binding, state: str) -> None:
     if state != was and state in ("revoked", "lapsed", "suspended"):
         takebacks.note(f"{model} {state}", [record.pk])
     elif state != was and was in ("lapsed", "suspended"):
-        takebacks.note(f"{model} {was}", [record.pk], is_reversal=True)
+        takebacks.reverse(f"{model} {was}", record.pk)

@@ -17,6 +17,7 @@ from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
 from feedsite.ops.server.clients import Client, Receive, Send, drop_stalled_clients
 from feedsite.ops.server.long_polls import LongPolls
+from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.threads import Answer, Threads, refuse
 
 Scope = dict[str, Any]
@@ -61,6 +62,8 @@ class Application:
         try:
             if "CONTENT_LENGTH" in request.META or "HTTP_TRANSFER_ENCODING" in request.META:
                 await client.read_body(request)
+            if request.path_info == "/healthz" and client.bodies.is_overloaded:
+                raise Busy("The server has no room for more requests' bodies.")
             request.META[HOLD] = None
             answer = await self.threads.answer(request, client.gone)
             if request.META[HOLD]:

@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -28,21 +29,26 @@ MEGABYTE = 1024 * 1024
 
 class Room:
     def __init__(self, size: int) -> None:
-        self.left = size
+        self.left, self.refused_at = size, -float("inf")
+
+    @property
+    def is_overloaded(self) -> bool:
+        return self.left < middleware.MAX_BODY or time.monotonic() - self.refused_at < 1
 
     def take(self, size: int) -> None:
         if size > self.left:
+            self.refused_at = time.monotonic()
             raise Busy
         self.left -= size
 
 
 class Client:
-    # For a worker's request bodies, and for its large answers.
-    inbound, outbound = Room(32 * MEGABYTE), Room(48 * MEGABYTE)
+    # A worker's share of memory for each. Uploads are apart, so that they cannot keep notes out.
+    bodies, uploads, outbound = Room(24 * MEGABYTE), Room(16 * MEGABYTE), Room(48 * MEGABYTE)
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.receive, self.send = receive, send
-        self.body = io.BytesIO()
+        self.body, self.inbound = io.BytesIO(), self.bodies
         self.received = self.sending = 0
         self.hang_up: asyncio.Future[None] | None = None
 
@@ -67,6 +73,8 @@ class Client:
         """Stops once past the limit, and leaves the edge to refuse the length."""
         limit, declared = middleware.body_limit(request), int(request.META.get("CONTENT_LENGTH", 0))
         more = declared <= limit
+        if (declared or limit) > middleware.MAX_BODY:
+            self.inbound = self.uploads
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while more and self.received <= limit:

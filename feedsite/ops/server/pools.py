@@ -63,6 +63,10 @@ class Pool:
             patience = min(QUEUE_SECONDS, self.seconds)
             try:
                 await asyncio.wait([turn, left], timeout=patience, return_when="FIRST_COMPLETED")
+            except asyncio.CancelledError:
+                if turn.done():
+                    self._pass_on()
+                raise
             finally:
                 self.queue.pop(turn, None)
         if left.done():

@@ -46,7 +46,7 @@ def alone() -> Iterator[None]:
 
 
 def warn_if_not_durable() -> None:
-    """No client can change this one."""
+    """Unlike the other settings that we rely on, a connection cannot turn this one on."""
     if connection.vendor == "postgresql" and sql.run("SHOW fsync") == [("off",)]:
         logger.warning("PostgreSQL has fsync off, so a power cut may damage the database.")
 

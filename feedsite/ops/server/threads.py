@@ -1,17 +1,14 @@
 """Runs Django for the event loop, with one hop to a thread and back."""
 
-import select
 import time
 from functools import partial
 from typing import NamedTuple
 
 from django.core.handlers.base import BaseHandler
-from django.db import connection
 from django.http import HttpRequest, HttpResponseBase
 
 from changes.views.waiting import HOLD
 from feedsite.ops.monitoring import ARRIVED
-from feedsite.ops.server import restore_gate
 from feedsite.ops.server.pools import Busy, Gone, Pool
 from feedsite.web import errors, middleware
 
@@ -48,13 +45,6 @@ class Threads:
         return await pool.run(partial(self._answer, request), gone)
 
     def _answer(self, request: HttpRequest) -> Answer:
-        _drop_dead_connection()
-        try:
-            if not request.path_info.startswith("/static/"):
-                restore_gate.ensure_checked()
-        except Exception as error:
-            connection.close()
-            return refuse(request, error)
         response = self.django.get_response(request)
         try:
             return pack(response)
@@ -80,18 +70,3 @@ def pack(response: HttpResponseBase) -> Answer:
         headers.append(("Content-Length", str(len(body))))
     encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers]
     return Answer(response.status_code, encoded, body)
-
-
-def _drop_dead_connection() -> None:
-    """An idle connection has something to read only if PostgreSQL has hung up on it.
-
-    CONN_HEALTH_CHECKS would learn the same with a round trip on every request.
-    """
-    if connection.connection is None:
-        restore_gate.doubt()
-    elif connection.vendor == "postgresql" and (idle := connection.connection) and not idle.closed:
-        poller = select.poll()
-        poller.register(idle.fileno(), select.POLLIN)
-        if poller.poll(0):
-            restore_gate.doubt()
-            connection.close()

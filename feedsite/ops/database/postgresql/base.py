@@ -37,6 +37,7 @@ class Connection(psycopg.Connection[Any]):
             self.pgconn.finish()
             raise psycopg.OperationalError(f"no answer in {timeout} s") from None
         except psycopg.errors.FeatureNotSupported as error:
+            # That is where PostgreSQL refuses to make a transaction writable.
             if error.diag.source_function != "call_bool_check_hook":
                 raise
             raise psycopg.OperationalError("it is a standby, not the writable primary") from None

@@ -1,0 +1,75 @@
+"""No request is answered from a database that has been away until it is checked for a restore."""
+
+import select
+import time
+
+from django.core.exceptions import MiddlewareNotUsed
+from django.db import connection
+from django.http import HttpRequest, HttpResponseBase
+
+from changes.conf import conf
+from changes.recovery import restoring, witness
+from changes.utils.turns import Turns
+from feedsite.web import errors
+from feedsite.web.middleware import Handler
+
+# Upkeep checks twice as often, so requests do it only when it has been held up.
+FRESH_SECONDS = 0.5
+
+
+class RestoreGate:
+    def __init__(self, get_response: Handler) -> None:
+        if not conf.STATE_DIR:
+            raise MiddlewareNotUsed
+        self.get_response = get_response
+        self.turns = Turns[None, None](self.check)
+        self.doubted_at = 0.0
+
+    def __call__(self, request: HttpRequest) -> HttpResponseBase:
+        is_read = request.method in ("GET", "HEAD")
+        try:
+            if _has_lost_connection() or not (is_read or _is_unchanged(witness.passed)):
+                self.doubted_at = time.monotonic()
+            if not self.is_fresh():
+                self.turns.run(None)
+            passed = witness.passed
+            response = self.get_response(request)
+            # A small dump is loaded between two checks, or while a read waits for its locks.
+            if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
+                self.doubted_at = time.monotonic()
+                raise restoring.refusal()
+        except Exception as error:
+            connection.close()
+            return errors.respond(request, error)
+        return response
+
+    def check(self, requests: list[None]) -> list[None]:
+        if not self.is_fresh():
+            witness.check(remember=False)
+        return requests
+
+    def is_fresh(self) -> bool:
+        return witness.passed.at > max(self.doubted_at, time.monotonic() - FRESH_SECONDS)
+
+
+def _is_unchanged(passed: witness.Pass) -> bool:
+    return restoring.stamp() == passed.stamp
+
+
+def _tells_of_records(request: HttpRequest, response: HttpResponseBase) -> bool:
+    """A feed's plain page does not, and its cursors have a check of their own."""
+    is_plain_page = request.path_info.endswith("/changes") and "include" not in request.GET
+    return not is_plain_page and response.status_code not in (429, 503)
+
+
+def _has_lost_connection() -> bool:
+    """An idle connection has something to read only if PostgreSQL has hung up on it.
+
+    CONN_HEALTH_CHECKS would learn the same with a round trip on every request.
+    """
+    if connection.vendor == "postgresql" and (idle := connection.connection) and not idle.closed:
+        poller = select.poll()
+        poller.register(idle.fileno(), select.POLLIN)
+        if poller.poll(0):
+            connection.close()
+    return connection.connection is None
