@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 
-from tests.support.environment import OURS
+from tests.support.environment import OURS, POSTGRES_URL
 
 for _name in [name for name in os.environ if name.startswith(OURS)]:
     del os.environ[_name]
@@ -14,8 +14,12 @@ os.environ["FEEDSITE_RATE_LIMITS"] = "off"
 atexit.register(shutil.rmtree, os.environ["FEEDSITE_DATA_DIR"], ignore_errors=True)
 
 from feedsite.settings import *  # noqa: E402, F403
-from feedsite.settings import SILENCED_SYSTEM_CHECKS  # noqa: E402
+from feedsite.settings import DATA_DIR, DATABASES, INSTALLED_APPS, MIDDLEWARE  # noqa: E402
 
-# Each test's rollback would look like a restore.
-CHANGES_STATE_DIR = None
-SILENCED_SYSTEM_CHECKS += ["changes.W001"]
+INSTALLED_APPS += ["tests.shop", *["django.contrib.postgres"] * bool(POSTGRES_URL)]
+# Tests of a real server cover it. Here its timed checks would upset the counts of queries.
+MIDDLEWARE.remove("feedsite.web.restore_gate.RestoreGate")
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+# Django would test SQLite in memory, where locks and the write-ahead log behave differently.
+if "sqlite" in DATABASES["default"]["ENGINE"]:
+    DATABASES["default"]["TEST"] = {"NAME": str(DATA_DIR / "test.sqlite3")}

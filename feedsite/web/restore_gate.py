@@ -3,11 +3,9 @@
 import select
 import time
 
-from django.core.exceptions import MiddlewareNotUsed
 from django.db import connection
 from django.http import HttpRequest, HttpResponseBase
 
-from changes.conf import conf
 from changes.recovery import restoring, witness
 from changes.utils.turns import Turns
 from feedsite.web import errors
@@ -19,8 +17,6 @@ FRESH_SECONDS = 0.5
 
 class RestoreGate:
     def __init__(self, get_response: Handler) -> None:
-        if not conf.STATE_DIR:
-            raise MiddlewareNotUsed
         self.get_response = get_response
         self.turns = Turns[None, None](self.check)
         self.doubted_at = 0.0
