@@ -1,11 +1,12 @@
 """The engine's settings and their defaults. A project sets each with the prefix CHANGES_."""
 
+from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
 from django.conf import settings
 
-DEFAULTS = {"STATE_DIR": None, "SERVE_TEST_EVENTS": False}
+DEFAULTS = {"STATE_DIR": None, "SERVE_TEST_EVENTS": False, "WEBHOOK_NETWORKS": ()}
 
 
 class Settings:
@@ -14,6 +15,8 @@ class Settings:
     # Where this host keeps what it has seen, to notice a restore.
     STATE_DIR: str | PathLike[str] | None
     SERVE_TEST_EVENTS: bool
+    # Networks that webhooks may lead to though they are not public, also over http.
+    WEBHOOK_NETWORKS: Sequence[Any]
 
     def __getattr__(self, name: str) -> Any:
         if name not in DEFAULTS:

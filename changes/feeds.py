@@ -37,6 +37,8 @@ class Change:
     scopes: Mapping[str, Iterable[object]] = field(default_factory=dict)
     audience: str = Audience.PUBLIC
     occurred_at: datetime | None = None
+    # Readers of the whole feed do not get it.
+    scoped_only: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,7 @@ class Feed:
         scopes: Sequence[str] = (),
         retention: timedelta | None = None,
         view: type[Any] | None = None,
+        snapshot: bool = False,
     ) -> None:
         view = view or import_string(DEFAULT_VIEW)
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
@@ -125,6 +128,7 @@ class Feed:
         self.permission_classes = permission_classes
         self.scopes = tuple(scopes)
         self.retention = retention
+        self.snapshot = snapshot
         self.view: type[Any] = view
         self.sources: list[Source] = []
         registry[name] = self
@@ -164,7 +168,8 @@ class Feed:
                 fields=fields,
                 related=related,
                 exact=exact,
-                append_only=append_only,
+                # A snapshot is made of the descriptions that this would do without.
+                append_only=append_only and not self.snapshot,
             )
             declared.send(Feed, source=source)
             self.sources.append(source)

@@ -11,6 +11,14 @@ class Audience(models.TextChoices):
     PUBLIC = "public"
     TEST = "test"
     PRIVATE = "private"
+    # Public, for readers who ask for more than the feed's plain events.
+    EXTRA = "extra"
+
+
+class Snapshot(models.IntegerChoices):
+    OFF = 0
+    FILLING = 1
+    WHOLE = 2
 
 
 def new_token() -> str:
@@ -62,6 +70,9 @@ class Head(models.Model):
     sources = models.JSONField(null=True, default=dict)
     # Until this time, in microseconds, a migrate is taken to be running, since it may fail.
     migrating_until = models.BigIntegerField(db_default=0)
+    snapshot = models.SmallIntegerField(choices=Snapshot, db_default=0)
+    # If the feed ends in extra events, the position before them. Other readers stop there.
+    extras_after = models.BigIntegerField(null=True)
 
     objects: "models.Manager[Head]" = Primary()
 
@@ -217,14 +228,41 @@ class Description(models.Model):
     digest = models.CharField(max_length=32)
     # Its "deleted" description, made while its relations existed.
     deletion = models.TextField()
+    # On a snapshot feed, the last event of a record that readers may see. Its place is that
+    # event's position, or below zero if the record is older than the snapshot.
+    place = models.BigIntegerField(null=True)
+    audience = models.CharField(max_length=7, db_default="")
+    payload = models.TextField(db_default="")
 
     objects: "models.Manager[Description]" = Primary()
 
     class Meta:
         default_permissions = ()
+        indexes = (
+            models.Index(
+                fields=["feed", "place"], condition=Q(place__isnull=False), name="snapshot_place"
+            ),
+        )
 
     def __str__(self) -> str:
         return f"{self.source} {self.record_id}"
+
+
+class SnapshotEntry(models.Model):
+    """The description at `place` is in the scope `key`."""
+
+    pk = models.CompositePrimaryKey("key", "place")
+    key = models.UUIDField()
+    place = models.BigIntegerField()
+    feed = models.CharField(max_length=40)
+
+    objects: "models.Manager[SnapshotEntry]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.key.hex} at {self.place}"
 
 
 class TakeBack(models.Model):

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from django.db import DatabaseError, Error, connection
@@ -23,11 +24,17 @@ logger = logging.getLogger(__name__)
 
 Job = Callable[[], object]
 _jobs: list[tuple[float, str, Job]] = []
+_services: list[Callable[[threading.Event], None]] = []
 
 
 def every(seconds: float, job: Job) -> None:
     """Add a job. Call this from an AppConfig's `ready`."""
     _jobs.append((seconds, f"{job.__module__}.{job.__name__}", job))
+
+
+def always(service: Callable[[threading.Event], None]) -> None:
+    """Add a job that runs until the event is set, and is started again if it fails."""
+    _services.append(service)
 
 
 def prepare() -> None:
@@ -78,7 +85,7 @@ def finish() -> None:
 def start() -> threading.Event:
     """Run each job on a thread of its own, until the returned event is set."""
     stop = threading.Event()
-    for job in _jobs:
+    for job in _jobs + [(0.5, it.__module__, partial(it, stop)) for it in _services]:
         threading.Thread(target=_repeat, args=(*job, stop), daemon=True).start()
     return stop
 
@@ -92,7 +99,7 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
                     job()
             failing = False
         except Exception as error:
-            if not failing:
+            if not (failing or stop.is_set()):
                 trace = not isinstance(error, Error | RetryLater)
                 logger.error("Upkeep (%s) failed: %s", name, error, exc_info=trace)
             failing = True

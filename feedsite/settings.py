@@ -23,6 +23,7 @@ NOTES_OPEN_REGISTRATION = read("FEEDSITE_REGISTRATION", one_of("open", "closed")
 DIRECTORY_RETENTION = read("FEEDSITE_RETENTION_DAYS", config.days, "90")
 DIRECTORY_RESOLVERS = read("FEEDSITE_DNS_RESOLVER", config.resolvers)
 CHANGES_STATE_DIR = DATA_DIR / "witness"
+CHANGES_WEBHOOK_NETWORKS = read("FEEDSITE_WEBHOOK_NETWORKS", config.networks)
 CHANGES_SERVE_TEST_EVENTS = (
     read("FEEDSITE_ENVIRONMENT", one_of("production", "test"), "production") == "test"
 )
@@ -56,6 +57,7 @@ WSGI_APPLICATION = "feedsite.wsgi.application"
 INSTALLED_APPS = [
     "feedsite",
     "changes",
+    "changes.webhooks",
     "notes",
     "feedsite.directory",
     "feedsite.apps.AdminConfig",

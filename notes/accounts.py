@@ -47,7 +47,12 @@ def confirm(*accounts: Account) -> None:
 
 
 @transaction.atomic
-def replace_key(account: Account) -> str:
+def replace_key(account: Account, present: str | None = None) -> str:
+    """Of two clients that give the same `present` key, only one gets a new one."""
+    if present is not None:
+        holder = Account.objects.filter(pk=account.pk, key_hash=digest(present), is_active=True)
+        if not holder.select_for_update(no_key=True).exists():
+            raise unauthorized("This publishing key has just been replaced.")
     set_key_hash(account, digest(key := _new_key()))
     takebacks.note(KEY_CHANGE, [account.uid])
     return key

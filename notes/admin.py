@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from changes.admin.lists import RecordAdmin
-from changes.admin.markup import copyable, events_link, search_link, verbatim
+from changes.admin.markup import events_link, search_link, verbatim
 from changes.admin.verbs import VerbAdmin, verb
 from notes import accounts, actions
 from notes.models import Account, Note, Report, Withdrawal
@@ -141,12 +141,12 @@ class AccountAdmin(VerbAdmin):
         """The next page shows the account's publishing key, once."""
         account, key = accounts.register(label)
         self.log_addition(request, account, "Create account")
-        return self.show_key(request, account, key)
+        return self.show_secret(request, "Publishing key", account, key)
 
     @verb("Replace key", when=lambda account: True)
     def replace_key(self, request: HttpRequest, account: Account) -> HttpResponse:
         """The present key stops working at once. The next page shows the new one, once."""
-        return self.show_key(request, account, accounts.replace_key(account))
+        return self.show_secret(request, "Publishing key", account, accounts.replace_key(account))
 
     @verb("Disable", when=lambda account: account.is_active)
     def disable(self, request: HttpRequest, account: Account) -> None:
@@ -162,8 +162,3 @@ class AccountAdmin(VerbAdmin):
     def erase_label(self, request: HttpRequest, account: Account) -> None:
         """The label is erased for good, and its notes and reports show no author."""
         accounts.erase_label(account)
-
-    def show_key(self, request: HttpRequest, account: Account, key: str) -> HttpResponse:
-        # On the page itself: a message would put the key in a cookie.
-        context = {"account": account, "key": copyable(key)}
-        return self.page(request, "admin/notes/key.html", "Publishing key", **context)

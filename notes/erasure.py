@@ -4,9 +4,11 @@ from collections.abc import Collection
 
 from django.db import connection, transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from changes.recovery import takebacks
-from notes.models import Note, Report
+from changes.utils.chunks import CHUNK
+from notes.models import Erasure, Note, Report
 from notes.utils import checkpoints
 
 WITHDRAWAL, ERASURE = "note withdrawn", "report erased"
@@ -16,18 +18,21 @@ def erase_notes(notes: Collection[Note]) -> None:
     """The caller stores the withdrawals, in the same transaction."""
     pks = [note.pk for note in notes]
     Note.objects.filter(pk__in=pks).update(is_withdrawn=True, **dict.fromkeys(Note.TEXT, ""))
-    _blank(Report.objects.filter(note__in=pks))
+    _blank(Report.objects.filter(note__in=pks), with_note=True)
     takebacks.note(WITHDRAWAL, [note.uid for note in notes])
 
 
 def erase_reports(uids: Collection[str]) -> None:
     """Call it in a transaction."""
-    _blank(Report.objects.filter(uid__in=uids))
+    _blank(Report.objects.filter(uid__in=uids, is_erased=False), with_note=False)
     takebacks.note(ERASURE, uids)
 
 
-def _blank(reports: QuerySet[Report]) -> None:
-    # No event: feeds carry identities, and those stay.
+def _blank(reports: QuerySet[Report], *, with_note: bool) -> None:
+    now = timezone.now()
+    pks = reports.order_by("pk").values_list("pk", flat=True)
+    erasures = [Erasure(report_id=pk, erased_at=now, with_note=with_note) for pk in pks]
+    Erasure.objects.bulk_create(erasures, batch_size=CHUNK, ignore_conflicts=True)
     reports.update(is_erased=True, **dict.fromkeys(Report.TEXT, ""))
     flush_log_on_commit()
 

@@ -1,5 +1,6 @@
 """The feed behind /changes. Its events carry identities, never users' text."""
 
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
@@ -7,8 +8,9 @@ from rest_framework.permissions import AllowAny
 
 from changes.errors import UntrackedWrite
 from changes.feeds import Change, Feed
+from changes.models import Audience
 from notes.api.feed_view import NotesFeedView
-from notes.models import LINKS, Note, Report, Withdrawal
+from notes.models import LINKS, Erasure, Note, Report, Withdrawal
 
 feed = Feed(
     "notes",
@@ -50,6 +52,24 @@ def describe_withdrawal(withdrawal: Withdrawal, change: str) -> Change:
     _only_created(withdrawal, change)
     note = withdrawal.note
     return _change("withdrawal", note, note, _authors(*_family(note)), withdrawal.withdrawn_at)
+
+
+@track(
+    Erasure,
+    fields=("report", "erased_at", "with_note"),
+    select_related=("report__account", *(f"report__{path}" for path in VIA_NOTE)),
+)
+def describe_erasure(erasure: Erasure, change: str) -> Change | None:
+    _only_created(erasure, change)
+    report, note = erasure.report, erasure.report.note
+    author = report.account.uid
+    told = _change("erasure", report, note, [author, *_authors(note)], erasure.erased_at)
+    if not erasure.with_note:
+        return replace(told, audience=Audience.EXTRA)
+    # Every other reader of the report gets the withdrawal.
+    if author in _authors(*_family(note)):
+        return None
+    return replace(told, audience=Audience.EXTRA, scopes={"actor_id": [author]}, scoped_only=True)
 
 
 def _change(

@@ -86,6 +86,14 @@ class Note(models.Model):
                 condition=PUBLISHED & Q(kind="request"),
                 name="note_request",
             ),
+            *(
+                models.Index(
+                    fields=[link, "created_at", "id"],
+                    condition=PUBLISHED & Q(**{f"{link}__isnull": False}),
+                    name=f"note_linked_{link}",
+                )
+                for link in LINKS
+            ),
         )
 
     def __str__(self) -> str:
@@ -145,3 +153,22 @@ class Withdrawal(models.Model):
 
     def __str__(self) -> str:
         return self.note.uid
+
+
+class Erasure(models.Model):
+    """For readers who copy records: a report's text went after it was announced."""
+
+    # A constraint would keep `pg_restore --clean` of an older dump from dropping the reports.
+    report = models.ForeignKey(Report, models.PROTECT, db_index=False, db_constraint=False)
+    erased_at = models.DateTimeField()
+    # With its note's withdrawal, of which those who follow only the report's author do not hear.
+    with_note = models.BooleanField(default=False)
+
+    class Meta:
+        default_permissions = ()
+        constraints = (
+            models.UniqueConstraint(fields=["report", "with_note"], name="erasure_once"),
+        )
+
+    def __str__(self) -> str:
+        return f"the erasure of {self.report}"

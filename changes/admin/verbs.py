@@ -15,7 +15,7 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 
 from changes.admin.lists import RecordAdmin
-from changes.admin.markup import admin_url
+from changes.admin.markup import admin_url, copyable
 from changes.errors import Refusal
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -130,6 +130,13 @@ class VerbAdmin(RecordAdmin):
     def caption(self, record: Any) -> str:
         """Lets the operator see what is about to change."""
         return str(record)
+
+    def show_secret(
+        self, request: HttpRequest, title: str, record: Model, secret: str
+    ) -> HttpResponse:
+        # On the page itself: a message would put it in a cookie.
+        context = {"record": record, "url": admin_url(record), "secret": copyable(secret)}
+        return self.page(request, "admin/changes/secret.html", title, **context)
 
     def page(self, request: HttpRequest, template: str, title: str, **context: Any) -> HttpResponse:
         common = {"title": title, "opts": self.opts, "media": self.media}

@@ -9,7 +9,7 @@ from django.utils import timezone
 from changes.conf import conf
 from changes.feeds import registry
 from changes.install import installing, levelling, migrating
-from changes.models import Description, Epoch, Event, Head, OutboxRow, TakeBack
+from changes.models import Description, Epoch, Event, Head, OutboxRow, SnapshotEntry, TakeBack
 from changes.tracking import hints, triggers
 
 
@@ -59,7 +59,7 @@ def _create_heads() -> None:
         # On a new database, a second host waits here for the first one's heads and epoch.
         Head.objects.bulk_create([Head(feed=name) for name in sorted(new)], ignore_conflicts=True)
         # `flush` may empty the outbox before the tables whose triggers fill it.
-        for model in (OutboxRow, Description):
+        for model in (OutboxRow, Description, SnapshotEntry):
             model.objects.filter(feed__in=new).delete()
     if not Epoch.objects.exists():
         Epoch.objects.create(

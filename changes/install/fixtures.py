@@ -9,7 +9,16 @@ from django.db.models import signals
 from django.dispatch import receiver
 
 from changes.errors import UntrackedWrite
-from changes.models import Description, Epoch, Event, Head, OutboxRow, ScopeEntry, TakeBack
+from changes.models import (
+    Description,
+    Epoch,
+    Event,
+    Head,
+    OutboxRow,
+    ScopeEntry,
+    SnapshotEntry,
+    TakeBack,
+)
 
 _reloading = ContextVar("changes_reloading", default=False)
 
@@ -38,7 +47,7 @@ def allow_serialized_rollback(creation: Any) -> None:
     def reload(data: str) -> None:
         token = _reloading.set(True)
         try:
-            for model in (Description, Event, Head, ScopeEntry, TakeBack):
+            for model in (Description, Event, Head, ScopeEntry, SnapshotEntry, TakeBack):
                 model.objects.all().delete()
             load(data)
             OutboxRow.objects.all().delete()

@@ -9,7 +9,7 @@ from changes.install.installing import form_of, put_back_triggers
 from changes.log import numbering
 from changes.log.baseline import baseline
 from changes.log.comparing import repair
-from changes.models import Description, Head, OutboxRow, Rewrite
+from changes.models import Description, Head, OutboxRow, Rewrite, Snapshot, SnapshotEntry
 from changes.recovery import epochs, restoring
 from changes.tracking import triggers
 from changes.tracking.captures import captures
@@ -20,6 +20,7 @@ def level() -> None:
     for feed in registry.values():
         known = Head.objects.get(feed=feed.name).sources
         forms = {source.name: form_of(source) for source in feed.sources if _exists(source)}
+        _switch_snapshot(feed)
         _drop_untracked(feed, known or {})
         if known is None:
             _take_over(feed)
@@ -34,6 +35,7 @@ def level() -> None:
         if (sources := dict.fromkeys(known or (), "") | forms) != known:
             Head.objects.filter(feed=feed.name).update(sources=sources)
         numbering.number_all(feed)
+        _fill_snapshot(feed, is_new=known == {})
     _repair_rewritten()
 
 
@@ -60,6 +62,27 @@ def _repair(source: Source) -> None:
         repair(source)
 
 
+def _switch_snapshot(feed: Feed) -> None:
+    head = Head.objects.filter(feed=feed.name)
+    if feed.snapshot == (head.get().snapshot != Snapshot.OFF):
+        return
+    with transaction.atomic():
+        head.update(snapshot=Snapshot.FILLING if feed.snapshot else Snapshot.OFF)
+        SnapshotEntry.objects.filter(feed=feed.name).delete()
+        shown = Description.objects.filter(feed=feed.name, place__isnull=False)
+        shown.update(place=None, audience="", payload="")
+
+
+def _fill_snapshot(feed: Feed, *, is_new: bool) -> None:
+    filling = Head.objects.filter(feed=feed.name, snapshot=Snapshot.FILLING)
+    if filling.exists():
+        # A new feed's baseline has done it.
+        for source in () if is_new else filter(_exists, feed.sources):
+            deque(baseline(source, silently=True), 0)
+            repair(source)
+        filling.update(snapshot=Snapshot.WHOLE)
+
+
 def _take_over(feed: Feed) -> None:
     """For a feed of format 1, which has events but no descriptions."""
     labels = Rewrite.objects.filter(label__in=[source.label for source in feed.sources])
@@ -77,12 +100,21 @@ def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
     if dropped and tracked - known.keys():
         # It may have been renamed, and nothing ties its old records to the new ones.
         _resync(feed, f"Another model is tracked in place of {', '.join(dropped)}.")
-        Description.objects.filter(feed=feed.name, source__in=dropped).delete()
+        _forget(feed, dropped)
+    elif dropped and feed.snapshot:
+        _resync(feed, f"{', '.join(dropped)} is no longer tracked, and copies must lose it.")
+        _forget(feed, dropped)
     elif lost := pending.first():
         _resync(
             feed, f"{lost.source} is no longer tracked, and had writes that were not yet events."
         )
     pending.delete()
+
+
+def _forget(feed: Feed, sources: list[str]) -> None:
+    descriptions = Description.objects.filter(feed=feed.name, source__in=sources)
+    SnapshotEntry.objects.filter(feed=feed.name, place__in=descriptions.values("place")).delete()
+    descriptions.delete()
 
 
 def _resync(feed: Feed, reason: str) -> None:

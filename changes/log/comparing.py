@@ -27,6 +27,7 @@ class Fault(Enum):
     UNDESCRIBABLE = "cannot be described: {error}"
     UNANNOUNCED = "has no event. Run baseline {feed}."
     DIFFERENT = "differs from its latest event."
+    UNLISTED = "is missing from the snapshot."
     GONE = "has events but is gone."
     # Readers cannot tell yet.
     OLD_DELETION = "would be deleted with an outdated event."
@@ -103,6 +104,8 @@ def _against_description(
         return Fault.DIFFERENT if state else None
     if (last.record_id, last.digest) != (id, describing.digest(source.feed, state)):
         return Fault.DIFFERENT
+    if source.feed.snapshot and state and state.audience in describing.SHOWN and not last.payload:
+        return Fault.UNLISTED
     return Fault.OLD_DELETION if last.deletion != describing.deletion_of(source, record) else None
 
 

@@ -1,12 +1,13 @@
-"""A cursor's text, which is base64url of one of two forms.
+"""A cursor's text, which is base64url of one of three forms.
 
 `e<epoch>.s<position><tag><label>` is for a feed with no label, and for an event with no tag.
-The other form holds the same in fewer bytes, so that any label fits.
+`p` holds the same in fewer bytes, so that any label fits. `s` adds a place in a snapshot.
 """
 
 import base64
 import re
 import secrets
+import zlib
 from typing import NamedTuple
 
 from changes.errors import Refusal
@@ -17,6 +18,7 @@ TAG_DIGITS = 15
 LABEL = rb"((?:\.[a-z][0-9a-f]+)*)"
 SPELT = re.compile(rb"e([0-9a-f]{16})\.s(0|[1-9][0-9]*)" + LABEL)
 PACKED = re.compile(rb"p(.{8})(.{8})(.{7})" + LABEL, re.DOTALL)
+IN_SNAPSHOT = re.compile(rb"s(.{8})(.{8})(.{7})(.{8}).{4}" + LABEL, re.DOTALL)
 # Far past any head, and still a number that both databases take.
 MAX_POSITION = 2**63 - 1
 
@@ -27,6 +29,12 @@ class Cursor(NamedTuple):
     # Drawn when the event was numbered, so only a history with that very commit holds it.
     # Zero at the start of a feed, and for events of format 1.
     tag: int = 0
+    # Within a snapshot, the last place that was read. The rest is then the head at its start.
+    place: int | None = None
+
+
+# Before a snapshot's first page, whose head is not yet known.
+SNAPSHOT = Cursor("", 0, 0, -MAX_POSITION)
 
 
 def new_tag() -> int:
@@ -34,9 +42,13 @@ def new_tag() -> int:
 
 
 def encode(cursor: Cursor, label: str = "") -> str:
-    epoch, position, tag = cursor
+    epoch, position, tag, place = cursor
+    packed = bytes.fromhex(epoch) + position.to_bytes(8) + tag.to_bytes(7)
+    if place is not None:
+        packed += place.to_bytes(8, signed=True)
+        # No tag vouches for the place, so an altered one would skip records.
+        return _base64(b"s" + packed + zlib.crc32(packed).to_bytes(4) + label.encode())
     if tag and label:
-        packed = bytes.fromhex(epoch) + position.to_bytes(8) + tag.to_bytes(7)
         return _base64(b"p" + packed + label.encode())
     digits = f"{tag:0{TAG_DIGITS}}" if tag else ""
     return _base64(f"e{epoch}.s{position}{digits}{label}".encode())
@@ -48,6 +60,12 @@ def decode(text: str) -> tuple[Cursor, str]:
         raw = base64.urlsafe_b64decode(text[:MAX_LENGTH] + "==")
     except ValueError:
         raise invalid() from None
+    if match := IN_SNAPSHOT.fullmatch(raw):
+        position, tag = min(int.from_bytes(match[2]), MAX_POSITION), int.from_bytes(match[3])
+        cursor = Cursor(match[1].hex(), position, tag, int.from_bytes(match[4], signed=True))
+        if encode(cursor, label := match[5].decode()) != text:
+            raise invalid()
+        return cursor, label
     if match := PACKED.fullmatch(raw):
         epoch, position, tag = match[1].hex(), int.from_bytes(match[2]), int.from_bytes(match[3])
     elif match := SPELT.fullmatch(raw):

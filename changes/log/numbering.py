@@ -12,7 +12,7 @@ from django.dispatch import receiver
 
 from changes.feeds import Feed, registry
 from changes.log.cursors import new_tag
-from changes.models import Event, ScopeEntry
+from changes.models import Audience, Event, ScopeEntry, Snapshot
 from changes.recovery import epochs, positions
 from changes.tracking import hints, outbox
 from changes.tracking.batches import Batch, describe_ahead
@@ -54,7 +54,7 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         # Without this lock a reader could see a later batch commit first, and skip the earlier.
         locked = sql.run(
             f"SELECT position, tag, reserved, {sql.CLOCK[connection.vendor]}, migrating_until,"
-            " sources IS NOT NULL FROM changes_head"
+            " sources IS NOT NULL, snapshot, extras_after FROM changes_head"
             f" WHERE feed = %(feed)s AND {outbox.OLDEST} IS NOT NULL"
             f" {sql.LOCK_ROW[connection.vendor]}",
             {"feed": feed.name},
@@ -62,23 +62,26 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         writes, more = outbox.oldest(feed.name, BATCH) if locked else ([], False)
         if not writes:
             return False
-        [(position, tag, reserved, clock, migrating_until, knows_all)] = locked
+        [(position, tag, reserved, clock, migrating_until, knows_all, snapshot, extras)] = locked
+        if snapshot and not feed.snapshot:
+            raise DatabaseError(
+                "The feed has a snapshot, which this code would not keep. Restart with the code "
+                "that does, or run manage.py migrate to drop it."
+            )
         batch, statements = Batch(feed, writes), Statements()
-        batch.describe(statements, ahead, SECONDS, knows_all)
+        batch.describe(ahead, SECONDS, knows_all=knows_all, is_filling=snapshot != Snapshot.WHOLE)
         if batch.failures:
             _tell_readers_to_resync(feed, batch.failures, clock < migrating_until)
+        allotted = range(0)
         if batch.events:
-            allotted = positions.allot(
-                len(batch.events), above=max(position, reserved), clock=clock
-            )
+            above = max(position, reserved)
+            allotted = positions.allot(len(batch.events), above=above, clock=clock)
+            extras = _extras_after(position if extras is None else extras, allotted, batch.events)
             position, tag = _store(feed, allotted, batch.events, statements)
-        # Even if it has not moved, since that is how a waiting snapshot learns of this batch.
-        statements.add(
-            "UPDATE changes_head SET position = %s, tag = %s WHERE feed = %s",
-            position,
-            tag,
-            feed.name,
-        )
+        batch.save(statements, allotted)
+        # Even if it has not moved, since that is how a waiting transaction learns of this batch.
+        move = "UPDATE changes_head SET position = %s, tag = %s, extras_after = %s WHERE feed = %s"
+        statements.add(move, position, tag, extras, feed.name)
         statements.run()
     return more or batch.unfinished
 
@@ -130,6 +133,13 @@ def _tell_readers_to_resync(
         raise DatabaseError(f"{reason}. It waits until manage.py migrate has finished.")
     logger.error("The feed %s starts a new epoch. %s", feed.name, reason, exc_info=error)
     epochs.rotate(by=epochs.SERVER, reason=reason, feed=feed.name)
+
+
+def _extras_after(plain: int, allotted: range, events: list[tuple[str, Draft]]) -> int | None:
+    """`plain` is the position of the last earlier event that is not an extra one."""
+    for position, (_, event) in zip(allotted, events, strict=True):
+        plain = plain if event.audience == Audience.EXTRA else position
+    return None if plain == allotted[-1] else plain
 
 
 def _store(

@@ -4,7 +4,7 @@ Read apart, a head newer than the page would skip events, and pruning could pass
 had just been checked.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
 from functools import cache
@@ -13,15 +13,18 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
 
 from changes.conf import conf
+from changes.errors import RetryLater
 from changes.feeds import Feed
 from changes.log import backlog, numbering
-from changes.log.cursors import Cursor
+from changes.log.cursors import SNAPSHOT, Cursor
+from changes.models import Event, Head, Snapshot
 from changes.recovery import epochs, restoring
 from changes.tracking import outbox
 from changes.utils import sql
 
 # Which events readers get, given a column serves_test_events from their epoch.
 SERVED = "audience = 'public' OR (audience = 'test' AND serves_test_events)"
+EXTRA = "audience = 'extra'"
 MAX_LIMIT = 500
 
 
@@ -36,34 +39,58 @@ class Expiry(StrEnum):
 
 @dataclass(slots=True)
 class Page:
-    epoch: str
-    head: int
+    # The cursor of the head.
+    end: Cursor
     floor: int
     # Where the next page starts: the head, if the cursor has expired.
-    position: int
-    tag: int
-    # Pairs of position and stored JSON, without the hidden ones.
-    events: list[tuple[int, str]]
+    cursor: Cursor
+    # Whether the outbox holds committed writes.
+    backlog: bool
+    serves_test_events: bool
+    # Pairs of position and stored JSON, without the hidden ones. In a snapshot, of place and JSON.
+    events: list[tuple[int, str]] = field(default_factory=list)
     has_more: bool = False
     expiry: Expiry | None = None
-    # Whether the outbox holds committed writes.
-    backlog: bool = False
-    serves_test_events: bool = False
+    # By position, unless this is a page of a snapshot.
+    tags: dict[int, str] | None = None
 
     @property
-    def cursor(self) -> Cursor:
-        return Cursor(self.epoch, self.position, self.tag)
+    def epoch(self) -> str:
+        return self.end.epoch
+
+    @property
+    def head(self) -> int:
+        return self.end.position
+
+    def cursor_after(self, position: int) -> Cursor:
+        """For a reader who stops at one of the page's events."""
+        if self.tags is None:
+            return self.cursor._replace(place=position)
+        return Cursor(self.epoch, position, int(self.tags[position]))
+
+    def keep(self, count: int) -> None:
+        """End the page after so many events, at least one."""
+        if count < len(self.events):
+            del self.events[count:]
+            self.cursor, self.has_more = self.cursor_after(self.events[-1][0]), True
 
 
-def read(feed: Feed, cursor: Cursor | None, *, scope_key: str | None = None, limit: int) -> Page:
+def read(
+    feed: Feed,
+    cursor: Cursor | None,
+    *,
+    scope_key: str | None = None,
+    limit: int,
+    extras: bool = False,
+) -> Page:
     """Up to `limit` rows after the cursor, or after the floor. A limit of 0 finds the head.
 
     Raises RetryLater for a reader at the head of a feed whose backlog is stuck.
     """
-    page = peek(feed, cursor, scope_key, limit)
+    page = peek(feed, cursor, scope_key, limit, extras)
     if page.serves_test_events and not conf.SERVE_TEST_EVENTS:
         epochs.serve_test_events(False)
-        page = peek(feed, cursor, scope_key, limit)
+        page = peek(feed, cursor, scope_key, limit, extras)
     if not page.backlog or page.has_more:
         return page
     try:
@@ -71,7 +98,7 @@ def read(feed: Feed, cursor: Cursor | None, *, scope_key: str | None = None, lim
         behind, moved = numbering.number(feed, numbering.READER_PATIENCE), True
     except DatabaseError:
         behind, moved = True, False
-    page = peek(feed, cursor, scope_key, limit)
+    page = peek(feed, cursor, scope_key, limit, extras)
     if behind and page.backlog and not page.expiry:
         if not (moved or page.events or page.has_more):
             backlog.check(feed)
@@ -79,35 +106,69 @@ def read(feed: Feed, cursor: Cursor | None, *, scope_key: str | None = None, lim
     return page
 
 
-def peek(feed: Feed, cursor: Cursor | None = None, key: str | None = None, limit: int = 0) -> Page:
+def peek(
+    feed: Feed,
+    cursor: Cursor | None = None,
+    key: str | None = None,
+    limit: int = 0,
+    extras: bool = False,
+) -> Page:
     """What has been numbered so far, which is not all that a reader is owed."""
+    place = cursor.place if cursor else None
+    in_snapshot, cursor = place is not None, None if cursor == SNAPSHOT else cursor
+    # There only a further row, not the head, tells whether there is more.
+    looks_ahead = bool(key or in_snapshot)
     params = {
         "feed": feed.name,
         "after": cursor.position if cursor else None,
         "tag": cursor.tag if cursor else None,
+        "place": place,
         "key": key,
-        # In a scope only a further entry, not the head, tells whether there is more.
-        "limit": limit + 1 if key and limit else limit,
+        "limit": limit + looks_ahead if limit else 0,
         "retention": feed.retention // timedelta(microseconds=1) if feed.retention else None,
     }
+    statement = _statement(connection.vendor, bool(feed.retention), bool(key), in_snapshot, extras)
     with connection.cursor() as db:
-        db.execute(_statement(connection.vendor, bool(key), bool(feed.retention)), params)
+        db.execute(statement, params)
         if (row := db.fetchone()) is None:
             raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
-    epoch, head, tag, floor, known, is_whole, *state, text = row
+    epoch, head, tag, last, floor, known, is_whole, snapshot, *state, text = row
     if not is_whole:
         raise restoring.refusal()
 
+    page = Page(end := Cursor(epoch, head, tag), floor, end, *state)
     if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):
-        return Page(epoch, head, floor, head, tag, [], False, expiry, *state)
+        page.expiry = expiry
+        return page
+    if in_snapshot and snapshot != Snapshot.WHOLE:
+        raise RetryLater("The feed's snapshot is not ready. manage.py migrate makes it.", seconds=5)
     # Neither database promises that an aggregate keeps its input's order, and this one is cheap.
     parts = text.split("\n") if text else []
     rows = sorted(zip(map(int, parts[::3]), parts[1::3], parts[2::3], strict=True))
-    has_more = len(rows) > limit if key else bool(rows) and rows[-1][0] < head
+    page.has_more = len(rows) > limit if looks_ahead else bool(rows) and rows[-1][0] < last
     del rows[limit:]
-    position, tag = (rows[-1][0], int(rows[-1][1])) if has_more else (head, tag)
-    events = [(at, payload) for at, _, payload in rows if payload]
-    return Page(epoch, head, floor, position, tag, events, has_more, None, *state)
+    page.events = [(at, payload) for at, _, payload in rows if payload]
+    if in_snapshot:
+        # Whatever has changed since its first page comes next, as events.
+        start = cursor or page.cursor
+        page.cursor = start._replace(place=rows[-1][0] if page.has_more else None)
+        page.has_more |= start.position < head
+        return page
+    page.tags = {at: tag for at, tag, _ in rows}
+    if page.has_more or (rows and not key):
+        page.cursor = page.cursor_after(rows[-1][0])
+    elif cursor and not key:
+        page.cursor = cursor
+    return page
+
+
+def oldest(feed: Feed) -> Cursor:
+    """The cursor before the oldest event that is served."""
+    page = peek(feed)
+    # The event is sought before the head, so that pruning in between cannot hide its tag.
+    tag = Event.objects.filter(feed=feed.name, position=page.floor).values_list("tag").first()
+    tag = tag or Head.objects.values_list("pruned_tag").get(feed=feed.name)
+    return Cursor(page.epoch, page.floor, *tag)
 
 
 def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> Expiry | None:
@@ -122,33 +183,59 @@ def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> E
     return None
 
 
+EVENTS = "FROM changes_event WHERE feed = %(feed)s"
+
+
 @cache
-def _statement(vendor: str, scoped: bool, expiring: bool) -> str:
-    events = "FROM changes_event WHERE feed = %(feed)s"
+def _statement(vendor: str, expiring: bool, scoped: bool, in_snapshot: bool, extras: bool) -> str:
     floor = "pruned"
     if expiring:
         floor = f"""COALESCE((
-            SELECT position {events} AND position <= {sql.CLOCK[vendor]} - %(retention)s
+            SELECT position {EVENTS} AND position <= {sql.CLOCK[vendor]} - %(retention)s
             ORDER BY position DESC LIMIT 1), pruned)"""
-    window = "position > COALESCE(%(after)s, head.floor) ORDER BY position LIMIT %(limit)s"
-    # Compact JSON holds no line break, so lines keep positions, tags and payloads apart.
-    served = SERVED if scoped else f"({SERVED}) AND NOT scoped_only"
-    item = f"position || '\n' || tag || '\n' || CASE WHEN {served} THEN payload ELSE '' END"
-    items = f"SELECT {item} AS item {events} AND {window}"
-    if scoped:
-        # A subquery for each entry leaves the planner no join to get wrong.
-        items = f"""SELECT (SELECT {item} {events} AND position = entry.position) AS item
-            FROM changes_scopeentry AS entry WHERE key = %(key)s AND {window}"""
+    last = "position" if extras else "COALESCE(extras_after, position)"
+    items = _descriptions(scoped) if in_snapshot else _events(scoped, extras)
     epoch = "FROM changes_epoch WHERE feed IN ('', %(feed)s) ORDER BY id DESC LIMIT 1"
     return f"""
-        SELECT (SELECT token {epoch}), head.position, head.tag, head.floor,
-            EXISTS (SELECT 1 {events} AND position = %(after)s AND tag = %(tag)s)
+        SELECT (SELECT token {epoch}), head.position, head.tag, head.last, head.floor,
+            EXISTS (SELECT 1 {EVENTS} AND position = %(after)s AND tag = %(tag)s)
                 OR (head.pruned = %(after)s AND head.pruned_tag = %(tag)s),
-            {restoring.IS_WHOLE[vendor]},
+            {restoring.IS_WHOLE[vendor]}, head.snapshot,
             {outbox.OLDEST} IS NOT NULL, head.serves_test_events,
             (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
-            SELECT position, tag, pruned, pruned_tag, {floor} AS floor,
+            SELECT position, tag, pruned, pruned_tag, snapshot, {last} AS last, {floor} AS floor,
                 (SELECT serves_test_events {epoch}) AS serves_test_events
             FROM changes_head WHERE feed = %(feed)s LIMIT 1
         ) AS head"""
+
+
+def _events(scoped: bool, extras: bool) -> str:
+    served = f"{SERVED} OR {EXTRA}" if extras else SERVED
+    after = "position > COALESCE(%(after)s, head.floor)"
+    if scoped:
+        # A subquery for each entry leaves the planner no join to get wrong.
+        return f"""SELECT (
+            SELECT {_item("position", "tag", served)} {EVENTS} AND position = entry.position
+        ) AS item FROM changes_scopeentry AS entry WHERE key = %(key)s AND {after}
+        ORDER BY position LIMIT %(limit)s"""
+    # Unlike other hidden rows, extra ones take no room in a page and move no cursor.
+    plain = "" if extras else f"AND NOT {EXTRA} AND position <= head.last"
+    return f"""SELECT {_item("position", "tag", f"({served}) AND NOT scoped_only")} AS item
+        {EVENTS} AND {after} {plain} ORDER BY position LIMIT %(limit)s"""
+
+
+def _descriptions(scoped: bool) -> str:
+    item = _item("place", "0", SERVED)
+    descriptions = "FROM changes_description WHERE feed = %(feed)s"
+    window = """place > %(place)s AND place <= COALESCE(%(after)s, head.position)
+        ORDER BY place LIMIT %(limit)s"""
+    if scoped:
+        return f"""SELECT (SELECT {item} {descriptions} AND place = entry.place) AS item
+            FROM changes_snapshotentry AS entry WHERE key = %(key)s AND {window}"""
+    return f"SELECT {item} AS item {descriptions} AND {window}"
+
+
+def _item(position: str, tag: str, served: str) -> str:
+    """Compact JSON holds no line break, so lines keep positions, tags and payloads apart."""
+    return f"{position} || '\n' || {tag} || '\n' || CASE WHEN {served} THEN payload ELSE '' END"

@@ -77,7 +77,7 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
 
 def _check_records(source: Source, advance: Advance) -> Iterator[str]:
     feed = source.feed.name
-    reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED}
+    reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED, Fault.UNLISTED}
     reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact else set()
     pending = _pending_rows(source)
     for found in findings(source, advance):

@@ -4,6 +4,7 @@ import gc
 import getpass
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -31,6 +32,20 @@ class Command(BaseCommand):
             return super().execute(*args, **options)
         except (Refusal, OSError) as error:
             raise CommandError(error) from None
+
+
+def add_verbs(
+    parser: CommandParser, verbs: Mapping[str, Sequence[str]]
+) -> Mapping[str, CommandParser]:
+    """Each has a summary, and then the names of its arguments."""
+    choice = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for verb, (summary, *arguments) in verbs.items():
+        subparser = choice.add_parser(verb, help=summary, description=summary)
+        # A mistake is then one line and exit status 1, like every other.
+        subparser.called_from_command_line = False
+        for name in arguments:
+            subparser.add_argument(name, metavar=name.upper())
+    return choice.choices
 
 
 def add_no_input(parser: CommandParser) -> None:

@@ -9,7 +9,7 @@ from django.db import DatabaseError, Error
 
 from changes.feeds import Feed, Source
 from changes.models import Rewrite
-from changes.tracking import keys, latest, outbox
+from changes.tracking import keys, outbox, snapshots
 from changes.tracking.describing import Described, Draft, attempt
 from changes.tracking.outbox import Operation, Write
 from changes.tracking.steps import Steps
@@ -29,20 +29,22 @@ class Batch:
         self.failures: list[tuple[str, Exception]] = []
         # Whether the batch has left work in the outbox, or added some.
         self.unfinished = False
+        self.tellers: list[Teller] = []
+        self.done: set[int] = set()
 
     @reading_primary()
     def describe(
-        self, statements: Statements, ahead: dict[int, Described], seconds: float, knows_all: bool
+        self, ahead: dict[int, Described], seconds: float, *, knows_all: bool, is_filling: bool
     ) -> None:
-        """Fill `events`, and add the writes that must commit with them."""
+        """Fill `events`."""
         deadline = time.monotonic() + seconds
-        tellers = [
-            Teller(Steps(source, writes, ahead), knows_all=knows_all)
+        self.tellers = tellers = [
+            Teller(Steps(source, writes, ahead), knows_all=knows_all, is_filling=is_filling)
             for source, writes in _by_source(self.feed, self.writes).items()
         ]
         queue = [(teller, step) for teller in tellers for step in teller.steps.steps]
         queue.sort(key=lambda pair: pair[1].write.id)
-        done = {write.id for write in self.writes}
+        self.done = done = {write.id for write in self.writes}
         for index, (teller, step) in enumerate(queue):
             if index and time.monotonic() > deadline:
                 done.difference_update(step.ids)
@@ -61,10 +63,17 @@ class Batch:
 
         self.unfinished = len(done) < len(self.writes)
         for teller in tellers:
-            self._finish(teller, statements)
-        outbox.remove(done, statements)
+            self._finish(teller)
 
-    def _finish(self, teller: Teller, statements: Statements) -> None:
+    def save(self, statements: Statements, positions: Sequence[int]) -> None:
+        """Add the writes that must commit with the events, which have these positions."""
+        by_id = {event.uid: at for at, (_, event) in zip(positions, self.events, strict=True)}
+        early_places = snapshots.early_places(self.feed)
+        for teller in self.tellers:
+            teller.save(statements, by_id, early_places)
+        outbox.remove(self.done, statements)
+
+    def _finish(self, teller: Teller) -> None:
         source, steps = teller.source, teller.steps
         if again := teller.again + teller.reused_keys():
             outbox.add(source, [(operation, row_id, "") for operation, row_id in again])
@@ -74,7 +83,6 @@ class Batch:
         self.unfinished |= bool(again or steps.overflow)
         if steps.lost_track:
             Rewrite.note(source.label)
-        latest.save(source, teller.changed, statements)
 
 
 @reading_primary()

@@ -21,6 +21,7 @@ from changes.utils.times import UNIX_EPOCH
 T = TypeVar("T")
 
 AUDIENCES = frozenset(Audience.values)
+SHOWN = (Audience.PUBLIC, Audience.TEST)
 # PostgreSQL refuses an index entry over 2,700 bytes, and a character may take four.
 INDEXED_LENGTH = 400
 # In place of a deletion that could not be described. Where the function gave None, it is "".
@@ -40,6 +41,10 @@ class Draft(NamedTuple):
     payload: str
     scoped_only: bool = False
 
+    @property
+    def is_shown(self) -> bool:
+        return self.audience in SHOWN and not self.scoped_only
+
 
 @dataclass(slots=True)
 class Described:
@@ -53,6 +58,8 @@ class Described:
     scope_keys: str | None = None
     digest: str = ""
     deletion: str = ""
+    # The record as if it were new, where readers may see that but get no event of this write.
+    state: Draft | None = None
 
     def dumps(self) -> str:
         return orjson.dumps([getattr(self, name) for name in self.__slots__], tuple).decode()
@@ -61,6 +68,7 @@ class Described:
     def loads(cls, text: str) -> "Described":
         described = cls(*orjson.loads(text))
         described.event = described.event and Draft(*described.event)
+        described.state = described.state and Draft(*described.state)
         return described
 
 
@@ -86,6 +94,8 @@ def describe(
         described.digest = digest(feed, state)
         if state and not event:
             described.scope_keys = " ".join(feed.scope_keys(state))
+        if state and state.audience in SHOWN and not (event and event.is_shown):
+            described.state = draft(feed, record_id, state, at or timezone.now())
 
     attempt(add_state, None)
     described.deletion = deletion_of(source, record)
@@ -126,9 +136,8 @@ def draft(feed: Feed, record_id: str, change: Change, at: datetime) -> Draft:
     payload = to_json(feed.view.payload(uid, at, change)).decode().replace("\n", " ")
     subject = fit(str(next(iter(change.subject.values()), "")))
     found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
-    return Draft(
-        uid, fit(str(change.type), 100), str(change.audience), at.isoformat(), *found_by, payload
-    )
+    kind = (fit(str(change.type), 100), str(change.audience))
+    return Draft(uid, *kind, at.isoformat(), *found_by, payload, change.scoped_only)
 
 
 def digest(feed: Feed, state: Change | None) -> str:

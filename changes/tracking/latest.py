@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from django.db import connection
 
-from changes.feeds import Source
+from changes.feeds import Change, Source
 from changes.models import Audience, Description
-from changes.tracking.describing import FAILED, Described, Draft, deletion_draft
+from changes.tracking.describing import FAILED, Described, Draft, deletion_draft, draft
 from changes.utils import sql
 from changes.utils.among import AMONG, as_json
 from changes.utils.statements import Statements
@@ -24,6 +24,9 @@ class Latest(NamedTuple):
     scope_keys: str
     digest: str
     deletion: str
+    place: int | None = None
+    audience: str = ""
+    payload: str = ""
 
 
 class Undeletable(Exception):
@@ -59,9 +62,15 @@ def _these() -> str:
 
 def deletion(source: Source, last: Latest, at: datetime) -> list[Draft]:
     """For everyone who holds the record, from what they were last told."""
-    if last.deletion == FAILED:
+    if last.deletion == FAILED and not last.payload:
         raise Undeletable('The function raised when it was asked for "deleted".')
-    if event := deletion_draft(source.feed, last.record_id, last.deletion, at):
+    kept = "" if last.deletion == FAILED else last.deletion
+    event = deletion_draft(source.feed, last.record_id, kept, at)
+    # A copy must lose the record, whatever the function says.
+    if last.payload and not (event and event.audience == last.audience):
+        bare = Change(f"{source.label.partition('.')[2]}.deleted", audience=last.audience)
+        event = draft(source.feed, last.record_id, bare, at)
+    if event:
         scope_keys = sorted({*event.scope_keys.split(), *last.scope_keys.split()})
         return [event._replace(scope_keys=" ".join(scope_keys))]
     return []

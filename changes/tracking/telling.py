@@ -2,19 +2,21 @@
 
 import copy
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import DataError, Error
 from django.db.models import Model
 
-from changes.tracking import describing, images, keys, latest, outbox
+from changes.tracking import describing, images, keys, latest, outbox, snapshots
 from changes.tracking.captures import reads_stored
 from changes.tracking.describing import FAILED, Described, Draft, attempt, describe
 from changes.tracking.history import announced
 from changes.tracking.latest import Latest
 from changes.tracking.outbox import CHANGES, Operation
 from changes.tracking.steps import Step, Steps
+from changes.utils.statements import Statements
 
 
 def describe_images(steps: Steps, step: Step) -> Described:
@@ -30,12 +32,17 @@ def describe_images(steps: Steps, step: Step) -> Described:
 class Teller:
     """Use it only under the lock of the feed's head."""
 
-    def __init__(self, steps: Steps, *, knows_all: bool) -> None:
+    def __init__(self, steps: Steps, *, knows_all: bool, is_filling: bool) -> None:
         self.steps, self.source = steps, steps.source
+        # Nobody has read the snapshot yet, so records may join it without an event.
+        self.is_filling = is_filling
         # Whether every record that readers hold has a latest description.
         self.knows_all = knows_all and not self.source.append_only
         self.known = latest.load(self.source, {step.row_id for step in steps.steps})
+        self.loaded = dict(self.known)
         self.changed: dict[str, Latest | None] = {}
+        # By row, the id of the event that a snapshot now shows.
+        self.shown: dict[str, str] = {}
         # Operations to take up in a later batch, each with a row id.
         self.again: list[tuple[str, str]] = []
         self.deleted_ids: set[str] = set()
@@ -72,7 +79,21 @@ class Teller:
             if step.key
             else step.write.operation == Operation.DELETE
         )
-        self._keep(step, None if gone else last._replace(digest=""))
+        unknown = Latest(last.record_id, last.scope_keys, "", last.deletion)
+        self._keep(step, None if gone else unknown)
+
+    def save(
+        self, statements: Statements, positions: Mapping[str, int], early_places: Iterator[int]
+    ) -> None:
+        """`positions` has those of the batch's events, by id."""
+        for row_id, it in self.changed.items():
+            if it and it.payload and it.place is None:
+                place = (
+                    positions[self.shown[row_id]] if row_id in self.shown else next(early_places)
+                )
+                self.changed[row_id] = it._replace(place=place)
+        latest.save(self.source, self.changed, statements)
+        snapshots.index(self.source.feed, self.loaded, self.changed, statements)
 
     def reused_keys(self) -> list[tuple[str, str]]:
         """Records whose key another record's deletion has just taken from readers, as in a swap."""
@@ -160,6 +181,8 @@ class Teller:
             state = attempt(partial(self._describe, step, record), None)
             unknown = Latest(record_id, "", "", FAILED)
             self._keep(step, latest.following(None, state) if state else unknown)
+            if state:
+                self._add_to_snapshot(step, state)
 
     def _compare(self, step: Step, record: Model, last: Latest | None) -> None:
         describe_state = partial(self._describe, step, record)
@@ -172,8 +195,18 @@ class Teller:
         elif state.digest != last.digest:
             update = self._describe(step, record, record)
             self._accept(step, update if update.event else state)
-        elif state.event and state.event.scope_keys == last.scope_keys:
-            self._keep(step, last._replace(deletion=state.deletion))
+        else:
+            if state.event and state.event.scope_keys == last.scope_keys:
+                self._keep(step, last._replace(deletion=state.deletion))
+            self._add_to_snapshot(step, state)
+
+    def _add_to_snapshot(self, step: Step, state: Described) -> None:
+        last, event = self.known.get(step.row_id), state.event
+        if self.source.feed.snapshot and last and not last.payload and event and event.is_shown:
+            if self.is_filling:
+                self._keep(step, snapshots.showing(self.source, last, event))
+            else:
+                self._accept(step, state)
 
     def _describe(self, step: Step, record: Model, previous: Model | None = None) -> Described:
         change = "created" if previous is None else "updated"
@@ -183,24 +216,39 @@ class Teller:
         last = self.known.get(step.row_id)
         if not self._can_delete(step):
             last = self._from_old_image(step, last)
+        if described.event:
+            self.announced.add(described.record_id)
+        if self.source.feed.snapshot:
+            return self._accept_for_copies(step, last, described)
         self._keep(step, latest.following(last, described))
         try:
             if last:
-                self._emit(latest.farewells(self.source, last, described, step.write.time), True)
+                farewells = latest.farewells(self.source, last, described, step.write.time)
+                self._emit(farewells, "deleted")
         finally:
             if described.event:
-                self.announced.add(described.record_id)
-                self._emit([described.event], described.change == "deleted")
+                self._emit([described.event], described.change)
+
+    def _accept_for_copies(self, step: Step, last: Latest | None, described: Described) -> None:
+        events, following = snapshots.tell(self.source, last, described, step.write.time)
+        self._keep(step, following)
+        for event, change in events:
+            self._emit([event], change)
+            if event.is_shown and change != "deleted":
+                self.shown[step.row_id] = event.uid
 
     def _delete(self, step: Step) -> None:
-        self._emit(latest.deletion(self.source, self.known[step.row_id], step.write.time), True)
+        self._emit(
+            latest.deletion(self.source, self.known[step.row_id], step.write.time), "deleted"
+        )
         self._keep(step, None)
 
-    def _emit(self, events: list[Draft], are_deletions: bool) -> None:
-        self.events += events
+    def _emit(self, events: list[Draft], change: str) -> None:
         for event in events:
+            is_marked = self.source.feed.snapshot
+            self.events.append(snapshots.marked(self.source, event, change) if is_marked else event)
             if not event.scoped_only:
-                note = self.deleted_ids.add if are_deletions else self.deleted_ids.discard
+                note = self.deleted_ids.add if change == "deleted" else self.deleted_ids.discard
                 note(event.record_id)
 
     def _keep(self, step: Step, description: Latest | None) -> None:
@@ -214,7 +262,7 @@ class Teller:
 
     def _can_delete(self, step: Step) -> bool:
         last = self.known.get(step.row_id)
-        return last is not None and last.deletion != FAILED
+        return last is not None and (last.deletion != FAILED or bool(last.payload))
 
     def _from_old_image(self, step: Step, last: Latest | None) -> Latest | None:
         """What readers must be taken to hold, where no usable description was kept."""

@@ -26,11 +26,23 @@ class Statements:
         names = ", ".join(f'"{column}"' for column in columns)
         if self.together:
             given = f"SELECT {names} FROM json_populate_recordset(NULL::{table}, %s)"
-            objects = orjson.dumps([dict(zip(columns, row, strict=True)) for row in rows])
-            self.add(f"INSERT INTO {table} ({names}) {given} {suffix}", objects.decode())
+            self.add(f"INSERT INTO {table} ({names}) {given} {suffix}", _as_objects(columns, rows))
         else:
             slots = ", ".join(["%s"] * len(columns))
             self.parts.append((f"INSERT INTO {table} ({names}) VALUES ({slots}) {suffix}", rows))
+
+    def delete(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        if not rows:
+            return
+        names = ", ".join(f'"{column}"' for column in columns)
+        if self.together:
+            given = f"SELECT {names} FROM json_populate_recordset(NULL::{table}, %s)"
+            self.add(
+                f"DELETE FROM {table} WHERE ({names}) IN ({given})", _as_objects(columns, rows)
+            )
+        else:
+            slots = ", ".join(["%s"] * len(columns))
+            self.parts.append((f"DELETE FROM {table} WHERE ({names}) = ({slots})", rows))
 
     def run(self) -> None:
         with connection.cursor() as cursor:
@@ -41,3 +53,7 @@ class Statements:
                 parts = ", ".join(f"part{n} AS ({part[0]})" for n, part in enumerate(self.parts))
                 params = [value for _, [row] in self.parts for value in row]
                 cursor.execute(f"WITH {parts} SELECT", params)
+
+
+def _as_objects(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    return orjson.dumps([dict(zip(columns, row, strict=True)) for row in rows]).decode()

@@ -1,11 +1,13 @@
 """The one feed view. A wire format is a subclass that overrides the small methods."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlencode
 
+from django.http import HttpResponse
 from orjson import Fragment
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -17,9 +19,9 @@ from changes.log import cursors, reading
 from changes.log.cursors import Cursor
 from changes.log.reading import Expiry, Page
 from changes.utils.times import format_time
-from changes.views import parameters
+from changes.views import frames, parameters
 from changes.views.rendering import IgnoreAccept, JSONRenderer
-from changes.views.waiting import HOLD, MAX_WAIT, Hold
+from changes.views.waiting import MAX_WAIT, Hold, slot_of
 
 EXPIRED = {
     Expiry.EPOCH: "This cursor belongs to another epoch: it comes from another node, or this one "
@@ -32,6 +34,9 @@ EXPIRED = {
 }
 
 
+POLL_SECONDS = 10
+
+
 @dataclass(slots=True)
 class Query:
     params: dict[str, str]
@@ -39,7 +44,8 @@ class Query:
     scope_key: str | None
     limit: int
     # Zero unless the client asked to wait and the server can hold its request.
-    wait: int
+    wait: int = 0
+    is_stream: bool = False
 
 
 class FeedView(APIView):
@@ -50,7 +56,9 @@ class FeedView(APIView):
 
     cursor_param = "cursor"
     # The value of the cursor parameter that stands for the head, if the format has one.
-    now: str | None = None
+    now: str | None = "now"
+    # Further parameters, each with the one value that it takes.
+    switches: ClassVar[Mapping[str, str]] = {"stream": "sse"}
     cache_control = "no-store"
     resync = "Reload every record you depend on, then resume from next_cursor"
 
@@ -58,46 +66,104 @@ class FeedView(APIView):
         # A charset in Content-Type would show a permission class other parameters than are served.
         if request._request.encoding:
             request._request.encoding = "utf-8"
+        self.slot = slot_of(request._request) if request.method == "GET" else None
         super().initial(request, *args, **kwargs)
 
-    def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+    def check_throttles(self, request: Request) -> None:
+        # A long poll or a stream counts once, when it arrives.
+        if not (self.slot and self.slot.is_reread):
+            super().check_throttles(request)
+
+    def get(self, request: Request, *args: Any, **kwargs: Any) -> HttpResponse:
         query = self.parse_query(request)
-        start = query.params.get(self.cursor_param)
-        from_now = start is not None and start == self.now
-        cursor = None if start is None or from_now else self.parse_cursor(start, query.scope_key)
-        limit = 0 if from_now else query.limit
-        page = reading.read(self.feed, cursor, scope_key=query.scope_key, limit=limit)
-
-        next_cursor = cursors.encode(page.cursor, self.label(query.scope_key))
-        if page.expiry:
-            resync = self.resync_body(query, next_cursor)
-            raise Refusal(self.explain(page.expiry), code="cursor_expired", status=410, **resync)
-        if query.scope and not page.events:
-            self.check_scope(query.scope, query.params[query.scope])
-        if query.wait and not page.events and not page.has_more:
-            again = self.query_string(query, next_cursor)
-            request.META[HOLD] = Hold(
-                self.feed.name, query.scope_key, page.cursor, query.wait, again
+        if not self.slot:
+            query.wait = 0
+        if query.is_stream and (last_id := request.META.get("HTTP_LAST_EVENT_ID")):
+            query.params[self.cursor_param] = last_id
+        page = self.read(query)
+        response = self.as_stream(query, page) if query.is_stream else self.as_page(query, page)
+        if self.slot and (query.is_stream or (query.wait and not (page.events or page.has_more))):
+            again = self.query_string(query, self.cursor_text(query, page.cursor))
+            self.slot.hold = Hold(
+                *(self.feed.name, query.scope_key, page.epoch, page.head),
+                query_string=f"{again}&stream=sse" if query.is_stream else again,
+                seconds=math.inf if query.is_stream else query.wait,
+                has_more=page.has_more,
             )
+        return response
 
+    def as_page(self, query: Query, page: Page) -> Response:
+        body = self.body(query, page, self.cursor_text(query, page.cursor))
         caching = "no-store" if "wait" in query.params else self.cache_control
-        return Response(self.body(query, page, next_cursor), headers={"Cache-Control": caching})
+        return Response(body, headers={"Cache-Control": caching})
+
+    def as_stream(self, query: Query, page: Page) -> HttpResponse:
+        next_cursor = self.cursor_text(query, page.cursor)
+        if page.events:
+            ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
+            text = frames.events(zip([*ids, next_cursor], self.each_item(page), strict=True))
+        elif next_cursor != query.params.get(self.cursor_param):
+            text = frames.checkpoint(next_cursor)
+        else:
+            text = frames.COMMENT
+        if not self.slot:
+            # The stream ends with this page, so the client's reconnecting is its polling.
+            text = frames.retry(0.1 if page.has_more else POLL_SECONDS) + text
+        elif not self.slot.is_reread:
+            text = frames.retry(1) + text
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return HttpResponse(text, content_type=frames.CONTENT_TYPE, headers=headers)
 
     def parse_query(self, request: Request) -> Query:
-        allowed = (self.cursor_param, "limit", "wait", *self.feed.scopes)
-        given = parameters.parse(request, allowed, self.cursor_param)
+        return self.query_of(parameters.text_of(request))
+
+    # From here on nothing needs a request, so webhooks and the admin read as clients do.
+
+    def query_of(self, text: str) -> Query:
+        allowed = (self.cursor_param, "limit", "wait", *self.switches, *self.feed.scopes)
+        given = parameters.parse_text(text, allowed, self.cursor_param)
+        switches = {name for name in self.switches if name in given} - {*self.feed.scopes}
+        for name in switches:
+            if given[name] != self.switches[name]:
+                raise parameters.invalid(f"The parameter {name} must be {self.switches[name]}.")
         scopes = [name for name in self.feed.scopes if name in given]
         if len(scopes) > 1:
             raise parameters.invalid(f"Choose one scope, not {' and '.join(scopes)}.")
         scope = scopes[0] if scopes else None
         key = self.feed.scope_key(scope, self.scope_value(scope, given[scope])) if scope else None
         wait = parameters.whole_number(given, "wait", most=MAX_WAIT, default=0)
-        return Query(
-            given, scope, key, parameters.limit(given), wait if HOLD in request.META else 0
+        return Query(given, scope, key, parameters.limit(given), wait, "stream" in switches)
+
+    def read(self, query: Query, *, extras: bool = False) -> Page:
+        """Raises the Refusal that a client would get."""
+        start = query.params.get(self.cursor_param)
+        from_now = start is not None and start == self.now
+        cursor = None if start is None or from_now else self.parse_cursor(start, query.scope_key)
+        limit = 0 if from_now else query.limit
+        page = reading.read(
+            self.feed, cursor, scope_key=query.scope_key, limit=limit, extras=extras
         )
+        if page.expiry:
+            resync = self.resync_body(query, self.cursor_text(query, page.cursor))
+            raise Refusal(self.explain(page.expiry), code="cursor_expired", status=410, **resync)
+        if query.scope and not page.events:
+            self.check_scope(query.scope, query.params[query.scope])
+        return page
+
+    def each_item(self, page: Page) -> list[str]:
+        return [self.items([event])[1:-1] for event in page.events]
+
+    def cursor_text(self, query: Query, cursor: Cursor) -> str:
+        return cursors.encode(cursor, self.label(query.scope_key))
 
     def parse_cursor(self, text: str, scope_key: str | None) -> Cursor:
-        cursor, label = cursors.decode(text)
+        cursor, label = (
+            (cursors.SNAPSHOT, self.label(scope_key))
+            if text == "snapshot"
+            else cursors.decode(text)
+        )
+        if cursor.place is not None and not self.feed.snapshot:
+            raise Refusal("This feed has no snapshot.", code="invalid_cursor")
         if label == self.label(scope_key):
             return cursor
         if not self.feed.scopes or label.partition(".k")[0] != self.label(None):
@@ -147,7 +213,8 @@ class FeedView(APIView):
         return {"events": events, "next_cursor": next_cursor, "has_more": page.has_more}
 
     def resync_body(self, query: Query, next_cursor: str) -> dict[str, Any]:
-        return {"resync": self.resync, "next_cursor": next_cursor}
+        anew = f"Drop your copy, and read again from {self.cursor_param}=snapshot"
+        return {"resync": anew if self.feed.snapshot else self.resync, "next_cursor": next_cursor}
 
     def label(self, scope_key: str | None) -> str:
         """Ties a cursor to its feed and scope."""

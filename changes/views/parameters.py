@@ -10,20 +10,31 @@ from changes.errors import Refusal
 from changes.log.reading import MAX_LIMIT
 
 DEFAULT_LIMIT = 100
+NOT_UTF8 = "The query string is not UTF-8."
 
 
 def invalid(message: str) -> Refusal:
     return Refusal(message, code="invalid_parameter")
 
 
-def parse(request: Request, allowed: Collection[str], cursor_param: str = "") -> dict[str, str]:
-    query = request._request.META.get("QUERY_STRING", "")
+def parse(request: Request, allowed: Collection[str]) -> dict[str, str]:
+    return parse_text(text_of(request), allowed)
+
+
+def text_of(request: Request) -> str:
+    query: str = request._request.META.get("QUERY_STRING", "")
     try:
-        if isinstance(request._request, WSGIRequest):
-            query = query.encode("latin-1").decode()
+        is_raw = isinstance(request._request, WSGIRequest)
+        return query.encode("latin-1").decode() if is_raw else query
+    except UnicodeError:
+        raise invalid(NOT_UTF8) from None
+
+
+def parse_text(query: str, allowed: Collection[str], cursor_param: str = "") -> dict[str, str]:
+    try:
         pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
     except UnicodeError:
-        raise invalid("The query string is not UTF-8.") from None
+        raise invalid(NOT_UTF8) from None
     params: dict[str, str] = {}
     for name, value in pairs:
         if name not in allowed:

@@ -1,4 +1,4 @@
-"""Wakes long-polling readers, from one watcher per process.
+"""Wakes waiting readers, from one watcher per process.
 
 The watcher polls the heads. NOTIFY would serialize writers' commits, LISTEN fails silently
 under a transaction pooler, and SQLite has neither.
@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from django.db import connection
+from django.http import HttpRequest
 
 from changes.feeds import registry
 from changes.log import reading
-from changes.log.cursors import Cursor
 from changes.utils import sql
 
 logger = logging.getLogger(__name__)
@@ -24,21 +24,39 @@ logger = logging.getLogger(__name__)
 MAX_WAIT = 50
 POLL_SECONDS = 0.025
 SCAN_ROWS = 5000
-# A server that can hold requests puts this key in request.META. The view stores a Hold there.
-HOLD = "changes.hold"
+# A server that can hold requests puts a Slot under this key of the ASGI scope.
+SLOT = "changes.slot"
 
 Scope = tuple[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """An empty page that may wait for news, and the query that reads on from it."""
+    """A page after which its reader waits for news, and the query that reads on from it."""
 
     feed: str
     scope_key: str | None
-    cursor: Cursor
-    seconds: int
+    epoch: str
+    # The head when the page was read.
+    head: int
     query_string: str
+    # How long a long poll may wait. Infinite for a stream.
+    seconds: float
+    has_more: bool = False
+
+
+@dataclass(slots=True)
+class Slot:
+    """How a server and the view speak of holding."""
+
+    # The server is reading on for a client that it holds.
+    is_reread: bool = False
+    hold: Hold | None = None
+
+
+def slot_of(request: HttpRequest) -> Slot | None:
+    slot: Slot | None = getattr(request, "scope", {}).get(SLOT)
+    return slot
 
 
 @dataclass
@@ -85,8 +103,7 @@ class Watcher:
             # Events may have come between a reader's page and its arrival here.
             starts = dict(last.scanned)
             for hold in newcomers.values():
-                position = hold.cursor.position
-                starts[hold.feed] = min(position, starts.get(hold.feed, position))
+                starts[hold.feed] = min(hold.head, starts.get(hold.feed, hold.head))
             try:
                 news = await asyncio.get_running_loop().run_in_executor(self.thread, scan, starts)
             except Exception as error:
@@ -102,10 +119,10 @@ class Watcher:
         if rotated := {feed for feed, epoch in last.epochs.items() if news.epochs[feed] != epoch}:
             for (feed, _), waiters in self.waiters.items():
                 wake(waiters if feed in rotated else ())
-        wake(w for w, hold in newcomers.items() if hold.cursor.epoch != news.epochs[hold.feed])
+        wake(w for w, hold in newcomers.items() if hold.epoch != news.epochs[hold.feed])
         for scope, position in news.latest.items():
             waiters = self.waiters.get(scope, {})
-            wake(woken for woken, hold in waiters.items() if hold.cursor.position < position)
+            wake(woken for woken, hold in waiters.items() if hold.head < position)
 
 
 def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
@@ -123,8 +140,8 @@ def scan(starts: dict[str, int]) -> News:
         if page.head <= start:
             continue
         for position, served, scoped_only, keys in sql.run(
-            f"SELECT position, {reading.SERVED}, scoped_only, scope_keys FROM changes_event,"
-            " (SELECT %s AS serves_test_events) AS epoch"
+            f"SELECT position, {reading.SERVED} OR {reading.EXTRA}, scoped_only, scope_keys"
+            " FROM changes_event, (SELECT %s AS serves_test_events) AS epoch"
             " WHERE feed = %s AND position > %s ORDER BY position LIMIT %s",
             [page.serves_test_events, feed, start, SCAN_ROWS],
         ):

@@ -3,5 +3,14 @@
 from feedsite.client.assertions import Resolution, resolve
 from feedsite.client.errors import ClientError, NotVerified, ResyncNeeded
 from feedsite.client.following import follow
+from feedsite.client.mirroring import mirror
 
-__all__ = ["ClientError", "NotVerified", "Resolution", "ResyncNeeded", "follow", "resolve"]
+__all__ = [
+    "ClientError",
+    "NotVerified",
+    "Resolution",
+    "ResyncNeeded",
+    "follow",
+    "mirror",
+    "resolve",
+]

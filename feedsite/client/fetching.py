@@ -16,6 +16,10 @@ from feedsite.client.transport import TIMEOUT_SECONDS, error_text
 logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 50
+POLL_SECONDS = 10
+# Between caught-up requests, to stay within each format's rate limit on a busy feed.
+PACE_SECONDS = {"since": 0.12, "cursor": 1.05}
+ATTEMPTS_WHEN_ONCE = 7
 LONGEST_BACKOFF = 30
 LONGEST_PAUSE = 24 * 3600
 
@@ -28,6 +32,14 @@ class Page:
     has_more: bool
     poll_after: float | None
 
+    def pause(self, took: float) -> None:
+        """After a request that asked to wait, and reached the head."""
+        if self.events or took > 1:
+            time.sleep(max(self.poll_after or 0, PACE_SECONDS[self.cursor_param] - took))
+        else:
+            # Empty at once: the node does not hold requests, or is shutting down.
+            time.sleep(POLL_SECONDS if self.poll_after is None else max(self.poll_after, 1))
+
 
 class Expired(Exception):
     def __init__(self, message: str, next_cursor: str, *, replayable: bool) -> None:
@@ -36,9 +48,11 @@ class Expired(Exception):
 
 
 class Pages:
-    def __init__(self, http: httpx.Client, url: httpx.URL, *, attempts: int | None) -> None:
-        self.http, self.attempts = http, attempts
+    def __init__(self, http: httpx.Client, url: httpx.URL, once: bool) -> None:
+        self.http, self.attempts = http, ATTEMPTS_WHEN_ONCE if once else None
         self.url = url.copy_remove_param("wait")
+        if url.params.get("stream") == "sse":
+            self.url = self.url.copy_remove_param("stream")
         self.wait: str | None = url.params.get("wait", str(WAIT_SECONDS))
 
     def get(self, cursor_param: str, cursor: str, *, wait: bool = False) -> Page:
@@ -87,6 +101,13 @@ class Pages:
             pause = max(asked or 0, backoff)
             logger.warning("%s; trying again in %.1f s", problem, pause)
             time.sleep(pause)
+
+
+def identity(feed: httpx.URL) -> str:
+    """The feed and its scope, without the starting point, page size or credentials."""
+    passing = ("since", "cursor", "limit", "wait")
+    scope = tuple(sorted(pair for pair in feed.params.multi_items() if pair[0] not in passing))
+    return str(feed.copy_with(params=scope, userinfo=b"", fragment=None))
 
 
 def _is_cut_short(response: httpx.Response) -> bool:

@@ -1,5 +1,11 @@
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from feedsite.client.errors import ClientError
 
 
 def replace(path: Path, text: str) -> None:
@@ -12,3 +18,10 @@ def replace(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def alone_with(path: Path, user: str) -> AbstractContextManager[Any]:
+    try:
+        return FileLock(f"{path}.lock", mode=0o600, thread_local=False).acquire(blocking=False)
+    except Timeout:
+        raise ClientError(f"Another {user} is using {path}.") from None

@@ -8,16 +8,11 @@ from pathlib import Path
 import httpx
 
 from feedsite.client.errors import ResyncNeeded
-from feedsite.client.fetching import Expired, Page, Pages
+from feedsite.client.fetching import Expired, Page, Pages, identity
 from feedsite.client.state import Event, State, opened
 from feedsite.client.transport import parse_url, session
 
 logger = logging.getLogger(__name__)
-
-POLL_SECONDS = 10
-# Between caught-up requests, to stay within each format's rate limit on a busy feed.
-PACE_SECONDS = {"since": 0.12, "cursor": 1.05}
-ATTEMPTS_WHEN_ONCE = 7
 
 
 def follow(
@@ -30,8 +25,8 @@ def follow(
 ) -> Generator[Event, None, None]:
     """Yield each event at least once, in order. It counts as handled when you ask for the next."""
     feed = parse_url(url)
-    with opened(Path(state) if state else None, _identity(feed)) as place, session(headers) as http:
-        pages = Pages(http, feed, attempts=ATTEMPTS_WHEN_ONCE if once else None)
+    with opened(Path(state) if state else None, identity(feed)) as place, session(headers) as http:
+        pages = Pages(http, feed, once)
         yield from _hand_over(place.owed, place)
         while True:
             asked_at = time.monotonic()
@@ -48,8 +43,8 @@ def follow(
             if not page.has_more:
                 if once:
                     return
-                took = time.monotonic() - asked_at
-                time.sleep(_pause(page, took) if waiting else 0)
+                if waiting:
+                    page.pause(time.monotonic() - asked_at)
 
 
 def _begin(
@@ -62,7 +57,7 @@ def _begin(
     # Events expire oldest first, so none is lost while one that was handled is still served.
     elif place.cursor_param and not any(map(place.has_seen, page.events)):
         raise ResyncNeeded("An earlier run stopped in its first page, which may have expired.")
-    if not feed.params.get("cursor"):
+    if feed.params.get("cursor") in (None, "snapshot"):
         place.cursor_param, place.cursor, place.owed = "cursor", page.next_cursor, page.events
         place.save()
 
@@ -86,13 +81,6 @@ def _hand_over(
         place.cursor, place.owed = next_cursor or place.cursor, []
     finally:
         place.save()
-
-
-def _pause(page: Page, took: float) -> float:
-    if page.events or took > 1:
-        return max(page.poll_after or 0, PACE_SECONDS[page.cursor_param] - took)
-    # Empty at once: the node does not hold requests, or is shutting down.
-    return POLL_SECONDS if page.poll_after is None else max(page.poll_after, 1)
 
 
 def _recover(
@@ -125,10 +113,3 @@ def _rewind(pages: Pages, place: State) -> None:
     for event in handled:
         place.remember(event)
     place.cursor_param, place.cursor = "since", resume
-
-
-def _identity(feed: httpx.URL) -> str:
-    """The feed and its scope, without the starting point, page size or credentials."""
-    passing = ("since", "cursor", "limit", "wait")
-    scope = tuple(sorted(pair for pair in feed.params.multi_items() if pair[0] not in passing))
-    return str(feed.copy_with(params=scope, userinfo=b"", fragment=None))

@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from feedsite.client.errors import ClientError
-from feedsite.client.files import replace
+from feedsite.client.files import alone_with, replace
 
 FORMAT = 1
 MOST_SEEN = 10_000
@@ -69,11 +67,7 @@ def opened(path: Path | None, url: str) -> Iterator[State]:
     if path is None:
         yield State(url, None)
         return
-    try:
-        lock = FileLock(f"{path}.lock", mode=0o600, thread_local=False).acquire(blocking=False)
-    except Timeout:
-        raise ClientError(f"Another follower is using {path}.") from None
-    with lock:
+    with alone_with(path, "follower"):
         yield _load(path, url) if path.exists() else State(url, path)
 
 

@@ -10,6 +10,12 @@ TIMEOUT_SECONDS = 15
 
 
 def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
+    for name, value in (headers or {}).items():
+        # The value stays out of the message, since it may be a secret.
+        if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
+            raise ClientError("A header's name has a character that HTTP does not allow.")
+        if not re.fullmatch(r"([!-~]([\t -~]*[!-~])?)?", value):
+            raise ClientError(f"The header {name} must be printable ASCII, on one line.")
     try:
         return httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS)
     except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:

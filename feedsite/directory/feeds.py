@@ -21,6 +21,7 @@ EVENT_FOR_STATE = {
 
 class DirectoryFeedView(FeedView):
     throttle_scope = "directory reads"
+    now = None
     cache_control = "public, max-age=10"
     resync = "Re-resolve every trust domain you depend on, then resume from next_cursor"
 

@@ -26,6 +26,8 @@ from changes.log.status import backlog_of
 from changes.models import Epoch
 from changes.recovery.positions import SECOND
 from changes.utils.files import replacing
+from changes.webhooks.models import Webhook
+from changes.webhooks.status import lag
 
 FILE_BYTES = 256 * 1024
 
@@ -45,7 +47,9 @@ def _meters() -> Meters:
     return Meters(
         Counter("feedsite_requests", "Answers given.", ["route", "status"]),
         Histogram("feedsite_request_seconds", "Time spent in Django.", ["route"], buckets=buckets),
-        Gauge("feedsite_waiters", "Long polls being held.", multiprocess_mode="livesum"),
+        Gauge(
+            "feedsite_waiters", "Long polls and streams being held.", multiprocess_mode="livesum"
+        ),
     )
 
 
@@ -80,6 +84,7 @@ def render() -> bytes:
     collected = CollectorRegistry()
     multiprocess.MultiProcessCollector(collected)  # type: ignore[no-untyped-call]
     collected.register(Feeds())
+    collected.register(Webhooks())
     return generate_latest(collected)
 
 
@@ -94,6 +99,17 @@ class Feeds(Collector):
         started = Epoch.objects.latest().started_at.timestamp()
         yield from (head, backlog)
         yield GaugeMetricFamily("feedsite_epoch_start_seconds", "When the epoch began.", started)
+
+
+class Webhooks(Collector):
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        by = ["webhook", "feed", "state"]
+        events = GaugeMetricFamily("feedsite_webhook_lag_events", "Events to send.", labels=by)
+        age = GaugeMetricFamily("feedsite_webhook_lag_seconds", "The oldest one's age.", labels=by)
+        for webhook in Webhook.objects.order_by("pk"):
+            for family, value in zip((events, age), lag(webhook), strict=True):
+                family.add_metric([webhook.pk, webhook.feed, webhook.state], value)
+        yield from (events, age)
 
 
 def _forget_dead_workers() -> None:

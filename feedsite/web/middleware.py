@@ -10,7 +10,7 @@ from django.utils.deprecation import MiddlewareMixin
 
 from changes.errors import Refusal
 from changes.utils.ids import new_id
-from changes.views.waiting import HOLD
+from changes.views.waiting import slot_of
 from feedsite.ops import metrics
 from feedsite.web import errors, proxies
 from feedsite.web.browser import is_admin
@@ -59,8 +59,12 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
         response["Access-Control-Allow-Origin"] = "*"
         response["Access-Control-Expose-Headers"] = "Retry-After, X-Request-ID"
 
+    slot = slot_of(request)
+    is_held = slot and slot.hold and response.status_code == 200
+    if is_held and slot and slot.is_reread:
+        return response
     # Neither headers nor the query string are logged: a key could be in either.
-    outcome = "waiting" if meta.get(HOLD) else response.status_code
+    outcome = "waiting" if is_held else response.status_code
     line = (meta[REQUEST_ID], meta["REMOTE_ADDR"], request.method, request.path[:300], outcome)
     logger.info("%s %s %s %r %s %.1fms", *line, took * 1000)
     route = request.resolver_match.route if request.resolver_match else "other"

@@ -16,8 +16,6 @@ from feedsite.web.counters import Counters
 if TYPE_CHECKING:
     from rest_framework.views import APIView
 
-# Marks the further reads of a long poll, which was counted when it arrived.
-COUNTED = "feedsite.counted"
 PER_ACCOUNT = ("notes", "reports")
 PERIODS = {
     "s": (1, "a second"),
@@ -30,7 +28,7 @@ counters = Counters(settings.DATA_DIR / "limits.sqlite3", settings.REDIS_URL)
 
 
 def spend(request: HttpRequest, scope: str) -> None:
-    if not settings.RATE_LIMITS_ON or COUNTED in request.META:
+    if not settings.RATE_LIMITS_ON:
         return
     unit = "account" if scope in PER_ACCOUNT else "address"
     who = str(request.user) if scope in PER_ACCOUNT else proxies.bucket(request.META)

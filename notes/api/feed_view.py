@@ -1,7 +1,8 @@
 """The wire format of /changes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any
 
 from django.conf import settings
@@ -10,23 +11,35 @@ from orjson import Fragment
 from changes.feeds import Change
 from changes.log.reading import Page
 from changes.utils.times import format_time
-from changes.views import FeedView, Query
+from changes.views import POLL_SECONDS, FeedView, Query
+from notes.api import including
 from notes.finding import not_found
 from notes.models import Account, Note
 from notes.paths import absolute, note_path, report_path
 from notes.topics import topic_key
 
-POLL_SECONDS = 10
-
 
 class NotesFeedView(FeedView):
     cursor_param = "since"
-    now = "now"
+    switches = {**FeedView.switches, "include": "record"}  # noqa: RUF012
     resync = "Read replay_url, skipping each (type, id) you have seen, or resume from next_url"
+    # The records of the page that was last read, as JSON, by position.
+    records: Mapping[int, str] = MappingProxyType({})
+
+    def read(self, query: Query, *, extras: bool = False) -> Page:
+        if "include" not in query.params:
+            return super().read(query)
+        page = super().read(query, extras=True)
+        self.records = including.records(page.events)
+        page.keep(len(self.records))
+        return page
+
+    def query_string(self, query: Query, cursor: str | None) -> str:
+        return super().query_string(query, cursor) + "&include=record" * ("include" in query.params)
 
     @staticmethod
     def payload(event_id: str, at: datetime, change: Change) -> dict[str, Any]:
-        path = report_path if change.type == "report" else note_path
+        path = report_path if change.type in including.OF_REPORTS else note_path
         # Only the path, since FEEDSITE_URL can change.
         return {
             "type": change.type,
@@ -36,9 +49,17 @@ class NotesFeedView(FeedView):
         }
 
     def items(self, events: Sequence[tuple[int, str]]) -> str:
-        items = ",".join([f'{{"sequence":{at},{payload[1:]}' for at, payload in events])
+        items = ("\n" if self.records else ",").join(
+            [f'{{"sequence":{at},{payload[1:]}' for at, payload in events]
+        )
         # Inside a JSON string a quote is escaped, so this matches the member alone.
-        return f"[{items}]".replace('"url":"/', f'"url":"{settings.FEEDSITE_URL}/')
+        items = items.replace('"url":"/', f'"url":"{settings.FEEDSITE_URL}/')
+        if not self.records:
+            return f"[{items}]"
+        pairs = zip(events, items.split("\n"), strict=False)
+        return "[{}]".format(
+            ",".join([f'{it[:-1]},"record":{self.records[at]}}}' for (at, _), it in pairs])
+        )
 
     def body(self, query: Query, page: Page, next_cursor: str) -> dict[str, Any]:
         return {

@@ -10,12 +10,12 @@ from django.db.models.functions import Length
 
 from changes.views import parameters
 from notes import finding
-from notes.models import Account, Note, Report
+from notes.models import LINKS, Account, Note, Report
 from notes.paths import absolute, note_path
 from notes.presenting import show_note, show_report
 from notes.topics import topic_key
 
-NOTE_PARAMS = ("topic", "actor_id", "kind", "limit", "after")
+NOTE_PARAMS = ("thread", "topic", "actor_id", "kind", "limit", "after")
 REPORT_PARAMS = ("limit", "after")
 PAGE_CHARACTERS = 1_000_000
 
@@ -37,7 +37,15 @@ def notes(given: dict[str, str]) -> dict[str, Any]:
         last = _last_shown(Note.objects.all(), given)
         found = found.filter(created_at__lte=last.created_at)
         found = found.exclude(created_at=last.created_at, pk__gte=last.pk)
-    return _page(found.order_by("-created_at", "-pk"), given, "/notes", show_note)
+    found = found.order_by("-created_at", "-pk")
+    if "thread" in given:
+        root = finding.find_note(given["thread"], Note.objects.only("pk"))
+        # One index for each, so that a page of a long thread does not sort all of it.
+        parts = [found.filter(**{field: root.pk}) for field in ("pk", *LINKS)]
+        most = parameters.limit(given) + 1
+        pks = [pk for part in parts for pk in part.values_list("pk", flat=True)[:most]]
+        found = found.filter(pk__in=pks)
+    return _page(found, given, "/notes", show_note)
 
 
 def reports(note_id: str, given: dict[str, str]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ class IdConverter(StringConverter):
 register_converter(IdConverter, "record")
 
 urlpatterns = [
+    path("account/key", views.AccountKey.as_view()),
     path("changes", feed.as_view()),
     path("notes", views.Notes.as_view()),
     path("notes/<record:id>", views.OneNote.as_view()),

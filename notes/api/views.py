@@ -55,6 +55,12 @@ class Register(APIView):
         return Response({"actor_id": account.uid, "label": account.label, "key": key}, status=201)
 
 
+class AccountKey(WriteView):
+    def post(self, request: Request) -> Response:
+        key = accounts.replace_key(self.account, bearer_token(request))
+        return Response({"actor_id": self.account.uid, "label": self.account.label, "key": key})
+
+
 class Notes(WriteView):
     write_scope = "notes"
     text_field = "body"

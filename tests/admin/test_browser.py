@@ -1,10 +1,10 @@
 """The admin and the public pages in headless Chromium, against a real server."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.api import ok, refused
-from tests.support.programs import program
+from tests.support.streams import browser_page
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 ADD_VIEWER = """
@@ -17,13 +17,9 @@ viewer.user_permissions.set(Permission.objects.filter(codename__startswith="view
 @pytest.fixture
 def page(shared_node):
     # Per test: while Playwright's event loop runs, Django refuses database calls in this thread.
-    with sync_playwright() as playwright:
-        path = program("chromium", "chromium-browser", "google-chrome")
-        browser = playwright.chromium.launch(executable_path=path)
-        expect.set_options(timeout=20_000)
-        permissions = ["clipboard-read", "clipboard-write"]
-        yield browser.new_page(base_url=shared_node.url, permissions=permissions)
-        browser.close()
+    permissions = ["clipboard-read", "clipboard-write"]
+    with browser_page(base_url=shared_node.url, permissions=permissions) as page:
+        yield page
 
 
 def log_in(page, name, password):

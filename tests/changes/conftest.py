@@ -12,8 +12,9 @@ def declare(db):
     """Puts a feed on a model for one test. The rollback or flush after it removes the triggers."""
     before = dict(registry)
 
-    def declare(model, describe, *, scopes=(), **options):
-        feed = Feed(f"feed{len(registry)}", scopes=scopes, permission_classes=[AllowAny])
+    def declare(model, describe, *, scopes=(), snapshot=False, retention=None, **options):
+        shape = {"scopes": scopes, "snapshot": snapshot, "retention": retention}
+        feed = Feed(f"feed{len(registry)}", permission_classes=[AllowAny], **shape)
         feed.track(model, **options)(describe)
         install.after_migrate("default")
         return feed

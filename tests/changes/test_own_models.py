@@ -1,8 +1,20 @@
 """Runs the code of docs/own-models.md in a new project that installs only `changes`."""
 
+import base64
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import httpx
 import pytest
 
+from tests.support.environment import clean_environment
+from tests.support.node import MANAGE
 from tests.support.project import manual
+from tests.support.services import running
+from tests.support.streams import Listener
+from tests.support.waiting import eventually, free_port, in_thread
 
 BEFORE_THE_FEED = """
 from django.contrib.auth.models import User
@@ -166,3 +178,51 @@ def test_a_projects_tests_may_use_serialized_rollback(project):
     project.append("shop/migrations/0002_seed.py", SEED)
     project.append("shop/tests.py", ITS_OWN_TESTS)
     assert "Ran 3 tests" in project.run("test").stderr
+
+
+def test_a_feed_waits_and_streams_under_uvicorn_and_can_be_mirrored(shop, tmp_path):
+    shop.configure("MIDDLEWARE.insert(0, 'django.middleware.gzip.GZipMiddleware')")
+    shop.python(
+        "from django.contrib.auth.models import User; User.objects.create_superuser('staff', password='p')"
+    )
+    ship = "from shop.models import Order; Order.objects.filter(pk=%d).update(status='shipped')"
+    url = f"http://127.0.0.1:{(port := free_port())}/orders/changes"
+    command = [sys.executable, "-m", "uvicorn", "mysite.asgi:application", "--port", port]
+    with (
+        running(command, port, cwd=shop.folder, env=shop.environment) as server,
+        httpx.Client(auth=("staff", "p"), trust_env=False, timeout=60) as http,
+        Listener(http, url, cursor="snapshot", limit=1) as listener,
+    ):
+        cursor = http.get(url, params={"cursor": "now"}).json()["next_cursor"]
+        waiter = in_thread(http.get, url, params={"cursor": cursor, "wait": 50})
+        shop.python(ship % 1)
+        assert [e["data"] for e in waiter.result(25).json()["events"]] == [
+            {"id": 1, "status": "shipped"}
+        ]
+        eventually(lambda: listener.items == http.get(url).json()["events"])
+
+        login = f"Authorization: Basic {base64.b64encode(b'staff:p').decode()}"
+        mirror = [
+            *MANAGE,
+            "mirror",
+            f"{url}?customer=1",
+            tmp_path / "copy",
+            "--once",
+            "--header",
+            login,
+        ]
+        subprocess.run(mirror, check=True, env=clean_environment())
+        with closing(sqlite3.connect(tmp_path / "copy")) as copy:
+            rows = copy.execute("SELECT * FROM records").fetchall()
+        assert rows == [("shop.order", "1", '{"id":1,"status":"shipped"}')]
+
+        shop.python(
+            f"from django.contrib.auth.models import User; User.objects.update(is_staff=False); {ship % 2}"
+        )
+        eventually(lambda: listener.status == 403)
+        assert len(listener.items) == 3
+
+        # A stream does not hold up the server's shutdown.
+        with Listener(http, url, customer=3):
+            server.terminate()
+            server.wait(10)

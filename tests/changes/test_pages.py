@@ -46,7 +46,7 @@ def test_a_scope_that_ends_moves_its_cursor_to_the_head():
     quiet = OrderFactory()
     OrderFactory.create_batch(5)
     page = read(limit=1, customer=quiet.customer)
-    assert (ids(page), page.has_more, page.position) == ([quiet.pk], False, page.head)
+    assert (ids(page), page.has_more, page.cursor.position) == ([quiet.pk], False, page.head)
 
 
 @pytest.mark.parametrize(("serve_tests", "visible"), [(False, [0]), (True, [0, 1])])
@@ -56,7 +56,7 @@ def test_audiences_are_filtered_when_read(serve_tests, visible, settings):
     epochs.serve_test_events(serve_tests)
     page = read()
     assert ids(page) == [made[index].pk for index in visible]
-    assert page.position == page.head
+    assert page.cursor.position == page.head
 
 
 def test_a_cursor_is_good_only_where_this_history_has_an_event():
@@ -66,7 +66,7 @@ def test_a_cursor_is_good_only_where_this_history_has_an_event():
     assert read(Cursor(page.epoch, 0)).expiry is None
     good = read(limit=1).cursor
     assert read(good).expiry is None
-    for tag in (0, good.tag + 1, page.tag):
+    for tag in (0, good.tag + 1, page.cursor.tag):
         assert read(Cursor(page.epoch, first, tag)).expiry is Expiry.HISTORY
     assert read(good._replace(position=first - 1)).expiry is Expiry.HISTORY
     assert read(Cursor(page.epoch, last + 1)).expiry is Expiry.PAST_HEAD

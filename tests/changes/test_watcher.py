@@ -8,11 +8,16 @@ from tests.changes.reading import read
 from tests.factories import OrderFactory
 
 
+def hold():
+    page = read()
+    return Hold("orders", None, page.epoch, page.head, "", 50)
+
+
 @pytest.mark.django_db(transaction=True)
 def test_an_event_between_a_readers_page_and_its_wait_still_wakes_it():
-    behind = Hold("orders", None, read().cursor, 50, "")
+    behind = hold()
     OrderFactory()
-    caught_up = Hold("orders", None, read().cursor, 50, "")
+    caught_up = hold()
     watcher = Watcher()
 
     async def wait():

@@ -20,6 +20,7 @@ from tests.support.node import Node
 from tests.support.postgres import cluster
 from tests.support.programs import program
 from tests.support.services import running
+from tests.support.streams import LISTEN, Listener, browser_page
 from tests.support.waiting import eventually, free_port, in_thread
 
 pytestmark = postgres_only
@@ -143,6 +144,28 @@ def test_a_long_poll_that_is_abandoned_gives_up_its_seat(site):
     for _ in range(3):
         with pytest.raises(httpx.ReadTimeout):
             client.get("v1/changes", params={"cursor": cursor, "wait": 50}, timeout=1)
+
+
+def test_streams_outlast_a_restart_of_every_host(site):
+    a, b = site.nodes
+    auth = a.register()
+    query = "stream=sse&topic=streamed"
+    with (
+        browser_page(ignore_https_errors=True) as page,
+        Listener(site.client("127.0.0.6"), "changes", topic="streamed") as listener,
+    ):
+        page.goto(f"{site.url}/llms.txt")
+        page.evaluate(LISTEN, f"changes?{query}")
+        page.evaluate("window.errors = 0; source.onerror = () => errors++; null")
+        for is_last in (False, True):
+            b.post(auth, topic="streamed")
+            expected = a.items(topic="streamed")[0]
+            eventually(lambda: page.evaluate("items") == listener.items == expected)  # noqa: B023
+            if not is_last:
+                a.stop(), b.stop()
+                # Once for the stream's end, and once for nginx with nothing behind it.
+                eventually(lambda: page.evaluate("errors") > 2)
+                list(ThreadPoolExecutor().map(Node.start, site.nodes))
 
 
 # Debian's own configuration, on empty folders that only this process sees.

@@ -17,6 +17,14 @@ from tests.support.services import children
 from tests.support.waiting import eventually, free_port, listening
 
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
+PATCHED = """
+import django, os
+os.environ["DJANGO_SETTINGS_MODULE"] = "feedsite.settings"
+django.setup()
+%s
+from feedsite.cli import main
+main()
+"""
 
 
 class Node:
@@ -45,6 +53,15 @@ class Node:
 
     def environment(self):
         return clean_environment(**self.variables)
+
+    def patch(self, code):
+        """Run this in the server before it starts, to shorten a wait that is no setting."""
+        self.manage = [
+            sys.executable,
+            "-c",
+            f"import sys; sys.path[0] = {str(ROOT)!r}{PATCHED % code}",
+        ]
+        return self
 
     def start(self, *arguments, **options):
         with self.log.open("a") as log:
@@ -89,6 +106,9 @@ class Node:
 
     def directory(self, *arguments):
         return json.loads(self.run("directory", *arguments).stdout)
+
+    def webhook(self, *arguments):
+        return json.loads(self.run("webhook", *arguments).stdout)
 
     def sql(self, statement):
         url = self.variables["DATABASE_URL"]

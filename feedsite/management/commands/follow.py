@@ -6,26 +6,32 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.core.management.base import CommandError, CommandParser
 
-from feedsite.client import ClientError, ResyncNeeded, follow
+from feedsite.client import ResyncNeeded, follow
+from feedsite.management.clients import ClientCommand, add_headers, headers_of
 
 
-class Command(BaseCommand):
+class Command(ClientCommand):
     help = "Print each event of a feed as a line of JSON."
-    requires_system_checks = ()
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("url", metavar="URL", help="/changes or /v1/changes, with any scope")
         parser.add_argument("--state", metavar="FILE", help="where to keep the position")
         parser.add_argument("--once", action="store_true", help="stop when caught up")
         parser.add_argument("--exec", metavar="CMD", help="run with each event on standard input")
-        parser.add_argument("--on-resync", metavar="CMD", help="directory only: reloads everything")
+        parser.add_argument(
+            "--on-resync", metavar="CMD", help="reloads everything; not for /changes"
+        )
+        add_headers(parser)
 
     def handle(self, *, url: str, state: str | None, once: bool, **options: Any) -> None:
         on_resync = partial(run, options["on_resync"], "") if options["on_resync"] else None
+        events = follow(
+            url, state=state, once=once, on_resync=on_resync, headers=headers_of(options)
+        )
         try:
-            with closing(follow(url, state=state, once=once, on_resync=on_resync)) as events:
+            with closing(events):
                 for event in events:
                     line = json.dumps(event) + "\n"
                     if options["exec"]:
@@ -39,8 +45,6 @@ class Command(BaseCommand):
             # Otherwise Python complains again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
-        except (ClientError, OSError) as error:
-            raise CommandError(error) from None
 
 
 def run(command: str, input: str) -> None:

@@ -1,13 +1,13 @@
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.core.management.base import CommandError, CommandParser
 
-from feedsite.client import ClientError, resolve
+from feedsite.client import resolve
+from feedsite.management.clients import ClientCommand
 
 
-class Command(BaseCommand):
+class Command(ClientCommand):
     help = "Verify a node's answer for a trust domain, and print the bundle."
-    requires_system_checks = ()
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("url", metavar="URL", help="the node's base URL")
@@ -15,10 +15,7 @@ class Command(BaseCommand):
         parser.add_argument("--issuer", metavar="URL", help="its FEEDSITE_URL, if that is not URL")
 
     def handle(self, *, url: str, trust_domain: str, issuer: str | None, **options: Any) -> None:
-        try:
-            resolution = resolve(url, trust_domain, issuer=issuer)
-        except ClientError as error:
-            raise CommandError(error) from None
+        resolution = resolve(url, trust_domain, issuer=issuer)
         if resolution is None:
             raise CommandError(f"The node publishes no binding for {trust_domain!r}.")
         if resolution.bundle is None:

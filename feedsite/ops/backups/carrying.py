@@ -11,6 +11,8 @@ from changes.recovery import journal, takebacks
 from changes.recovery.journal import Entry
 from changes.recovery.takebacks import Kind
 from changes.utils.chunks import CHUNK
+from changes.webhooks.actions import REMOVAL
+from changes.webhooks.models import Webhook
 
 
 class Carrying:
@@ -38,9 +40,15 @@ class Carrying:
         newer = {entry.subject for entry in takebacks.missing(_entries(restored), replaced)}
         self.subjects = self.loss.subjects | (differing - newer - self.loss.renewed)
 
+        # Dropped, these would leave their receivers in silence. Kept, they tell them to resync.
+        known = list(Webhook.objects.using(restored).values_list("pk", flat=True))
+        added = Webhook.objects.using(replaced).exclude(pk__in=known)
+        self.webhooks = [it for it in added if self.is_same_node and (REMOVAL, it.pk) not in newer]
+
     def __iter__(self) -> Iterator[str]:
         for kind, record in takebacks.exposed(self.subjects, self.restored):
             yield _words(kind, record)
+        yield from (f"addition of {webhook}" for webhook in self.webhooks)
 
     def carry_over(self) -> Iterator[str]:
         self.loss.adopt()
@@ -49,6 +57,7 @@ class Carrying:
             before = records.filter(**{kind.key: getattr(record, kind.key)}).first()
             kind.repeat(record, before if self.is_same_node or not kind.is_local else None)
             yield _words(kind, record)
+        yield from (f"addition of {it}" for it in Webhook.objects.bulk_create(self.webhooks))
 
     def leave_undone(self) -> None:
         """Recorded as reversed, or the next restore of an older backup would carry them over."""

@@ -1,4 +1,4 @@
-"""A thin ASGI layer: bodies are read and long polls held on the event loop, views run in threads.
+"""A thin ASGI layer: bodies are read and waiters held on the event loop, views run in threads.
 
 Django's own ASGI handler gives each request a thread, and keeps it while the request waits.
 """
@@ -6,28 +6,26 @@ Django's own ASGI handler gives each request a thread, and keeps it while the re
 import asyncio
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 
 from changes.errors import Refusal
-from changes.views.waiting import HOLD
+from changes.views.holding import Answer, Receive, Scope, Send
+from changes.views.waiting import SLOT, Slot
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
-from feedsite.ops.server.clients import Client, Receive, Send, drop_stalled_clients
-from feedsite.ops.server.long_polls import LongPolls
+from feedsite.ops.server.clients import Client, drop_stalled_clients
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.threads import Answer, Threads, refuse
-
-Scope = dict[str, Any]
+from feedsite.ops.server.threads import Threads, refuse
+from feedsite.ops.server.waiters import Waiters
 
 
 class Application:
     def __init__(self, capacity: Capacity, on_listening: Callable[[], None]) -> None:
         self.on_listening = on_listening
         self.threads = Threads(capacity.threads)
-        self.long_polls = LongPolls(self.threads, capacity.waiters)
+        self.waiters = Waiters(self.threads, capacity.waiters)
         self.prefix = settings.FORCE_SCRIPT_NAME or ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,11 +38,13 @@ class Application:
         elif scope["path"] == self.prefix:
             scope["path"] += "/"
         with closing(Client(receive, send)) as client:
-            await client.answer(await self.answer(scope, client))
+            if answer := await self.answer(scope | {SLOT: Slot()}, client):
+                await client.answer(answer)
 
     async def live(self, receive: Receive, send: Send) -> None:
         await receive()
-        with lifetime.worker(on_stop=self.long_polls.release_all):
+        self.waiters.holder.release_on_signals()
+        with lifetime.worker():
             await send({"type": "lifespan.startup.complete"})
             # Granian opens its socket before it lets the loop run on.
             for then in (drop_stalled_clients, self.on_listening):
@@ -52,7 +52,8 @@ class Application:
             await receive()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def answer(self, scope: Scope, client: Client) -> Answer:
+    async def answer(self, scope: Scope, client: Client) -> Answer | None:
+        """None once a stream has ended."""
         try:
             request = ASGIRequest(scope, client.body)
         except (ValueError, LookupError):
@@ -64,10 +65,12 @@ class Application:
                 await client.read_body(request)
             if request.path_info == "/healthz" and client.bodies.is_overloaded:
                 raise Busy("The server has no room for more requests' bodies.")
-            request.META[HOLD] = None
             answer = await self.threads.answer(request, client.gone)
-            if request.META[HOLD]:
-                answer = await self.long_polls.hold(request, answer, client.gone)
+            if answer.is_stream:
+                await self.waiters.stream(request, answer, client)
+                return None
+            if answer.hold:
+                answer = await self.waiters.wait(request, answer, client)
             # A write's answer cannot be refused, since the write is done.
             if request.method == "GET":
                 client.make_room_for(answer)

@@ -13,8 +13,8 @@ from changes.utils import sql
 logger = logging.getLogger(__name__)
 
 MOST_THREADS, LEAST_THREADS = 14, 3
-# Besides its request threads: the health check, the watcher of long polls, and two upkeep jobs.
-OTHER_CONNECTIONS = 4
+# Besides its request threads: the health check, the watcher, webhooks, and two upkeep jobs.
+OTHER_CONNECTIONS = 5
 # For each host: slow upkeep jobs, and commands.
 SPARE_CONNECTIONS = 8
 # For clients that are not waiting, and for the worker's own files.

@@ -5,19 +5,16 @@ import io
 import os
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from django.http import HttpRequest
 
 from changes.errors import Refusal
+from changes.views import holding
+from changes.views.holding import Answer, Receive, Send
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.threads import Answer
 from feedsite.web import middleware
-
-Receive = Callable[[], Awaitable[dict[str, Any]]]
-Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 BODY_SECONDS = 30
 # For a client that takes nothing, and for a whole answer.
@@ -61,12 +58,7 @@ class Client:
 
     def gone(self) -> asyncio.Future[None]:
         """Done once the client has hung up. Call it after the body has been read."""
-
-        async def watch() -> None:
-            while (await self.receive())["type"] != "http.disconnect":
-                pass
-
-        self.hang_up = self.hang_up or asyncio.create_task(watch())
+        self.hang_up = self.hang_up or asyncio.create_task(holding.hang_up(self.receive))
         return self.hang_up
 
     async def read_body(self, request: HttpRequest) -> None:
@@ -99,18 +91,33 @@ class Client:
             self.sending = len(answer.body)
 
     async def answer(self, answer: Answer) -> None:
-        status, headers, body = answer
+        status, headers, body, _ = answer
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
         if not self.sending:
             await self.send({"type": "http.response.body", "body": body})
             return
-        # Granian takes a whole body at once, but a piece only when the client has read enough.
         with suppress(TimeoutError):
-            async with asyncio.timeout(SEND_SECONDS):
-                for start in range(0, len(body), PIECE):
-                    piece = {"body": body[start : start + PIECE], "more_body": True}
-                    await self.send({"type": "http.response.body", **piece})
+            await self.send_pieces(body)
         await self.send({"type": "http.response.body", "body": b""})
+
+    async def stream(self, first: Answer, bodies: AsyncIterator[bytes]) -> None:
+        """With no room for a page it ends, and its client reconnects."""
+        await self.send(holding.stream_start(first))
+        with suppress(TimeoutError, Busy):
+            async for body in bodies:
+                self.outbound.take(len(body))
+                try:
+                    await self.send_pieces(body)
+                finally:
+                    self.outbound.left += len(body)
+        await self.send({"type": "http.response.body", "body": b""})
+
+    async def send_pieces(self, body: bytes) -> None:
+        """Granian takes a whole body at once, but a piece only when the client has read enough."""
+        async with asyncio.timeout(SEND_SECONDS):
+            for start in range(0, len(body), PIECE):
+                piece = {"body": body[start : start + PIECE], "more_body": True}
+                await self.send({"type": "http.response.body", **piece})
 
 
 def drop_stalled_clients() -> None:

@@ -10,15 +10,13 @@ from django.conf import settings
 from django.urls import set_script_prefix
 
 from changes.errors import RetryLater
+from changes.views.holding import Gone
 
 T = TypeVar("T")
 
 MOST_QUEUED = 1000
 QUEUE_SECONDS = 4
 ANSWER_SECONDS = 9
-
-# Gives a future that is done once the client has hung up.
-Gone = Callable[[], asyncio.Future[None]]
 
 
 class Busy(RetryLater):

@@ -2,24 +2,18 @@
 
 import time
 from functools import partial
-from typing import NamedTuple
 
 from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
-from changes.views.waiting import HOLD
+from changes.views.holding import Answer, Gone
+from changes.views.waiting import slot_of
 from feedsite.ops.monitoring import ARRIVED
-from feedsite.ops.server.pools import Busy, Gone, Pool
+from feedsite.ops.server.pools import Busy, Pool
 from feedsite.web import errors, middleware
 
 HEALTH_SECONDS = 1.8
 FEEDS = ("/changes", "/v1/changes")
-
-
-class Answer(NamedTuple):
-    status: int
-    headers: list[tuple[bytes, bytes]]
-    body: bytes
 
 
 class Threads:
@@ -47,13 +41,14 @@ class Threads:
     def _answer(self, request: HttpRequest) -> Answer:
         response = self.django.get_response(request)
         try:
-            return pack(response)
+            answer = pack(response)
         finally:
             response.close()
+        slot = slot_of(request)
+        return answer._replace(hold=slot.hold) if slot and answer.status == 200 else answer
 
 
 def refuse(request: HttpRequest, error: Exception) -> Answer:
-    request.META[HOLD] = None
     middleware.identify(request)
     answer = pack(middleware.finish(request, errors.respond(request, error)))
     if answer.status == 503:

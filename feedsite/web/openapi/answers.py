@@ -48,8 +48,13 @@ Item = shape(
     "NotesEvent",
     *(*IDENTITY, "note_id", "note_origin", "url"),
     sequence=s.IntegerField(max_value=2**53 - 1),
-    type=s.ChoiceField(["note", "report", "withdrawal"]),
+    type=s.ChoiceField(["note", "report", "withdrawal", "erasure"]),
     occurred_at=s.DateTimeField(),
+    record=s.DictField(
+        required=False,
+        allow_null=True,
+        help_text="With include: what url gives. Null if withdrawn.",
+    ),
 )
 NotesPage = shape(
     "NotesPage",

@@ -42,11 +42,16 @@ def operation(
     name: str, summary: str, answers: dict[int, Any], *errors: int, tag: str = "notes", **rest: Any
 ) -> Any:
     shapes = dict.fromkeys((*errors, 429, 503), a.Error) | answers
+    responses: Any = {
+        code: OpenApiResponse(shapes[code], MEANINGS[code]) for code in sorted(shapes)
+    }
+    if STREAM in rest.get("parameters", ()):
+        responses[200, "text/event-stream"] = OpenApiResponse(str, MEANINGS[200])
     return extend_schema(
         operation_id=name,
         summary=summary,
         tags=[tag],
-        responses={code: OpenApiResponse(shapes[code], MEANINGS[code]) for code in sorted(shapes)},
+        responses=responses,
         auth=[{"key": []}] if 401 in errors else [],  # type: ignore[list-item]
         **{"request": None, **rest},
     )
@@ -55,6 +60,12 @@ def operation(
 COUNT = {"type": "integer", "minimum": 1}
 LIMIT = query("limit", "Page size.", COUNT | {"maximum": MAX_LIMIT, "default": DEFAULT_LIMIT})
 WAIT = query("wait", "Seconds to hold an empty answer.", COUNT | {"maximum": MAX_WAIT})
+STREAM = query(
+    "stream",
+    "Server-sent events, each with an item as data and its cursor as id. It does not end.",
+    TEXT | {"enum": ["sse"]},
+)
+LAST_ID = query("Last-Event-ID", "With stream, outranks the URL's cursor.", TEXT, location="header")
 AFTER = query("after", "Where the last page ended; next_url sets it.")
 RETRY_KEY = query(
     "Idempotency-Key", "A retry with it returns the first record.", TEXT, location="header"
@@ -67,10 +78,14 @@ OPERATIONS: dict[type, dict[str, Any]] = {
             request={"application/json": inputs.RegistrationInput},
         )
     },
+    views.AccountKey: {
+        "post": operation("replaceKey", "Replace your key, shown once", {200: a.Account}, 400, 401)
+    },
     views.Notes: {
         "get": operation(
-            *("listNotes", "Published notes, newest first", {200: a.Notes}, 400),
+            *("listNotes", "Published notes, newest first", {200: a.Notes}, 400, 404),
             parameters=[
+                query("thread", "A note id: that note, and those linked to it."),
                 query("topic", "Compared without case or extra white space."),
                 query("actor_id", "The author."),
                 query("kind", "The kind.", TEXT | {"enum": Note.Kind.values}),
@@ -114,7 +129,8 @@ OPERATIONS: dict[type, dict[str, Any]] = {
                 query("thread", "A note id: that note, and those linked to it."),
                 query("topic", "Notes with this topic."),
                 query("actor_id", "An account's records, and responses to its notes."),
-                *(LIMIT, WAIT),
+                query("include", "Adds each item's record.", TEXT | {"enum": ["record"]}),
+                *(LIMIT, WAIT, STREAM, LAST_ID),
             ],
         )
     },
@@ -124,7 +140,10 @@ OPERATIONS: dict[type, dict[str, Any]] = {
             *("The directory feed", {200: a.DirectoryPage, 410: a.DirectoryExpired}, 400),
             tag="directory",
             description="An event is a hint to resolve its subject again, never a credential.",
-            parameters=[query("cursor", "A next_cursor. Leave it out to start."), LIMIT, WAIT],
+            parameters=[
+                query("cursor", "A next_cursor. Leave it out to start."),
+                *(LIMIT, WAIT, STREAM, LAST_ID),
+            ],
         )
     },
     directory.Resolve: {

@@ -6,6 +6,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from changes.management.base import Command as BaseCommand
+from changes.management.base import add_verbs
 from feedsite.directory.actions import bindings, claims, rechecks, records
 from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import Record
@@ -32,17 +33,11 @@ class Command(BaseCommand):
     help = "Run the directory. Each verb prints one JSON object."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
-        for verb, (summary, *arguments) in VERBS.items():
-            subparser = verbs.add_parser(verb, help=summary, description=summary)
-            # A mistake is then one line and exit status 1, like every other.
-            subparser.called_from_command_line = False
-            for name in arguments:
-                subparser.add_argument(name, metavar=name.upper())
-        verbs.choices["verify"].add_argument(
+        verbs = add_verbs(parser, VERBS)
+        verbs["verify"].add_argument(
             "--by-operator", metavar="REASON", help="skip DNS and record your word"
         )
-        verbs.choices["bind"].add_argument(
+        verbs["bind"].add_argument(
             "--test", action="store_true", help="publish only where FEEDSITE_ENVIRONMENT is test"
         )
 

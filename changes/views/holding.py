@@ -1,0 +1,123 @@
+"""Holds long polls and streams on the event loop, with no thread and no database connection.
+
+Every page comes from the view again, so permissions are checked for each.
+"""
+
+import asyncio
+import math
+import random
+import signal
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple
+
+from changes.views import frames
+from changes.views.waiting import SLOT, Hold, Slot, Watcher
+
+QUIET_SECONDS = 15
+# Of the first request, and not true of the next page.
+DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
+
+Scope = dict[str, Any]
+Receive = Callable[[], Awaitable[dict[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+# Gives a future that is done once the client has hung up.
+Gone = Callable[[], asyncio.Future[None]]
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    hold: Hold | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return self.seconds == math.inf
+
+    @property
+    def seconds(self) -> float:
+        return self.hold.seconds if self.hold else 0
+
+
+# Runs the view for a hold. It also gets when the reader was woken, by the monotonic clock.
+Read = Callable[[Hold, float], Awaitable[Answer]]
+
+
+class Holder:
+    def __init__(self, most_reads: int) -> None:
+        self.watcher = Watcher()
+        # Thousands woken together must not queue ahead of ordinary requests.
+        self.reads = asyncio.Semaphore(most_reads)
+        self.is_stopping = False
+
+    def release_on_signals(self) -> None:
+        """Servers report a shutdown only once all requests have ended, too late for held ones."""
+        loop = asyncio.get_running_loop()
+
+        def release() -> None:
+            self.is_stopping = True
+            self.watcher.wake_all()
+
+        def chain(first: Callable[..., Any]) -> Callable[..., None]:
+            def handler(*args: Any) -> None:
+                if not loop.is_closed():
+                    loop.call_soon_threadsafe(release)
+                first(*args)
+
+            return handler
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(first := signal.getsignal(number)):
+                signal.signal(number, chain(first))
+
+    async def wait(self, answer: Answer, read: Read, gone: Gone) -> Answer:
+        """The first answer with news, or the last before the time is up."""
+        deadline = time.monotonic() + answer.seconds
+        while answer.hold and (left := deadline - time.monotonic()) > 0:
+            if not (following := await self._next(answer.hold, left, read, gone)):
+                break
+            answer = following
+        return answer
+
+    async def stream(self, first: Answer, read: Read, gone: Gone) -> AsyncIterator[bytes]:
+        yield first.body
+        hold, patience = first.hold, QUIET_SECONDS
+        while hold and (answer := await self._next(hold, patience, read, gone)):
+            if answer.status == 503:
+                # A browser that reconnected now would get this status, and give up for good.
+                yield frames.COMMENT.encode()
+                await asyncio.sleep(random.uniform(1, 3))
+                patience = 0
+                continue
+            if answer.status == 410:
+                yield frames.resync(answer.body)
+            elif answer.hold:
+                yield answer.body
+            hold, patience = answer.hold, QUIET_SECONDS
+
+    async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
+        """None if the client has left, or the server is stopping."""
+        if seconds and not (hold.has_more or self.is_stopping):
+            with self.watcher.watch(hold) as woken:
+                await asyncio.wait((woken, gone()), timeout=seconds, return_when="FIRST_COMPLETED")
+        woken_at = time.monotonic()
+        async with self.reads:
+            return None if gone().done() or self.is_stopping else await read(hold, woken_at)
+
+
+def reading_on(scope: Scope, hold: Hold) -> Scope:
+    """The same request, from the held page's cursor. Asking for `now` again would skip the news."""
+    headers = [pair for pair in scope["headers"] if pair[0] not in DROPPED_HEADERS]
+    query = hold.query_string.encode()
+    return {**scope, "query_string": query, "headers": headers, SLOT: Slot(is_reread=True)}
+
+
+def stream_start(first: Answer) -> dict[str, Any]:
+    headers = [pair for pair in first.headers if pair[0].lower() != b"content-length"]
+    return {"type": "http.response.start", "status": first.status, "headers": headers}
+
+
+async def hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,95 @@
+"""An ASGI application around a project's own, which keeps back the answers that a feed holds."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import parse_qs
+
+from changes.views import holding
+from changes.views.holding import Answer, Holder, Receive, Scope, Send
+from changes.views.waiting import SLOT, Hold, Slot
+
+# Django gives each a thread and a database connection.
+MOST_READS = 4
+STALL_SECONDS = 15
+PIECE = 64 * 1024
+
+
+class Waiting:
+    def __init__(self, inner: Callable[[Scope, Receive, Send], Awaitable[None]], most: int) -> None:
+        self.inner, self.free = inner, most
+
+    @cached_property
+    def holder(self) -> Holder:
+        holder = Holder(MOST_READS)
+        if threading.current_thread() is threading.main_thread():
+            holder.release_on_signals()
+        return holder
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        asked = parse_qs(scope.get("query_string", b"")) if scope.get("method") == "GET" else {}
+        if not (self.free and asked.keys() & {b"wait", b"stream"}):
+            return await self.inner(scope, receive, send)
+        scope = {**scope, SLOT: Slot()}
+        if asked.get(b"stream") == [b"sse"]:
+            # A middleware would compress each page apart.
+            scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"accept-encoding"]
+        self.free -= 1
+        try:
+            if answer := await self.ask(scope, receive, send):
+                await self.hold(answer, scope, receive, send)
+        finally:
+            self.free += 1
+
+    async def ask(self, scope: Scope, receive: Receive, send: Send | None) -> Answer | None:
+        """An answer that is not held goes to `send`, if there is one."""
+        messages = []
+
+        async def keep(message: dict[str, Any]) -> None:
+            if send and not scope[SLOT].hold:
+                await send(message)
+            else:
+                messages.append(message)
+
+        await self.inner(scope, receive, keep)
+        if not messages:
+            return None
+        start, body = messages[0], b"".join([it.get("body", b"") for it in messages[1:]])
+        hold = scope[SLOT].hold if start["status"] == 200 else None
+        return Answer(start["status"], list(start["headers"]), body, hold)
+
+    async def hold(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+        async def read(hold: Hold, woken_at: float) -> Answer:
+            request = asyncio.Queue[dict[str, Any]]()
+            request.put_nowait({"type": "http.request"})
+            following = await self.ask(holding.reading_on(scope, hold), request.get, None)
+            assert following, "An application answers unless its client leaves."
+            return following
+
+        gone = asyncio.create_task(holding.hang_up(receive))
+        # Returning early is how an ASGI application drops its client.
+        with suppress(TimeoutError):
+            try:
+                if answer.is_stream:
+                    await send(holding.stream_start(answer))
+                    async for body in self.holder.stream(answer, read, lambda: gone):
+                        await _send_body(send, body)
+                else:
+                    if answer.hold:
+                        answer = await self.holder.wait(answer, read, lambda: gone)
+                    start = {"status": answer.status, "headers": answer.headers}
+                    await send({"type": "http.response.start", **start})
+                    await _send_body(send, answer.body)
+                await send({"type": "http.response.body"})
+            finally:
+                gone.cancel()
+
+
+async def _send_body(send: Send, body: bytes) -> None:
+    for start in range(0, len(body), PIECE):
+        async with asyncio.timeout(STALL_SECONDS):
+            piece = {"body": body[start : start + PIECE], "more_body": True}
+            await send({"type": "http.response.body", **piece})

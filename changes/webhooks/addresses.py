@@ -1,0 +1,82 @@
+"""Where a webhook may lead: over https to a public address, or to a network that is allowed."""
+
+import re
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from urllib.parse import SplitResult, urlsplit
+
+from changes.conf import conf
+from changes.errors import Refusal
+
+MAX_LENGTH = 2000
+NAT64, UNICAST = ip_network("64:ff9b::/96"), ip_network("2000::/3")
+# Tunnels, which lead on to any address, and blocks that some versions of Python take for global.
+NOT_PUBLIC = [
+    ip_network(block)
+    for block in ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
+]
+
+Address = IPv4Address | IPv6Address
+
+
+def is_public(address: Address) -> bool:
+    if address in NAT64:
+        return is_public(IPv4Address(address.packed[-4:]))
+    is_unicast = address in UNICAST if address.version == 6 else not address.is_multicast
+    return is_unicast and address.is_global and not any(address in block for block in NOT_PUBLIC)
+
+
+def permitted(scheme: str, host: str, addresses: Iterable[str]) -> list[str]:
+    """Those of the host's addresses that may be connected to. Refuses if there are none."""
+    networks = [ip_network(network) for network in conf.WEBHOOK_NETWORKS]
+    found = [ip_address(text) for text in dict.fromkeys(addresses)]
+    found = [getattr(address, "ipv4_mapped", None) or address for address in found]
+    if good := [
+        str(address)
+        for address in found
+        if (scheme == "https" and is_public(address)) or any(address in it for it in networks)
+    ]:
+        return good
+    allow = "To allow its network, use the WEBHOOK_NETWORKS setting."
+    if found and not any(map(is_public, found)):
+        leads = "" if str(found[0]) == host else f" leads to {found[0]}, which"
+        raise Refusal(f"The host {host}{leads} is not a public address. {allow}")
+    raise Refusal("A webhook's URL must be https, unless it leads to an allowed network.")
+
+
+def parse(url: str) -> SplitResult:
+    if len(url) > MAX_LENGTH:
+        raise Refusal(f"The URL is over {MAX_LENGTH} characters long.")
+    if not re.fullmatch(r"[!-\[\]-~]*", url):
+        raise Refusal(
+            "The URL has a space, a backslash or a character that is not ASCII. Percent-encode it, "
+            "or write the host in its xn-- form."
+        )
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if "@" in parts.netloc:
+            raise Refusal("The URL must not hold a login. Receivers check the signature instead.")
+        if "#" in url:
+            raise Refusal("The URL must not have a fragment. Write # as %23.")
+        is_host = re.fullmatch(
+            r"(\[[\da-fA-F:.]+\]|([\w-]{1,63}\.)*[\w-]{1,63}\.?)(:\d+)?", parts.netloc
+        )
+        if parts.scheme in ("http", "https") and is_host and parts.port != 0:
+            return parts
+    raise Refusal("The URL is malformed. It should look like https://example.org/hook.")
+
+
+def check(url: str) -> None:
+    """For a clear error at once. What counts is the same check on each connection."""
+    parts = parse(url)
+    host = parts.hostname or ""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        # The name may get its address later.
+        if parts.scheme == "https":
+            return
+        found = []
+    permitted(parts.scheme, host, [str(address[0]) for *_, address in found])

@@ -1,0 +1,52 @@
+import json
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from changes.errors import Refusal
+from changes.management.base import Command as BaseCommand
+from changes.management.base import add_verbs, operator_name
+from changes.webhooks import actions, status
+from changes.webhooks.models import Webhook
+
+VERBS = {
+    "add": ("send a feed's events to a URL, and print the secret", "feed", "url"),
+    "list": ("print each webhook with its lag and last error",),
+    "pause": ("stop sending, and keep the place", "id"),
+    "resume": ("go on from there, at once", "id"),
+    "roll-secret": ("print a new secret; the old one signs too for a day", "id"),
+    "remove": ("end a webhook for good", "id"),
+}
+
+
+class Command(BaseCommand):
+    help = "Manage webhooks. Each verb prints one JSON object."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = add_verbs(parser, VERBS)["add"]
+        add.add_argument("--scope", metavar="NAME=VALUE", action="append", default=[])
+        add.add_argument("--from", choices=["now", "start"], default="now", help="default: now")
+
+    def handle(self, *, verb: str, **given: Any) -> None:
+        self.stdout.write(json.dumps(act(verb, given)))
+
+
+def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
+    match verb:
+        case "list":
+            return {"webhooks": list(map(status.show, Webhook.objects.order_by("pk")))}
+        case "pause":
+            return status.show(actions.pause(given["id"], f"{operator_name()} paused it."))
+        case "resume":
+            return status.show(actions.resume(given["id"]))
+        case "remove":
+            actions.remove(given["id"])
+            return {"id": given["id"], "state": "removed"}
+        case "roll-secret":
+            webhook = actions.roll_secret(given["id"])
+        case _:
+            if len(given["scope"]) > 1:
+                raise Refusal("A webhook has at most one scope.")
+            start: Any = {"scope": "".join(given["scope"]), "from_start": given["from"] == "start"}
+            webhook = actions.add(given["feed"], given["url"], **start)
+    return status.show(webhook) | {"secret": webhook.secret}

@@ -1,0 +1,63 @@
+from urllib.parse import urlencode
+
+from django.db import models
+from django.utils import timezone
+
+from changes.models import Primary
+
+
+class Webhook(models.Model):
+    """Times that are whole numbers are by the database's clock, in microseconds."""
+
+    id = models.CharField(max_length=30, primary_key=True)
+    feed = models.CharField(max_length=40)
+    url = models.TextField("URL")
+    scope = models.TextField(blank=True)
+    scope_value = models.TextField(blank=True)
+    scope_key = models.UUIDField(null=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    # Why nothing is sent. Empty while it is active.
+    paused = models.TextField(blank=True)
+
+    # Empty if a restore has lost it.
+    secret = models.CharField(max_length=60, blank=True)
+    # For a while, messages are signed with the one before too.
+    old_secret = models.CharField(max_length=60, blank=True)
+    rolled_at = models.BigIntegerField(default=0)
+
+    # Where to read on, and that cursor's position.
+    cursor = models.TextField()
+    position = models.BigIntegerField()
+    # The cursor of the last message that the receiver took. Hidden events may lie between the two.
+    previous_cursor = models.TextField()
+    # An order to resync that goes before any event. Stored, so that each retry says the same.
+    owed = models.TextField(blank=True)
+
+    # The worker that is sending, and when it last said so.
+    holder = models.CharField(max_length=16, blank=True)
+    held_at = models.BigIntegerField(default=0)
+
+    # Since the last success.
+    failures = models.IntegerField(default=0)
+    failing_since = models.BigIntegerField(default=0)
+    retry_at = models.BigIntegerField(default=0)
+    last_error = models.TextField(blank=True)
+    # Newest first, each as its time, the message's type, the outcome and its milliseconds.
+    attempts = models.JSONField(default=list)
+
+    objects: "models.Manager[Webhook]" = Primary()
+
+    class Meta:
+        db_table = "changes_webhook"
+        default_permissions = ("view", "add", "change")
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def state(self) -> str:
+        return "paused" if self.paused else "failing" if self.failures else "active"
+
+    @property
+    def scope_query(self) -> str:
+        return urlencode({self.scope: self.scope_value} if self.scope else {})

@@ -1,0 +1,96 @@
+"""One signed POST, with a deadline. No proxy is used and no redirect followed."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import h11
+import httpcore
+import standardwebhooks
+
+from changes.errors import Refusal
+from changes.webhooks import addresses
+from changes.webhooks.leases import Outcome
+
+ANSWER_SECONDS, CONNECT_SECONDS = 15, 5
+# An answer's body is read only so that its connection can be used again.
+BODY_BYTES, BODY_SECONDS = 64 * 1024, 0.25
+FAILURES = (
+    *(httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException),
+    *(h11.ProtocolError, OSError, UnicodeError),
+)
+
+
+class Guarded(httpcore.AnyIOBackend):
+    """Connects to the very address that was checked, so that DNS cannot change it in between."""
+
+    def __init__(self, scheme: str) -> None:
+        self.scheme = scheme
+
+    async def connect_tcp(self, host: str, port: int, *args: Any, **options: Any) -> Any:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        *others, last = addresses.permitted(self.scheme, host, [str(it[-1][0]) for it in found])
+        for address in others:
+            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
+                return await super().connect_tcp(address, port, CONNECT_SECONDS)
+        return await super().connect_tcp(last, port)
+
+
+class Sender:
+    def __init__(self) -> None:
+        tls = httpcore.default_ssl_context()
+        self.pools = {
+            scheme: httpcore.AsyncConnectionPool(
+                tls, max_connections=None, keepalive_expiry=2, network_backend=Guarded(scheme)
+            )
+            for scheme in ("http", "https")
+        }
+
+    async def post(self, url: str, secrets: Sequence[str], id: str, body: bytes) -> Outcome:
+        started, outcome = time.monotonic(), None
+        try:
+            parts = addresses.parse(url)
+            headers = [("Host", parts.netloc), *_signed(secrets, id, body).items()]
+            request = self.pools[parts.scheme].stream("POST", url, headers=headers, content=body)
+            async with asyncio.timeout(ANSWER_SECONDS) as deadline, request as response:
+                outcome = Outcome(response.status, retry_after=_retry_after(response))
+                deadline.reschedule(asyncio.get_running_loop().time() + BODY_SECONDS)
+                size = 0
+                async for piece in response.aiter_stream():
+                    if (size := size + len(piece)) > BODY_BYTES:
+                        break
+        except TimeoutError:
+            outcome = outcome or Outcome(error=f"No answer in {ANSWER_SECONDS} s.")
+        except Refusal as refusal:
+            outcome = Outcome(error=refusal.message)
+        except FAILURES as error:
+            # A receiver's own bytes may be in it.
+            outcome = outcome or Outcome(error=f"{type(error).__name__}: {ascii(str(error))[:200]}")
+        return outcome._replace(seconds=time.monotonic() - started)
+
+
+def _signed(secrets: Sequence[str], id: str, body: bytes) -> dict[str, str]:
+    now = datetime.now(UTC).replace(microsecond=0)
+    signatures = [standardwebhooks.Webhook(it).sign(id, now, body) for it in secrets]
+    return {
+        "Content-Type": "application/json",
+        "User-Agent": "Feedsite",
+        "webhook-id": id,
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": " ".join(signatures),
+    }
+
+
+def _retry_after(response: httpcore.Response) -> float:
+    for name, value in response.headers:
+        if name.lower() == b"retry-after":
+            with suppress(ValueError, OverflowError):
+                if value.isdigit():
+                    return float(value)
+                return parsedate_to_datetime(value.decode()).timestamp() - time.time()
+    return 0

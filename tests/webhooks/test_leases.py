@@ -1,0 +1,72 @@
+"""One worker at a time, and when to try again."""
+
+import pytest
+
+from changes.errors import Refusal
+from changes.recovery.positions import SECOND
+from changes.webhooks import actions, leases
+from changes.webhooks.leases import DAY, Lease, Outcome
+from changes.webhooks.models import Webhook
+from tests.support.api import identities
+
+URL = "http://127.0.0.1:9/never-sent"
+
+
+@pytest.fixture
+def webhook(alice, settings):
+    settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
+    alice.post(), identities()
+    return actions.add("notes", URL, from_start=True)
+
+
+def attempt(webhook, outcome):
+    Webhook.objects.update(retry_at=0)
+    lease = Lease.take(webhook.pk, "me")
+    lease.record(lease.next_messages()[0], outcome)
+    webhook.refresh_from_db()
+    return (webhook.retry_at - lease.now) / SECOND
+
+
+def test_a_holder_that_was_replaced_moves_nothing(webhook):
+    first = Lease.take(webhook.pk, "first")
+    [message] = first.next_messages()
+    assert (Lease.take(webhook.pk, "second"), leases.due("second", [])) == (None, [])
+    Webhook.objects.update(held_at=first.now - 6 * SECOND)
+    assert Lease.take(webhook.pk, "second")
+    first.record(message, Outcome(204))
+    assert (first.is_held, Webhook.objects.get().cursor) == (False, webhook.cursor)
+
+
+def test_retries_back_off_to_ten_minutes_and_three_days_pause_it(webhook):
+    delays = [attempt(webhook, Outcome(500)) for _ in range(12)]
+    longest = [min(2**n, 600) for n in range(12)]
+    assert all(0.75 * most < it <= most for it, most in zip(delays, longest, strict=True))
+    assert delays[-1] != delays[-2]
+    assert attempt(webhook, Outcome(429, retry_after=5000)) == pytest.approx(5000, abs=1)
+    assert (webhook.state, leases.due("me", [])) == ("failing", [])
+
+    Webhook.objects.update(failing_since=webhook.failing_since - 3 * DAY)
+    attempt(webhook, Outcome(error="No answer"))
+    assert (webhook.paused, webhook.position) == ("It has failed for three days.", 0)
+
+
+def test_a_clock_that_was_set_back_holds_up_no_retry(webhook):
+    attempt(webhook, Outcome(500))
+    Webhook.objects.update(held_at=webhook.held_at + DAY, retry_at=webhook.retry_at + DAY)
+    assert leases.due("other", []) == [webhook.pk]
+
+
+@pytest.mark.parametrize(
+    ("feed", "url", "scope", "cause"),
+    [
+        ("nothing", URL, "", "no feed"),
+        ("notes", "https://127.0.0.2/", "", "127.0.0.2 is not a public address"),
+        ("notes", "https://2130706434/", "", "leads to 127.0.0.2"),
+        ("notes", URL, "colour=red", "thread, topic, actor_id"),
+        ("notes", URL, "thread=nothing", "no note"),
+    ],
+)
+def test_a_webhook_that_could_not_work_is_refused(webhook, feed, url, scope, cause):
+    with pytest.raises(Refusal, match=cause):
+        actions.add(feed, url, scope=scope)
+    assert Webhook.objects.count() == 1
