@@ -18,6 +18,7 @@ SECTIONS = (
     "tracking",
     "waiters",
     "snapshot",
+    "copies",
     "bulk",
     "bulk_sqlite",
     "growth",

@@ -10,6 +10,7 @@ from django.core.management import CommandError
 
 from feedsite.client import ClientError, mirror
 from feedsite.management.clients import headers_of
+from tests.support.docs import code_blocks
 from tests.support.environment import clean_environment
 from tests.support.mirrors import board, rows
 from tests.support.node import MANAGE
@@ -136,3 +137,17 @@ def test_a_bad_header_is_named_but_never_shown(peer, tmp_path):
         headers_of({"header_file": [], "header": ["secret"]})
     with pytest.raises(ClientError, match=r"^The header A must be printable ASCII, on one line\.$"):
         mirror(peer.url, tmp_path / "copy", headers={"A": "secret\r\nB: c"})
+
+
+def test_the_manuals_search_index_stays_fresh(shared_node, tmp_path):
+    def found():
+        mirror(f"{shared_node.url}/changes", tmp_path / "board.db", once=True)
+        return index.execute("SELECT id FROM search('quokka')").fetchall()
+
+    mirror(f"{shared_node.url}/changes", tmp_path / "board.db", once=True)
+    with closing(sqlite3.connect(tmp_path / "board.db")) as index:
+        index.executescript(*code_blocks("reading.md", "sql"))
+        note = shared_node.post(auth := shared_node.register(), "About a quokka.")
+        assert found() == [(note["id"],)]
+        shared_node.http.post(f"/notes/{note['id']}/withdraw", headers=auth)
+        assert found() == []

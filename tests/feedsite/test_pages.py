@@ -41,6 +41,7 @@ def test_the_home_pages_commands_work(shared_node):
 
 def test_the_openapi_document_has_every_api_path(shared_node):
     assert set(ok(shared_node.get("/openapi.json"))["paths"]) == {
+        "/account/key",
         *("/register", "/notes", "/notes/{id}", "/notes/{id}/reports", "/notes/{id}/withdraw"),
         *("/reports/{id}", "/changes", "/v1/changes", "/v1/resolve", "/.well-known/jwks.json"),
         "/healthz",
@@ -53,9 +54,11 @@ def test_schemathesis_finds_no_500_and_no_disagreement(node, tmp_path):
     note = node.post(auth, topic="seed")
     document = ok(node.get("/openapi.json"))
     for path in ("/changes", "/v1/changes"):
-        # Each generated `wait` would be sat out.
+        # Each generated `wait` or `stream` would be sat out.
         operation = document["paths"][path]["get"]
-        operation["parameters"] = [p for p in operation["parameters"] if p["name"] != "wait"]
+        operation["parameters"] = [
+            p for p in operation["parameters"] if p["name"] not in ("wait", "stream")
+        ]
     for path, operations in document["paths"].items():
         for operation in operations.values() if path.startswith("/notes/") else ():
             [parameter] = [p for p in operation["parameters"] if p["name"] == "id"]
@@ -73,4 +76,4 @@ def test_schemathesis_finds_no_500_and_no_disagreement(node, tmp_path):
     command += [part for option in options.items() for part in option]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 13" in done.stdout
+    assert "Tested: 14" in done.stdout

@@ -1,14 +1,18 @@
 """Compares what clients were told with what the database has held."""
 
 import sqlite3
+from bisect import bisect_left
 from contextlib import closing
 
 from notes.feeds import feed
 from notes.topics import topic_key
+from tests.soak.clients import identity
+from tests.support.mirrors import board, rows
+from tests.support.waiting import eventually
 
 EVENTS = (
     "SELECT position, type, record_id, scope_keys FROM changes_event"
-    " WHERE feed = 'notes' ORDER BY position"
+    " WHERE feed = 'notes' AND audience = 'public' ORDER BY position"
 )
 RECORDS = (
     "SELECT 'note', uid FROM notes_note UNION ALL SELECT 'report', uid FROM notes_report"
@@ -66,6 +70,9 @@ class Checker:
             self.check_reader(reader, final)
         if missed := final.records - clients.follower.events():
             self.problems.append(f"The follower missed {len(missed)} events, as {min(missed)}")
+        if rows(clients.mirror.file) != board(site.nodes[0]):
+            self.problems.append("The mirror differs from the board")
+        self.check_receiver(clients.receiver, final)
         if (verdict := site.nodes[0].run("verify_feed", check=False)).returncode:
             self.problems.append(f"verify_feed: {verdict.stdout[:500]}{verdict.stderr[-500:]}")
         for status in (500, "ReadTimeout"):
@@ -82,3 +89,33 @@ class Checker:
             all(run != events[: len(run)] for events in histories) for run in reader.runs
         ):
             self.problems.append(f"The reader {reader.params} skipped events in {bad} runs")
+
+    def check_receiver(self, receiver, final):
+        """While the cursors chain and no resync comes, it gets a stretch of one history."""
+        level = (
+            "SELECT 1 FROM changes_webhook JOIN changes_head USING (feed, position) WHERE owed = ''"
+        )
+        eventually(lambda: self.clients.site.sql(level), 120)
+        runs, cursor, breaks = [[]], None, 0
+        for message in receiver.messages():
+            is_break = cursor not in (None, message["previous_cursor"])
+            if message["type"] == "feed.resync":
+                runs.append([])
+            else:
+                runs += [[]] * is_break
+                runs[-1].append(identity(message["data"]))
+                breaks += is_break
+            cursor = message["cursor"]
+        histories = [it.seen_by(None) for it in (final, *self.abandoned)]
+        if bad := sum(not any(_is_stretch(run, it) for it in histories) for run in runs):
+            self.problems.append(f"The receiver skipped events in {bad} runs")
+        if runs[-1] and runs[-1][-1] != histories[0][-1]:
+            self.problems.append("The receiver did not end with the feed's last event")
+        # Only a restore that no host could see may break the chain without a resync.
+        if breaks > len(self.abandoned):
+            self.problems.append(f"The receiver's cursors broke {breaks} times")
+
+
+def _is_stretch(run, events):
+    start = bisect_left(events, run[0]) if run else 0
+    return events[start : start + len(run)] == run

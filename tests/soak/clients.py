@@ -7,8 +7,13 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import httpx
+from httpx_sse import connect_sse
+
+from tests.support.environment import clean_environment
+from tests.support.receiver import Receiver
 
 TOPICS = ("t0", "t1", "t2")
 
@@ -28,8 +33,10 @@ class Clients:
             Pager(self, limit=200, wait=2),
             Pager(self, limit=100, topic="t1", wait=2),
             Pager(self, limit=61, topic="t2"),
+            Streamer(self),
+            Streamer(self, topic="t0"),
         ]
-        self.follower = Follower(site)
+        self.follower, self.mirror, self.receiver = Follower(site), Mirror(site), Receiver()
 
     def ask(self, method, path, **options):
         """The status and the body, or None if no answer came."""
@@ -44,20 +51,22 @@ class Clients:
     def start(self):
         self.writing.set(), self.reading.set()
         keys = [self.site.nodes[0].register() for _ in range(3)]
+        self.site.nodes[0].webhook("add", "notes", self.receiver.url)
         self.writers = [_started(self.write, number, key) for number, key in enumerate(keys)]
         self.threads = [_started(reader.read) for reader in self.readers]
-        self.follower.start()
+        self.follower.start(), self.mirror.start()
 
     def finish(self):
         for event, threads in [(self.writing, self.writers), (self.reading, self.threads)]:
             event.clear()
             for thread in threads:
                 thread.join(120)
-        self.follower.finish()
+        self.follower.finish(), self.mirror.finish()
 
     def abort(self):
         self.writing.clear(), self.reading.clear()
-        self.follower.kill()
+        self.follower.kill(), self.mirror.kill()
+        self.receiver.__exit__()
         self.http.close()
 
     def write(self, number, auth):
@@ -104,18 +113,54 @@ class Pager:
                 time.sleep(0.1)
 
 
+class Streamer(Pager):
+    def read(self):
+        self.last_id = None
+        while not self.is_done:
+            is_last = not self.clients.reading.is_set()
+            url = f"{random.choice(self.clients.site.nodes).url}/changes"
+            headers = {"Last-Event-ID": self.last_id} if self.last_id else {}
+            asked = {"params": {"stream": "sse", **self.params}, "headers": headers, "timeout": 2}
+            with (
+                suppress(httpx.TransportError),
+                connect_sse(self.clients.http, "GET", url, **asked) as it,
+            ):
+                self.clients.statuses[status := it.response.status_code] += 1
+                try:
+                    if status == 410 or (status == 200 and self.is_told_to_resync(it)):
+                        self.last_id = None
+                        self.runs.append([])
+                except httpx.ReadTimeout:
+                    self.is_done = is_last
+            time.sleep(0.1)
+
+    def is_told_to_resync(self, source):
+        for event in source.iter_sse():
+            if event.event == "resync":
+                return True
+            self.last_id = event.id
+            self.runs[-1] += [identity(event.json())] if event.data else []
+        return False
+
+
 class Follower:
     def __init__(self, site):
         self.node, self.output, self.process = site.nodes[0], site.folder / "followed", None
         self.state = site.folder / "follower.json"
 
+    def arguments(self):
+        return ["follow", f"{self.node.url}/changes", "--state", self.state]
+
     def start(self, *options):
-        command = [*self.node.manage, "follow", f"{self.node.url}/changes", "--state", self.state]
+        command = [*self.node.manage, *self.arguments()]
         with self.output.open("a") as output:
             # A line that a kill cut short must not spoil the next.
             print(file=output, flush=True)
             self.process = subprocess.Popen(
-                [*command, *options], stdout=output, stderr=subprocess.DEVNULL
+                [*command, *options],
+                env=clean_environment(),
+                stdout=output,
+                stderr=subprocess.DEVNULL,
             )
 
     def kill(self):
@@ -131,6 +176,15 @@ class Follower:
     def events(self):
         lines = self.output.read_text().splitlines()
         return {identity(json.loads(line))[1:] for line in lines if line.endswith("}")}
+
+
+class Mirror(Follower):
+    def __init__(self, site):
+        super().__init__(site)
+        self.file, self.output = site.folder / "mirror", site.folder / "mirrored"
+
+    def arguments(self):
+        return ["mirror", f"{self.node.url}/changes", self.file]
 
 
 def identity(item):

@@ -16,7 +16,7 @@ from tests.support.services import filled
 
 ANYWHERE = [
     *("kill_worker", "kill_worker", "freeze_worker", "kill_server", "stop_server"),
-    *("kill_follower", "rotate", "step_clock", "step_clock", "restore"),
+    *("kill_follower", "fail_receiver", "rotate", "step_clock", "step_clock", "restore"),
 ]
 ON_SQLITE = ["lock_database", "replace_file", "revert_machine"]
 ON_POSTGRESQL = [
@@ -55,8 +55,13 @@ class Faults:
         self.node.stop()
 
     def kill_follower(self):
-        self.clients.follower.kill()
-        self.clients.follower.start()
+        for client in (self.clients.follower, self.clients.mirror):
+            client.kill(), client.start()
+
+    def fail_receiver(self):
+        self.clients.receiver.script.append(
+            self.dice.choice([500, "endless", (302, ("Location", "/"))])
+        )
 
     def rotate(self):
         self.node.run("rotate_epoch", "--reason", "soak", "--no-input")

@@ -8,7 +8,7 @@ from tests.soak.clients import Clients
 from tests.soak.faults import Faults
 from tests.soak.site import Site
 
-RESTORES = ("restore", "replace_file", "revert_machine", "fail_over")
+RESTORES = ("restore", "replace_file", "revert_machine", "fail_over", "load_dump")
 
 
 def soak(database, seed, count=None):
@@ -27,7 +27,7 @@ def soak(database, seed, count=None):
             getattr(faults, name := deck.pop())()
             dealt[name] += 1
             # Most faults may meet the recovery from the last one.
-            if name not in ("kill_worker", "step_clock", "kill_follower"):
+            if name not in ("kill_worker", "step_clock", "kill_follower", "fail_receiver"):
                 site.heal()
             if name in RESTORES:
                 checker.look_for_leaks()

@@ -12,6 +12,7 @@ import httpx
 from tests.support.node import Node
 from tests.support.postgres import cluster
 from tests.support.programs import program
+from tests.support.receiver import LOOPBACK
 from tests.support.services import small_disk
 from tests.support.waiting import eventually
 
@@ -36,7 +37,10 @@ class Site:
         self.nodes = []
         for name in "ab" if self.server else "a":
             data = (self.disk or self.folder) / f"data-{name}"
-            common = {"FEEDSITE_URL": "http://soak.test", "FEEDSITE_LOG_LEVEL": "warning"}
+            common = {
+                "FEEDSITE_URL": "http://soak.test",
+                "FEEDSITE_LOG_LEVEL": "warning",
+            } | LOOPBACK
             node = Node(
                 self.folder / name, pooled or self.url, FEEDSITE_DATA_DIR=data, **common, **shifted
             )

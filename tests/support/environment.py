@@ -8,6 +8,7 @@ POSTGRES_URL = url if (url := os.environ.get("DATABASE_URL", "")).startswith("po
 
 def clean_environment(**variables):
     """For a child process, which must not inherit this one's database or settings."""
-    private = (*OURS, "DATABASE_URL", "DJANGO_SETTINGS_MODULE")
+    # Without bytecode, each of hundreds of processes would compile the project again.
+    private = (*OURS, "DATABASE_URL", "DJANGO_SETTINGS_MODULE", "PYTHONDONTWRITEBYTECODE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(private)}
     return kept | {name: str(value) for name, value in variables.items() if value is not None}
