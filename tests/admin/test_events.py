@@ -9,6 +9,7 @@ from changes.admin.markup import admin_url
 from changes.feeds import Change, registry
 from changes.models import Event
 from changes.recovery import epochs
+from changes.webhooks.models import Webhook
 from feedsite.ops import demo
 from tests.factories import StaffFactory
 from tests.support import events
@@ -80,6 +81,7 @@ def test_an_event_is_found_by_its_ids_shown_as_served_and_linked_to_its_record(a
 
 @pytest.mark.parametrize("model", OURS)
 def test_every_record_opens_and_none_can_be_edited_added_or_deleted(admin_client, model):
+    Webhook.objects.create(id="whk", position=0, attempts=[[0, "note", "HTTP 500", 3]])
     listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
     with CaptureQueriesContext(connection) as queries:
         for query in ("", "?q=x", "?q=%00", "?before=x", "?before=%00", "?time=x"):

@@ -5,7 +5,9 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.test import Client
 
+from changes.admin.markup import admin_url
 from changes.models import Epoch
+from changes.webhooks.models import Webhook
 from feedsite.directory.models import Binding, Claim, Delegation, Organization
 from notes.models import Account, Note, Report
 from tests.directory.making import bundle, published
@@ -122,3 +124,19 @@ def test_login_is_throttled_even_for_the_right_password(client, admin_user, limi
     assert (response.status_code, "Too many attempts" in response.text) == (429, True)
     limits.now += int(response["Retry-After"])
     assert attempt("password").status_code == 302
+
+
+def test_a_webhooks_verbs_and_its_secret_is_shown_once(do, admin_client, settings):
+    form = {"feed": "notes", "url": "http://127.0.0.1:9/never-sent", "scope": "topic=dns"}
+    assert "not a public address" in do(Webhook, "create", 200, **form)
+    settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
+    shown = do(Webhook, "create", 200, **form)
+    assert (webhook := Webhook.objects.get()).secret in shown
+    assert "whsec_" not in admin_client.get(admin_url(webhook)).text
+    for verb, state in [("pause", "paused"), ("resume", "active")]:
+        do(webhook, verb)
+        assert Webhook.objects.get().state == state
+    shown = do(webhook, "roll_secret", 200)
+    assert (Webhook.objects.get().secret in shown, webhook.secret in shown) == (True, False)
+    do(webhook, "remove")
+    assert not Webhook.objects.exists()

@@ -70,7 +70,7 @@ def test_it_honours_retry_after_and_backs_off_on_failures(peer, sleeps):
 
 def test_once_gives_up_on_a_node_that_stays_down(peer):
     with pytest.raises(ClientError, match="answered 503"):
-        drain(peer, *[(503, {})] * following.ATTEMPTS_WHEN_ONCE)
+        drain(peer, *[(503, {})] * fetching.ATTEMPTS_WHEN_ONCE)
 
 
 @pytest.mark.parametrize(

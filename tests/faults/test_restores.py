@@ -145,7 +145,7 @@ def test_a_reader_of_a_lost_history_gets_410(make_node, tmp_path, method, hours_
 def test_restarts_forged_cursors_and_a_second_database_never_rotate(make_node, tmp_path):
     node = make_node().start("--demo", "--workers", 4)
     readers = heads(node)
-    epoch, head, _ = cursors.decode(readers["/v1/changes"])[0]
+    epoch, head, *_ = cursors.decode(readers["/v1/changes"])[0]
     for forged in (cursors.Cursor(epoch, head + 10**9), cursors.Cursor(epoch, head - 1)):
         refused(node.get("/v1/changes", cursor=cursors.encode(forged)), 410, "cursor_expired")
     node.stop()

@@ -166,6 +166,9 @@ def test_streams_outlast_a_restart_of_every_host(site):
                 # Once for the stream's end, and once for nginx with nothing behind it.
                 eventually(lambda: page.evaluate("errors") > 2)
                 list(ThreadPoolExecutor().map(Node.start, site.nodes))
+    # nginx shuns a host for a while after it has failed.
+    client = site.client()
+    eventually(lambda: client.get("back") and all("/back" in n.log.read_text() for n in site.nodes))
 
 
 # Debian's own configuration, on empty folders that only this process sees.
