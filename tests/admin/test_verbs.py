@@ -130,8 +130,8 @@ def test_a_webhooks_verbs_and_its_secret_is_shown_once(do, admin_client, setting
     form = {"feed": "notes", "url": "http://127.0.0.1:9/never-sent", "scope": "topic=dns"}
     assert "not a public address" in do(Webhook, "create", 200, **form)
     settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
-    shown = do(Webhook, "create", 200, **form)
-    assert (webhook := Webhook.objects.get()).secret in shown
+    shown, webhook = do(Webhook, "create", 200, **form), Webhook.objects.get()
+    assert webhook.secret in shown
     assert "whsec_" not in admin_client.get(admin_url(webhook)).text
     for verb, state in [("pause", "paused"), ("resume", "active")]:
         do(webhook, verb)
