@@ -52,7 +52,8 @@ class Faults:
         self.node.kill()
 
     def stop_server(self):
-        self.node.stop()
+        # Its exit status is 1 if a worker has only just been killed.
+        self.node.stop(statuses=(0, 1))
 
     def kill_follower(self):
         for client in (self.clients.follower, self.clients.mirror):

@@ -77,9 +77,9 @@ class Node:
         assert self.process.poll() is None, self.log.read_text()
         return self
 
-    def stop(self):
+    def stop(self, statuses=(0,)):
         self.process.terminate()
-        assert self.process.wait(30) == 0, self.log.read_text()
+        assert self.process.wait(30) in statuses, self.log.read_text()[-5000:]
         self.process = None
 
     def kill(self):
