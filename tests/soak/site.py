@@ -62,7 +62,11 @@ class Site:
     def heal(self):
         """Start what is down, as a supervisor would. Everything else must recover unaided."""
         if self.server:
-            eventually(lambda: self.server.is_ready() or self.server.start(check=False), 60)
+            try:
+                eventually(lambda: self.server.is_ready() or self.server.start(check=False), 60)
+            except AssertionError as error:
+                error.add_note((self.server.folder / "log").read_text(errors="replace")[-3000:])
+                raise
         for node in self.nodes:
             # A pooler may go on refusing for a moment.
             for attempts_left in reversed(range(5)):
