@@ -14,7 +14,7 @@ from feedsite.ops.database import patience
 from feedsite.ops.database.outages import is_outage
 
 # These read another node, so they need no settings, data folder or database.
-CLIENT_COMMANDS = ("follow", "mirror", "resolve")
+CLIENT_COMMANDS = ("follow", "mirror", "resolve", "sync-bundles")
 
 
 def main() -> None:

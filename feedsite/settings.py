@@ -37,6 +37,7 @@ RATE_LIMITS = {
     "registrations": read("FEEDSITE_LIMIT_REGISTRATIONS", config.rate, "60/h"),
     "directory reads": read("FEEDSITE_LIMIT_DIRECTORY", config.rate, "60/m"),
     "resolves": read("FEEDSITE_LIMIT_RESOLVES", config.rate, "600/m"),
+    "bundles": read("FEEDSITE_LIMIT_BUNDLES", config.rate, "60/m"),
     "logins": read("FEEDSITE_LIMIT_LOGINS", config.rate, "10/m"),
 }
 WAITERS_PER_ADDRESS = read("FEEDSITE_WAITERS_PER_ADDRESS", config.count, "50")

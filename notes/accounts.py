@@ -1,23 +1,21 @@
 """Accounts and their publishing keys."""
 
-import hashlib
-import secrets
-
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.utils import timezone
 
-from changes.errors import Refusal
 from changes.recovery import takebacks
 from changes.utils import sql
 from changes.utils.ids import new_id
 from notes import erasure
 from notes.models import Account
+from notes.utils import keys
+from notes.utils.keys import digest, unauthorized
 
 DISABLING, KEY_CHANGE, LABEL_ERASURE = "account disabled", "key replaced", "label erased"
 
 
 def register(label: str = "") -> tuple[Account, str]:
-    key = _new_key()
+    key = keys.new("key")
     account = Account.objects.create(
         uid=new_id("act"), label=label, key_hash=digest(key), created_at=timezone.now()
     )
@@ -53,7 +51,7 @@ def replace_key(account: Account, present: str | None = None) -> str:
         holder = Account.objects.filter(pk=account.pk, key_hash=digest(present), is_active=True)
         if not holder.select_for_update(no_key=True).exists():
             raise unauthorized("This publishing key has just been replaced.")
-    set_key_hash(account, digest(key := _new_key()))
+    set_key_hash(account, digest(key := keys.new("key")))
     takebacks.note(KEY_CHANGE, [account.uid])
     return key
 
@@ -77,16 +75,3 @@ def erase_label(account: Account) -> None:
     Account.objects.filter(pk=account.pk).update(label="")
     takebacks.note(LABEL_ERASURE, [account.uid])
     erasure.flush_log_on_commit()
-
-
-def unauthorized(message: str) -> Refusal:
-    return Refusal(message, code="unauthorized", status=401)
-
-
-def digest(secret: str) -> str:
-    # A key holds 256 random bits, so a slow hash would add nothing.
-    return hashlib.sha256(secret.encode()).hexdigest()
-
-
-def _new_key() -> str:
-    return f"key_{secrets.token_urlsafe(32)}"

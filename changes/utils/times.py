@@ -9,3 +9,7 @@ def format_time(moment: datetime) -> str:
 
 def time_of(microseconds: int) -> datetime:
     return UNIX_EPOCH + timedelta(microseconds=microseconds)
+
+
+def microseconds_of(moment: datetime) -> int:
+    return (moment - UNIX_EPOCH) // timedelta(microseconds=1)

@@ -4,6 +4,7 @@ from feedsite.client.assertions import Resolution, resolve
 from feedsite.client.errors import ClientError, NotVerified, ResyncNeeded
 from feedsite.client.following import follow
 from feedsite.client.mirroring import mirror
+from feedsite.client.syncing import sync_bundles
 
 __all__ = [
     "ClientError",
@@ -13,4 +14,5 @@ __all__ = [
     "follow",
     "mirror",
     "resolve",
+    "sync_bundles",
 ]

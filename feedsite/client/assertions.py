@@ -1,6 +1,7 @@
 """Verifies a directory's signed answers."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,24 +26,38 @@ class Resolution:
 def resolve(url: str, trust_domain: str, *, issuer: str | None = None) -> Resolution | None:
     """The verified answer of the node at `url`, or None if it publishes no such binding."""
     node = base_url(url)
-    name = plain_name(trust_domain)
-    try:
-        with session() as http:
-            answer = http.get(f"{node}/v1/resolve", params={"trust_domain": name})
-            keys = _json(http.get(f"{node}/.well-known/jwks.json"))
+    with session() as http:
+        return Resolver(node, issuer, http.get).resolve(plain_name(trust_domain))
+
+
+class Resolver:
+    """It keeps the key set, so use one for a short while only."""
+
+    def __init__(self, node: str, issuer: str | None, get: Callable[[httpx.URL], httpx.Response]):
+        self.node, self.get = node, get
+        self.issuer = re.sub(r"://[^/]*@", "://", base_url(issuer or node), count=1)
+        self.keys: Any = None
+
+    def resolve(self, name: str) -> Resolution | None:
+        try:
+            answer = self._get("/v1/resolve", trust_domain=name)
+            # Also for a 404, which would otherwise be all that a wrong URL gave.
+            self.keys = self.keys or _json(self._get("/.well-known/jwks.json"))
             if answer.status_code == 404:
                 return None
             body = _json(answer)
             kid = str(jwt.get_unverified_header(body["assertion"]).get("kid"))
-            if all(key["kid"] != kid for key in keys["keys"]):
+            if all(key["kid"] != kid for key in self.keys["keys"]):
                 # A cache may hold the last epoch's key for a minute; a new query steps past it.
-                keys = _json(http.get(f"{node}/.well-known/jwks.json", params={"kid": kid}))
-    except httpx.HTTPError as error:
-        raise ClientError(f"Cannot reach {without_login(node)}: {error}") from None
-    except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
-        raise NotVerified(f"The answer holds no readable assertion: {error}") from None
-    expected = re.sub(r"://[^/]*@", "://", base_url(issuer or url), count=1)
-    return verify(body, keys, issuer=expected, trust_domain=name)
+                self.keys = _json(self._get("/.well-known/jwks.json", kid=kid))
+        except httpx.HTTPError as error:
+            raise ClientError(f"Cannot reach {without_login(self.node)}: {error}") from None
+        except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
+            raise NotVerified(f"The answer holds no readable assertion: {error}") from None
+        return verify(body, self.keys, issuer=self.issuer, trust_domain=name)
+
+    def _get(self, path: str, **params: str) -> httpx.Response:
+        return self.get(httpx.URL(self.node + path, params=params))
 
 
 def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str) -> Resolution:

@@ -65,42 +65,43 @@ class Pages:
                 else url.copy_remove_param(cursor_param)
             )
         if wait and self.wait:
-            response = self._fetch(url.copy_set_param("wait", self.wait), WAIT_SECONDS)
+            response = fetch(
+                self.http, url.copy_set_param("wait", self.wait), self.attempts, WAIT_SECONDS
+            )
             if response.status_code != 400:
                 return _parse(response)
             # This node does not know the parameter.
             self.wait = None
-        return _parse(self._fetch(url))
+        return _parse(fetch(self.http, url, self.attempts))
 
-    def _fetch(self, url: httpx.URL, held: int = 0) -> httpx.Response:
-        failures = 0
-        while True:
-            try:
-                response = self.http.get(url, timeout=TIMEOUT_SECONDS + held)
-            except httpx.RequestError as error:
-                problem, asked = (
-                    f"Cannot reach {url.netloc.decode()}: {error or type(error).__name__}",
-                    None,
-                )
-                failures += 1
-            else:
-                is_cut = _is_cut_short(response)
-                if (
-                    not is_cut
-                    and response.status_code not in (408, 429)
-                    and response.status_code < 500
-                ):
-                    return response
-                problem = "An answer was cut short" if is_cut else error_text(response)
-                asked = _retry_after(response)
-                failures += response.status_code != 429 or asked is None
-            if self.attempts and failures >= self.attempts:
-                raise ClientError(problem)
-            # Jittered, so that followers do not all return at once.
-            backoff = min(2 ** min(failures, 10) / 4, LONGEST_BACKOFF) * random.uniform(0.75, 1)
-            pause = max(asked or 0, backoff)
-            logger.warning("%s; trying again in %.1f s", problem, pause)
-            time.sleep(pause)
+
+def fetch(
+    http: httpx.Client, url: httpx.URL, attempts: int | None, held: int = 0
+) -> httpx.Response:
+    failures = 0
+    while True:
+        try:
+            response = http.get(url, timeout=TIMEOUT_SECONDS + held)
+        except httpx.RequestError as error:
+            problem, asked = (
+                f"Cannot reach {url.netloc.decode()}: {error or type(error).__name__}",
+                None,
+            )
+            failures += 1
+        else:
+            is_cut = _is_cut_short(response)
+            if not is_cut and response.status_code not in (408, 429) and response.status_code < 500:
+                return response
+            problem = "An answer was cut short" if is_cut else error_text(response)
+            asked = _retry_after(response)
+            failures += response.status_code != 429 or asked is None
+        if attempts and failures >= attempts:
+            raise ClientError(problem)
+        # Jittered, so that followers do not all return at once.
+        backoff = min(2 ** min(failures, 10) / 4, LONGEST_BACKOFF) * random.uniform(0.75, 1)
+        pause = max(asked or 0, backoff)
+        logger.warning("%s; trying again in %.1f s", problem, pause)
+        time.sleep(pause)
 
 
 def identity(feed: httpx.URL) -> str:

@@ -8,11 +8,11 @@ from filelock import FileLock, Timeout
 from feedsite.client.errors import ClientError
 
 
-def replace(path: Path, text: str) -> None:
+def replace(path: Path, text: str, mode: int = 0o600) -> None:
     """A crash leaves the old file or the new one, whole. The caller holds a lock on the path."""
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
-    draft.touch(mode=0o600, exist_ok=False)
+    draft.touch(mode=mode, exist_ok=False)
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()

@@ -3,13 +3,13 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 
 from changes.admin.epochs import ReasonForm
 from changes.admin.markup import copyable, events_link, verbatim
 from changes.admin.verbs import VerbAdmin, verb
 from feedsite.directory import forms
-from feedsite.directory.actions import bindings, claims, rechecks
+from feedsite.directory.actions import bindings, claims, history, organizations, rechecks
 from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import Binding, Claim, Delegation, Organization, Record
 
@@ -20,18 +20,46 @@ def state_in(*states: str) -> Any:
     return lambda record: record.state in states
 
 
+class DirectoryAdmin(VerbAdmin):
+    def verb_view(self, request: Request, name: str, object_id: str = "") -> HttpResponse:
+        with history.acting(history.By.OPERATOR, request.user.get_username()):
+            return super().verb_view(request, name, object_id)
+
+
 @admin.register(Organization)
-class OrganizationAdmin(VerbAdmin):
-    list_display = fields = ("id", "name", "created_at")
+class OrganizationAdmin(DirectoryAdmin):
+    list_display = fields = ("id", "name", "has_key", "created_at")
     search_fields = ("id", "name__icontains")
 
     @verb("Add organization", form=forms.OrganizationForm, permission="add_{model}")
     def create(self, request: Request, name: str) -> Record:
         """An organization can then claim domains and bind trust domains."""
-        return claims.add_organization(name)
+        return organizations.add(name)
+
+    @admin.display(boolean=True)
+    def has_key(self, organization: Organization) -> bool:
+        return bool(organization.key_hash)
+
+    @verb("Rename", when=lambda organization: True, form=forms.OrganizationForm)
+    def rename(self, request: Request, organization: Organization, name: str) -> None:
+        """Its id stays, and no event is published."""
+        organizations.rename(organization.pk, name)
+
+    @verb("Issue key", when=lambda organization: True)
+    def issue_key(self, request: Request, organization: Organization) -> HttpResponse:
+        """With it, the organization can set its own bindings' bundles, and nothing else.
+
+        Any earlier key stops working. The next page shows the new one, once.
+        """
+        return self.show_secret(request, "Key", *organizations.issue_key(organization.pk))
+
+    @verb("Revoke key", when=lambda organization: organization.key_hash)
+    def revoke_key(self, request: Request, organization: Organization) -> None:
+        """The key stops working at once. The bundles that it set stay."""
+        organizations.revoke_key(organization.pk)
 
 
-class AnnouncedAdmin(VerbAdmin):
+class AnnouncedAdmin(DirectoryAdmin):
     list_filter = ("state",)
     list_select_related = ("organization",)
     search_help_text = "A whole id, name or organization id."
@@ -80,7 +108,7 @@ class ClaimAdmin(AnnouncedAdmin):
         """The claim reserves nothing until it is verified. The next page shows its TXT record."""
         return claims.claim(organization.pk, domain)
 
-    @verb("Verify by DNS", when=state_in("pending", "lapsed"))
+    @verb("Verify by DNS", when=lambda it: it.state != "revoked" and not it.recheck_at)
     def verify(self, request: Request, claim: Claim) -> None:
         """Looks up the TXT record now. Success revokes any earlier claim on this domain."""
         claims.verify(claim.pk)

@@ -20,6 +20,15 @@ class Record(models.Model):
 
 class Organization(Record):
     name = models.CharField(max_length=200)
+    # Of the key with which it sets its own bundles. Empty if it has none.
+    key_hash = models.CharField(max_length=64, blank=True, db_default="", default="")
+
+    class Meta(Record.Meta):
+        constraints = (
+            models.UniqueConstraint(
+                fields=["key_hash"], condition=~Q(key_hash=""), name="organization_key"
+            ),
+        )
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id})"
@@ -95,8 +104,8 @@ class Binding(Record):
     sequence = models.CharField(max_length=20, default="0")
     # Zero while the binding has never been public.
     version = models.PositiveIntegerField(default=0)
-    # Orders the published changes of one trust domain's bindings, without trusting a clock.
-    turn = models.PositiveIntegerField(default=0)
+    # Rises with each published change of one trust domain's bindings. See `publishing.next_turn`.
+    turn = models.BigIntegerField(default=0)
     verified_by = models.CharField(max_length=8, blank=True)
 
     class Meta(Record.Meta):
@@ -105,6 +114,36 @@ class Binding(Record):
                 fields=["trust_domain"], condition=Q(state="active"), name="one_active_binding"
             ),
         )
+
+
+class HistoryEntry(models.Model):
+    """For operators only. It outlives the feed's retention."""
+
+    class By(models.TextChoices):
+        OPERATOR = "operator"
+        COMMAND = "command"
+        KEY = "key"
+        RECHECK = "recheck"
+        RESTORE = "restore"
+        # Python that calls an action itself, or a release that kept no history.
+        UNKNOWN = "unknown"
+
+    # No foreign key: it may be any kind of record.
+    record = models.CharField(max_length=30)
+    at = models.DateTimeField()
+    change = models.CharField(max_length=40)
+    detail = models.TextField(blank=True)
+    by = models.CharField(max_length=8, choices=By)
+    # The operator's, or the id of the organization whose key it was.
+    name = models.CharField(max_length=150, blank=True)
+    reason = models.TextField(blank=True)
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=["record", "id"], name="history_record"),)
+
+    def __str__(self) -> str:
+        return f"{self.record} {self.change}"
 
 
 class Lock(models.Model):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from feedsite.directory.models import Binding, Claim, Delegation, Organization, Record
+from changes.utils.times import format_time
+from feedsite.directory.models import Binding, Claim, Delegation, HistoryEntry, Organization, Record
 
 
 def public_binding(binding: Binding) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def for_operators(record: Record) -> dict[str, Any]:
 
     match record:
         case Organization():
-            return fields("name")
+            return fields("name") | {"has_key": bool(record.key_hash)}
         case Claim():
             shown = fields("organization_id", "domain", "state", "txt_name", "txt_value")
             return shown | {"verified_by": record.verified_by or None}
@@ -39,3 +40,10 @@ def for_operators(record: Record) -> dict[str, Any]:
             shown = fields("organization_id", "trust_domain", "state", "bundle_sha256")
             return shown | {"binding_version": record.version, "test": record.is_test}
     return fields("claim_id", "organization_id", "domain", "state")
+
+
+def show_entry(entry: HistoryEntry) -> dict[str, Any]:
+    told = {
+        name: getattr(entry, name) or None for name in ("change", "detail", "by", "name", "reason")
+    }
+    return {"at": format_time(entry.at), **told}

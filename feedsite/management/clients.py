@@ -1,6 +1,7 @@
 """What the commands that read another node have in common."""
 
 import json
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ class ClientCommand(BaseCommand):
             return super().execute(*args, **options)
         except (ClientError, OSError) as error:
             raise CommandError(error) from None
+
+
+def run(command: str, input: str) -> None:
+    if status := subprocess.run(command, shell=True, input=input, text=True).returncode:
+        on = f" on {input.strip()}" if input else ""
+        raise CommandError(f"{command!r} exited with {status}{on}. The next run tries again.")
 
 
 def add_headers(parser: CommandParser) -> None:

@@ -7,7 +7,7 @@ from django.db import transaction
 from jwt.algorithms import ECAlgorithm
 
 from changes.models import Event
-from feedsite.directory.actions import bindings, claims
+from feedsite.directory.actions import bindings, claims, organizations
 from feedsite.directory.models import Organization
 from notes import accounts, actions
 from notes.models import Account
@@ -50,8 +50,8 @@ def _load_notes() -> None:
 
 
 def _load_directory() -> None:
-    company = claims.add_organization("Demo Company").pk
-    payments = claims.add_organization("Demo Payments").pk
+    company = organizations.add("Demo Company").pk
+    payments = organizations.add("Demo Payments").pk
     claim = claims.claim(company, "example.com")
     claims.verify(claim.pk, operator_reason="A demo record.")
     claims.delegate(claim.pk, "payments.example.com", payments)

@@ -8,9 +8,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from changes.errors import Refusal
 from feedsite.ops import health, metrics
-from notes.utils.bearer import bearer_token
+from notes.utils.keys import bearer_token, unauthorized
 
 # In request.META: when `serve` got the request, by the monotonic clock.
 ARRIVED = "feedsite.arrived"
@@ -31,5 +30,5 @@ class Metrics(APIView):
             raise Http404
         if not constant_time_compare(bearer_token(request), settings.METRICS_TOKEN):
             message = "Send FEEDSITE_METRICS_TOKEN as: Authorization: Bearer TOKEN."
-            raise Refusal(message, code="unauthorized", status=401)
+            raise unauthorized(message)
         return HttpResponse(metrics.render(), content_type=CONTENT_TYPE_LATEST)

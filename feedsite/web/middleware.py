@@ -11,6 +11,7 @@ from django.utils.deprecation import MiddlewareMixin
 from changes.errors import Refusal
 from changes.utils.ids import new_id
 from changes.views.waiting import slot_of
+from feedsite.directory.spiffe import bundles
 from feedsite.ops import metrics
 from feedsite.web import errors, proxies
 from feedsite.web.browser import is_admin
@@ -24,6 +25,8 @@ Handler = Callable[[HttpRequest], HttpResponseBase]
 
 
 def body_limit(request: HttpRequest) -> int:
+    if request.path_info.startswith("/v1/bindings/"):
+        return bundles.MAX_BYTES
     return settings.DATA_UPLOAD_MAX_MEMORY_SIZE if is_admin(request) else MAX_BODY
 
 

@@ -16,7 +16,8 @@ from feedsite.web.counters import Counters
 if TYPE_CHECKING:
     from rest_framework.views import APIView
 
-PER_ACCOUNT = ("notes", "reports")
+# The others count for each address.
+PER_USER = {"notes": "account", "reports": "account", "bundles": "organization"}
 PERIODS = {
     "s": (1, "a second"),
     "m": (60, "a minute"),
@@ -30,8 +31,8 @@ counters = Counters(settings.DATA_DIR / "limits.sqlite3", settings.REDIS_URL)
 def spend(request: HttpRequest, scope: str) -> None:
     if not settings.RATE_LIMITS_ON:
         return
-    unit = "account" if scope in PER_ACCOUNT else "address"
-    who = str(request.user) if scope in PER_ACCOUNT else proxies.bucket(request.META)
+    unit = PER_USER.get(scope, "address")
+    who = str(request.user) if scope in PER_USER else proxies.bucket(request.META)
     most, _, letter = settings.RATE_LIMITS[scope].partition("/")
     length, period = PERIODS[letter]
     # Each client's windows start at a moment of its own, so that not all return at once.

@@ -12,7 +12,7 @@ from notes.api import inputs, listing
 from notes.models import Account, Note
 from notes.paths import absolute
 from notes.presenting import show_note, show_report, show_withdrawal
-from notes.utils.bearer import bearer_token
+from notes.utils.keys import bearer_token, unauthorized
 
 MAX_IDEMPOTENCY_KEY = 255
 
@@ -30,7 +30,7 @@ class WriteView(APIView):
     def perform_authentication(self, request: Request) -> None:
         if request.method == "POST":
             if not (key := bearer_token(request)):
-                raise accounts.unauthorized("Send your publishing key: Authorization: Bearer KEY.")
+                raise unauthorized("Send your publishing key: Authorization: Bearer KEY.")
             self.account = request.user = accounts.authenticate(key)  # type: ignore[assignment]
             parameters.parse(request, ())
 

@@ -19,6 +19,7 @@ SECTIONS = (
     "waiters",
     "snapshot",
     "copies",
+    "bundles",
     "bulk",
     "bulk_sqlite",
     "growth",

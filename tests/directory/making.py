@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from jwt.algorithms import ECAlgorithm
 
-from feedsite.directory.actions import bindings, claims
+from feedsite.directory.actions import bindings, claims, organizations
 from tests.support.api import get, ok, read_all
 
 REASON = "known to the operator"
@@ -35,7 +35,7 @@ def bundle(*keys, **members):
 
 
 def organization():
-    return claims.add_organization("A secret name").pk
+    return organizations.add("A secret name").pk
 
 
 def verified(domain, org=None):

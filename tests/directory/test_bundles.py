@@ -58,6 +58,7 @@ BAD = {
     "x is missing": bundle(jwk(x=None)),
     "not unpadded base64url": bundle(SIGNER | {"y": SIGNER["y"] + "!"}),
     "no valid EC key": bundle(jwk(x=SIGNER["x"])),
+    "needs 2048 bits, and it has 12": bundle(jwk(kty="RSA", n="DKE", e="EQ")),
     "crv must be": bundle(jwk(crv="secp256k1")),
     "kty must be": bundle(jwk(kty="oct")),
     "certificate, not 0": bundle(ROOT | {"x5c": []}),
@@ -77,3 +78,8 @@ def test_a_bad_bundle_is_refused_with_its_cause(cause):
     with pytest.raises(Refusal) as caught:
         bundles.parse(BAD[cause])
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize("stray", [{"x5t": "bad"}, {"n": "!!"}, {"alg": "HS256"}, {"x5c": []}])
+def test_a_member_that_does_not_belong_to_its_key_is_dropped(stray):
+    assert bundles.parse(bundle(SIGNER | stray)) == bundles.parse(bundle(SIGNER))

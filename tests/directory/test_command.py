@@ -32,7 +32,7 @@ def test_the_whole_lifecycle(zone, tmp_path, monkeypatch):
     assert directory("set-bundle", binding, "-")["binding_version"] == 2
     assert directory("suspend", binding)["state"] == "suspended"
     for record in (binding, delegation, claim["id"]):
-        assert directory("revoke", record) == directory("show", record)
+        assert directory("revoke", record).items() < directory("show", record).items()
 
     name = "a.pay.example.com"
     assert directory("find", name.upper()) == {"records": [directory("show", binding)]}

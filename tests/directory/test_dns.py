@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from changes.errors import Refusal
-from feedsite.directory.actions import claims, rechecks
+from feedsite.directory.actions import claims, history, rechecks
 from tests.directory.making import active, assertion, head, organization, published, state, verified
 from tests.support.waiting import eventually, in_thread
 
@@ -125,3 +125,32 @@ def test_serve_rechecks_by_itself(zone, make_node):
     node.start("--workers", 2)
     eventually(lambda: "claim.lapsed" in node.get("/v1/changes").text)
     assert zone.queries == [claim["txt_name"]] * 2
+
+
+def test_a_referral_is_a_failure_not_absence(zone, claim):
+    zone.publish(claim), claims.verify(claim.pk)
+    zone.records, zone.refers = {}, True
+    assert rechecks.recheck()["failed"] == [claim.pk]
+
+
+def test_an_operators_word_gives_way_to_dns_in_place(zone):
+    claim = verified("example.com")
+    binding = active(claims.delegate(claim.pk, "a.example.com", organization()))
+    zone.publish(claim), claims.verify(claim.pk)
+    assert (state(binding), assertion("a.example.com")["verified_by"]) == ("active", "dns")
+    assert rechecks.recheck()["present"] == [claim.pk]
+    with pytest.raises(Refusal, match="it is verified"):
+        claims.verify(claim.pk)
+
+
+def test_a_lapse_and_its_cascade_are_in_the_history(zone, claim, days_pass):
+    zone.publish(claim)
+    binding = active(claims.verify(claim.pk))
+    zone.records = {}
+    for days in (0, 1, 7):
+        days_pass(days), rechecks.recheck()
+    told = [(entry.change, entry.by) for entry in history.of(claim)]
+    assert told[2:] == [("TXT record absent", "recheck"), ("lapsed", "recheck")]
+    last = history.of(binding).last()
+    assert (last.change, last.by) == ("suspended", "recheck")
+    assert f"{claim.pk}, on example.com, is lapsed" in last.reason

@@ -46,13 +46,32 @@ def test_a_more_specific_claim_suspends_only_the_bindings_under_it():
         claims.delegate(parent.pk, "b.a.example.com", organization())
 
 
-def test_a_new_claim_revokes_the_old_one_with_all_that_rested_on_it():
+def test_a_new_claim_takes_down_what_rested_on_the_old_one_unless_it_is_the_owners():
     old = verified("example.com")
     delegation = claims.delegate(old.pk, "a.example.com", organization())
     own, delegated = active(old), active(delegation)
-    verified("example.com", old.organization_id)
+    again = verified("example.com", old.organization_id)
     states = [state(record) for record in (old, delegation, delegated, own)]
-    assert states == ["revoked", "revoked", "suspended", "active"]
+    assert (states, delegation.claim) == (["revoked", "active", "active", "active"], again)
+    verified("example.com")
+    states = [state(record) for record in (again, delegation, delegated, own)]
+    assert states == ["revoked", "revoked", "suspended", "suspended"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("1.2.3.4", "IP address"),
+        ("-x-.com", "dash"),
+        ("a.b-.com", "dash"),
+        ("x" * 64 + ".com", "63"),
+    ],
+)
+def test_only_a_name_that_dns_could_hold_is_claimed_or_delegated(name, cause):
+    with pytest.raises(Refusal, match=cause):
+        claims.claim(organization(), name)
+    with pytest.raises(Refusal, match=cause):
+        claims.delegate(verified("example.com").pk, name.replace(".com", ".example.com"), "")
 
 
 def test_granting_and_revoking_a_delegation_each_suspend_the_former_owner():

@@ -74,3 +74,10 @@ def test_a_rotation_replaces_the_key_and_no_private_part_is_shown():
     [new] = ok(get(JWKS))["keys"]
     assert new["kid"] != old["kid"]
     assert new["x"] != old["x"]
+
+
+def test_a_former_owners_changes_do_not_put_its_name_back():
+    former = active(verified("example.com"))
+    present = bindings.suspend(active(verified("example.com")).pk)
+    bindings.set_bundle(former.pk, bundle())
+    assert assertion("example.com")["binding_id"] == present.pk

@@ -137,3 +137,24 @@ def test_a_reversal_that_arrives_late_cancels_only_what_it_reversed(node, make_n
     do(node, START)
     node.put_back()
     assert do(node, START + "print(json.dumps(account('a').is_active))") is False
+
+
+def test_a_claim_that_its_owner_proved_again_is_taken_back_only_with_its_successor(node, tmp_path):
+    again = "new = verified('x.example', Organization.objects.get().pk)\n"
+    state = "print(json.dumps(Binding.objects.get().state))"
+    do(node, again)
+    restore(node, tmp_path / "first")
+    assert do(node, state) == "active"
+    do(node, again + "revoke(new.pk)")
+    node.put_back()
+    assert do(node, START + "print(json.dumps(Claim.objects.get().state))") == "revoked"
+
+
+def test_an_organizations_revoked_key_stays_revoked(node, tmp_path):
+    [(id,)] = node.sql("SELECT id FROM directory_organization")
+    assert node.directory("issue-key", id)["key"].startswith("orgkey_")
+    node.run("backup", tmp_path / "keyed")
+    node.directory("revoke-key", id)
+    restore(node, tmp_path / "keyed")
+    shown = node.directory("show", id)
+    assert (shown["has_key"], shown["history"][-1]["by"]) == (False, "restore")

@@ -13,9 +13,9 @@ from tests.support.waiting import eventually
 
 WRITE_BOTH_FEEDS = """
 import secrets
-from feedsite.directory.actions import claims
+from feedsite.directory.actions import claims, organizations
 from notes import accounts, actions
-author, org = accounts.register()[0], claims.add_organization("One").pk
+author, org = accounts.register()[0], organizations.add("One").pk
 for _ in range(%d):
     actions.publish(author, body="text")
     claims.verify(claims.claim(org, secrets.token_hex(4) + ".example").pk, operator_reason="test")

@@ -41,7 +41,7 @@ def test_the_home_pages_commands_work(shared_node):
 
 def test_the_openapi_document_has_every_api_path(shared_node):
     assert set(ok(shared_node.get("/openapi.json"))["paths"]) == {
-        "/account/key",
+        *("/account/key", "/v1/bundles/{name}", "/v1/bindings/{id}/bundle"),
         *("/register", "/notes", "/notes/{id}", "/notes/{id}/reports", "/notes/{id}/withdraw"),
         *("/reports/{id}", "/changes", "/v1/changes", "/v1/resolve", "/.well-known/jwks.json"),
         "/healthz",
@@ -76,4 +76,4 @@ def test_schemathesis_finds_no_500_and_no_disagreement(node, tmp_path):
     command += [part for option in options.items() for part in option]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 14" in done.stdout
+    assert "Tested: 16" in done.stdout

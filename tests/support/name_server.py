@@ -18,6 +18,8 @@ class Handler(socketserver.BaseRequestHandler):
         response = dns.message.make_response(query)
         if zone.failing:
             response.set_rcode(dns.rcode.SERVFAIL)
+        elif zone.refers:
+            response.authority.append(dns.rrset.from_text("com.", 60, "IN", "NS", "ns.invalid."))
         elif name not in zone.records:
             response.set_rcode(dns.rcode.NXDOMAIN)
         while not zone.failing and (record := zone.records.get(name)):
@@ -32,7 +34,7 @@ class Zone(socketserver.UDPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.port = self.server_address[1]
         self.records, self.queries = {}, []
-        self.failing, self.follows_aliases = False, True
+        self.failing, self.refers, self.follows_aliases = False, False, True
 
     def publish(self, claim):
         self.records[claim.txt_name] = ("TXT", claim.txt_value)

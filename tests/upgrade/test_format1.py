@@ -54,6 +54,9 @@ def is_whole(node, old):
     assert ok(node.get(f"/notes/{last['id']}"))["body"] == "unnumbered"
     assert node.items(topic="dns")[0][-1] == last
     assert ok(node.get("/v1/changes"))["events"][-1]["subject"] == {"domain": "late.example"}
+    [claim] = node.sql("SELECT id FROM directory_claim WHERE domain = 'example.com'")[0]
+    told = [(it["change"], it["reason"]) for it in node.directory("show", claim)["history"]]
+    assert told == [("requested", None), ("verified", "A demo record.")]
     node.post(old.auth)
     node.run("verify_feed")
 

@@ -1,13 +1,17 @@
 """Actions on bindings."""
 
-from django.db.models import Max, Q
+import json
+
+from django.db.models import Q
 
 from changes.errors import Refusal
 from changes.recovery import takebacks
 from changes.utils.ids import new_id
+from feedsite.directory import publishing
+from feedsite.directory.actions import history, organizations
 from feedsite.directory.actions.ownership import owner_of
 from feedsite.directory.actions.records import find, locked, move, require
-from feedsite.directory.models import Binding, Organization
+from feedsite.directory.models import Binding, Claim, Delegation, Organization
 from feedsite.directory.spiffe import bundles, names
 
 State = Binding.State
@@ -21,6 +25,7 @@ def bind(organization_id: str, trust_domain: str, data: bytes, *, test: bool = F
     with locked():
         binding.organization = find(Organization, organization_id)
         binding.save(force_insert=True)
+        history.write(binding, "registered", f"SHA-256 {binding.bundle_sha256}.")
     return binding
 
 
@@ -40,7 +45,8 @@ def activate(binding_id: str) -> Binding:
     if rival := Binding.objects.filter(trust_domain=name, state=State.ACTIVE).first():
         if binding.is_test or not rival.is_test:
             raise Refusal(f"{name} has an active binding, {rival.pk}. Suspend or revoke it first.")
-        _change(rival, State.SUSPENDED)
+        with history.because(f"A real binding, {binding.pk}, was activated."):
+            _change(rival, State.SUSPENDED)
     binding.verified_by = owner.claim.verified_by
     return _change(binding, State.ACTIVE)
 
@@ -48,17 +54,49 @@ def activate(binding_id: str) -> Binding:
 def set_bundle(binding_id: str, data: bytes) -> Binding:
     bundle = bundles.parse(data)
     with locked():
-        binding = find(Binding, binding_id)
+        return _set(find(Binding, binding_id), bundle)
+
+
+def set_own_bundle(key: str, binding_id: str, data: bytes) -> Binding:
+    bundle = bundles.parse(data)
+    with locked():
+        # Under the lock, so that a key which has just been revoked changes nothing.
+        organization = organizations.authenticate(key)
+        binding = Binding.objects.filter(pk=binding_id).first()
+        if not binding or binding.organization_id != organization.pk:
+            if binding and publishing.is_public(binding):
+                message = "This binding belongs to another organization."
+                raise Refusal(message, code="forbidden", status=403)
+            message = f"Your organization has no binding {binding_id[:80]!r}."
+            raise Refusal(message, code="not_found", status=404)
         require(binding, "set the bundle of", *OPEN)
-        if bundle.text == binding.bundle and not binding.is_bundle_outdated:
-            return binding
-        if bundle.sequence is not None and bundle.sequence < int(binding.sequence):
-            raise Refusal(
-                f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
-                f"{binding.sequence}, which this binding has had."
-            )
-        takebacks.note(BUNDLE_CHANGE, [binding.pk])
-        return _replace(binding, bundle)
+        _check_newer(binding, bundle)
+        with history.acting(history.By.KEY, organization.pk):
+            return _set(binding, bundle)
+
+
+def _check_newer(binding: Binding, bundle: bundles.Bundle) -> None:
+    """Otherwise a host of theirs that is behind could undo a rotation."""
+    has_had_one = binding.sequence != "0" or "spiffe_sequence" in json.loads(binding.bundle)
+    is_higher = bundle.sequence is not None and bundle.sequence > int(binding.sequence)
+    if has_had_one and not is_higher and any(bundles.difference(binding.bundle, bundle.text)):
+        problem = f"its keys have changed, so its spiffe_sequence must be above {binding.sequence}."
+        raise Refusal(f"The bundle is refused: {problem}", code="older_bundle", status=409)
+
+
+def _set(binding: Binding, bundle: bundles.Bundle) -> Binding:
+    require(binding, "set the bundle of", *OPEN)
+    if bundle.text == binding.bundle and not binding.is_bundle_outdated:
+        return binding
+    if bundle.sequence is not None and bundle.sequence < int(binding.sequence):
+        raise Refusal(
+            f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
+            f"{binding.sequence}, which this binding has had.",
+            code="older_bundle",
+            status=409,
+        )
+    takebacks.note(BUNDLE_CHANGE, [binding.pk])
+    return _replace(binding, bundle)
 
 
 @locked()
@@ -72,10 +110,10 @@ def copy_bundle(binding_id: str, source: Binding) -> Binding:
 def outdate_bundle(binding_id: str) -> None:
     binding = find(Binding, binding_id)
     binding.is_bundle_outdated = True
+    binding.save()
+    history.write(binding, "bundle outdated")
     if binding.state == State.ACTIVE:
         _change(binding, State.SUSPENDED)
-    else:
-        binding.save()
 
 
 @locked()
@@ -92,22 +130,29 @@ def revoke(binding_id: str) -> Binding:
     return _change(binding, State.REVOKED)
 
 
-def follow_ownership(domain: str) -> None:
-    """Suspend the bindings at or under a name that their organization has just lost."""
-    under = Q(trust_domain=domain) | Q(trust_domain__endswith=f".{domain}")
+def follow_ownership(grant: Claim | Delegation) -> None:
+    """Suspend the bindings whose organization has lost their name by this change."""
+    under = Q(trust_domain=grant.domain) | Q(trust_domain__endswith=f".{grant.domain}")
+    cause = f"Its organization lost the name: {grant.pk}, on {grant.domain}, is {grant.state}."
     for binding in Binding.objects.filter(under, state=State.ACTIVE).order_by("trust_domain"):
         owner = owner_of(binding.trust_domain)
         if owner is None or owner.organization_id != binding.organization_id:
-            _change(binding, State.SUSPENDED)
+            with history.because(cause):
+                _change(binding, State.SUSPENDED)
         elif owner.claim.verified_by != binding.verified_by:
             # The event of the claim or delegation already tells readers to resolve again.
             Binding.objects.filter(pk=binding.pk).update(verified_by=owner.claim.verified_by)
 
 
 def _replace(binding: Binding, bundle: bundles.Bundle) -> Binding:
+    removed, added = bundles.difference(binding.bundle, bundle.text)
     _take(binding, bundle)
     binding.is_bundle_outdated = False
-    return _change(binding, binding.state)
+    _publish(binding, binding.state)
+    binding.save()
+    keys = f"Keys added: {len(added)}, removed: {len(removed)}."
+    history.write(binding, "bundle set", f"{keys} SHA-256 {bundle.sha256}.")
+    return binding
 
 
 def _take(binding: Binding, bundle: bundles.Bundle) -> None:
@@ -117,9 +162,12 @@ def _take(binding: Binding, bundle: bundles.Bundle) -> None:
 
 
 def _change(binding: Binding, state: str) -> Binding:
-    if binding.version or state == State.ACTIVE:
-        siblings = Binding.objects.filter(trust_domain=binding.trust_domain)
-        binding.turn = siblings.aggregate(last=Max("turn"))["last"] + 1
-        binding.version += 1
+    _publish(binding, state)
     move(binding, state)
     return binding
+
+
+def _publish(binding: Binding, state: str) -> None:
+    if binding.version or state == State.ACTIVE:
+        binding.turn = publishing.next_turn(binding.trust_domain)
+        binding.version += 1

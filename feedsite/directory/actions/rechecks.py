@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from feedsite.directory.actions import challenges, claims
+from feedsite.directory.actions import challenges, claims, history
 from feedsite.directory.actions.records import locked
 from feedsite.directory.models import Claim
 
@@ -40,16 +40,17 @@ def _recheck(claim: Claim) -> str:
         logger.warning("%s", failure)
         return "failed"
     now = timezone.now()
-    with locked():
+    with locked(), history.acting(history.By.RECHECK):
         # It may have been revoked, or verified anew, during the lookup.
         same = Claim.objects.filter(
             pk=claim.pk, state=Claim.State.VERIFIED, verified_at=claim.verified_at
         )
         if not present and same.filter(absent_since__lte=now - GRACE).exists():
-            claims.end_claim(claim.pk, Claim.State.LAPSED)
+            with history.because(f"Its TXT record has been absent for {GRACE.days} days."):
+                claims.end_claim(claim.pk, Claim.State.LAPSED)
             return "lapsed"
-        if present:
-            same.update(absent_since=None)
-        else:
-            same.filter(absent_since=None).update(absent_since=now)
+        if same.filter(absent_since__isnull=not present).update(
+            absent_since=None if present else now
+        ):
+            history.write(claim, f"TXT record {'back' if present else 'absent'}")
     return "present" if present else "absent"

@@ -9,6 +9,7 @@ from django.db import transaction
 
 from changes.errors import Refusal
 from changes.recovery import takebacks
+from feedsite.directory.actions import history
 from feedsite.directory.models import Binding, Claim, Delegation, Lock, Organization, Record
 from feedsite.directory.spiffe.names import normalize
 
@@ -55,15 +56,21 @@ def named(text: str) -> list[Record]:
 
 def require(record: Claim | Delegation | Binding, verb: str, *states: str) -> None:
     if record.state not in states:
-        raise Refusal(f"Cannot {verb} {record.pk}: it is {record.state}.")
+        message = f"Cannot {verb} {record.pk}: it is {record.state}."
+        raise Refusal(message, code="wrong_state", status=409)
 
 
-def move(record: Claim | Delegation | Binding, state: str) -> None:
-    """Save it in that state, and note it for restores as `directory.takebacks` names it."""
+def move(record: Claim | Delegation | Binding, state: str, detail: str = "") -> None:
+    """Save it in that state, and note it in its history and for restores."""
     was, record.state = record.state, state
     record.save()
-    model = record._meta.model_name
-    if state != was and state in ("revoked", "lapsed", "suspended"):
-        takebacks.note(f"{model} {state}", [record.pk])
-    elif state != was and was in ("lapsed", "suspended"):
-        takebacks.reverse(f"{model} {was}", record.pk)
+    history.write(record, "activated" if state == "active" else str(state), detail)
+    if state in ("revoked", "lapsed", "suspended"):
+        takebacks.note(take_back(type(record), state), [record.pk])
+    elif was in ("lapsed", "suspended"):
+        takebacks.reverse(take_back(type(record), was), record.pk)
+
+
+def take_back(model: type[Record], state: str) -> str:
+    """The name of its kind."""
+    return f"{model._meta.model_name} {state}"

@@ -1,22 +1,29 @@
+import json
 import time
 
 from django.conf import settings
-from django.db.models import Case, When
+from django.http import HttpResponse
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from changes.conf import conf
-from changes.errors import Refusal
-from changes.recovery import epochs
 from changes.views import parameters
+from feedsite import bundle_formats
+from feedsite.directory import publishing
+from feedsite.directory.actions import bindings, organizations
 from feedsite.directory.api import signing
-from feedsite.directory.feeds import feed
 from feedsite.directory.models import Binding
-from feedsite.directory.presenting import public_binding
-from feedsite.directory.spiffe import names
+from feedsite.directory.presenting import for_operators, public_binding
+from notes.utils.keys import bearer_token
 
 ASSERTION_SECONDS = 300
+# An owner's longer hint would let a suspension go unnoticed for that long.
+REFRESH_SECONDS = 300
+FORMATS = {
+    "spiffe": (bundle_formats.as_spiffe, "application/json"),
+    "jwks": (bundle_formats.as_jwks, "application/json"),
+    "pem": (bundle_formats.as_pem, "application/x-pem-file"),
+}
 
 
 class Resolve(APIView):
@@ -25,14 +32,8 @@ class Resolve(APIView):
     def get(self, request: Request) -> Response:
         if not (name := parameters.parse(request, ["trust_domain"]).get("trust_domain")):
             raise parameters.invalid("The parameter trust_domain is required.")
-        epoch = epochs.current(feed.name)
-        published = Binding.objects.filter(trust_domain=names.normalize(name), version__gt=0)
-        if not (epoch.serves_test_events and conf.SERVE_TEST_EVENTS):
-            published = published.filter(is_test=False)
-        active_first = Case(When(state=Binding.State.ACTIVE, then=0), default=1)
-        if (binding := published.order_by(active_first, "-turn").first()) is None:
-            raise Refusal("No binding is published for this name.", code="not_found", status=404)
-
+        epoch = publishing.current_epoch()
+        binding = publishing.resolve(name, epoch)
         now = int(time.time())
         claims = {
             "iss": settings.FEEDSITE_URL,
@@ -47,7 +48,42 @@ class Resolve(APIView):
         return Response({"assertion": signing.sign(claims, epoch), "bundle": bundle})
 
 
+class Bundle(APIView):
+    throttle_scope = "resolves"
+
+    def get(self, request: Request, name: str) -> HttpResponse:
+        if (format := parameters.parse(request, ["format"]).get("format", "spiffe")) not in FORMATS:
+            raise parameters.invalid(f"The parameter format must be one of {', '.join(FORMATS)}.")
+        epoch = publishing.current_epoch()
+        binding = publishing.latest(name, epoch)
+        # Not an error, on which SPIRE would keep the bundle that it has.
+        bundle = (
+            json.loads(binding.bundle) if binding.state == Binding.State.ACTIVE else {"keys": []}
+        )
+        hint = bundle.get("spiffe_refresh_hint") or REFRESH_SECONDS
+        bundle["spiffe_refresh_hint"] = min(hint, REFRESH_SECONDS)
+        bundle["spiffe_sequence"] = publishing.sequence(binding, epoch)
+        render, content_type = FORMATS[format]
+        return HttpResponse(render(bundle), content_type=content_type)
+
+
+class SetBundle(APIView):
+    @property
+    def throttle_scope(self) -> str:
+        return "bundles" if self.request.method == "POST" else "reads"
+
+    def perform_authentication(self, request: Request) -> None:
+        if request.method == "POST":
+            request.user = organizations.authenticate(bearer_token(request)).pk  # type: ignore[assignment]
+
+    def post(self, request: Request, id: str) -> Response:
+        parameters.parse(request, ())
+        # The body as it is, whatever its Content-Type: curl calls a file a form.
+        binding = bindings.set_own_bundle(bearer_token(request), id, request.body)
+        return Response(for_operators(binding))
+
+
 class KeySet(APIView):
     def get(self, request: Request) -> Response:
-        keys = signing.key_set(epochs.current(feed.name))
+        keys = signing.key_set(publishing.current_epoch())
         return Response(keys, headers={"Cache-Control": "public, max-age=60"})

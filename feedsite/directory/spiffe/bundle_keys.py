@@ -9,12 +9,15 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 
+from feedsite.bundle_formats import MATERIAL, tidy
+
 USES = ("x509-svid", "jwt-svid", "wit-svid")
-MATERIAL = {"EC": ("x", "y"), "RSA": ("n", "e"), "OKP": ("x",)}
 CURVES = {"EC": ("P-256", "P-384", "P-521"), "OKP": ("Ed25519",)}
 THUMBPRINTS = {"x5t": hashes.SHA1(), "x5t#S256": hashes.SHA256()}
 # Verifiers ignore all other members, so those are not published.
 STRINGS = ("use", "kty", "kid", "alg", "crv", "x", "y", "n", "e", *THUMBPRINTS)
+LEAST_RSA_BITS = 2048
+MALFORMED = (x509.InvalidVersion, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
 PRIVATE = {"d", "p", "q", "dp", "dq", "qi", "oth", "k", "priv"}
 
 
@@ -54,7 +57,7 @@ def checked_key(entry: Any) -> dict[str, Any]:
         raise ValueError(f"a {key['use']} key needs a kid.")
     if certificates:
         _check_match(key, public_key, certificates[0])
-    return key
+    return tidy(key)
 
 
 def _public_key(key: dict[str, Any]) -> Any:
@@ -62,23 +65,32 @@ def _public_key(key: dict[str, Any]) -> Any:
         raise ValueError(f"kty must be one of {', '.join(MATERIAL)}.")
     if kind in CURVES and key.get("crv") not in CURVES[kind]:
         raise ValueError(f"crv must be one of {', '.join(CURVES[kind])}.")
-    for name in MATERIAL[kind]:
+    numbers = [name for name in MATERIAL[kind] if name != "crv"]
+    for name in numbers:
         # PyJWT would skip stray characters that other verifiers refuse.
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,4096}", key.get(name, "")):
             raise ValueError(f"{name} is missing, or is not unpadded base64url.")
     try:
-        return jwt.PyJWK({name: value for name, value in key.items() if name != "alg"}).key
+        found = jwt.PyJWK({name: key[name] for name in ("kty", *MATERIAL[kind])}).key
     except (jwt.PyJWTError, ValueError):
-        raise ValueError(f"{' and '.join(MATERIAL[kind])} make no valid {kind} key.") from None
+        raise ValueError(f"{' and '.join(numbers)} make no valid {kind} key.") from None
+    if kind == "RSA" and found.key_size < LEAST_RSA_BITS:
+        raise ValueError(f"an RSA key needs {LEAST_RSA_BITS} bits, and it has {found.key_size}.")
+    if kind == "RSA" and found.public_numbers().e >= 2**31:
+        raise ValueError("e is too large for Go's verifiers.")
+    return found
 
 
 def _certificates(chain: Any) -> list[x509.Certificate]:
     if not isinstance(chain, list):
         raise ValueError("x5c is not an array.")
     try:
-        return [x509.load_der_x509_certificate(base64.b64decode(c, validate=True)) for c in chain]
-    except (ValueError, TypeError, x509.InvalidVersion):
+        found = [x509.load_der_x509_certificate(base64.b64decode(c, validate=True)) for c in chain]
+        # They are parsed on first use.
+        [certificate.extensions for certificate in found]
+    except (ValueError, TypeError, *MALFORMED):
         raise ValueError("x5c holds something other than a base64 DER certificate.") from None
+    return found
 
 
 def _check_match(key: dict[str, Any], public_key: Any, certificate: x509.Certificate) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from changes.errors import Refusal
 from feedsite.assertion_format import bundle_hash
+from feedsite.bundle_formats import canonical, tidy
 from feedsite.directory.spiffe.bundle_keys import checked_key, is_private
 from notes.utils.strict_json import parse_json
 
@@ -24,9 +25,22 @@ def parse(data: bytes) -> Bundle:
     try:
         document = _check(data)
     except ValueError as error:
-        raise Refusal(f"The bundle is refused: {error}") from None
-    text = _canonical(document)
+        raise Refusal(
+            f"The bundle is refused: {error}", code="invalid_bundle", status=422
+        ) from None
+    text = canonical(document)
     return Bundle(text, bundle_hash(text), document.get("spiffe_sequence"))
+
+
+def difference(old: str, new: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The keys that go, and those that come, between two canonical texts."""
+    before, after = (
+        {canonical(key): key for key in map(tidy, json.loads(text)["keys"])} for text in (old, new)
+    )
+    return (
+        [key for text, key in before.items() if text not in after],
+        [key for text, key in after.items() if text not in before],
+    )
 
 
 def _check(data: bytes) -> dict[str, Any]:
@@ -60,7 +74,7 @@ def _keys(entries: list[Any]) -> list[dict[str, Any]]:
     for index, entry in enumerate(entries):
         try:
             key = checked_key(entry)
-            text = _canonical(key)
+            text = canonical(key)
             # Verifiers keep the last of two such keys, and the canonical text has no last.
             if (
                 key["use"] != "x509-svid"
@@ -73,7 +87,3 @@ def _keys(entries: list[Any]) -> list[dict[str, Any]]:
             raise ValueError(f"keys[{index}]{which}: {error}") from None
         keys[text] = key
     return [keys[text] for text in sorted(keys)]
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))

@@ -25,6 +25,20 @@ def normalize(text: str) -> str:
     raise Refusal(f"{text[:80]!r} is not a domain name: {problem}.", code="invalid_parameter")
 
 
+def domain(text: str) -> str:
+    """A name that DNS could hold, as a claim or a delegation needs."""
+    labels = (name := normalize(text)).split(".")
+    if re.fullmatch(r"\d+|0x[\da-f]*", labels[-1]):
+        problem = "it ends in a number, as an IP address does"
+    elif max(map(len, labels)) > 63 or len(name) > 253:
+        problem = "DNS allows 63 characters in a label, and 253 in all"
+    elif any(label != label.strip("-") for label in labels):
+        problem = "a label begins or ends with a dash"
+    else:
+        return name
+    raise Refusal(f"{text[:80]!r} is not a domain name: {problem}.", code="invalid_parameter")
+
+
 def is_public_suffix(name: str) -> bool:
     return bool(PublicSuffixList().is_public(name))
 

@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 from contextlib import closing
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 
 from feedsite.client import ResyncNeeded, follow
-from feedsite.management.clients import ClientCommand, add_headers, headers_of
+from feedsite.management.clients import ClientCommand, add_headers, headers_of, run
 
 
 class Command(ClientCommand):
@@ -45,9 +44,3 @@ class Command(ClientCommand):
             # Otherwise Python complains again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
-
-
-def run(command: str, input: str) -> None:
-    if status := subprocess.run(command, shell=True, input=input, text=True).returncode:
-        on = f" on {input.strip()}" if input else ""
-        raise CommandError(f"{command!r} exited with {status}{on}. The next run tries again.")

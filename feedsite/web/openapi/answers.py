@@ -90,3 +90,15 @@ Resolution = shape("Resolution", "assertion", bundle=s.CharField(allow_null=True
 Key = shape("Key", "kty", "crv", "x", "y", "kid", "use", "alg")
 KeySet = shape("KeySet", keys=Key(many=True))
 Health = shape("Health", "status")
+Bundle = shape(
+    "Bundle",
+    keys=s.ListField(child=s.DictField()),
+    spiffe_sequence=s.IntegerField(required=False),
+    spiffe_refresh_hint=s.IntegerField(required=False),
+)
+Binding = shape(
+    "Binding",
+    *("id", "organization_id", "trust_domain", "state", "bundle_sha256"),
+    binding_version=s.IntegerField(),
+    test=s.BooleanField(),
+)

@@ -19,12 +19,12 @@ MEANINGS = {
     200: "OK",
     201: "Created",
     400: "A malformed parameter, cursor or body",
-    401: "No usable publishing key",
+    401: "No usable key",
     403: "Not allowed",
     404: "No such record",
     409: "In conflict with what is stored",
     410: "Gone: a withdrawn note, or a cursor that needs a resync",
-    413: "The request is over 64 KiB",
+    413: "The request is over 64 KiB, or a bundle over 1 MiB",
     415: "Another media type",
     422: "An invalid or unknown field",
     429: "Too many requests; see Retry-After",
@@ -45,8 +45,8 @@ def operation(
     responses: Any = {
         code: OpenApiResponse(shapes[code], MEANINGS[code]) for code in sorted(shapes)
     }
-    if STREAM in rest.get("parameters", ()):
-        responses[200, "text/event-stream"] = OpenApiResponse(str, MEANINGS[200])
+    if other_type := rest.pop("also", None):
+        responses[200, other_type] = OpenApiResponse(str, MEANINGS[200])
     return extend_schema(
         operation_id=name,
         summary=summary,
@@ -123,6 +123,7 @@ OPERATIONS: dict[type, dict[str, Any]] = {
     NotesFeedView: {
         "get": operation(
             *("notesFeed", "The notes feed", {200: a.NotesPage, 410: a.NotesExpired}, 400, 404),
+            also="text/event-stream",
             description="Choose at most one of thread, topic and actor_id. Then follow next_url.",
             parameters=[
                 query("since", "A next_cursor, or now. Leave it out for all history."),
@@ -139,6 +140,7 @@ OPERATIONS: dict[type, dict[str, Any]] = {
             "directoryFeed",
             *("The directory feed", {200: a.DirectoryPage, 410: a.DirectoryExpired}, 400),
             tag="directory",
+            also="text/event-stream",
             description="An event is a hint to resolve its subject again, never a credential.",
             parameters=[
                 query("cursor", "A next_cursor. Leave it out to start."),
@@ -151,6 +153,25 @@ OPERATIONS: dict[type, dict[str, Any]] = {
             *("resolve", "A signed answer for a trust domain", {200: a.Resolution}, 400, 404),
             tag="directory",
             parameters=[query("trust_domain", "Such as prod.example.com.", required=True)],
+        )
+    },
+    directory.Bundle: {
+        "get": operation(
+            *("getBundle", "A SPIFFE bundle endpoint", {200: a.Bundle}, 400, 404),
+            tag="directory",
+            description="Unsigned, so it rests on TLS. A binding that is not active has no keys.",
+            parameters=[
+                query("format", "The default is spiffe.", TEXT | {"enum": [*directory.FORMATS]})
+            ],
+            also="application/x-pem-file",
+        )
+    },
+    directory.SetBundle: {
+        "post": operation(
+            *("setBundle", "Set your organization's bundle", {200: a.Binding}),
+            *(400, 401, 403, 404, 409, 413, 422),
+            tag="directory",
+            request={"application/json": a.Bundle},
         )
     },
     directory.KeySet: {

@@ -6,15 +6,18 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from changes.management.base import Command as BaseCommand
-from changes.management.base import add_verbs
-from feedsite.directory.actions import bindings, claims, rechecks, records
+from changes.management.base import add_verbs, operator_name
+from feedsite.directory.actions import bindings, claims, history, organizations, rechecks, records
 from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import Record
-from feedsite.directory.presenting import for_operators
+from feedsite.directory.presenting import for_operators, show_entry
 from feedsite.directory.spiffe import bundles
 
 VERBS = {
     "add-org": ("add an organization", "name"),
+    "rename-org": ("rename an organization", "org_id", "name"),
+    "issue-key": ("print a new key with which it sets its own bundles", "org_id"),
+    "revoke-key": ("end an organization's key", "org_id"),
     "claim": ("request a domain, and print the TXT record to publish", "org_id", "domain"),
     "verify": ("check a claim's TXT record", "claim_id"),
     "recheck": ("check every DNS claim again",),
@@ -24,7 +27,7 @@ VERBS = {
     "set-bundle": ("replace a binding's bundle; - is standard input", "binding_id", "file"),
     "suspend": ("withhold a binding's bundle", "binding_id"),
     "revoke": ("end a claim, delegation or binding for good", "id"),
-    "show": ("print a record", "id"),
+    "show": ("print a record and its history", "id"),
     "find": ("print the claims, delegations and bindings of a name", "domain"),
 }
 
@@ -34,6 +37,8 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         verbs = add_verbs(parser, VERBS)
+        for verb in VERBS.keys() - {"verify", "recheck", "show", "find"}:
+            verbs[verb].add_argument("--reason", metavar="TEXT", help="kept in the history")
         verbs["verify"].add_argument(
             "--by-operator", metavar="REASON", help="skip DNS and record your word"
         )
@@ -42,21 +47,37 @@ class Command(BaseCommand):
         )
 
     def handle(self, *, verb: str, **given: Any) -> None:
-        result: object
-        if verb == "recheck":
-            result = rechecks.recheck()
-        elif verb == "find":
-            result = {"records": list(map(for_operators, records.named(given["domain"])))}
-        else:
-            result = for_operators(act(verb, given))
-        self.stdout.write(json.dumps(result))
+        with (
+            history.acting(history.By.COMMAND, operator_name()),
+            history.because(given.get("reason")),
+        ):
+            self.stdout.write(json.dumps(answer(verb, given)))
+
+
+def answer(verb: str, given: dict[str, Any]) -> dict[str, Any]:
+    match verb:
+        case "recheck":
+            return rechecks.recheck()
+        case "find":
+            return {"records": list(map(for_operators, records.named(given["domain"])))}
+        case "show":
+            record = records.find_any(given["id"])
+            return for_operators(record) | {"history": list(map(show_entry, history.of(record)))}
+        case "issue-key":
+            organization, key = organizations.issue_key(given["org_id"])
+            return for_operators(organization) | {"key": key}
+    return for_operators(act(verb, given))
 
 
 def act(verb: str, given: dict[str, Any]) -> Record:
     arguments = [read(given[name]) if name == "file" else given[name] for name in VERBS[verb][1:]]
     match verb:
         case "add-org":
-            return claims.add_organization(*arguments)
+            return organizations.add(*arguments)
+        case "rename-org":
+            return organizations.rename(*arguments)
+        case "revoke-key":
+            return organizations.revoke_key(*arguments)
         case "claim":
             return claims.claim(*arguments)
         case "verify":
@@ -71,9 +92,7 @@ def act(verb: str, given: dict[str, Any]) -> Record:
             return bindings.set_bundle(*arguments)
         case "suspend":
             return bindings.suspend(*arguments)
-        case "revoke":
-            return revoke(*arguments)
-    return records.find_any(*arguments)
+    return revoke(*arguments)
 
 
 def read(name: str) -> Any:

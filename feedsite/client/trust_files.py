@@ -1,0 +1,93 @@
+"""A folder of trust files, and what is known of the bindings behind them."""
+
+import base64
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from feedsite import bundle_formats
+from feedsite.client.assertions import Resolution
+from feedsite.client.errors import ClientError, NotVerified
+from feedsite.client.files import replace
+
+FORMAT = 1
+STATE = ".sync-bundles.json"
+FILES = {
+    ".json": bundle_formats.as_spiffe,
+    ".pem": bundle_formats.as_pem,
+    ".jwks.json": bundle_formats.as_jwks,
+}
+
+
+class TrustFolder:
+    def __init__(self, path: Path, url: str) -> None:
+        self.path, self.url = path, url
+        self.cursor = self.epoch = ""
+        # By name and binding, the highest version that an event or assertion of this epoch had.
+        self.versions: dict[str, dict[str, int]] = {}
+        self.saved = ""
+        if (path / STATE).exists():
+            self._load(path / STATE)
+
+    def _load(self, file: Path) -> None:
+        stored = None
+        with suppress(ValueError, RecursionError):
+            stored = json.loads(file.read_bytes())
+        match stored:
+            case {"format": int(format)} if format > FORMAT:
+                raise ClientError(f"{file} was written by a later release.")
+            case {"url": str(other)} if other != self.url:
+                raise ClientError(f"{self.path} follows {other!r}. Use another folder.")
+            case {"cursor": str(cursor), "epoch": str(epoch), "versions": dict(versions)} if all(
+                isinstance(it, dict) and all(type(n) is int for n in it.values())
+                for it in versions.values()
+            ):
+                self.cursor, self.epoch, self.versions = cursor, epoch, versions
+            case _:
+                raise ClientError(f"{file} is damaged. Delete it to start again.")
+
+    def save(self) -> None:
+        fields = {name: getattr(self, name) for name in ("url", "cursor", "epoch", "versions")}
+        if (text := json.dumps({"format": FORMAT, **fields})) != self.saved:
+            replace(self.path / STATE, text)
+            self.saved = text
+
+    def enter_epoch_of(self, cursor: str) -> None:
+        """Versions may go back with a restore, so those of another epoch say nothing."""
+        epoch = ""
+        with suppress(ValueError):
+            spelt = re.match(rb"e([0-9a-f]{16})\.s", base64.urlsafe_b64decode(cursor + "=="))
+            epoch = spelt[1].decode() if spelt else ""
+        if epoch != self.epoch or not epoch:
+            self.epoch, self.versions = epoch, {}
+
+    def expect(self, name: str, binding: object, version: object) -> None:
+        if isinstance(binding, str) and isinstance(version, int):
+            known = self.versions.setdefault(name, {})
+            known[binding] = max(version, known.get(binding, 0))
+
+    def take(self, name: str, answer: Resolution | None) -> bool:
+        """Write the name's files, and return whether any changed. Refuses a stale answer."""
+        known, claims = self.versions.get(name, {}), answer.claims if answer else {}
+        binding, version = claims.get("binding_id"), claims.get("binding_version", 0)
+        if known and not answer:
+            raise NotVerified("The answer is stale: it knows of no binding, but there is one.")
+        if answer and self.epoch and claims.get("epoch") != self.epoch:
+            raise NotVerified("The answer is from another epoch than the feed.")
+        try:
+            if version < (wanted := known.get(str(binding), 0)):
+                raise NotVerified(f"The answer is stale: it has version {version}, not {wanted}.")
+            bundle = json.loads(answer.bundle) if answer and answer.bundle else {"keys": []}
+            texts = {self.path / (name + end): render(bundle) for end, render in FILES.items()}
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            raise NotVerified("The answer is signed, but holds no SPIFFE bundle.") from None
+        self.expect(name, binding, version)
+        self.save()
+        changed = [
+            f for f, text in texts.items() if not f.exists() or f.read_bytes() != text.encode()
+        ]
+        for file in changed:
+            # They hold public keys, and a proxy reads them as another user.
+            replace(file, texts[file], mode=0o644)
+        return bool(changed)

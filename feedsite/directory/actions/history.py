@@ -1,0 +1,50 @@
+"""What changed, when, by whom and why. Callers say who is acting, and actions write the rest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from changes.utils.text import one_line
+from feedsite.directory.models import HistoryEntry, Record
+
+By = HistoryEntry.By
+
+
+class Actor(NamedTuple):
+    by: str = By.UNKNOWN
+    name: str = ""
+    reason: str = ""
+
+
+_actor = ContextVar("directory_actor", default=Actor())  # noqa: B039
+
+
+@contextmanager
+def acting(by: str, name: str = "", reason: str = "") -> Iterator[None]:
+    token = _actor.set(Actor(by, name, reason))
+    try:
+        yield
+    finally:
+        _actor.reset(token)
+
+
+@contextmanager
+def because(reason: str | None) -> Iterator[None]:
+    """The same actor, with this reason if there is one. A cascade gives its cause this way."""
+    actor = _actor.get()
+    with acting(actor.by, actor.name, one_line(reason, "reason") if reason else actor.reason):
+        yield
+
+
+def write(record: Record, change: str, detail: str = "") -> None:
+    HistoryEntry.objects.create(
+        record=record.pk, at=timezone.now(), change=change, detail=detail, **_actor.get()._asdict()
+    )
+
+
+def of(record: Record) -> QuerySet[HistoryEntry]:
+    return HistoryEntry.objects.filter(record=record.pk).order_by("pk")
