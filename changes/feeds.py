@@ -168,7 +168,7 @@ class Feed:
                 fields=fields,
                 related=related,
                 exact=exact,
-                # A snapshot is made of the descriptions that this would do without.
+                # A snapshot needs every record's latest description.
                 append_only=append_only and not self.snapshot,
             )
             declared.send(Feed, source=source)

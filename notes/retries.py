@@ -8,7 +8,7 @@ from django.db import IntegrityError
 
 from changes.errors import Refusal
 from notes import finding
-from notes.accounts import digest
+from notes.utils.keys import digest
 from notes.models import Account, Note, Report
 
 R = TypeVar("R", Note, Report)

@@ -29,10 +29,11 @@ _reloading = ContextVar("changes_reloading", default=False)
 @receiver(signals.pre_save, sender=Head)
 @receiver(signals.pre_save, sender=OutboxRow)
 @receiver(signals.pre_save, sender=TakeBack)
-def _refuse_fixture(raw: bool = False, **kwargs: Any) -> None:
+def refuse_fixture(sender: Any, raw: bool = False, **kwargs: Any) -> None:
     if raw and not _reloading.get():
         raise UntrackedWrite(
-            "A fixture would overwrite the feeds' history. Dump it with --exclude changes."
+            "A fixture would overwrite the feeds' history. "
+            f"Dump it with --exclude {sender._meta.app_label}."
         )
 
 

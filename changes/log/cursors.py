@@ -29,7 +29,7 @@ class Cursor(NamedTuple):
     # Drawn when the event was numbered, so only a history with that very commit holds it.
     # Zero at the start of a feed, and for events of format 1.
     tag: int = 0
-    # Within a snapshot, the last place that was read. The rest is then the head at its start.
+    # Within a snapshot, the last place that was read. `position` is the head when it began.
     place: int | None = None
 
 

@@ -116,7 +116,7 @@ def peek(
     """What has been numbered so far, which is not all that a reader is owed."""
     place = cursor.place if cursor else None
     in_snapshot, cursor = place is not None, None if cursor == SNAPSHOT else cursor
-    # There only a further row, not the head, tells whether there is more.
+    # In a scope or a snapshot, only a further row tells whether there is more.
     looks_ahead = bool(key or in_snapshot)
     params = {
         "feed": feed.name,

@@ -24,6 +24,7 @@ AUDIENCES = frozenset(Audience.values)
 SHOWN = (Audience.PUBLIC, Audience.TEST)
 # PostgreSQL refuses an index entry over 2,700 bytes, and a character may take four.
 INDEXED_LENGTH = 400
+NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
 # In place of a deletion that could not be described. Where the function gave None, it is "".
 FAILED = "failed"
 
@@ -82,6 +83,8 @@ def describe(
     """Raises what the function raises for this change. The caller reads the primary."""
     feed, record_id = source.feed, record_id_of(source, record)
     answer = source.describe(record, change, previous)
+    if answer and answer.scoped_only and not source.append_only:
+        raise ValueError("scoped_only needs append_only, and a feed without a snapshot.")
     event = None if answer is None else draft(feed, record_id, answer, at or timezone.now())
     row_id = keys.row_id_of(source.model, record)
     described = Described(change, row_id, record_id, event, event.scope_keys if event else None)
@@ -133,7 +136,7 @@ def draft(feed: Feed, record_id: str, change: Change, at: datetime) -> Draft:
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
     uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
     # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
-    payload = to_json(feed.view.payload(uid, at, change)).decode().replace("\n", " ")
+    payload = to_json(feed.view.payload(uid, at, change)).translate(NO_BREAKS).decode()
     subject = fit(str(next(iter(change.subject.values()), "")))
     found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
     kind = (fit(str(change.type), 100), str(change.audience))

@@ -105,11 +105,12 @@ class Teller:
             lambda: list(rows(**{f"{source.key}__in": self.deleted_ids})), []
         )
         ids = [keys.row_id_of(source.model, record) for record in holders]
-        known = latest.load(source, ids) | self.changed
-        held = [(row_id, known.get(row_id)) for row_id in ids]
-        return [
-            (Operation.UPDATE, id) for id, it in held if it and it.record_id in self.deleted_ids
-        ]
+        self.loaded = latest.load(source, ids) | self.loaded
+        known = self.loaded | self.changed
+        lost = {id: it for id in ids if (it := known.get(id)) and it.record_id in self.deleted_ids}
+        # Readers no longer hold what was described, so no description may count as the same.
+        self.changed |= {id: it._replace(digest="lost") for id, it in lost.items()}
+        return [(Operation.UPDATE, id) for id in lost]
 
     def _tell_images(self, step: Step) -> None:
         deleted = step.write.operation == Operation.DELETE

@@ -8,14 +8,16 @@ import math
 import random
 import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 
 from changes.views import frames
 from changes.views.waiting import SLOT, Hold, Slot, Watcher
 
-QUIET_SECONDS = 15
-# Of the first request, and not true of the next page.
+QUIET_SECONDS = STALL_SECONDS = 15
+PIECE = 256 * 1024
+# They describe the first request alone.
 DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
 
 Scope = dict[str, Any]
@@ -25,7 +27,8 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 Gone = Callable[[], asyncio.Future[None]]
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
     status: int
     headers: list[tuple[bytes, bytes]]
     body: bytes
@@ -80,21 +83,29 @@ class Holder:
             answer = following
         return answer
 
-    async def stream(self, first: Answer, read: Read, gone: Gone) -> AsyncIterator[bytes]:
-        yield first.body
-        hold, patience = first.hold, QUIET_SECONDS
-        while hold and (answer := await self._next(hold, patience, read, gone)):
-            if answer.status == 503:
+    async def stream(
+        self,
+        answer: Answer | None,
+        read: Read,
+        gone: Gone,
+        send: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        hold, patience = None, 0.0
+        while answer:
+            if answer.status >= 500:
                 # A browser that reconnected now would get this status, and give up for good.
-                yield frames.COMMENT.encode()
+                await send(frames.COMMENT.encode())
                 await asyncio.sleep(random.uniform(1, 3))
                 patience = 0
-                continue
-            if answer.status == 410:
-                yield frames.resync(answer.body)
             elif answer.hold:
-                yield answer.body
-            hold, patience = answer.hold, QUIET_SECONDS
+                await send(answer.body)
+                hold, patience = answer.hold, QUIET_SECONDS
+            else:
+                await send(frames.resync(answer.body) if answer.status == 410 else b"")
+                return
+            # A stream may stay quiet for days, and must not keep its last page.
+            answer.body = b""
+            answer = await self._next(hold, patience, read, gone) if hold else None
 
     async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
         """None if the client has left, or the server is stopping."""
@@ -121,3 +132,11 @@ def stream_start(first: Answer) -> dict[str, Any]:
 async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def send_body(send: Send, body: bytes, patience: float = STALL_SECONDS) -> None:
+    """In pieces: a server takes a whole body at once, but a piece only when there is room."""
+    for start in range(0, len(body), PIECE):
+        async with asyncio.timeout(patience):
+            piece = {"body": body[start : start + PIECE], "more_body": True}
+            await send({"type": "http.response.body", **piece})

@@ -22,12 +22,13 @@ from changes.utils import sql
 logger = logging.getLogger(__name__)
 
 MAX_WAIT = 50
-POLL_SECONDS = 0.025
+SCAN_SECONDS = 0.025
 SCAN_ROWS = 5000
 # A server that can hold requests puts a Slot under this key of the ASGI scope.
 SLOT = "changes.slot"
 
-Scope = tuple[str, str | None]
+# A feed, and a scope's key or None for all of it.
+Part = tuple[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +65,14 @@ class News:
     epochs: dict[str, str] = field(default_factory=dict)
     # How far each feed was scanned, and the newest visible position in each scope.
     scanned: dict[str, int] = field(default_factory=dict)
-    latest: dict[Scope, int] = field(default_factory=dict)
+    latest: dict[Part, int] = field(default_factory=dict)
 
 
 class Watcher:
     """All but `scan` runs on the event loop, so nothing here needs a lock."""
 
     def __init__(self) -> None:
-        self.waiters: dict[Scope, dict[asyncio.Future[None], Hold]] = defaultdict(dict)
+        self.waiters: dict[Part, dict[asyncio.Future[None], Hold]] = defaultdict(dict)
         self.newcomers: dict[asyncio.Future[None], Hold] = {}
         self.task: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="watcher")
@@ -113,7 +114,7 @@ class Watcher:
             else:
                 self.deliver(news, newcomers, last)
                 last = news
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(SCAN_SECONDS)
 
     def deliver(self, news: News, newcomers: dict[asyncio.Future[None], Hold], last: News) -> None:
         if rotated := {feed for feed, epoch in last.epochs.items() if news.epochs[feed] != epoch}:
@@ -132,7 +133,9 @@ def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
 
 
 def scan(starts: dict[str, int]) -> News:
-    connection.close_if_unusable_or_obsolete()
+    # Not by its age: under Django's default, that would mean a new one for every scan.
+    if connection.errors_occurred:
+        connection.close()
     news = News()
     for feed, start in starts.items():
         page = reading.peek(registry[feed])

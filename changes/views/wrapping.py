@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -14,8 +14,6 @@ from changes.views.waiting import SLOT, Hold, Slot
 
 # Django gives each a thread and a database connection.
 MOST_READS = 4
-STALL_SECONDS = 15
-PIECE = 64 * 1024
 
 
 class Waiting:
@@ -30,11 +28,15 @@ class Waiting:
         return holder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        asked = parse_qs(scope.get("query_string", b"")) if scope.get("method") == "GET" else {}
-        if not (self.free and asked.keys() & {b"wait", b"stream"}):
+        asked = (
+            parse_qs(scope["query_string"].decode("latin-1"))
+            if scope.get("method") == "GET"
+            else {}
+        )
+        if not (self.free and asked.keys() & {"wait", "stream"}):
             return await self.inner(scope, receive, send)
         scope = {**scope, SLOT: Slot()}
-        if asked.get(b"stream") == [b"sse"]:
+        if asked.get("stream") == ["sse"]:
             # A middleware would compress each page apart.
             scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"accept-encoding"]
         self.free -= 1
@@ -70,26 +72,22 @@ class Waiting:
             return following
 
         gone = asyncio.create_task(holding.hang_up(receive))
-        # Returning early is how an ASGI application drops its client.
-        with suppress(TimeoutError):
-            try:
-                if answer.is_stream:
-                    await send(holding.stream_start(answer))
-                    async for body in self.holder.stream(answer, read, lambda: gone):
-                        await _send_body(send, body)
-                else:
-                    if answer.hold:
-                        answer = await self.holder.wait(answer, read, lambda: gone)
-                    start = {"status": answer.status, "headers": answer.headers}
-                    await send({"type": "http.response.start", **start})
-                    await _send_body(send, answer.body)
-                await send({"type": "http.response.body"})
-            finally:
-                gone.cancel()
-
-
-async def _send_body(send: Send, body: bytes) -> None:
-    for start in range(0, len(body), PIECE):
-        async with asyncio.timeout(STALL_SECONDS):
-            piece = {"body": body[start : start + PIECE], "more_body": True}
-            await send({"type": "http.response.body", **piece})
+        try:
+            if answer.is_stream:
+                await send(holding.stream_start(answer))
+                await self.holder.stream(
+                    answer, read, lambda: gone, partial(holding.send_body, send)
+                )
+            else:
+                answer = await self.holder.wait(answer, read, lambda: gone)
+                start = {"status": answer.status, "headers": answer.headers}
+                await send({"type": "http.response.start", **start})
+                await holding.send_body(send, answer.body)
+            await send({"type": "http.response.body"})
+        except TimeoutError:
+            # ASGI has no way to drop a client, and uvicorn would wait for ever to flush its data.
+            with suppress(AttributeError):
+                send.__self__.transport.abort()  # type: ignore[attr-defined]
+                await gone
+        finally:
+            gone.cancel()

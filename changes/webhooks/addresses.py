@@ -4,8 +4,10 @@ import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from urllib.parse import SplitResult, urlsplit
+
+from django.core.exceptions import ImproperlyConfigured
 
 from changes.conf import conf
 from changes.errors import Refusal
@@ -28,9 +30,17 @@ def is_public(address: Address) -> bool:
     return is_unicast and address.is_global and not any(address in block for block in NOT_PUBLIC)
 
 
+def allowed_networks() -> list[IPv4Network | IPv6Network]:
+    try:
+        return [ip_network(network) for network in conf.WEBHOOK_NETWORKS]
+    except (ValueError, TypeError) as error:
+        message = f"CHANGES_WEBHOOK_NETWORKS must be a list of networks: {error}"
+        raise ImproperlyConfigured(message) from None
+
+
 def permitted(scheme: str, host: str, addresses: Iterable[str]) -> list[str]:
     """Those of the host's addresses that may be connected to. Refuses if there are none."""
-    networks = [ip_network(network) for network in conf.WEBHOOK_NETWORKS]
+    networks = allowed_networks()
     found = [ip_address(text) for text in dict.fromkeys(addresses)]
     found = [getattr(address, "ipv4_mapped", None) or address for address in found]
     if good := [
@@ -39,7 +49,7 @@ def permitted(scheme: str, host: str, addresses: Iterable[str]) -> list[str]:
         if (scheme == "https" and is_public(address)) or any(address in it for it in networks)
     ]:
         return good
-    allow = "To allow its network, use the WEBHOOK_NETWORKS setting."
+    allow = "FEEDSITE_WEBHOOK_NETWORKS can allow it (in your own project, CHANGES_…)."
     if found and not any(map(is_public, found)):
         leads = "" if str(found[0]) == host else f" leads to {found[0]}, which"
         raise Refusal(f"The host {host}{leads} is not a public address. {allow}")

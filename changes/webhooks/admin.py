@@ -37,6 +37,8 @@ class WebhookAdmin(VerbAdmin):
 
     @admin.display(description="state")
     def standing(self, webhook: Webhook) -> str:
+        if webhook.state == "no feed":
+            return "Nothing is sent, since its feed is no longer declared."
         if webhook.state == "failing":
             return f"Failing. The next try is at {time_of(webhook.retry_at):%H:%M:%S} UTC."
         return f"Paused: {webhook.paused}" if webhook.paused else "Active"
@@ -75,7 +77,7 @@ class WebhookAdmin(VerbAdmin):
         """Nothing more is sent. The webhook keeps its place in the feed."""
         actions.pause(webhook.pk, f"{request.user.get_username()} paused it.")
 
-    @verb("Resume", when=lambda webhook: webhook.state != "active")
+    @verb("Resume", when=lambda webhook: webhook.state in ("paused", "failing"))
     def resume(self, request: HttpRequest, webhook: Webhook) -> None:
         """Sending goes on at once, from where it stopped."""
         actions.resume(webhook.pk)

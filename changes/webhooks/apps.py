@@ -2,6 +2,7 @@ from importlib.util import find_spec
 
 from django.apps import AppConfig
 from django.core.exceptions import ImproperlyConfigured
+from django.db.models.signals import pre_save
 
 
 class WebhooksConfig(AppConfig):
@@ -14,6 +15,10 @@ class WebhooksConfig(AppConfig):
         if not all(map(find_spec, ("anyio", "httpcore", "standardwebhooks"))):
             raise ImproperlyConfigured("changes.webhooks needs feedsite-changes[webhooks].")
         from changes import upkeep
-        from changes.webhooks import dispatching, takebacks  # noqa: F401
+        from changes.install.fixtures import refuse_fixture
+        from changes.webhooks import addresses, dispatching, takebacks  # noqa: F401
 
+        addresses.allowed_networks()
+        # A fixture could bring back a removed one, or have a copy of the site send to it.
+        pre_save.connect(refuse_fixture, self.get_model("Webhook"))
         upkeep.always(dispatching.run)

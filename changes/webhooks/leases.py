@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import orjson
-from django.db import connection, transaction
+from django.db import Error, connection, transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from changes.errors import Refusal, RetryLater
@@ -110,8 +110,12 @@ class Lease:
             found, cursor = messages.after(self.webhook)
         except RetryLater:
             return []
-        except Refusal as refusal:
-            self._fail("", Outcome(error=f"The feed cannot be read: {refusal.message}"))
+        except Error:
+            raise
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                logger.exception("The feed's view failed for the webhook %s.", self.webhook)
+            self._fail("", Outcome(error=f"The feed cannot be read: {ascii(str(error))[:300]}"))
             return []
         if not found:
             self._move(cursor)
@@ -143,7 +147,7 @@ class Lease:
         self.is_held = False
         if it.failures == 1:
             logger.warning("The webhook %s is failing: %s", it, outcome)
-        # The count too, since a clock can leap.
+        # A clock that leaps ahead must not pause it at its first failures.
         has_given_up = self.now - since > PAUSE_AFTER and it.failures > 3
         if outcome.status == 410 or has_given_up:
             reason = (

@@ -66,5 +66,5 @@ def after(webhook: Webhook) -> tuple[list[Message], str]:
         cursor, (type, time) = view.cursor_text(query, page.cursor_after(at)), kinds[at]
         id = f"msg_{digest(webhook.pk, cursor, size=16)}"
         messages.append(Message(id, type, format_time(time), item, cursor))
-    # Not the page's own, which stays before extra events: the webhook would always be behind.
+    # A page's own cursor may stop short of the head, and the webhook would then always be due.
     return messages, view.cursor_text(query, page.cursor if page.has_more else page.end)

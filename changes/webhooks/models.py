@@ -3,6 +3,7 @@ from urllib.parse import urlencode
 from django.db import models
 from django.utils import timezone
 
+from changes.feeds import registry
 from changes.models import Primary
 
 
@@ -56,6 +57,8 @@ class Webhook(models.Model):
 
     @property
     def state(self) -> str:
+        if self.feed not in registry:
+            return "no feed"
         return "paused" if self.paused else "failing" if self.failures else "active"
 
     @property

@@ -56,7 +56,12 @@ class Sender:
         try:
             parts = addresses.parse(url)
             headers = [("Host", parts.netloc), *_signed(secrets, id, body).items()]
-            request = self.pools[parts.scheme].stream("POST", url, headers=headers, content=body)
+            # Given the text, httpcore would drop what follows a ; in the path.
+            path = (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
+            target = httpcore.URL(
+                scheme=parts.scheme, host=parts.hostname or "", port=parts.port, target=path
+            )
+            request = self.pools[parts.scheme].stream("POST", target, headers=headers, content=body)
             async with asyncio.timeout(ANSWER_SECONDS) as deadline, request as response:
                 outcome = Outcome(response.status, retry_after=_retry_after(response))
                 deadline.reschedule(asyncio.get_running_loop().time() + BODY_SECONDS)

@@ -107,7 +107,13 @@ def fetch(
 def identity(feed: httpx.URL) -> str:
     """The feed and its scope, without the starting point, page size or credentials."""
     passing = ("since", "cursor", "limit", "wait")
-    scope = tuple(sorted(pair for pair in feed.params.multi_items() if pair[0] not in passing))
+    scope = tuple(
+        sorted(
+            pair
+            for pair in feed.params.multi_items()
+            if pair[0] not in passing and pair != ("stream", "sse")
+        )
+    )
     return str(feed.copy_with(params=scope, userinfo=b"", fragment=None))
 
 

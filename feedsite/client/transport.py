@@ -14,6 +14,8 @@ def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
         # The value stays out of the message, since it may be a secret.
         if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
             raise ClientError("A header's name has a character that HTTP does not allow.")
+        if name.lower() in ("content-length", "transfer-encoding"):
+            raise ClientError(f"The header {name} describes a body, and these requests have none.")
         if not re.fullmatch(r"([!-~]([\t -~]*[!-~])?)?", value):
             raise ClientError(f"The header {name} must be printable ASCII, on one line.")
     try:

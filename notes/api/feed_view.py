@@ -28,7 +28,7 @@ class NotesFeedView(FeedView):
 
     def read(self, query: Query, *, extras: bool = False) -> Page:
         if "include" not in query.params:
-            return super().read(query)
+            return super().read(query, extras=extras)
         page = super().read(query, extras=True)
         self.records = including.records(page.events)
         page.keep(len(self.records))

@@ -193,6 +193,7 @@ def test_a_feed_waits_and_streams_under_uvicorn_and_can_be_mirrored(shop, tmp_pa
         httpx.Client(auth=("staff", "p"), trust_env=False, timeout=60) as http,
         Listener(http, url, cursor="snapshot", limit=1) as listener,
     ):
+        assert http.get(url, params={"customer": "café", "wait": 1}).status_code == 200
         cursor = http.get(url, params={"cursor": "now"}).json()["next_cursor"]
         waiter = in_thread(http.get, url, params={"cursor": cursor, "wait": 50})
         shop.python(ship % 1)

@@ -222,3 +222,21 @@ def test_a_snapshots_cursor_with_a_changed_character_never_gives_a_page(declare)
     for n, old in enumerate(cursor):
         changed = cursor[:n] + ("B" if old == "A" else "A") + cursor[n + 1 :]
         assert ask(feed, cursor=changed)[0] == 400
+
+
+def test_swapped_keys_lose_no_record_though_their_data_is_the_same(declare):
+    def only_created(ticket, change):
+        return describe(ticket, change) if change != "updated" else None
+
+    feed = declare(Ticket, only_created, key="code", related=["team"], **SCOPES)
+    Ticket.objects.bulk_create(Ticket(code=code, text="a") for code in "xy")
+    (copy := Copy(feed)).catch_up()
+    for old, new in ("xt", "yx", "ty"):
+        Ticket.objects.filter(code=old).update(code=new)
+    assert copy.catch_up() == Copy(feed, group="a").catch_up() == tables("code")
+
+
+def test_an_event_for_scopes_alone_is_refused_where_descriptions_are_kept(declare):
+    declare(Ticket, lambda ticket, change: Change(change, scoped_only=True), **SCOPES)
+    with pytest.raises(ValueError, match="needs append_only"):
+        Ticket.objects.create()

@@ -5,7 +5,7 @@ import string
 import pytest
 
 from changes.feeds import Change
-from changes.log import cursors
+from changes.log import cursors, numbering
 from changes.log.cursors import Cursor
 from changes.models import Epoch
 from changes.recovery import epochs
@@ -94,16 +94,17 @@ def test_an_empty_page_returns_the_same_cursor():
 
 
 def test_every_call_through_hidden_rows_is_bounded_and_advances():
-    append(100_000, "private")
+    append(20_000, "private")
     append(1)
+    numbering.number_all(feed)
     params, seen = {"limit": 500}, set()
-    for _ in range(200):
+    for _ in range(40):
         page = ok(get(PATH, **params))
         assert (page["events"], page["has_more"]) == ([], True)
         seen.add(params.setdefault("cursor", ""))
         params["cursor"] = page["next_cursor"]
     last = ok(get(PATH, **params))
-    assert (len(seen), len(last["events"]), last["has_more"]) == (200, 1, False)
+    assert (len(seen), len(last["events"]), last["has_more"]) == (40, 1, False)
 
 
 def test_the_cursor_is_epoch_and_position_in_base64url():

@@ -16,7 +16,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         answer = server.script.pop(0) if server.script else server.usually
-        message = json.loads(body) | {"headers": dict(self.headers), "body": body}
+        message = json.loads(body) | {
+            "headers": dict(self.headers),
+            "body": body,
+            "path": self.path,
+        }
         server.attempts.append(message)
         if answer == "hang":
             server.is_over.wait()
@@ -45,7 +49,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script, self.usually = list(script), usually
         self.attempts, self.taken, self.is_over = [], [], threading.Event()
-        self.url = f"http://127.0.0.1:{self.server_port}/hook"
+        self.url = f"http://127.0.0.1:{self.server_port}/hook;a=1?b=2"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def messages(self):

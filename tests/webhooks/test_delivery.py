@@ -66,6 +66,7 @@ def test_bad_receivers_lose_nothing_and_delay_no_other(make_node, receiver):
     assert good.has(node.items(topic="t")[0])
     first = verified(good.taken[0], added["secret"])
     assert first.keys() == {"type", "timestamp", "data", "cursor", "previous_cursor"}
+    assert good.taken[0]["path"] == "/hook;a=1?b=2"
     assert (first["type"], first["timestamp"]) == ("note", items[0]["occurred_at"])
     assert node.items(topic="t", since=first["cursor"])[0] == items[2:]
     assert all(it.has(items) and is_chain(it.taken) for it in flaky)
@@ -130,8 +131,9 @@ def test_after_a_restore_receivers_are_told_to_resync_and_what_was_ended_stays_s
     kept, removed, paused, rolled, newer = receivers = [receiver() for _ in range(5)]
     ids = add(node, *receivers[:4])
     auth = node.register()
-    node.run("backup", tmp_path / "backup")
     put_back = snapshot(node, tmp_path / "dump")
+    node.webhook("pause", ids[0]), node.run("backup", tmp_path / "backup")
+    node.webhook("resume", ids[0])
     secret = node.webhook("roll-secret", ids[3])["secret"]
     node.webhook("remove", ids[1]), node.webhook("pause", ids[2]), add(node, newer)
     kept.script = [500]

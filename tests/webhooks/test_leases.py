@@ -2,11 +2,12 @@
 
 import pytest
 
-from changes.errors import Refusal
+from changes.errors import Refusal, UntrackedWrite
 from changes.recovery.positions import SECOND
 from changes.webhooks import actions, leases
 from changes.webhooks.leases import DAY, Lease, Outcome
 from changes.webhooks.models import Webhook
+from notes.api.feed_view import NotesFeedView
 from tests.support.api import identities
 
 URL = "http://127.0.0.1:9/never-sent"
@@ -70,3 +71,13 @@ def test_a_webhook_that_could_not_work_is_refused(webhook, feed, url, scope, cau
     with pytest.raises(Refusal, match=cause):
         actions.add(feed, url, scope=scope)
     assert Webhook.objects.count() == 1
+
+
+def test_a_webhook_that_can_never_send_does_not_look_active(webhook, monkeypatch):
+    monkeypatch.setattr(NotesFeedView, "items", lambda view, events: view.request)
+    assert Lease.take(webhook.pk, "me").next_messages() == []
+    webhook.refresh_from_db()
+    assert (webhook.state, "request" in webhook.last_error) == ("failing", True)
+    assert Webhook(feed="renamed").state == "no feed"
+    with pytest.raises(UntrackedWrite, match="--exclude changes_webhooks"):
+        webhook.save_base(raw=True)

@@ -11,7 +11,7 @@ from changes.recovery import journal, takebacks
 from changes.recovery.journal import Entry
 from changes.recovery.takebacks import Kind
 from changes.utils.chunks import CHUNK
-from changes.webhooks.actions import REMOVAL
+from changes.webhooks.actions import PAUSE, REMOVAL, resume
 from changes.webhooks.models import Webhook
 
 
@@ -40,15 +40,18 @@ class Carrying:
         newer = {entry.subject for entry in takebacks.missing(_entries(restored), replaced)}
         self.subjects = self.loss.subjects | (differing - newer - self.loss.renewed)
 
-        # Dropped, these would leave their receivers in silence. Kept, they tell them to resync.
-        known = list(Webhook.objects.using(restored).values_list("pk", flat=True))
-        added = Webhook.objects.using(replaced).exclude(pk__in=known)
-        self.webhooks = [it for it in added if self.is_same_node and (REMOVAL, it.pk) not in newer]
+        # Otherwise the restore would leave their receivers in silence, with no order to resync.
+        then = dict(Webhook.objects.using(restored).values_list("pk", "paused"))
+        now = list(Webhook.objects.using(replaced)) if self.is_same_node else []
+        self.added = [it for it in now if it.pk not in then and (REMOVAL, it.pk) not in newer]
+        self.resumed = [
+            it for it in now if then.get(it.pk) and not it.paused and (PAUSE, it.pk) not in newer
+        ]
 
     def __iter__(self) -> Iterator[str]:
         for kind, record in takebacks.exposed(self.subjects, self.restored):
             yield _words(kind, record)
-        yield from (f"addition of {webhook}" for webhook in self.webhooks)
+        yield from self._webhooks()
 
     def carry_over(self) -> Iterator[str]:
         self.loss.adopt()
@@ -57,7 +60,14 @@ class Carrying:
             before = records.filter(**{kind.key: getattr(record, kind.key)}).first()
             kind.repeat(record, before if self.is_same_node or not kind.is_local else None)
             yield _words(kind, record)
-        yield from (f"addition of {it}" for it in Webhook.objects.bulk_create(self.webhooks))
+        Webhook.objects.bulk_create(self.added)
+        for webhook in self.resumed:
+            resume(webhook.pk)
+        yield from self._webhooks()
+
+    def _webhooks(self) -> list[str]:
+        changes = {"addition": self.added, "resumption": self.resumed}
+        return [f"{noun} of {it}" for noun, webhooks in changes.items() for it in webhooks]
 
     def leave_undone(self) -> None:
         """Recorded as reversed, or the next restore of an older backup would carry them over."""

@@ -5,22 +5,19 @@ import io
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from django.http import HttpRequest
 
 from changes.errors import Refusal
 from changes.views import holding
-from changes.views.holding import Answer, Receive, Send
+from changes.views.holding import STALL_SECONDS, Answer, Receive, Send
 from feedsite.ops.server.pools import Busy
 from feedsite.web import middleware
 
 BODY_SECONDS = 30
-# For a client that takes nothing, and for a whole answer.
-STALL_SECONDS, SEND_SECONDS = 15, 120
-# An answer of up to one piece fits in the system's own buffers.
-PIECE = 256 * 1024
+SEND_SECONDS = 120
 MEGABYTE = 1024 * 1024
 
 
@@ -86,38 +83,36 @@ class Client:
         self.body.seek(0)
 
     def make_room_for(self, answer: Answer) -> None:
-        if len(answer.body) > PIECE:
+        # Up to one piece fits in the system's own buffers.
+        if len(answer.body) > holding.PIECE:
             self.outbound.take(len(answer.body))
             self.sending = len(answer.body)
 
     async def answer(self, answer: Answer) -> None:
-        status, headers, body, _ = answer
+        status, headers, body = answer.status, answer.headers, answer.body
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
         if not self.sending:
             await self.send({"type": "http.response.body", "body": body})
             return
         with suppress(TimeoutError):
             await self.send_pieces(body)
-        await self.send({"type": "http.response.body", "body": b""})
+        await self.end()
 
-    async def stream(self, first: Answer, bodies: AsyncIterator[bytes]) -> None:
-        """With no room for a page it ends, and its client reconnects."""
-        await self.send(holding.stream_start(first))
-        with suppress(TimeoutError, Busy):
-            async for body in bodies:
-                self.outbound.take(len(body))
-                try:
-                    await self.send_pieces(body)
-                finally:
-                    self.outbound.left += len(body)
-        await self.send({"type": "http.response.body", "body": b""})
+    async def send_page(self, body: bytes) -> None:
+        """Of a stream. Raises Busy if there is no room for it."""
+        self.outbound.take(len(body))
+        try:
+            await self.send_pieces(body)
+        finally:
+            self.outbound.left += len(body)
 
     async def send_pieces(self, body: bytes) -> None:
-        """Granian takes a whole body at once, but a piece only when the client has read enough."""
+        # Linux drops a client that takes nothing, so this limit is for one that drips.
         async with asyncio.timeout(SEND_SECONDS):
-            for start in range(0, len(body), PIECE):
-                piece = {"body": body[start : start + PIECE], "more_body": True}
-                await self.send({"type": "http.response.body", **piece})
+            await holding.send_body(self.send, body, SEND_SECONDS)
+
+    async def end(self) -> None:
+        await self.send({"type": "http.response.body", "body": b""})
 
 
 def drop_stalled_clients() -> None:

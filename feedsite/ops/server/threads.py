@@ -44,8 +44,9 @@ class Threads:
             answer = pack(response)
         finally:
             response.close()
-        slot = slot_of(request)
-        return answer._replace(hold=slot.hold) if slot and answer.status == 200 else answer
+        if (slot := slot_of(request)) and answer.status == 200:
+            answer.hold = slot.hold
+        return answer
 
 
 def refuse(request: HttpRequest, error: Exception) -> Answer:

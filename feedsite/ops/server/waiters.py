@@ -4,7 +4,7 @@ import io
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from django.conf import settings
@@ -40,7 +40,11 @@ class Waiters:
     async def stream(self, request: ASGIRequest, first: Answer, client: Client) -> None:
         with self.seat(request, first.seconds):
             read = partial(self.read, request, client)
-            await client.stream(first, self.holder.stream(first, read, client.gone))
+            await client.send(holding.stream_start(first))
+            # With no room for a page the stream ends, and its client reconnects.
+            with suppress(TimeoutError, Busy):
+                await self.holder.stream(first, read, client.gone, client.send_page)
+            await client.end()
 
     async def read(self, first: ASGIRequest, client: Client, hold: Hold, woken_at: float) -> Answer:
         request = ASGIRequest(holding.reading_on(dict(first.scope), hold), io.BytesIO())

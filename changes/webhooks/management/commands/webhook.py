@@ -45,8 +45,8 @@ def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
         case "roll-secret":
             webhook = actions.roll_secret(given["id"])
         case _:
-            if len(given["scope"]) > 1:
-                raise Refusal("A webhook has at most one scope.")
+            if len(given["scope"]) > 1 or "" in given["scope"]:
+                raise Refusal("Give --scope at most once, as NAME=VALUE.")
             start: Any = {"scope": "".join(given["scope"]), "from_start": given["from"] == "start"}
             webhook = actions.add(given["feed"], given["url"], **start)
     return status.show(webhook) | {"secret": webhook.secret}

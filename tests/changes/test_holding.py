@@ -1,0 +1,28 @@
+import asyncio
+import math
+import random
+
+from changes.views.holding import Answer, Holder
+from changes.views.waiting import Hold
+
+
+def test_a_stream_outlasts_errors_and_keeps_no_page_that_it_has_sent(monkeypatch):
+    monkeypatch.setattr(random, "uniform", lambda *bounds: 0)
+    hold = Hold("orders", None, "", 0, "", math.inf, has_more=True)
+    first, second = (Answer(200, [], body, hold) for body in (b"first", b"second"))
+    answers = [Answer(500, [], b"error"), Answer(503, [], b"error"), second, Answer(410, [], b"{}")]
+    sent = []
+
+    async def read(hold, woken_at):
+        return answers.pop(0)
+
+    async def send(body):
+        sent.append(body)
+
+    async def stream():
+        staying = asyncio.get_running_loop().create_future()
+        await Holder(1).stream(first, read, lambda: staying, send)
+
+    asyncio.run(stream())
+    assert sent == [b"first", b":\n", b":\n", b"second", b"event: resync\ndata: {}\n\n"]
+    assert first.body == second.body == b""
