@@ -8,8 +8,8 @@ from django.db import IntegrityError
 
 from changes.errors import Refusal
 from notes import finding
-from notes.utils.keys import digest
 from notes.models import Account, Note, Report
+from notes.utils.keys import digest
 
 R = TypeVar("R", Note, Report)
 

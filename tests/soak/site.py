@@ -62,11 +62,7 @@ class Site:
     def heal(self):
         """Start what is down, as a supervisor would. Everything else must recover unaided."""
         if self.server:
-            try:
-                eventually(lambda: self.server.is_ready() or self.server.start(check=False), 60)
-            except AssertionError as error:
-                error.add_note((self.server.folder / "log").read_text(errors="replace")[-3000:])
-                raise
+            self.server.start()
         for node in self.nodes:
             # A pooler may go on refusing for a moment.
             for attempts_left in reversed(range(5)):

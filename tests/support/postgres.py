@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -52,9 +53,15 @@ class Cluster:
         )
         assert not check or done.returncode == 0, done.stderr
 
-    def start(self, check=True):
+    def start(self):
+        """Unless it is running. pg_ctl's own waiting fails once the clock has been set back."""
         options = ("-D", self.data, "-o", self.options, "-l", self.folder / "log")
-        self.run("pg_ctl", "start", *options, check=check)
+        for _ in range(600):
+            if self.is_ready():
+                return
+            self.run("pg_ctl", "start", "--no-wait", *options, check=False)
+            time.sleep(0.1)
+        raise AssertionError((self.folder / "log").read_text(errors="replace")[-3000:])
 
     def is_ready(self):
         return subprocess.run([program("pg_isready"), "-qd", self.url]).returncode == 0
