@@ -1,5 +1,7 @@
 """`manage.py` and the `feedsite` command."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -18,6 +20,9 @@ CLIENT_COMMANDS = ("follow", "mirror", "resolve", "sync-bundles")
 
 
 def main() -> None:
+    # Collecting while modules load, and again at the exit, took a third of a short command's time.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     # Leaving by an exception removes drafts and saves a follower's state, with no traceback.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, a hang-up stays ignored.

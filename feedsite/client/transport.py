@@ -1,6 +1,9 @@
+import os
 import re
+import ssl
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 import httpx
 
@@ -18,8 +21,9 @@ def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
             raise ClientError(f"The header {name} describes a body, and these requests have none.")
         if not re.fullmatch(r"([!-~]([\t -~]*[!-~])?)?", value):
             raise ClientError(f"The header {name} must be printable ASCII, on one line.")
+    roots = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
     try:
-        return httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS)
+        return httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS, verify=_tls(*roots))
     except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
         cause = (
             "SOCKS is not supported." if isinstance(error, ImportError) else type(error).__name__
@@ -28,6 +32,12 @@ def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
             "A proxy or certificate setting in the environment (ALL_PROXY, HTTP_PROXY, "
             f"HTTPS_PROXY, SSL_CERT_FILE) cannot be used: {cause}"
         ) from None
+
+
+@cache
+def _tls(*roots: str | None) -> ssl.SSLContext:
+    """Reading the root certificates takes far longer than a request."""
+    return httpx.create_ssl_context()
 
 
 def without_login(url: object) -> str:

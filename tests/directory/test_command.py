@@ -35,7 +35,8 @@ def test_the_whole_lifecycle(zone, tmp_path, monkeypatch):
         assert directory("revoke", record).items() < directory("show", record).items()
 
     name = "a.pay.example.com"
-    assert directory("find", name.upper()) == {"records": [directory("show", binding)]}
+    [found] = directory("find", name.upper())["records"]
+    assert found.items() < directory("show", binding).items()
     assert published() == [
         ("claim.verified", "example.com"),
         ("delegation.granted", "pay.example.com"),

@@ -18,7 +18,8 @@ from tests.support.waiting import eventually, free_port, listening
 
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
 PATCHED = """
-import django, os
+import django, gc, os
+gc.set_threshold(20_000)
 os.environ["DJANGO_SETTINGS_MODULE"] = "feedsite.settings"
 django.setup()
 %s

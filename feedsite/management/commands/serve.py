@@ -71,7 +71,10 @@ def free_address(host: str, port: int) -> str:
     """Granian binds with SO_REUSEPORT, and would silently share a port with another server."""
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        with socket.create_server((str(address[0]), port), family=family):
+        # It does not listen, or a script that waits for the port would go on too early.
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            probe.bind(address)
             return str(address[0])
     except (OSError, UnicodeError) as error:
         raise CommandError(f"Cannot listen on {host}, port {port}: {error}") from None
