@@ -10,6 +10,7 @@ from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
 from changes.errors import Refusal, RetryLater
+from changes.recovery import takebacks
 from changes.utils.ids import new_id
 from changes.utils.turns import Turns
 from notes import accounts, content, erasure, finding, retries
@@ -99,6 +100,7 @@ def withdraw(note_id: str, *, author: Account | None = None, operator: str = "")
     if not operator and not (author and note.account and note.account.uid == author.uid):
         raise Refusal("Only its author can withdraw a note.", code="forbidden", status=403)
     if note.is_withdrawn:
+        takebacks.confirm(erasure.WITHDRAWAL, note.uid)
         return note.withdrawal
     return store_withdrawal(note, operator, timezone.now())
 

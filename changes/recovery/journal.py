@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import orjson
+from django.db import transaction
 
 from changes.conf import conf
 from changes.models import Epoch, TakeBack
@@ -41,13 +42,25 @@ def path_of(origin: str) -> Path:
     return Path(conf.STATE_DIR, f"{origin}.takebacks")
 
 
-def append(entries: Iterable[Entry]) -> None:
-    """An entry may be written more than once."""
-    if not conf.STATE_DIR:
-        return
+def append_on_commit(entries: list[Entry]) -> None:
+    """At once, since no server may be running to copy them. By then the database may be gone."""
+    if entries and conf.STATE_DIR:
+        name = origin()
+        transaction.on_commit(lambda: append(name, entries), robust=True)
+
+
+def lacking(origin: str, entries: list[Entry]) -> list[Entry]:
+    """Of a few, only the end is searched: most were written a moment ago, and twice is harmless."""
+    unwritten = set(entries)
+    if unwritten:
+        unwritten.difference_update(read(origin, only_tail=len(entries) < 50))
+    return sorted(unwritten)
+
+
+def append(origin: str, entries: Iterable[Entry]) -> None:
     # A line begins with its break, so that one cut short by a crash spoils no other.
     lines = b"".join(b"\n" + orjson.dumps(tuple(entry)) for entry in entries)
-    path = path_of(origin())
+    path = path_of(origin)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(lines)

@@ -7,9 +7,10 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from django.db import DEFAULT_DB_ALIAS, transaction
+from django.db import DEFAULT_DB_ALIAS
 from django.db.models import Exists, Model, OuterRef, Q, QuerySet
 
+from changes.conf import conf
 from changes.models import TakeBack
 from changes.recovery import journal
 from changes.recovery.journal import Entry
@@ -55,6 +56,13 @@ def note(kind: str, records: Iterable[object]) -> None:
     _store([TakeBack(kind=kind, record=str(id)) for id in records])
 
 
+def confirm(kind: str, record: object) -> None:
+    """Before telling a client that it is taken back already. Its first try may have died."""
+    if conf.STATE_DIR:
+        entries = list(map(Entry.of, standing().filter(kind=kind, record=str(record))))
+        journal.append_on_commit(journal.lacking(journal.origin(), entries))
+
+
 def reverse(kind: str, record: object) -> None:
     """Call it in the transaction that gives it again."""
     cancel(map(Entry.of, standing().filter(kind=kind, record=str(record))))
@@ -66,10 +74,7 @@ def cancel(entries: Iterable[Entry]) -> None:
 
 
 def _store(rows: list[TakeBack]) -> None:
-    if rows:
-        TakeBack.objects.bulk_create(rows)
-        # At once, since no server may be running to copy it.
-        transaction.on_commit(lambda: journal.append(map(Entry.of, rows)), robust=True)
+    journal.append_on_commit(list(map(Entry.of, TakeBack.objects.bulk_create(rows))))
 
 
 def standing(using: str = DEFAULT_DB_ALIAS) -> QuerySet[TakeBack]:

@@ -148,18 +148,10 @@ def _remember(path: Path, saved: Sighting | None, seen: Sighting) -> None:
     # Another worker may be at it, or frozen. And a slow one must not put back an older sighting.
     with suppress(Timeout), _lock(path).acquire(timeout=0.2):
         if _read(path) == saved:
-            if new := _not_in_journal(new, path.stem):
-                journal.append(new)
+            if new := journal.lacking(path.stem, new):
+                journal.append(path.stem, new)
             with replacing(path) as draft:
                 draft.write_bytes(orjson.dumps(seen))
-
-
-def _not_in_journal(entries: list[Entry], origin: str) -> list[Entry]:
-    """Most were written by their own action, a moment ago."""
-    unwritten = set(entries)
-    if unwritten:
-        unwritten.difference_update(journal.read(origin, only_tail=len(entries) < 50))
-    return sorted(unwritten)
 
 
 def _lock(path: Path) -> FileLock:

@@ -1,6 +1,7 @@
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
+from changes.recovery import journal
 from notes import actions
 from notes.models import Account, Note, Report
 from tests.support.api import get, identities, link, ok, postgres_only, refused, sqlite_only
@@ -84,3 +85,19 @@ def test_a_report_that_arrives_during_a_withdrawal_is_refused(alice, bob):
         report = in_thread(bob.report, note, evidence=SECRET)
         eventually(lambda: report.done() or blocked_on_a_lock())
     refused(report.result(), 404, "not_found")
+
+
+def test_an_acknowledged_withdrawal_is_in_the_journal_whatever_follows_its_commit(
+    alice, settings, tmp_path, django_capture_on_commit_callbacks, monkeypatch
+):
+    settings.CHANGES_STATE_DIR = tmp_path
+    note, origin = alice.post(), journal.origin()
+    # The first try dies after its commit, and the database goes after the second.
+    ok(alice.withdraw(note))
+    with django_capture_on_commit_callbacks() as callbacks:
+        ok(alice.withdraw(note))
+    monkeypatch.setattr(connection, "cursor", None)
+    for callback in callbacks:
+        callback()
+    monkeypatch.undo()
+    assert [entry.record for entry in journal.read(origin)] == [note["id"]]
