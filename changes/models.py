@@ -1,8 +1,11 @@
 import secrets
+from datetime import datetime
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, models
 from django.db.models import Q
+
+from changes.utils.times import time_of
 
 NUMBERED = Q(position__isnull=False)
 
@@ -157,6 +160,11 @@ class Event(models.Model):
     def __str__(self) -> str:
         return self.uid
 
+    @property
+    def recorded(self) -> datetime:
+        """When it entered the feed. An imported event occurred long before."""
+        return time_of(self.position or 0)
+
 
 class ScopeEntry(models.Model):
     """The event at `position` is in the scope `key`, a digest of feed, scope name and value."""
@@ -283,3 +291,21 @@ class TakeBack(models.Model):
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.record}"
+
+
+class Confirmation(models.Model):
+    """An admin's confirmation page that has been submitted, and so cannot act again."""
+
+    key = models.CharField(max_length=32, primary_key=True)
+    at = models.DateTimeField(auto_now_add=True)
+    operator = models.CharField(max_length=150)
+    # Empty until the verb has ended.
+    outcome = models.TextField(blank=True)
+
+    objects: "models.Manager[Confirmation]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key

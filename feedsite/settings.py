@@ -124,6 +124,7 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = 4 * 1024 * 1024
 # No link is ever made from the Host header, so any value is harmless.
 ALLOWED_HOSTS = ["*"]
 CSRF_TRUSTED_ORIGINS = [f"{_url.scheme}://{_url.netloc}"] if CONFIGURED_URL else []
+CSRF_FAILURE_VIEW = "feedsite.web.errors.forged"
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{_url.path}/admin/"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _url.scheme == "https"
 SECURE_SSL_HOST = _url.netloc

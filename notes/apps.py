@@ -7,8 +7,9 @@ class NotesConfig(AppConfig):
 
     def ready(self) -> None:
         from changes import upkeep
-        from notes import takebacks  # noqa: F401
+        from notes import removals, takebacks  # noqa: F401
         from notes.utils import checkpoints
 
+        upkeep.every(2, removals.go_on)
         if connection.vendor == "sqlite":
             upkeep.every(5, checkpoints.empty_log)

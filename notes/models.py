@@ -6,6 +6,7 @@ ID_PATTERN = r"[\w-][\w.~:@-]{0,199}"
 LINKS = ("derived_from", "request")
 
 PUBLISHED = Q(is_withdrawn=False)
+OPEN_FLAG = Q(outcome="flag", is_erased=False, dismissed_at__isnull=True)
 RETRYABLE = ~Q(idempotency_key="")
 
 
@@ -116,6 +117,9 @@ class Report(models.Model):
     created_at = models.DateTimeField()
     is_erased = models.BooleanField("erased", default=False)
     idempotency_key = models.CharField(max_length=64, blank=True)
+    # When an operator took this flag out of the queue. Only operators see it.
+    dismissed_at = models.DateTimeField(null=True)
+    dismissed_by = models.CharField(max_length=150, null=True)  # noqa: DJ001
 
     evidence = models.TextField(blank=True)
     context = models.TextField(blank=True)
@@ -135,10 +139,26 @@ class Report(models.Model):
             models.Index(fields=["note", "id"], name="report_note"),
             models.Index(fields=["account", "note"], name="report_account"),
             models.Index(fields=["outcome", "id"], name="report_outcome"),
+            models.Index(fields=["created_at", "id"], condition=OPEN_FLAG, name="flag_queue"),
+            models.Index(fields=["note"], condition=OPEN_FLAG, name="flag_note"),
         )
 
     def __str__(self) -> str:
         return self.uid
+
+    @property
+    def is_open_flag(self) -> bool:
+        return self.outcome == self.Outcome.FLAG and not (self.is_erased or self.dismissed_at)
+
+
+class Flag(Report):
+    """Gives the queue its own place in the admin."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ()
+        verbose_name = "flag"
+        verbose_name_plural = "open flags"
 
 
 class Withdrawal(models.Model):
@@ -172,3 +192,26 @@ class Erasure(models.Model):
 
     def __str__(self) -> str:
         return f"the erasure of {self.report}"
+
+
+class Removal(models.Model):
+    """An order to take down what an account had posted, which is carried out in chunks."""
+
+    # No constraint, as in Erasure.
+    account = models.ForeignKey(Account, models.PROTECT, db_constraint=False)
+    operator = models.CharField(max_length=150)
+    started_at = models.DateTimeField()
+    is_done = models.BooleanField(default=False)
+    # The newest keys that it covers. Zero for none.
+    last_note = models.BigIntegerField()
+    last_report = models.BigIntegerField()
+    # Reports go in the order of their notes' keys, and have come this far.
+    next_note = models.BigIntegerField(default=0)
+    withdrawn = models.IntegerField(default=0)
+    erased = models.IntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"the removal of {self.account}'s posts"

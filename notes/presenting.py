@@ -42,6 +42,7 @@ def show_report(report: Report) -> dict[str, Any]:
         "outcome": report.outcome,
         "evidence": report.evidence,
         "context": orjson.Fragment(report.context or "{}"),
+        "erased": report.is_erased,
         "actor_id": report.account.uid,
         "author": report.account.label,
         "created_at": format_time(report.created_at),

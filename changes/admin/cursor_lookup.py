@@ -1,53 +1,117 @@
-"""Where a client's cursor stands."""
+"""What a client's URL or cursor gets. The feed's own view parses it and reads the page."""
 
-import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import unquote, urlencode, urlsplit
 
-from django.db.models import QuerySet
+from django.urls import Resolver404, get_script_prefix, resolve
+from django.utils.timesince import timesince
 
+from changes.admin.markup import Link, counted, many, moment
+from changes.errors import Refusal
 from changes.feeds import Feed, registry
-from changes.log import cursors, reading
-from changes.log.status import count
-from changes.models import Event, ScopeEntry
+from changes.log import cursors, status
+from changes.log.reading import Page
+from changes.models import Epoch, Event, ScopeEntry
+from changes.views import FeedView, Query
 
 
 @dataclass
-class CursorStatus:
-    feed: Feed
-    cursor: cursors.Cursor
-    is_scoped: bool
-    # Why it gets 410; empty while it is good.
-    expired: str = ""
-    behind: int = 0
-    next_event: Event | None = None
+class Finding:
+    refusal: Refusal | None = None
+    facts: list[tuple[str, Any]] = field(default_factory=list)
 
 
-def cursor_status(text: str) -> CursorStatus:
-    """Takes a cursor, or a URL that holds one."""
-    text = text.strip().strip("\"'")
-    if "?" in text:
-        query = dict(parse_qsl(text.partition("?")[2]))
-        text = next(filter(None, (query.get(f.view.cursor_param) for f in registry.values())), "")
-    cursor, label = cursors.decode(text)
-    feed_label, _, key_start = label.partition(".k")
+def look_up(text: str) -> Finding:
+    found, text = Finding(), text.strip().strip("\"'")
+    try:
+        view, query = _of_url(text) if "/" in text else _of_cursor(text)
+        found.facts.append(("Feed", view.feed.name))
+        if isinstance(query, str):
+            query = view.query_of(query)
+        found.facts.append(("Scope", _scope(query)))
+        cursor = view.cursor_of(query)
+        if cursor and cursor != cursors.SNAPSHOT:
+            found.facts += [("Position", str(cursor.position)), *_epoch(view.feed, cursor.epoch)]
+        found.facts += _standing(view, query, view.read(query), cursor)
+    except Refusal as refusal:
+        found.refusal = refusal
+    return found
+
+
+def _of_url(text: str) -> tuple[FeedView, str | Query]:
+    with suppress(Resolver404, ValueError, AttributeError, KeyError):
+        url = urlsplit(text)
+        path = "/" + unquote(url.path).removeprefix(get_script_prefix()).removeprefix("/")
+        feed = resolve(path).func.initkwargs["feed"]  # type: ignore[attr-defined]
+        return feed.view(feed=feed), url.query
+    raise Refusal("No feed of this node is at that path.", code="", status=0)
+
+
+def _of_cursor(text: str) -> tuple[FeedView, str | Query]:
+    feed_label, _, key_start = cursors.decode(text)[1].partition(".k")
     views = [feed.view(feed=feed) for feed in registry.values()]
     view = next((view for view in views if view.label(None) == feed_label), None)
-    if view is None or not re.fullmatch("([0-9a-f]{16})?", key_start):
+    if view is None or len(key_start) not in (0, 16) or "." in key_start:
         raise cursors.invalid()
-
-    status = CursorStatus(view.feed, cursor, is_scoped=bool(key_start))
-    if expiry := reading.peek(view.feed, cursor).expiry:
-        status.expired = view.explain(expiry)
-        return status
-    events = Event.objects.filter(feed=view.feed.name)
+    params = {view.cursor_param: text}
+    if not key_start:
+        return view, urlencode(params)
     keys = (key_start.ljust(32, "0"), key_start.ljust(32, "f"))
-    rows: QuerySet[Any] = ScopeEntry.objects.filter(key__range=keys) if key_start else events
-    unread = rows.filter(position__gt=cursor.position).order_by(
-        *["key"] * bool(key_start), "position"
-    )
-    status.behind = count(unread)
-    if first := unread.first():
-        status.next_event = events.filter(position=first.position).first()
-    return status
+    entry = ScopeEntry.objects.filter(key__range=keys).order_by("key", "position").last()
+    if entry and (scope := _named(view, entry)):
+        return view, urlencode(scope | params)
+    return view, Query(params, None, entry.key.hex if entry else keys[0], limit=100)
+
+
+def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
+    """A cursor holds only a digest of its scope, so this asks the scope's newest record."""
+    feed = view.feed
+    event = Event.objects.filter(feed=feed.name, position=entry.position).first()
+    for source in feed.sources:
+        if event and source.label == event.record_type:
+            record = source.records().filter(**{source.key: event.record_id}).first()
+            change = record and source.describe(record, "created")
+            for name, values in change.scopes.items() if change else ():
+                for value in values:
+                    is_it = feed.scope_key(name, value) == entry.key.hex
+                    if is_it and (text := view.scope_text(name, str(value))):
+                        return {name: text}
+    return None
+
+
+def _scope(query: Query) -> str:
+    if query.scope:
+        return f"{query.scope}={query.params[query.scope]}"
+    return "One that only the client's URL can name" if query.scope_key else "The whole feed"
+
+
+def _epoch(feed: Feed, token: str) -> list[tuple[str, Any]]:
+    epochs = Epoch.objects.filter(feed__in=["", feed.name]).order_by("pk")
+    if not (epoch := epochs.filter(token=token).first()):
+        return [("Epoch", f"{token}, which this database has no record of")]
+    if not (after := epochs.filter(pk__gt=epoch.pk).first()):
+        return [("Epoch", f"{token}, the present one")]
+    ended = f"By {after.started_by}, at {moment(after.started_at)}"
+    return [("Epoch", token), ("Ended", ended), ("Reason", after.reason)]
+
+
+def _standing(
+    view: FeedView, query: Query, page: Page, cursor: cursors.Cursor | None
+) -> list[tuple[str, Any]]:
+    answer = ("Answer", f"200, with {many(len(page.events), 'event')}")
+    if cursor and cursor.place is not None:
+        return [answer, ("Standing", "Good, and reading a snapshot")]
+    if not (page.events or page.has_more):
+        return [answer, ("Standing", "Good, and caught up")]
+    start = cursor.position if cursor else page.floor if page.events else page.cursor.position
+    unread = status.unread(view.feed.name, query.scope_key, start, status.served(page))
+    if not (behind := max(status.count(unread), len(page.events))):
+        return [answer, ("Standing", "Good, with more that is hidden or not yet numbered")]
+    events = Event.objects.filter(feed=view.feed.name)
+    facts = [answer, ("Standing", f"Good, {counted(behind, 'event')} behind")]
+    if event := (events.filter(position=page.events[0][0]) if page.events else unread).first():
+        text = f"{event.type}, recorded {timesince(event.recorded)} ago"
+        return [*facts, ("Next event", Link(text, Event, event.pk))]
+    return facts

@@ -1,44 +1,60 @@
+from collections.abc import Sequence
+from typing import Any
+
 from django import forms
 from django.contrib import admin
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.db.models import Model, Q
+from django.http import HttpRequest
 
-from changes.admin.verbs import VerbAdmin, verb
+from changes.admin.declaring import Done, Verb
+from changes.admin.markup import moment
+from changes.admin.searching import Term
+from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
 from changes.models import Epoch
 from changes.recovery import epochs
 
 
-class ReasonForm(forms.Form):
+class RotationForm(forms.Form):
+    feed = forms.ChoiceField(
+        required=False, choices=lambda: [("", "Every feed"), *((name, name) for name in registry)]
+    )
     reason = forms.CharField(
         max_length=1000, help_text="Kept in the history. Clients never see it."
     )
 
 
-class RotationForm(ReasonForm):
-    feed = forms.ChoiceField(
-        required=False, choices=lambda: [("", "Every feed"), *((name, name) for name in registry)]
-    )
-
-    field_order = ("feed",)
-
-
 @admin.register(Epoch)
 class EpochAdmin(VerbAdmin):
-    list_display = ("token", "covers", "started_at", "started_by", "reason")
+    list_display = fields = ("token", "covers", "started_at", "started_by", "reason")
+    search_fields = ("started_by", "reason")
+    search_help_text = "An epoch, or part of a name or reason."
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        return [Q(token__in=term.pieces)]
 
     @admin.display(description="feed")
     def covers(self, epoch: Epoch) -> str:
         return epoch.feed or "all"
 
-    @verb("Rotate epoch", form=RotationForm, permission="rotate_epoch")
-    def rotate(self, request: HttpRequest, feed: str, reason: str) -> HttpResponse:
+    def lock(self, records: Sequence[Model]) -> None:
+        epochs.lock_heads()
+
+    def version(self, record: Any) -> object:
+        return Epoch.objects.latest().token
+
+    def standing(self, record: Any) -> str:
+        last = Epoch.objects.latest()
+        whose = f"{last.started_by} started an epoch of {last.feed or 'every feed'}"
+        return f"At {moment(last.started_at)}, {whose}: “{last.reason}”"
+
+    @Verb("Rotate epoch", form=RotationForm, permissions="rotate_epoch")
+    def rotate(self, request: HttpRequest, feed: str, reason: str) -> Done:
         """Every cursor of the chosen feeds will get 410 cursor_expired, with instructions to
         resync. Clients that are waiting get it at once.
 
         The events stay, and any key of the epoch that ends is retired. It cannot be undone.
         """
         epoch = epochs.rotate(by=request.user.get_username(), reason=reason, feed=feed)
-        self.message_user(request, f"Rotate epoch: done. It is now {epoch.token}.", "success")
-        # The permission to rotate does not include the one to list epochs.
-        return redirect("admin:index")
+        which = f"the feed {feed}" if feed else "every feed"
+        return Done(f"Rotated the epoch of {which}. It is now {epoch.token}.", epoch)

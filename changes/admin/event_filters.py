@@ -8,7 +8,7 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from changes.log.status import HOUR
+from changes.log.status import HOUR, event_types
 from changes.models import Audience, Event, Head
 from changes.recovery.positions import SECOND
 from changes.utils import sql
@@ -18,15 +18,6 @@ SPANS = {"hour": HOUR, "day": 24 * HOUR, "week": 7 * 24 * HOUR, "month": 30 * 24
 
 def feed_names() -> list[str]:
     return list(Head.objects.order_by("feed").values_list("feed", flat=True))
-
-
-def event_types() -> list[str]:
-    """One index probe for each type."""
-    types = Event.objects.filter(position__isnull=False).order_by("type").values_list("type")
-    found = [""]
-    while following := types.filter(type__gt=found[-1]).first():
-        found += following
-    return found[1:]
 
 
 class ColumnFilter(admin.SimpleListFilter):
@@ -64,11 +55,17 @@ class TimeFilter(admin.SimpleListFilter):
 
     title = "time recorded"
     parameter_name = "time"
+    template = "admin/changes/time_filter.html"
+
+    def choices(self, changelist: Any) -> Any:
+        # The date's own form must keep the rest of the list's parameters.
+        self.others = {name: it for name, it in changelist.params.items() if name != "time"}
+        return super().choices(changelist)
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         choices = {span: f"Past {span}" for span in SPANS}
         if chosen := self.value():
-            choices.setdefault(chosen, chosen)
+            choices.setdefault(chosen, chosen[:16].replace("T", " "))
         return list(choices.items())
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:

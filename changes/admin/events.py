@@ -4,26 +4,27 @@ from typing import Any
 import orjson
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
-from django.utils.html import format_html
+from django.utils.text import Truncator
 
 from changes.admin import event_filters as filters
-from changes.admin.cursor_lookup import cursor_status
+from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
-from changes.admin.markup import admin_url, search_link, verbatim
-from changes.admin.verbs import VerbAdmin
-from changes.errors import Refusal
+from changes.admin.lists import Rows
+from changes.admin.markup import Link, verbatim
+from changes.admin.records import RecordAdmin
+from changes.admin.searching import Term
 from changes.feeds import registry
-from changes.log import status
+from changes.log import reading, status
 from changes.models import Audience, Event
 from changes.tracking.describing import fit
 
 
 @admin.register(Event)
-class EventAdmin(VerbAdmin):
-    list_display = ("type", "subject", "occurred_at", "feed", "audience")
+class EventAdmin(RecordAdmin):
+    list_display = ("type", "short_subject", "recorded", "feed", "audience")
     list_filter = (
         filters.FeedFilter,
         filters.TypeFilter,
@@ -31,64 +32,88 @@ class EventAdmin(VerbAdmin):
         filters.TimeFilter,
     )
     search_fields = ("uid", "record_id", "subject")
-    search_help_text = "A whole event id, record id or subject."
+    search_help_text = "A whole event id, sequence, record id or subject, or a URL that holds one."
     fields = (
-        "uid",
-        "feed",
-        "type",
-        "audience",
-        "scoped_only",
-        "occurred_at",
-        "position",
-        "record",
-        "about",
-        "as_served",
+        *("uid", "feed", "type", "audience", "recorded", "occurred_at", "position", "record"),
+        *("about", "readers", "as_served"),
     )
-    page_key = "position"
+    ordering = ("-position",)
 
-    def search(self, records: QuerySet[Event], term: str) -> QuerySet[Event]:
-        # `newest` asks each index in turn.
-        return records
+    def older_than(self, key: str) -> Q:
+        return Q(position__lt=key)
 
-    def newest(self, request: HttpRequest, records: QuerySet[Event]) -> list[Event]:
+    def whole_matches(self, term: Term) -> list[Q]:
+        found = [Q((name, fit(it))) for name, it in product(self.search_fields, term.pieces)]
+        is_number = term.text.isascii() and term.text.isdigit() and len(term.text) < 19
+        return found + ([Q(position=int(term.text))] if is_number else [])
+
+    def rows(self, request: HttpRequest, records: QuerySet[Event], older: Q, term: Term) -> Rows:
         """Merges one index range for each combination, so no filter can cause a scan."""
-        given = request.GET
-        choices: list[list[tuple[str, str]]] = [[("feed", name) for name in filters.feed_names()]]
-        if term := fit(given.get("q", "").strip()):
-            choices.append([*product(self.search_fields, [term]), ("subject", term.lower())])
-        elif given.get("type") or given.get("audience"):
-            choices.append([("type", type) for type in filters.event_types()])
-            choices.append([("audience", audience) for audience in Audience.values])
 
-        found: set[tuple[Any, int]] = set()
-        numbered = records.filter(position__isnull=False).values_list("position", "pk")
-        for combination in product(*choices):
-            if all(given.get(name) in (None, "", value) for name, value in combination):
-                found.update(numbered.filter(**dict(combination))[: self.list_per_page])
+        def choices(name: str, values: list[str]) -> list[Q]:
+            return [Q((name, it)) for it in values if request.GET.get(name) in (None, "", it)]
+
+        parts = [choices("feed", filters.feed_names())]
+        if term.text:
+            parts.append(self.whole_matches(term))
+        elif request.GET.get("type") or request.GET.get("audience"):
+            parts += [choices("type", status.event_types()), choices("audience", Audience.values)]
+
+        most = self.list_per_page
+        numbered = records.filter(position__isnull=False).order_by("-position")
+        keys: Any = numbered.values_list("position", "pk")
+        found = {key for part in product(*parts) for key in keys.filter(*part)[: most + 1]}
         # Feeds can share a position, and the next page starts below it.
-        last = min(sorted(found, reverse=True)[: self.list_per_page], default=(0, 0))[0]
+        last = min(sorted(found, reverse=True)[:most], default=(0, 0))[0]
         events = Event.objects.filter(pk__in=[pk for position, pk in found if position >= last])
-        return sorted(events, key=lambda event: (-(event.position or 0), event.feed))
+        shown = sorted(events, key=lambda event: (-(event.position or 0), event.feed))
+        return Rows(shown, last if len(shown) < len(found) else None)
 
-    def record(self, event: Event) -> str:
+    def caption(self, event: Event) -> str:
+        return f"{event.type}: {event.subject or event.record_id}"
+
+    @admin.display(description="subject")
+    def short_subject(self, event: Event) -> str:
+        return Truncator(event.subject).chars(100)
+
+    def record(self, event: Event) -> Link | str:
         text = f"{event.record_type} {event.record_id}"
         for source in getattr(registry.get(event.feed), "sources", ()):
-            if source.label == event.record_type:
-                record = source.records().filter(**{source.key: event.record_id}).first()
-                if url := admin_url(record):
-                    return format_html('<a href="{}">{}</a>', url, text)
+            found = (
+                source.records().filter(**{source.key: event.record_id})
+                if source.label == event.record_type
+                else None
+            )
+            if found is not None and (record := found.first()):
+                return Link(text, source.model, record.pk)
         return text
 
     @admin.display(description="subject")
-    def about(self, event: Event) -> str:
-        return search_link("changes_event", event.subject, event.subject) if event.subject else "-"
+    def about(self, event: Event) -> Link | None:
+        return Link(event.subject, Event, query={"q": event.subject}) if event.subject else None
 
-    @admin.display(description="as a client sees it")
+    def readers(self, event: Event) -> str:
+        if not (feed := registry.get(event.feed)):
+            return "No client sees this event, since its feed is no longer declared."
+        page = reading.peek(feed)
+        if event.audience not in (*status.served(page), Audience.EXTRA):
+            return f"No client sees this event: this node serves no {event.audience} events."
+        if (event.position or 0) <= page.floor:
+            return "No client sees this event any more, since it is past the feed's retention."
+        if event.audience == Audience.EXTRA:
+            return "Only clients that ask for more than the feed's plain events."
+        return (
+            "Only clients of the scopes that it left."
+            if event.scoped_only
+            else "Clients of its feed."
+        )
+
+    @admin.display(description="content")
     def as_served(self, event: Event) -> str:
-        if event.audience == Audience.PRIVATE or not (feed := registry.get(event.feed)):
-            return "No client sees this event."
-        [item] = orjson.loads(feed.view(feed=feed).items([(event.position or 0, event.payload)]))
-        return verbatim(orjson.dumps(item, option=orjson.OPT_INDENT_2).decode())
+        text = f"[{event.payload}]"
+        if feed := registry.get(event.feed):
+            text = feed.view(feed=feed).items([(event.position or 0, event.payload)])
+        return verbatim(orjson.dumps(orjson.loads(text)[0], option=orjson.OPT_INDENT_2).decode())
 
     def buttons(self, request: HttpRequest, record: Any = None) -> list[tuple[str, str]]:
         pages = [("Status", "admin:changes_status"), ("Look up a cursor", "admin:changes_cursor")]
@@ -109,12 +134,8 @@ class EventAdmin(VerbAdmin):
     def cursor_view(self, request: HttpRequest) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        context: dict[str, Any] = {"most_counted": status.MOST_COUNTED}
-        if text := request.GET.get("cursor"):
-            try:
-                context["found"] = cursor_status(text)
-            except Refusal:
-                context["invalid"] = True
-        return self.page(
-            request, "admin/changes/cursor.html", "Look up a cursor", text=text, **context
-        )
+        text = request.GET.get("cursor", "")
+        found = look_up(text) if text.strip() else None
+        facts = [(label, self.show(request, it)) for label, it in found.facts] if found else []
+        context = {"text": text, "found": found, "facts": facts}
+        return self.page(request, "admin/changes/cursor.html", "Look up a cursor", **context)

@@ -1,6 +1,7 @@
-"""A base for admins of large tables whose records change only through actions."""
+"""Lists that stay fast at any size: they page by key, count nothing, and bound their scans."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
@@ -8,13 +9,21 @@ from django.contrib.admin.views.main import ChangeList
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
+from changes.admin.searching import Term, read_term
+
 BEFORE = "before"
 
 
-class UncountedList(ChangeList):
-    """Pages by key, newest first. Django's own list counts the whole table."""
+@dataclass
+class Rows:
+    found: list[Any]
+    # Where the next page starts, if there may be one.
+    older: object = None
+    remark: str = ""
 
-    model_admin: "RecordAdmin"
+
+class UncountedList(ChangeList):
+    model_admin: "ListAdmin"
 
     def get_filters_params(self, params: Any = None) -> Any:
         # Dropped from the list's own parameters, so that choosing a filter starts at the top.
@@ -23,59 +32,78 @@ class UncountedList(ChangeList):
         return super().get_filters_params(params)
 
     def get_results(self, request: HttpRequest) -> None:
-        key, records = self.model_admin.page_key, self.queryset
+        before = request.GET.get(BEFORE, "").replace("\0", "")
         try:
-            if before := request.GET.get(BEFORE):
-                records = records.filter(**{f"{key}__lt": before.replace("\0", "")})
+            older = self.model_admin.older_than(before) if before else Q()
+            records = self.queryset.filter(older)
         except ValueError:
             raise IncorrectLookupParameters from None
-        rows = self.model_admin.newest(request, records.order_by(f"-{key}"))
-        self.result_list = rows
-        self.result_count = self.full_result_count = len(rows)
-        self.show_full_result_count = self.show_admin_actions = False
-        self.can_show_all = self.multi_page = False
+        self.rows = self.model_admin.rows(request, records, older, read_term(self.query))
+        self.result_list = self.rows.found
+        self.result_count = self.full_result_count = len(self.result_list)
+        self.show_full_result_count = self.can_show_all = self.multi_page = False
+        self.show_admin_actions = bool(self.result_list)
         self.newest_url = self.get_query_string() if before else None
-        full = len(rows) >= self.list_per_page
-        self.older_url = self.get_query_string({BEFORE: getattr(rows[-1], key)}) if full else None
+        self.older_url = self.rows.older and self.get_query_string({BEFORE: self.rows.older})
 
 
-class RecordAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    """Its `search_fields` are matched in part, among the `most_scanned` newest records."""
+
     change_list_template = "admin/changes/record_list.html"
-    change_form_template = "admin/changes/record.html"
-    actions = None
     list_per_page = 50
+    most_scanned = 20_000
     show_facets = admin.ShowFacets.NEVER
     sortable_by = ()
-    page_key = "pk"
-
-    class Media:
-        css = {"all": ("changes/admin.css",)}  # noqa: RUF012
-        js = ("changes/copy.js",)
+    ordering: ClassVar[Any] = ("-pk",)
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return UncountedList
 
-    def newest(self, request: HttpRequest, records: QuerySet[Any]) -> list[Any]:
-        return list(records[: self.list_per_page])
-
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
-        term = search_term.strip()
-        return self.search(queryset, term) if term else queryset, False
+        return queryset, False
 
-    def search(self, records: QuerySet[Any], term: str) -> QuerySet[Any]:
-        """Exact matches, which indexes can find."""
-        return records.filter(Q(*[(field, term) for field in self.search_fields], _connector=Q.OR))
+    def older_than(self, key: str) -> Q:
+        return Q(pk__lt=key)
 
-    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        return None if "\0" in object_id else super().get_object(request, object_id, from_field)
+    def whole_matches(self, term: Term) -> list[Q]:
+        """Each is one that an index can find, however old the record."""
+        return [Q(pk__in=term.pieces)]
 
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
+    def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
+        if not term.text:
+            return self.newest(records, [Q()])
+        whole = [it for it in self.whole_matches(term) if records.filter(it).exists()]
+        in_part = Q(
+            *[(f"{it}__icontains", term.core) for it in self.search_fields], _connector=Q.OR
+        )
+        keys = self.scanned().filter(older).order_by(*self.ordering).values_list("pk", flat=True)
+        if len(edge := keys[self.most_scanned - 1 : self.most_scanned + 1]) < 2:
+            return self.newest(records, [*whole, in_part])
+        if whole:
+            rows = self.newest(records, whole)
+            rows.remark = "Only whole matches are shown, since the list is long."
+            return rows
+        rows = self.newest(records.filter(self.as_new_as(edge[0])), [in_part])
+        if not rows.older:
+            rows.older = edge[0]
+            rows.remark = f"{self.most_scanned:,} were searched. Older searches the next."
+        return rows
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
+    def scanned(self) -> QuerySet[Any]:
+        """The records that the list holds when it has no filter."""
+        return QuerySet(self.model)
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
+    def as_new_as(self, key: Any) -> Q:
+        return Q(pk__gte=key)
+
+    def newest(self, records: QuerySet[Any], conditions: list[Q]) -> Rows:
+        """One query for each, since joined by OR they would use no index."""
+        most, records = self.list_per_page, records.order_by(*self.ordering)
+        if conditions[1:]:
+            keys = records.values_list("pk", flat=True)
+            conditions = [Q(pk__in=[pk for it in conditions for pk in keys.filter(it)[: most + 1]])]
+        found = list(records.filter(*conditions)[: most + 1])
+        return Rows(found[:most], found[most - 1].pk if found[most:] else None)

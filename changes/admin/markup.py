@@ -1,35 +1,61 @@
-"""Links and fragments for admin pages. Users' text is escaped."""
+"""What admin pages are made of. Users' text is escaped."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
 
 from django.db.models import Model
-from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
-from django.utils.http import urlencode
+
+from changes.log.status import MOST_COUNTED
+from changes.models import Event
 
 
-def admin_url(record: Model | None) -> str | None:
-    if record is None:
-        return None
-    try:
-        return reverse(
-            f"admin:{record._meta.app_label}_{record._meta.model_name}_change", args=[record.pk]
-        )
-    except NoReverseMatch:
-        return None
+@dataclass(frozen=True)
+class Link:
+    """To a record or a list. A user who may not go there gets the text alone."""
+
+    text: str
+    model: type[Model]
+    pk: Any = None
+    query: Mapping[str, str] = field(default_factory=dict)
 
 
-def search_link(model_path: str, term: str, text: str) -> str:
-    url = reverse(f"admin:{model_path}_changelist")
-    return format_html('<a href="{}?{}">{}</a>', url, urlencode({"q": term}), text)
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: Sequence[str]
+    # A cell may be a record or a link.
+    rows: Sequence[Sequence[Any]]
+    footer: Link | str = ""
 
 
-def events_link(term: str) -> str:
-    return search_link("changes_event", term, "Show in the event browser")
+def events_link(term: str) -> Link:
+    return Link("Show in the event browser", Event, query={"q": term})
 
 
 def verbatim(text: str) -> str:
-    return format_html('<pre class="verbatim">{}</pre>', text) if text else "-"
+    return format_html('<pre class="verbatim" dir="auto">{}</pre>', text) if text else "-"
 
 
 def copyable(text: str) -> str:
     button = '<button type="button" class="button">Copy</button>'
     return format_html(f'<span class="copy"><code>{{}}</code>{button}</span>', text)
+
+
+def warning(text: str) -> str:
+    return format_html('<strong class="warning">{}</strong>', text)
+
+
+def moment(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def counted(count: int, noun: str) -> str:
+    """For a count that stops at its bound."""
+    return many(count, noun) + " or more" * (count >= MOST_COUNTED)

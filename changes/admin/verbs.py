@@ -1,145 +1,86 @@
 """Buttons that lead to a confirmation page, which calls an action on POST."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
-from django import forms
-from django.contrib.admin.utils import unquote
-from django.core.exceptions import PermissionDenied
+from django.contrib.admin import helpers
+from django.contrib.admin.utils import quote
 from django.db.models import Model
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.http import urlencode
 
-from changes.admin.lists import RecordAdmin
-from changes.admin.markup import admin_url, copyable
-from changes.errors import Refusal
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True)
-class Verb:
-    label: str
-    paragraphs: list[str]
-    form: type[forms.Form]
-    permission: str
-    # Whether a record gets the button. None puts the button on the list instead.
-    when: Callable[[Any], bool] | None
-
-
-def verb(
-    label: str,
-    *,
-    when: Callable[[Any], bool] | None = None,
-    form: type[forms.Form] = forms.Form,
-    permission: str = "change_{model}",
-) -> Callable[[F], F]:
-    """Mark a method that takes the request, the record if there is one, and the form's fields.
-
-    Its docstring is the confirmation text. It returns the record to show next, a page, or None.
-    """
-
-    def mark(method: F) -> F:
-        paragraphs = (inspect.getdoc(method) or "").split("\n\n")
-        vars(method)["verb"] = Verb(label, paragraphs, form, permission, when)
-        return method
-
-    return mark
+from changes.admin.confirming import CHOSEN, Confirming
+from changes.admin.declaring import Verb
+from changes.admin.markup import moment
+from changes.admin.records import RecordAdmin
 
 
 class VerbAdmin(RecordAdmin):
-    @property
+    def version(self, record: Any) -> object:
+        """If this changes while a confirmation page is open, that page acts no more."""
+        return None
+
+    def standing(self, record: Any) -> str:
+        """What has happened to it, for someone whose page is out of date."""
+        if not (last := self.history(record).order_by("pk").last()):
+            return ""
+        at, by, what = self.history_row(last)
+        return f"The last thing done to it here, by {by} at {moment(at)}: {what}"
+
+    def lock(self, records: Sequence[Model]) -> None:
+        """Keeps their versions as they are until the verb has committed."""
+        rows = self.model._default_manager.filter(pk__in=[record.pk for record in records])
+        list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
+
+    @cached_property
     def verbs(self) -> dict[str, Verb]:
         members = [item for cls in type(self).__mro__ for item in vars(cls).items()]
         return {name: m.verb for name, m in members if inspect.isfunction(m) and hasattr(m, "verb")}
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.verb_view)
-        ours = [
-            path(
-                f"{'<object_id>/' if verb.when else ''}do/{name}/",
-                view,
-                {"name": name},
-                self.route(name),
-            )
-            for name, verb in self.verbs.items()
-        ]
+        view, ours = self.admin_site.admin_view(self.verb_view), []
+        for name, verb in self.verbs.items():
+            for start in ["<object_id>/"] * bool(verb.when) + [""] * (verb.many or not verb.when):
+                route = self.route(name).partition(":")[2]
+                ours.append(path(f"{start}do/{name}/", view, {"name": name}, route))
         return ours + super().get_urls()
 
-    def route(self, name: str) -> str:
-        return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
-
-    def may(self, request: HttpRequest, verb: Verb) -> bool:
-        codename = verb.permission.format(model=self.opts.model_name)
-        return request.user.has_perm(f"{self.opts.app_label}.{codename}")
-
-    def buttons(self, request: HttpRequest, record: Model | None = None) -> list[tuple[str, str]]:
-        return [
-            (verb.label, reverse(f"admin:{self.route(name)}", args=[record.pk] if record else []))
+    def allowed(self, request: HttpRequest) -> dict[str, Verb]:
+        app, model = self.opts.app_label, self.opts.model_name
+        return {
+            name: verb
             for name, verb in self.verbs.items()
-            if self.may(request, verb)
-            and (verb.when and verb.when(record) if record else not verb.when)
+            if request.user.has_perms(
+                [f"{app}.{it.format(model=model)}" for it in verb.permissions.split()]
+            )
+        }
+
+    def verb_url(self, request: HttpRequest, name: str, record: Any = None, **query: Any) -> str:
+        url = reverse(self.route(name), args=[quote(record.pk)] if record else [])
+        parts = [self.get_preserved_filters(request), urlencode(query, doseq=True)]
+        return f"{url}?{'&'.join(filter(None, parts))}".removesuffix("?")
+
+    def buttons(self, request: HttpRequest, record: Any = None) -> list[tuple[str, str]]:
+        found = [
+            (verb.label, self.verb_url(request, name, record))
+            for name, verb in self.allowed(request).items()
+            if (verb.when and verb.when(record) if record else not verb.when)
         ]
+        if record and any(verb.when for verb in self.verbs.values()):
+            found.append(("History", reverse(self.route("history"), args=[quote(record.pk)])))
+        return found
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return super().changelist_view(request, {"buttons": self.buttons(request)})
+    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+        def choose(admin: VerbAdmin, request: HttpRequest, records: Any) -> HttpResponse:
+            chosen = {CHOSEN: request.POST.getlist(helpers.ACTION_CHECKBOX_NAME)}
+            return redirect(self.verb_url(request, request.POST["action"], **chosen))
 
-    def render_change_form(
-        self, request: HttpRequest, context: Any, *args: Any, **kwargs: Any
-    ) -> HttpResponse:
-        context["buttons"] = self.buttons(request, context["original"])
-        return super().render_change_form(request, context, *args, **kwargs)
+        verbs = self.allowed(request).items()
+        return {name: (choose, name, verb.label) for name, verb in verbs if verb.many}
 
     def verb_view(self, request: HttpRequest, name: str, object_id: str = "") -> HttpResponse:
-        verb = self.verbs[name]
-        if not self.may(request, verb):
-            raise PermissionDenied
-        if request.method not in ("GET", "HEAD", "POST"):
-            return HttpResponseNotAllowed(["GET", "HEAD", "POST"])
-        record = self.get_object(request, unquote(object_id)) if object_id else None
-        if object_id and record is None:
-            raise Http404
-        back = admin_url(record) or reverse(f"admin:{self.route('changelist')}")
-
-        form = verb.form(request.POST, request.FILES) if request.method == "POST" else verb.form()
-        if form.is_valid():
-            try:
-                result = getattr(self, name)(request, *filter(None, [record]), **form.cleaned_data)
-            except Refusal as refusal:
-                form.add_error(None, refusal.message)
-            else:
-                changed = result if isinstance(result, Model) else record
-                if changed:
-                    self.log_change(request, changed, verb.label)
-                if isinstance(result, HttpResponse):
-                    return result
-                self.message_user(request, f"{verb.label}: done.", "success")
-                return redirect(admin_url(changed) or back)
-        context = {
-            "verb": verb,
-            "form": form,
-            "back": back,
-            "subtitle": record and self.caption(record),
-        }
-        return self.page(request, "admin/changes/verb.html", verb.label, **context)
-
-    def caption(self, record: Any) -> str:
-        """Lets the operator see what is about to change."""
-        return str(record)
-
-    def show_secret(
-        self, request: HttpRequest, title: str, record: Model, secret: str
-    ) -> HttpResponse:
-        # On the page itself: a message would put it in a cookie.
-        context = {"record": record, "url": admin_url(record), "secret": copyable(secret)}
-        return self.page(request, "admin/changes/secret.html", title, **context)
-
-    def page(self, request: HttpRequest, template: str, title: str, **context: Any) -> HttpResponse:
-        common = {"title": title, "opts": self.opts, "media": self.media}
-        return TemplateResponse(
-            request, template, self.admin_site.each_context(request) | common | context
-        )
+        return Confirming(self, request, name, object_id).respond()

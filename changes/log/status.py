@@ -1,15 +1,17 @@
 """Where each feed stands. Every count is bounded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 import orjson
 from django.db.models import QuerySet
 
 from changes.feeds import Feed
 from changes.log import reading
-from changes.models import Audience, Event, OutboxRow
+from changes.models import Audience, Event, OutboxRow, ScopeEntry
 from changes.recovery import positions
 from changes.recovery.positions import SECOND
 from changes.utils import sql
@@ -27,6 +29,31 @@ def backlog_of(feed: Feed) -> int:
     return count(OutboxRow.objects.filter(feed=feed.name))
 
 
+def served(page: reading.Page) -> list[str]:
+    """The audiences whose events every reader gets."""
+    return [Audience.PUBLIC, *[Audience.TEST] * page.serves_test_events]
+
+
+def unread(
+    feed: str, key: UUID | str | None, after: int, audiences: Sequence[str]
+) -> QuerySet[Event]:
+    """The events that a reader of a feed, or of the scope with that key, has yet to get."""
+    events = Event.objects.filter(feed=feed, audience__in=audiences).order_by("position")
+    if not key:
+        return events.filter(position__gt=after, scoped_only=False)
+    entries = ScopeEntry.objects.filter(key=key, position__gt=after).order_by("position")
+    return events.filter(position__in=entries.values("position")[:MOST_COUNTED])
+
+
+def event_types() -> list[str]:
+    """One index probe for each type."""
+    types = Event.objects.filter(position__isnull=False).order_by("type").values_list("type")
+    found = [""]
+    while following := types.filter(type__gt=found[-1]).first():
+        found += following
+    return found[1:]
+
+
 @dataclass
 class FeedStatus:
     feed: Feed
@@ -41,11 +68,10 @@ class FeedStatus:
 def feed_status(feed: Feed) -> FeedStatus:
     events = Event.objects.filter(feed=feed.name)
     page = reading.peek(feed)
-    served = events.filter(position__gt=page.floor).order_by("position")
+    kept = events.filter(position__gt=page.floor).order_by("position")
+    oldest = unread(feed.name, None, page.floor, served(page)).first()
     ahead = positions.is_ahead(page.head, sql.clock())
-    return FeedStatus(
-        feed, page.epoch, page.head, served.last(), served.first(), backlog_of(feed), ahead
-    )
+    return FeedStatus(feed, page.epoch, page.head, kept.last(), oldest, backlog_of(feed), ahead)
 
 
 def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:

@@ -136,9 +136,8 @@ class FeedView(APIView):
 
     def read(self, query: Query, *, extras: bool = False) -> Page:
         """Raises the Refusal that a client would get."""
-        start = query.params.get(self.cursor_param)
-        from_now = start is not None and start == self.now
-        cursor = None if start is None or from_now else self.parse_cursor(start, query.scope_key)
+        cursor = self.cursor_of(query)
+        from_now = not cursor and self.cursor_param in query.params
         limit = 0 if from_now else query.limit
         page = reading.read(
             self.feed, cursor, scope_key=query.scope_key, limit=limit, extras=extras
@@ -149,6 +148,12 @@ class FeedView(APIView):
         if query.scope and not page.events:
             self.check_scope(query.scope, query.params[query.scope])
         return page
+
+    def cursor_of(self, query: Query) -> Cursor | None:
+        """None for the start of the feed, and for its head."""
+        start = query.params.get(self.cursor_param)
+        is_given = start is not None and start != self.now
+        return self.parse_cursor(start, query.scope_key) if start and is_given else None
 
     def each_item(self, page: Page) -> list[str]:
         return [self.items([event])[1:-1] for event in page.events]
@@ -224,6 +229,10 @@ class FeedView(APIView):
     def scope_value(self, scope: str, text: str) -> str:
         """The parameter's text as `Change.scopes` spells it."""
         return text
+
+    def scope_text(self, scope: str, value: str) -> str | None:
+        """The reverse of `scope_value`, if it can be found."""
+        return value
 
     def check_scope(self, scope: str, text: str) -> None:
         """Called for an empty scoped page. Raise if the scope names nothing."""

@@ -1,16 +1,19 @@
+from collections.abc import Iterable
+
 from django import forms
 from django.contrib import admin
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.template.loader import render_to_string
+from django.http import HttpRequest
 from django.utils.text import Truncator
 
-from changes.admin.verbs import VerbAdmin, verb
+from changes.admin.declaring import Done, Verb
+from changes.admin.markup import Table, counted
+from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
-from changes.log.status import MOST_COUNTED
 from changes.utils.times import time_of
 from changes.webhooks import actions, status
 from changes.webhooks.models import Webhook
+
+SECRET = "Signing secret"
 
 
 class WebhookForm(forms.Form):
@@ -22,10 +25,10 @@ class WebhookForm(forms.Form):
 
 @admin.register(Webhook)
 class WebhookAdmin(VerbAdmin):
-    list_display = ("receiver", "feed", "part", "standing", "lag", "error")
-    search_fields = ("id", "url", "feed")
-    search_help_text = "A whole id, URL or feed."
-    fields = ("id", "url", "feed", "part", "standing", "lag", "last_error", "recent_attempts")
+    list_display = ("receiver", "feed", "part", "condition", "lag", "error")
+    search_fields = ("url", "feed")
+    search_help_text = "An id, or part of a URL or feed."
+    fields = ("id", "url", "feed", "part", "condition", "lag", "last_error")
 
     @admin.display(description="URL")
     def receiver(self, webhook: Webhook) -> str:
@@ -36,7 +39,7 @@ class WebhookAdmin(VerbAdmin):
         return f"{webhook.scope}={webhook.scope_value}" if webhook.scope else "The whole feed"
 
     @admin.display(description="state")
-    def standing(self, webhook: Webhook) -> str:
+    def condition(self, webhook: Webhook) -> str:
         if webhook.state == "no feed":
             return "Nothing is sent, since its feed is no longer declared."
         if webhook.state == "failing":
@@ -45,52 +48,61 @@ class WebhookAdmin(VerbAdmin):
 
     def lag(self, webhook: Webhook) -> str:
         events, seconds = status.lag(webhook)
-        many = f"{events:,}{' or more' * (events == MOST_COUNTED)} event{'s' * (events > 1)}"
         owed = "An order to resync" if webhook.owed else "None"
-        return f"{many}, for {seconds:,.0f} s" if events else owed
+        return f"{counted(events, 'event')}, for {seconds:,.0f} s" if events else owed
 
     @admin.display(description="present error")
     def error(self, webhook: Webhook) -> str:
         return webhook.last_error if webhook.failures else "-"
 
-    def recent_attempts(self, webhook: Webhook) -> str:
-        attempts = [(time_of(at), *rest) for at, *rest in webhook.attempts]
-        return render_to_string("admin/changes/attempts.html", {"attempts": attempts})
+    def related(self, request: HttpRequest, webhook: Webhook) -> Iterable[Table]:
+        rows = [(time_of(at), *rest, f"{took} ms") for at, *rest, took in webhook.attempts]
+        yield Table("Recent attempts", ("Time", "Type", "Outcome", "Took"), rows)
 
     def caption(self, webhook: Webhook) -> str:
         return webhook.url
 
-    @verb("Add webhook", form=WebhookForm, permission="add_webhook")
+    def version(self, webhook: Webhook | None) -> object:
+        return webhook and (webhook.rolled_at, webhook.paused)
+
+    def standing(self, webhook: Webhook | None) -> str:
+        return (
+            f"Its state: {self.condition(webhook).removesuffix('.')}. {super().standing(webhook)}"
+            if webhook
+            else ""
+        )
+
+    @Verb("Add webhook", form=WebhookForm, permissions="add_webhook", atomic=False)
     def create(
         self, request: HttpRequest, feed: str, url: str, scope: str, from_start: bool
-    ) -> HttpResponse:
+    ) -> Done:
         """The URL gets every event of the feed or scope, whoever else may read it.
 
         The next page shows the secret that signs them, once.
         """
         webhook = actions.add(feed, url, scope=scope, from_start=from_start)
-        self.log_addition(request, webhook, "Add webhook")
-        return self.show_secret(request, "Signing secret", webhook, webhook.secret)
+        return Done(f"Added the webhook {webhook}.", webhook, (SECRET, webhook.secret))
 
-    @verb("Pause", when=lambda webhook: not webhook.paused)
-    def pause(self, request: HttpRequest, webhook: Webhook) -> None:
+    @Verb("Pause", when=lambda webhook: not webhook.paused)
+    def pause(self, request: HttpRequest, webhook: Webhook) -> Done:
         """Nothing more is sent. The webhook keeps its place in the feed."""
         actions.pause(webhook.pk, f"{request.user.get_username()} paused it.")
+        return Done(f"Paused the webhook {webhook}.")
 
-    @verb("Resume", when=lambda webhook: webhook.state in ("paused", "failing"))
-    def resume(self, request: HttpRequest, webhook: Webhook) -> None:
+    @Verb("Resume", when=lambda webhook: webhook.state in ("paused", "failing"))
+    def resume(self, request: HttpRequest, webhook: Webhook) -> Done:
         """Sending goes on at once, from where it stopped."""
         actions.resume(webhook.pk)
+        return Done(f"Resumed the webhook {webhook}.")
 
-    @verb("Roll secret", when=lambda webhook: True)
-    def roll_secret(self, request: HttpRequest, webhook: Webhook) -> HttpResponse:
+    @Verb("Roll secret", when=lambda webhook: True)
+    def roll_secret(self, request: HttpRequest, webhook: Webhook) -> Done:
         """The next page shows a new secret, once. For a day, the present one signs too."""
         secret = actions.roll_secret(webhook.pk).secret
-        return self.show_secret(request, "Signing secret", webhook, secret)
+        return Done(f"Rolled the secret of the webhook {webhook}.", secret=(SECRET, secret))
 
-    @verb("Remove", when=lambda webhook: True)
-    def remove(self, request: HttpRequest, webhook: Webhook) -> HttpResponse:
+    @Verb("Remove", when=lambda webhook: True)
+    def remove(self, request: HttpRequest, webhook: Webhook) -> Done:
         """Nothing more is sent, and its place and secret are deleted. It cannot be undone."""
         actions.remove(webhook.pk)
-        self.message_user(request, f"Removed the webhook for {webhook.url}.", "success")
-        return redirect(f"admin:{self.route('changelist')}")
+        return Done(f"Removed the webhook {webhook}.")

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from django.db.models import QuerySet
-
-from changes.log.status import count
-from changes.models import Audience, Event, ScopeEntry
+from changes.conf import conf
+from changes.log.status import count, unread
+from changes.models import Audience
 from changes.recovery.positions import SECOND
 from changes.utils import sql
 from changes.utils.times import format_time, time_of
@@ -20,11 +19,8 @@ class Lag(NamedTuple):
 
 
 def lag(webhook: Webhook) -> Lag:
-    rows: QuerySet[Any] = Event.objects.filter(feed=webhook.feed, scoped_only=False)
-    rows = rows.exclude(audience__in=[Audience.PRIVATE, Audience.EXTRA])
-    if webhook.scope_key:
-        rows = ScopeEntry.objects.filter(key=webhook.scope_key)
-    unsent = rows.filter(position__gt=webhook.position).order_by("position")
+    audiences = [Audience.PUBLIC, *[Audience.TEST] * conf.SERVE_TEST_EVENTS]
+    unsent = unread(webhook.feed, webhook.scope_key, webhook.position, audiences)
     if (oldest := unsent.values_list("position", flat=True).first()) is None:
         return Lag(0, 0)
     return Lag(count(unsent), round(max(0, sql.clock() - oldest) / SECOND, 3))

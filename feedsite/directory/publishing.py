@@ -42,8 +42,11 @@ def resolve(name: str, epoch: Epoch) -> Binding:
 
 def _published(name: str, epoch: Epoch) -> QuerySet[Binding]:
     found = Binding.objects.filter(trust_domain=name, version__gt=0).order_by(ACTIVE_FIRST, "-turn")
-    is_test_node = epoch.serves_test_events and conf.SERVE_TEST_EVENTS
-    return found if is_test_node else found.filter(is_test=False)
+    return found if is_test_node(epoch) else found.filter(is_test=False)
+
+
+def is_test_node(epoch: Epoch) -> bool:
+    return bool(epoch.serves_test_events and conf.SERVE_TEST_EVENTS)
 
 
 def sequence(binding: Binding, epoch: Epoch) -> int:

@@ -7,7 +7,7 @@ from django.db import transaction
 from jwt.algorithms import ECAlgorithm
 
 from changes.models import Event
-from feedsite.directory.actions import bindings, claims, organizations
+from feedsite.directory.actions import bindings, claims, history, organizations
 from feedsite.directory.models import Organization
 from notes import accounts, actions
 from notes.models import Account
@@ -21,7 +21,8 @@ def load() -> bool:
     if any(model.objects.exists() for model in (Account, Organization, Event)):
         return False
     _load_notes()
-    _load_directory()
+    with history.acting(history.By.COMMAND, "serve --demo"):
+        _load_directory()
     return True
 
 

@@ -1,7 +1,8 @@
-"""Every error is JSON with a code, a message and the request's id."""
+"""Every error has a code, a message and the request's id: as JSON, or for people as a page."""
 
 import logging
 import sys
+from http import HTTPStatus
 from typing import Any
 
 from django.http import Http404, HttpRequest, HttpResponse
@@ -10,6 +11,8 @@ from rest_framework import exceptions
 from changes.errors import Refusal, RetryLater
 from changes.utils.json import to_json
 from feedsite.ops.database.outages import is_outage
+from feedsite.web import pages
+from feedsite.web.browser import is_admin, is_for_people
 from notes.api.inputs import explain
 
 logger = logging.getLogger(__name__)
@@ -21,12 +24,16 @@ def respond(request: HttpRequest, error: BaseException) -> HttpResponse:
     request_id = request.META[REQUEST_ID]
     refusal = _as_refusal(error, request_id)
     body = {"code": refusal.code, "message": refusal.message, "request_id": request_id}
-    response = HttpResponse(
-        to_json(body | refusal.extra),
-        status=refusal.status_code,
-        content_type="application/json",
-        headers={"Cache-Control": "no-store"},
-    )
+    if is_for_people(request):
+        about: dict[str, Any] = {
+            "title": HTTPStatus(refusal.status_code).phrase,
+            "is_admin": is_admin(request),
+        }
+        response = pages.render("error.html", refusal.status_code, **body, **about)
+    else:
+        text = to_json(body | refusal.extra)
+        response = HttpResponse(text, "application/json", refusal.status_code)
+    response["Cache-Control"] = "no-store"
     if isinstance(refusal, RetryLater):
         response["Retry-After"] = refusal.wait
     if refusal.status_code == 401:
@@ -44,7 +51,21 @@ def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    if is_for_people(request):
+        return respond(
+            request, Refusal("There is no such page or record.", code="not_found", status=404)
+        )
     return respond(request, Http404())
+
+
+def forbidden(request: HttpRequest, exception: Exception) -> HttpResponse:
+    message = "You lack the permission for this. A superuser can give it to you."
+    return respond(request, Refusal(message, code="forbidden", status=403))
+
+
+def forged(request: HttpRequest, reason: str = "") -> HttpResponse:
+    message = f"Nothing was done. Open the form again, and send it from there. {reason}"
+    return respond(request, Refusal(message, code="forbidden", status=403))
 
 
 def server_error(request: HttpRequest) -> HttpResponse:

@@ -13,7 +13,7 @@ from changes.utils.ids import new_id
 from changes.views.waiting import slot_of
 from feedsite.directory.spiffe import bundles
 from feedsite.ops import metrics
-from feedsite.web import errors, proxies
+from feedsite.web import errors, pages, proxies
 from feedsite.web.browser import is_admin
 from feedsite.web.errors import REQUEST_ID
 
@@ -58,7 +58,9 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
     response.setdefault("Cache-Control", "no-store")
     if settings.SECURE_HSTS_SECONDS:
         response["Strict-Transport-Security"] = f"max-age={settings.SECURE_HSTS_SECONDS}"
-    if request.method in ("GET", "HEAD", "OPTIONS") and not is_admin(request):
+    if is_admin(request):
+        response.setdefault("Content-Security-Policy", pages.ADMIN_POLICY)
+    elif request.method in ("GET", "HEAD", "OPTIONS"):
         response["Access-Control-Allow-Origin"] = "*"
         response["Access-Control-Expose-Headers"] = "Retry-After, X-Request-ID"
 

@@ -81,6 +81,12 @@ class NotesFeedView(FeedView):
     def scope_value(self, scope: str, text: str) -> str:
         return topic_key(text) if scope == "topic" else text
 
+    def scope_text(self, scope: str, value: str) -> str | None:
+        if scope != "topic":
+            return value
+        notes = Note.objects.filter(topic_key=value, is_withdrawn=False).order_by("created_at")
+        return notes.values_list("topic", flat=True).first()
+
     def check_scope(self, scope: str, text: str) -> None:
         if scope == "thread" and not Note.objects.filter(uid=text).exists():
             raise not_found("note", text)

@@ -1,6 +1,6 @@
 """Paged lists. A page continues from the last record shown, so new ones cannot shift it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -40,12 +40,16 @@ def notes(given: dict[str, str]) -> dict[str, Any]:
     found = found.order_by("-created_at", "-pk")
     if "thread" in given:
         root = finding.find_note(given["thread"], Note.objects.only("pk"))
-        # One index for each, so that a page of a long thread does not sort all of it.
-        parts = [found.filter(**{field: root.pk}) for field in ("pk", *LINKS)]
-        most = parameters.limit(given) + 1
-        pks = [pk for part in parts for pk in part.values_list("pk", flat=True)[:most]]
-        found = found.filter(pk__in=pks)
+        found = linked_by(("pk", *LINKS), root, found, parameters.limit(given) + 1)
     return _page(found, given, "/notes", show_note)
+
+
+def linked_by(
+    fields: Sequence[str], root: Note, ordered: QuerySet[Note], most: int
+) -> QuerySet[Note]:
+    """Good for its first `most` notes. Each field has an index, so no thread is sorted whole."""
+    parts = [ordered.filter(**{field: root.pk}).values_list("pk", flat=True) for field in fields]
+    return ordered.filter(pk__in=[pk for part in parts for pk in part[:most]])
 
 
 def reports(note_id: str, given: dict[str, str]) -> dict[str, Any]:

@@ -42,7 +42,9 @@ def _records() -> Iterator[bytes]:
     reports = Report.objects.filter(note__is_withdrawn=False).select_related("account", "note")
     deferred = [f"note__{name}" for name in Note.TEXT]
     for report in reports.defer(*deferred).order_by("pk").iterator(CHUNK):
-        yield _line("report", show_report(report) | marks(report), report.extra)
+        fields = show_report(report) | marks(report)
+        del fields["erased"]
+        yield _line("report", fields, report.extra)
 
 
 def _withdrawal(note: Note) -> dict[str, Any]:

@@ -1,16 +1,19 @@
+from datetime import timedelta
+
 import pytest
 from django.contrib import admin
 from django.db import connection
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
+from django.utils import timezone
 
-from changes.admin.markup import admin_url
 from changes.feeds import Change, registry
 from changes.models import Event
 from changes.recovery import epochs
 from changes.webhooks.models import Webhook
 from feedsite.ops import demo
+from tests.admin.forms import page_url, words
 from tests.factories import StaffFactory
 from tests.support import events
 from tests.support.api import get, ok, read_all
@@ -46,6 +49,7 @@ def browse(client, query=""):
         ("feed=directory&audience=public&time=hour", {"feed": "directory", "audience": "public"}),
         ("time=2001-01-01", {"pk": 0}),
         ("q=+example.com+", {"subject": "example.com"}),
+        ("q=spiffe://Prod.example.com/web", {"subject": "prod.example.com"}),
         ("q=example.com&type=claim.verified", {"type": "claim.verified"}),
     ],
 )
@@ -69,14 +73,16 @@ def test_an_event_is_found_by_its_ids_shown_as_served_and_linked_to_its_record(a
     assert (
         browse(admin_client, f"q={event.uid}")
         == browse(admin_client, f"q={event.record_id}")
+        == browse(admin_client, f"q={event.position}")
+        == browse(admin_client, f"q=https://node.example/reports/{event.record_id}")
         == [event]
     )
     for event in Event.objects.all():
-        page = admin_client.get(admin_url(event)).text
+        page = admin_client.get(page_url(event)).text
         assert f"/admin/{event.record_type.replace('.', '/')}/" in page
         assert ("No client sees" in page) == (event.audience == "private")
     note = Event.objects.filter(type="note").first()
-    assert f"&quot;sequence&quot;: {note.position}" in admin_client.get(admin_url(note)).text
+    assert f"&quot;sequence&quot;: {note.position}" in admin_client.get(page_url(note)).text
 
 
 @pytest.mark.parametrize("model", OURS)
@@ -84,26 +90,87 @@ def test_every_record_opens_and_none_can_be_edited_added_or_deleted(admin_client
     Webhook.objects.create(id="whk", position=0, attempts=[[0, "note", "HTTP 500", 3]])
     listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
     with CaptureQueriesContext(connection) as queries:
-        for query in ("", "?q=x", "?q=%00", "?before=x", "?before=%00", "?time=x"):
+        for query in (
+            "",
+            "?q=x",
+            "?q=%00",
+            "?before=x",
+            "?before=%00",
+            "?time=x",
+            "?before=1",
+            "?q=http://[",
+            "?q=/%2500",
+            f"?before={10**30}",
+        ):
             assert admin_client.get(listing + query, follow=True).status_code == 200
-    assert not [query for query in queries if "COUNT(" in query["sql"]]
-    url = admin_url(model.objects.first())
+    assert not [query for query in queries if "COUNT(*)" in query["sql"]]
+    url = page_url(model.objects.first())
     assert admin_client.get(url).status_code == 200
     for target in (url, url.replace("/change/", "/delete/"), f"{listing}add/"):
         assert admin_client.post(target, {"post": "yes"}).status_code == 403
 
 
-def test_a_pasted_cursor_shows_where_it_stands(admin_client):
-    def standing(text):
-        return admin_client.get(f"{EVENTS}cursor/", {"cursor": text}).text
+def test_an_event_that_no_client_gets_says_so(admin_client, monkeypatch):
+    event = Event.objects.get(type="claim.verified")
+    assert "Clients of its feed" in admin_client.get(page_url(event)).text
+    monkeypatch.setattr(registry["directory"], "retention", timedelta(microseconds=1))
+    assert "past the feed's retention" in words(admin_client.get(page_url(event)))
+    Event.objects.filter(pk=event.pk).update(audience="test")
+    assert "serves no test events" in admin_client.get(page_url(event)).text
 
-    scoped = ok(get("/changes", topic="dns", limit=1))["next_url"]
-    assert "Good, 2 events behind" in standing(scoped)
-    assert "Good, 4 events behind" in standing(ok(get("/changes", limit=1))["next_cursor"])
-    assert "caught up" in standing(f' "{read_all("/v1/changes")[1]}" ')
-    assert "400 invalid_cursor" in standing("junk")
-    epochs.rotate(by="test", reason="drill")
-    assert "410 cursor_expired. This cursor belongs to another epoch" in standing(scoped)
+
+def test_times_are_those_of_recording_and_the_oldest_served_is_public(admin_client):
+    Event.objects.update(occurred_at=timezone.now() - timedelta(days=4000))
+    page = admin_client.get("/admin/")
+    assert page.context["panels"][1]["status"].oldest.type == "claim.verified"
+    assert str(Event.objects.first().occurred_at.year) + "-" not in words(page)
+    assert "recorded 0 minutes ago" in look_up(admin_client, "/changes")
+
+
+def look_up(client, text):
+    return words(client.get(f"{EVENTS}cursor/", {"cursor": text}))
+
+
+def test_the_lookup_says_what_the_api_answers(admin_client):
+    scoped = ok(get("/changes", topic="dns", limit=1))["next_cursor"]
+    whole, directory = read_all()[1], read_all("/v1/changes")[1]
+    urls = [
+        *(f"/changes?{it}since={scoped}" for it in ("topic=DNS&", "topic=dsn&", "", "thread=x&")),
+        *(f"/changes?since={whole}&{it}" for it in ("", "limit=1000", "wait=0", "include=record")),
+        *(f"/changes?{it}" for it in ("", "since=now", f"cursor={whole}", "thread=x", "since=%ff")),
+        *(f"/v1/changes?cursor={it}" for it in (whole, directory, "now", "snapshot")),
+    ]
+    seen = set()
+    for _ in range(2):
+        for url in urls:
+            body, said = (
+                (answer := get(url)).json(),
+                look_up(admin_client, f"https://node.example{url}"),
+            )
+            if answer.status_code == 200:
+                assert f"200, with {len(body.get('items') or body.get('events', ()))} event" in said
+            else:
+                assert f"gets {answer.status_code} {body['code']}. {body['message']}" in said
+                assert "Good" not in said
+            seen.add(answer.status_code)
+        epochs.rotate(by="test", reason="drill")
+    assert seen == {200, 400, 404, 410}
+    assert "No feed of this node is at that path" in look_up(admin_client, f"/notes?since={whole}")
+
+
+def test_a_bare_cursor_shows_its_scope_its_lag_and_who_ended_its_epoch(admin_client):
+    scoped = ok(get("/changes", topic="dns", limit=1))["next_cursor"]
+    assert "Scope topic=DNS" in look_up(admin_client, scoped)
+    assert "Good, 2 events behind" in look_up(admin_client, scoped)
+    assert "Good, 4 events behind" in look_up(
+        admin_client, ok(get("/changes", limit=1))["next_cursor"]
+    )
+    assert "caught up" in look_up(admin_client, f' "{read_all("/v1/changes")[1]}" ')
+    assert "400 invalid_cursor" in look_up(admin_client, "junk")
+    epochs.rotate(by="another", reason="not this feed", feed="directory")
+    ended = epochs.rotate(by="test", reason="drill").started_at
+    epochs.rotate(by="later", reason="later")
+    assert f"Ended By test, at {ended:%F %T} UTC Reason drill" in look_up(admin_client, scoped)
 
 
 def test_the_status_page_shows_heads_backlog_and_activity(admin_client):

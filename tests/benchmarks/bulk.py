@@ -1,35 +1,12 @@
 """Long commands, and then the admin and a quiet topic, at 1,000,000 records."""
 
 import os
-import statistics
 import subprocess
 import time
 
-from tests.benchmarks import data
+from tests.benchmarks import admin, data
 from tests.benchmarks.bench import say
 from tests.support.node import MANAGE
-
-EVENT_QUERIES = [
-    *("", "feed=directory", "type=withdrawal", "audience=private", "time=day", "time=2020-01-01"),
-    *(
-        "feed=notes&type=report&audience=public&time=week",
-        "q=nothing",
-        "q={id}",
-        "q={id}&feed=notes",
-    ),
-]
-ADMIN_PAGES = [
-    *(
-        "",
-        "changes/epoch/",
-        "changes/event/cursor/?cursor={cursor}",
-        "changes/event/{event}/change/",
-    ),
-    *(f"changes/event/?{query}" for query in EVENT_QUERIES),
-    *(f"notes/note/?{query}" for query in ("", "flagged=yes", "q=topic-7", "q={id}", "before=500")),
-    *("notes/report/", "notes/report/?outcome__exact=flag", "notes/withdrawal/", "notes/account/"),
-    *(f"directory/{model}/" for model in ("organization", "claim", "delegation", "binding")),
-]
 
 
 def timed(node, name, count, *arguments):
@@ -64,17 +41,6 @@ def read(node, name, count):
     assert (page["items"], page["has_more"], page["next_cursor"]) == ([item], False, cursor)
     say(f"{name}: a quiet topic behind {count:,}", f"one request, {took * 1000:.0f} ms")
 
-    assert node.log_in(node.password)
-    known = {"id": item["id"], "cursor": node.get("/changes", limit=1).json()["next_cursor"]}
-    known["event"] = node.sql("SELECT min(id) FROM changes_event")[0][0]
-    times = {}
-    for path in ADMIN_PAGES:
-        answers = [node.get(f"/admin/{path.format(**known)}").raise_for_status() for _ in range(3)]
-        times[path] = statistics.median(answer.elapsed.total_seconds() for answer in answers) * 1000
-    slowest = max(times, key=times.get)
-    result = f"median {statistics.median(times.values()):.0f} ms, slowest {times[slowest]:.0f} ms"
-    say(f"{name}: {len(times)} admin pages", f"{result} (/admin/{slowest})")
-
 
 def storage(node):
     if node.variables["DATABASE_URL"]:
@@ -101,6 +67,7 @@ def run(bench, name="PostgreSQL"):
     data.settle(node)
     say(f"{name}: an event with its indexes and scopes", f"{storage(node) / count:,.0f} bytes")
     read(node.start(), name, count)
+    admin.measure(node, name)
     node.stop()
     timed(node, name, count, "export", bench.folder / "export")
     timed(node, name, count, "verify_feed")

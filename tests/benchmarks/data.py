@@ -9,7 +9,7 @@ from changes.log import cursors
 from changes.utils.ids import new_id
 from notes.topics import topic_key
 
-TOPICS, AUTHORS = 100, 100
+TOPICS, AUTHORS = 100, 85
 BODY = "A note of a usual length, about a fix that worked once and may well work again. " * 4
 NOTE = {"body": BODY, "topic": "posted"}
 
@@ -50,7 +50,8 @@ def write_export(path, count):
                 line = {"type": "withdrawal", **last, "withdrawn_at": when}
             elif n % 10 == 8:
                 line |= {"type": "report", **identity("rep", "reports"), "note_id": last["id"]}
-                line |= {"revision": last["revision"], "outcome": "worked", "evidence": BODY[:80]}
+                line |= {"revision": last["revision"], "evidence": BODY[:80]}
+                line["outcome"] = "flag" if n % 100 == 8 else "worked"
             else:
                 if n % 10 == 5:
                     line["derived_from"] = {name: last[name] for name in ("origin", "revision")}

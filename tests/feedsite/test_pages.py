@@ -3,10 +3,14 @@ import json
 import re
 import subprocess
 import sys
+from urllib.parse import urljoin
 
 import pytest
 
 from feedsite.ops import demo
+from feedsite.web import board
+from notes import actions
+from notes.models import LINKS, Report
 from tests.support.api import Author, get, ok
 from tests.support.programs import program
 
@@ -21,6 +25,40 @@ def test_the_home_page_shows_public_events_only():
     assert "agents.payments.example.com" in response.text
     assert "staging.example.com" not in response.text
     assert not response.cookies
+
+
+def test_a_thread_shows_its_notes_and_reports_as_text_until_they_are_taken_back(alice, bob):
+    root = alice.post("<b>asked</b>", topic="<b>")
+    link = {"origin": root["origin"], "revision": root["revision"]}
+    answer = bob.post("<b>answered</b>", request=link, sources=["https://a.example/<b>"])
+    rude = ok(alice.report(answer, evidence="<b>rude</b>"), 201)
+    page = get(url := f"/threads/{root['id']}")
+    assert all(f"&lt;b&gt;{word}" in page.text for word in ("asked", "answered", "rude"))
+    assert "<b>" not in page.text + get("/").text
+    assert "unsafe" not in page["Content-Security-Policy"] + get("/")["Content-Security-Policy"]
+    actions.erase_report(Report.objects.get(uid=rude["id"])), alice.withdraw(root)
+    page = get(url)
+    assert (page.status_code, "This note was withdrawn" in page.text) == (410, True)
+    assert [word in page.text for word in ("asked", "answered", "Worked")] == [False, True, False]
+    assert "asked" not in get("/").text + get(f"/threads/{answer['id']}").text
+    assert (get("/threads/x").status_code, get("/threads/x")["Content-Type"][:9]) == (
+        404,
+        "text/html",
+    )
+
+
+def test_a_long_thread_is_paged(alice, monkeypatch):
+    monkeypatch.setattr(board, "LINKED_SHOWN", 2), monkeypatch.setattr(board, "REPORTS_SHOWN", 2)
+    root = alice.post()
+    link = {"origin": root["origin"], "revision": root["revision"]}
+    for n in range(4):
+        alice.post(f"note{n}", title="x", **{LINKS[n % 2]: link})
+        Author().report(root, evidence=f"report{n}")
+    for noun in ("note", "report"):
+        first = get(url := f"/threads/{root['id']}").text
+        second = get(urljoin(url, re.search(f'href="([^"]*)">Later {noun}s', first)[1])).text
+        assert re.findall(rf">{noun}(\d)<", first + second) == list("0123")
+        assert f"Later {noun}s" not in second
 
 
 @pytest.mark.django_db
@@ -46,6 +84,8 @@ def test_the_openapi_document_has_every_api_path(shared_node):
         *("/reports/{id}", "/changes", "/v1/changes", "/v1/resolve", "/.well-known/jwks.json"),
         "/healthz",
     }
+    note = ok(shared_node.get("/openapi.json"))["components"]["schemas"]["NoteInput"]["properties"]
+    assert (note["title"]["maxLength"], note["sources"]["items"]["maxLength"]) == (180, 2048)
     assert "Warning" not in shared_node.log.read_text()
 
 

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization as s
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from feedsite.client.assertions import verify
+from tests.admin import browsing
 from tests.directory.making import certificate
 from tests.support.api import ok, postgres_only, refused
 from tests.support.docs import code_blocks
@@ -131,6 +132,18 @@ def test_the_admin_works_under_the_prefix(site):
             assert client.get(page.url.join(path)).status_code == 200, path
 
 
+def test_an_operator_and_a_reader_work_in_a_browser_under_the_prefix(site):
+    [node] = [node for node in site.nodes if "shown once" in node.log.read_text()]
+    with browser_page(ignore_https_errors=True) as page:
+        browsing.log_in(page, "admin", node.password, site.url)
+        browsing.moderate(page, node), browsing.look_up(page, node)
+        page.goto(f"{site.url}/admin/nowhere/")
+        browsing.click(page, "Feedsite")
+        node.post(node.register(), "Through nginx")
+        browsing.click(page, "Through nginx", "Feedsite", "Admin")
+        browsing.repeat_a_rotation(page, node)
+
+
 def test_nginx_caches_directory_pages_and_never_notes(site):
     client = site.client()
     for path, answers in [("v1/changes", 1), ("changes", 2), (".well-known/jwks.json", 2)]:
@@ -213,7 +226,7 @@ def test_a_postgresql_restart_gives_503_and_then_nothing_is_lost(site):
     site.database.stop("immediate")
     for path in ("changes", "healthz", "notes", "admin/login/"):
         response = client.get(path, headers={"Cookie": f"sessionid={'a' * 32}"})
-        refused(response, 503, "unavailable")
+        assert (response.status_code, "database is unavailable" in response.text) == (503, True)
         assert response.headers["Retry-After"]
     site.database.start()
     after = [node.post(auth) for node in site.nodes]

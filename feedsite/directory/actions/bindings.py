@@ -130,11 +130,15 @@ def revoke(binding_id: str) -> Binding:
     return _change(binding, State.REVOKED)
 
 
+def under(domain: str) -> Q:
+    return Q(trust_domain=domain) | Q(trust_domain__endswith=f".{domain}")
+
+
 def follow_ownership(grant: Claim | Delegation) -> None:
     """Suspend the bindings whose organization has lost their name by this change."""
-    under = Q(trust_domain=grant.domain) | Q(trust_domain__endswith=f".{grant.domain}")
     cause = f"Its organization lost the name: {grant.pk}, on {grant.domain}, is {grant.state}."
-    for binding in Binding.objects.filter(under, state=State.ACTIVE).order_by("trust_domain"):
+    active = Binding.objects.filter(under(grant.domain), state=State.ACTIVE)
+    for binding in active.order_by("trust_domain"):
         owner = owner_of(binding.trust_domain)
         if owner is None or owner.organization_id != binding.organization_id:
             with history.because(cause):

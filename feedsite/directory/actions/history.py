@@ -21,6 +21,7 @@ class Actor(NamedTuple):
 
 
 _actor = ContextVar("directory_actor", default=Actor())  # noqa: B039
+_collected = ContextVar[list[HistoryEntry] | None]("directory_entries", default=None)
 
 
 @contextmanager
@@ -40,10 +41,23 @@ def because(reason: str | None) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def collecting() -> Iterator[list[HistoryEntry]]:
+    """What is written meanwhile, cascades included."""
+    entries: list[HistoryEntry] = []
+    token = _collected.set(entries)
+    try:
+        yield entries
+    finally:
+        _collected.reset(token)
+
+
 def write(record: Record, change: str, detail: str = "") -> None:
-    HistoryEntry.objects.create(
+    entry = HistoryEntry.objects.create(
         record=record.pk, at=timezone.now(), change=change, detail=detail, **_actor.get()._asdict()
     )
+    if (entries := _collected.get()) is not None:
+        entries.append(entry)
 
 
 def of(record: Record) -> QuerySet[HistoryEntry]:

@@ -33,12 +33,21 @@ def recheck_due() -> None:
             _recheck(claim)
 
 
+def is_overdue(claim: Claim) -> bool:
+    return bool(claim.absent_since and claim.absent_since <= timezone.now() - GRACE)
+
+
 def _recheck(claim: Claim) -> str:
     try:
-        present = challenges.is_published(claim.txt_name, claim.txt_value)
+        return look_again(claim)
     except challenges.LookupFailed as failure:
         logger.warning("%s", failure)
         return "failed"
+
+
+def look_again(claim: Claim) -> str:
+    """Raises LookupFailed."""
+    present = challenges.is_published(claim.txt_name, claim.txt_value)
     now = timezone.now()
     with locked(), history.acting(history.By.RECHECK):
         # It may have been revoked, or verified anew, during the lookup.

@@ -27,8 +27,12 @@ BY_PREFIX: dict[str, type[Record]] = {
 def locked() -> Iterator[None]:
     """Unlocked, one organization could activate a name while another verified its parent."""
     with transaction.atomic():
-        Lock.objects.select_for_update().get_or_create(pk=1)
+        lock()
         yield
+
+
+def lock() -> None:
+    Lock.objects.select_for_update().get_or_create(pk=1)
 
 
 def find(model: type[R], id: str) -> R:

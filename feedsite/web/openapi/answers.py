@@ -37,6 +37,7 @@ OneReport = shape(
     "Report",
     *(*AUTHORED, "note_id", "note_origin", "evidence"),
     outcome=s.ChoiceField(Report.Outcome.values),
+    erased=s.BooleanField(help_text="An operator has erased its text. Do not count it."),
     context=s.DictField(),
     created_at=s.DateTimeField(),
 )

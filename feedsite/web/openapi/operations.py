@@ -68,7 +68,10 @@ STREAM = query(
 LAST_ID = query("Last-Event-ID", "With stream, outranks the URL's cursor.", TEXT, location="header")
 AFTER = query("after", "Where the last page ended; next_url sets it.")
 RETRY_KEY = query(
-    "Idempotency-Key", "A retry with it returns the first record.", TEXT, location="header"
+    "Idempotency-Key",
+    "A retry with it returns the first record.",
+    TEXT | {"maxLength": views.MAX_IDEMPOTENCY_KEY},
+    location="header",
 )
 
 OPERATIONS: dict[type, dict[str, Any]] = {
@@ -94,6 +97,7 @@ OPERATIONS: dict[type, dict[str, Any]] = {
         ),
         "post": operation(
             *("postNote", "Publish a note", {201: a.NewNote}, 401, 409, 410, *BODY),
+            description="The whole request may be up to 64 KiB.",
             request={
                 "application/json": inputs.NoteInput,
                 "text/plain": TEXT,

@@ -2,8 +2,19 @@ from typing import Any
 
 from django import forms
 
+from changes.errors import Refusal
 from feedsite.directory.models import Organization
-from feedsite.directory.spiffe.bundles import MAX_BYTES
+from feedsite.directory.spiffe import bundles
+
+
+class ReasonForm(forms.Form):
+    reason = forms.CharField(max_length=1000, help_text="Only operators see it.")
+
+
+class WhyForm(forms.Form):
+    reason = forms.CharField(
+        max_length=1000, required=False, help_text="Optional. Only operators see it."
+    )
 
 
 class OrganizationForm(forms.Form):
@@ -29,9 +40,17 @@ class BundleForm(forms.Form):
     def clean(self) -> dict[str, Any]:
         fields = self.cleaned_data
         file, pasted = fields.pop("file", None), fields.pop("pasted", "")
+        # Only a checked bundle is shown again, since the text may hold a private key.
+        self.data = data = self.data.copy()  # type: ignore[attr-defined]
+        data["pasted"] = ""
         if bool(file) == bool(pasted):
             raise forms.ValidationError("Give either a bundle file or its text.")
-        return fields | {"bundle": file.read(MAX_BYTES + 1) if file else pasted.encode()}
+        try:
+            bundle = bundles.parse(file.read(bundles.MAX_BYTES + 1) if file else pasted.encode())
+        except Refusal as refusal:
+            raise forms.ValidationError(refusal.message) from None
+        data["pasted"] = bundle.text
+        return fields | {"bundle": bundle.text}
 
 
 class BindingForm(BundleForm, ForOrganization):

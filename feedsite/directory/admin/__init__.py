@@ -1,0 +1,1 @@
+from feedsite.directory.admin import bindings, claims, organizations  # noqa: F401

@@ -1,0 +1,96 @@
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from django.contrib import admin
+from django.db.models import Model, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from changes.admin.declaring import Done, Verb
+from changes.admin.markup import Link, Table, events_link, moment
+from changes.admin.searching import Term
+from changes.admin.verbs import VerbAdmin
+from feedsite.directory.actions import history, records
+from feedsite.directory.actions.revoking import revoke
+from feedsite.directory.admin import effects, forms
+from feedsite.directory.models import HistoryEntry, Record
+
+ACTORS = {
+    history.By.KEY: "the key of {}",
+    history.By.RECHECK: "a DNS recheck",
+    history.By.RESTORE: "a restore",
+    history.By.UNKNOWN: "someone unrecorded",
+}
+
+
+def state_in(*states: str) -> Any:
+    return lambda record: record.state in states
+
+
+def actor(entry: HistoryEntry) -> str:
+    return ACTORS.get(history.By(entry.by), "{}").format(entry.name)
+
+
+def told(entry: HistoryEntry) -> str:
+    return f"{entry.change} by {actor(entry)} at {moment(entry.at)}. {entry.reason}".strip()
+
+
+class DirectoryAdmin(VerbAdmin):
+    history_title = "Every change, newest first"
+    history_headings = ("Time", "Change", "Detail", "By", "Reason")
+    most_scanned = 50_000
+
+    def history(self, record: Record) -> QuerySet[HistoryEntry]:
+        return history.of(record)
+
+    def history_row(self, entry: HistoryEntry) -> Sequence[Any]:
+        return entry.at, entry.change, entry.detail, actor(entry), entry.reason
+
+    def version(self, record: Record | None) -> object:
+        return record and history.of(record).values_list("pk").last()
+
+    def standing(self, record: Record | None) -> str:
+        last = record and history.of(record).last()
+        return f"Its last change: {told(last)}" if last else ""
+
+    def lock(self, chosen: Sequence[Model]) -> None:
+        records.lock()
+
+    def verb_view(self, request: HttpRequest, name: str, object_id: str = "") -> HttpResponse:
+        with history.acting(history.By.OPERATOR, request.user.get_username()):
+            return super().verb_view(request, name, object_id)
+
+
+class AnnouncedAdmin(DirectoryAdmin):
+    list_filter: ClassVar[Any] = ("state",)
+    list_select_related = ("organization",)
+    search_help_text = "An id, a SPIFFE ID, or part of a name or of its organization's name."
+    name_field = "domain"
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        return [Q((f"{it}__in", term.pieces)) for it in ("pk", "organization", self.name_field)]
+
+    def caption(self, record: Any) -> str:
+        return f"{getattr(record, self.name_field)}, of {record.organization.name}"
+
+    @admin.display(description="organization")
+    def owner(self, record: Any) -> str:
+        return self.name_of(record.organization)
+
+    def last_change(self, record: Record) -> str:
+        """Of its state."""
+        changes = ("requested", "registered", "granted", "activated", getattr(record, "state", ""))
+        last = history.of(record).filter(change__in=changes).last()
+        return told(last) if last else "-"
+
+    def events(self, record: Record) -> Link:
+        return events_link(record.pk)
+
+    def to_revoke(self, record: Record, **fields: str) -> Iterable[str | Table]:
+        return effects.rehearse(record, partial(revoke, record.pk))
+
+    @Verb("Revoke", when=lambda it: it.state != "revoked", form=forms.WhyForm, preview=to_revoke)
+    def revoke(self, request: HttpRequest, record: Record, reason: str) -> Done:
+        """This is final."""
+        message = f"Revoked the {self.opts.verbose_name} on {{.{self.name_field}}}."
+        return effects.perform(message, partial(revoke, record.pk), reason)

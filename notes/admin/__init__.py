@@ -1,0 +1,1 @@
+from notes.admin import accounts, notes, reports  # noqa: F401

@@ -1,0 +1,133 @@
+from collections.abc import Iterable
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.db.models import Q
+from django.http import HttpRequest
+
+from changes.admin.declaring import Done, Verb
+from changes.admin.markup import Table, counted, many, moment
+from changes.admin.searching import Term
+from changes.admin.verbs import VerbAdmin
+from changes.log.status import count
+from notes import accounts, removals
+from notes.models import Account, Note, Removal, Report
+
+KEY = "Publishing key"
+
+
+class LabelForm(forms.Form):
+    label = forms.CharField(max_length=80, required=False, help_text="Shown as the author.")
+
+
+class RemovalForm(forms.Form):
+    notes = forms.BooleanField(label="Withdraw its notes", required=False, initial=True)
+    reports = forms.BooleanField(label="Erase its reports", required=False, initial=True)
+    disable = forms.BooleanField(label="Disable it first", required=False, initial=True)
+
+    def clean(self) -> dict[str, Any]:
+        if not (self.cleaned_data["notes"] or self.cleaned_data["reports"]):
+            raise forms.ValidationError("Choose its notes, its reports, or both.")
+        return self.cleaned_data
+
+
+@admin.register(Account)
+class AccountAdmin(VerbAdmin):
+    list_display = ("name", "uid", "is_active", "created_at")
+    search_fields = ("label",)
+    search_help_text = "An account's id, or part of a label."
+    most_scanned = 100_000
+    fields = ("uid", "label", "is_active", "created_at", "its_removals")
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        return [Q(uid__in=term.pieces)]
+
+    def caption(self, account: Account) -> str:
+        """Anyone can take any label."""
+        return f"{account.label} ({account.uid})" if account.label else account.uid
+
+    @admin.display(description="label")
+    def name(self, account: Account) -> str:
+        return account.label or "(none)"
+
+    @admin.display(description="removals")
+    def its_removals(self, account: Account) -> list[str]:
+        ordered = account.removal_set.order_by("-pk")
+        return [f"By {it.operator} at {moment(it.started_at)}. {_progress(it)}" for it in ordered]
+
+    def related(self, request: HttpRequest, account: Account) -> Iterable[Table | None]:
+        for noun, posts in _posts(account).items():
+            yield self.listing(request, noun, posts, account.uid)
+
+    def version(self, account: Account | None) -> object:
+        return account and (account.key_hash, account.is_active, account.removal_set.count())
+
+    def standing(self, account: Account | None) -> str:
+        if not account:
+            return ""
+        state = "enabled" if account.is_active else "disabled"
+        label = "a label" if account.label else "no label"
+        return f"It is {state}, and has {label}. {super().standing(account)}"
+
+    @Verb("Create account", form=LabelForm, permissions="add_account")
+    def create(self, request: HttpRequest, label: str) -> Done:
+        """The next page shows the account's publishing key, once."""
+        account, key = accounts.register(label)
+        return Done(f"Created the account {account}.", account, (KEY, key))
+
+    @Verb("Replace key", when=lambda account: True)
+    def replace_key(self, request: HttpRequest, account: Account) -> Done:
+        """The present key stops working at once. The next page shows the new one, once."""
+        return Done(f"Replaced the key of {account}.", secret=(KEY, accounts.replace_key(account)))
+
+    @Verb("Disable", when=lambda account: account.is_active)
+    def disable(self, request: HttpRequest, account: Account) -> Done:
+        """Its writes will get 401. Its notes stay published."""
+        accounts.set_active(account, False)
+        return Done(f"Disabled the account {account}.")
+
+    @Verb("Enable", when=lambda account: not account.is_active)
+    def enable(self, request: HttpRequest, account: Account) -> Done:
+        """Its key, if it has one, will work again."""
+        accounts.set_active(account, True)
+        return Done(f"Enabled the account {account}.")
+
+    @Verb("Erase label", when=lambda account: account.label)
+    def erase_label(self, request: HttpRequest, account: Account) -> Done:
+        """The label is erased for good, and its notes and reports show no author."""
+        accounts.erase_label(account)
+        return Done(f"Erased the label of {account}.")
+
+    def to_remove(self, account: Account, **fields: bool) -> Iterable[str]:
+        posts = [counted(count(posts), noun) for noun, posts in _posts(account).items()]
+        yield f"It now has {' and '.join(posts)}."
+
+    @Verb(
+        "Remove all posts",
+        when=lambda account: any(posts.exists() for posts in _posts(account).values()),
+        form=RemovalForm,
+        permissions="change_account change_note change_report",
+        preview=to_remove,
+        atomic=False,
+    )
+    def remove_posts(
+        self, request: HttpRequest, account: Account, notes: bool, reports: bool, disable: bool
+    ) -> Done:
+        """Their text is erased for good, and so is that of others' reports on its notes."""
+        if disable := disable and account.is_active:
+            accounts.set_active(account, False)
+        removal = removals.order(account, request.user.get_username(), notes=notes, reports=reports)
+        return Done(f"Disabled the account {account}. " * disable + _progress(removal))
+
+
+def _posts(account: Account) -> dict[str, Any]:
+    return {
+        "published note": Note.objects.filter(account=account, is_withdrawn=False),
+        "report": Report.objects.filter(account=account, is_erased=False),
+    }
+
+
+def _progress(removal: Removal) -> str:
+    done = f"Withdrew {many(removal.withdrawn, 'note')} and erased {many(removal.erased, 'report')}"
+    return f"{done}." if removal.is_done else f"{done} so far. The rest follows in the background."

@@ -1,0 +1,47 @@
+"""What the admins of notes and of reports share."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from django.contrib import admin
+from django.db.models import Q
+from django.utils.text import Truncator
+
+from changes.admin.markup import Link, Table, events_link
+from changes.admin.searching import Term
+from changes.admin.verbs import VerbAdmin
+from notes.models import Account, Note, Report
+
+
+def title_of(note: Note) -> str:
+    return f"Withdrawn note {note.uid}" if note.is_withdrawn else note.title or note.uid
+
+
+def short(text: str) -> str:
+    return Truncator(text).chars(100)
+
+
+def among(field: str, model: type[Account | Note], term: Term) -> list[Q]:
+    """By key, so that the database knows how few records that leaves."""
+    return [
+        Q((field, pk))
+        for pk in model.objects.filter(uid__in=term.pieces).values_list("pk", flat=True)
+    ]
+
+
+def notes_table(title: str, notes: Iterable[Note]) -> Table:
+    unique = {note.pk: note for note in notes}.values()
+    return Table(
+        title, ("Title", "Author", "Begins"), [(it, it.account, short(it.body)) for it in unique]
+    )
+
+
+class PostAdmin(VerbAdmin):
+    list_select_related: ClassVar[Any] = ("account",)
+
+    @admin.display(description="author")
+    def author(self, post: Note | Report) -> str:
+        return (post.account.label or post.account.uid) if post.account else "-"
+
+    def events(self, post: Any) -> Link:
+        return events_link(post.uid)

@@ -1,0 +1,164 @@
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from django.contrib import admin
+from django.db.models import Count, Q, QuerySet
+from django.http import HttpRequest
+
+from changes.admin.declaring import Done, Verb
+from changes.admin.lists import Rows
+from changes.admin.markup import Table, many, moment, verbatim
+from changes.admin.searching import Term
+from notes import moderation
+from notes.admin import notes
+from notes.admin.base import PostAdmin, among, notes_table, short, title_of
+from notes.models import OPEN_FLAG, Account, Flag, Note, Report
+
+
+@admin.register(Report)
+class ReportAdmin(PostAdmin):
+    list_display: Any = ("excerpt", "verdict", "about", "author", "created_at")
+    list_filter: ClassVar[Any] = ("outcome",)
+    list_select_related = ("account", "note")
+    search_fields = ("evidence", "account__label")
+    search_help_text = "The id or URL of a report, note or account, or part of a text or label."
+    fields: ClassVar[Any] = (
+        *("uid", "note", "verdict", "text", "its_context", "account", "created_at", "origin"),
+        "events",
+    )
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        owners = [*among("note", Note, term), *among("account", Account, term)]
+        return [Q(uid__in=term.pieces), *owners]
+
+    def caption(self, report: Report) -> str:
+        return f"{report.get_outcome_display()}: {title_of(report.note)}"
+
+    @admin.display(description="note")
+    def about(self, report: Report) -> str:
+        return short(title_of(report.note))
+
+    @admin.display(description="evidence")
+    def excerpt(self, report: Report) -> str:
+        return "(erased)" if report.is_erased else short(report.evidence.strip()) or "(none)"
+
+    @admin.display(description="evidence")
+    def text(self, report: Report) -> str:
+        return "(erased)" if report.is_erased else verbatim(report.evidence)
+
+    @admin.display(description="context")
+    def its_context(self, report: Report) -> str:
+        return verbatim(report.context)
+
+    @admin.display(description="outcome")
+    def verdict(self, report: Report) -> str:
+        if report.is_erased:
+            return f"{report.outcome}, erased and not counted"
+        if report.dismissed_at:
+            return f"flag, dismissed by {report.dismissed_by} at {moment(report.dismissed_at)}"
+        return report.outcome + ", open" * report.is_open_flag
+
+    def standing(self, report: Report) -> str:
+        gone = " Its note has been withdrawn." * report.note.is_withdrawn
+        return f"{report}: {self.verdict(report)}.{gone} {super().standing(report)}"
+
+    def texts(self, reports: list[Report]) -> Iterable[Table]:
+        rows = [
+            (it.note, it.account, verbatim(it.evidence), verbatim(it.context)) for it in reports
+        ]
+        yield Table("Reports", ("Note", "Author", "Evidence", "Context"), rows)
+
+    @Verb(
+        "Erase text",
+        when=lambda report: not report.is_erased,
+        many=True,
+        permissions="change_report",
+        preview=texts,
+    )
+    def erase(self, request: HttpRequest, reports: list[Report]) -> Done:
+        """The evidence and context below are erased for good.
+
+        Each report stays, marked as erased, and no longer counts.
+        """
+        done = moderation.erase([report.pk for report in reports])
+        return Done(f"Erased the text of {many(done, 'report')}.", changed=bool(done))
+
+    @Verb(
+        "Dismiss",
+        when=lambda report: report.is_open_flag,
+        many=True,
+        permissions="change_report",
+        preview=texts,
+    )
+    def dismiss(self, request: HttpRequest, flags: list[Report]) -> Done:
+        """Each flag leaves the queue, and its note stays published. The public sees no change."""
+        return notes.dismiss(request, Report.objects.filter(pk__in=[flag.pk for flag in flags]))
+
+
+@admin.register(Flag)
+class FlagAdmin(ReportAdmin):
+    """The queue. It goes by the flags' own times, which an import keeps."""
+
+    list_display = ("about", "open_flags", "excerpt", "author", "flagged_at")
+    list_filter = ()
+    fields = (
+        "note",
+        "notes_text",
+        "notes_author",
+        "verdict",
+        "text",
+        "its_context",
+        "account",
+        "flagged_at",
+    )
+    ordering = ("-created_at", "-pk")
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.admin_site.get_model_admin(Report).has_view_permission(request)
+
+    def scanned(self) -> QuerySet[Flag]:
+        return Flag.objects.filter(OPEN_FLAG)
+
+    def older_than(self, key: str) -> Q:
+        at = Flag.objects.filter(pk=key).values_list("created_at", flat=True).first()
+        return Q(created_at__lte=at) & ~Q(created_at=at, pk__gte=key)
+
+    def as_new_as(self, key: Any) -> Q:
+        return ~self.older_than(key)
+
+    def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
+        rows = super().rows(request, records.filter(OPEN_FLAG), older, term)
+        beside = self.scanned().filter(note__in={flag.note_id for flag in rows.found})
+        counts = dict(beside.values_list("note").annotate(Count("note")))
+        for flag in rows.found:
+            flag.open_flags = counts.get(flag.note_id, 0)
+        return rows
+
+    @admin.display(description="its open flags")
+    def open_flags(self, flag: Any) -> int:
+        return int(flag.open_flags)
+
+    def flagged_at(self, flag: Flag) -> Any:
+        return flag.created_at
+
+    @admin.display(description="note's text")
+    def notes_text(self, flag: Flag) -> str:
+        return verbatim(flag.note.body)
+
+    @admin.display(description="note's author")
+    def notes_author(self, flag: Flag) -> Account | None:
+        return flag.note.account
+
+    def to_withdraw(self, flags: list[Flag]) -> Iterable[Table]:
+        yield notes_table("To be withdrawn", [flag.note for flag in flags])
+
+    @Verb(
+        "Withdraw note",
+        when=lambda flag: not flag.note.is_withdrawn,
+        many=True,
+        permissions="change_note",
+        preview=to_withdraw,
+    )
+    def withdraw(self, request: HttpRequest, flags: list[Flag]) -> Done:
+        """The text of each note and of its reports is erased for good, and its flags close."""
+        return notes.withdraw(request, [flag.note for flag in flags])

@@ -1,0 +1,34 @@
+"""What operators do to many records at once. Each function says how many it changed."""
+
+from collections.abc import Iterable
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from notes import erasure
+from notes.models import OPEN_FLAG, Note, Report, Withdrawal
+
+
+@transaction.atomic
+def withdraw(keys: Iterable[int], operator: str) -> int:
+    published = Note.objects.filter(pk__in=list(keys), is_withdrawn=False).only("uid")
+    if notes := list(published.order_by("pk").select_for_update(no_key=True)):
+        erasure.erase_notes(notes)
+        now = timezone.now()
+        Withdrawal.objects.bulk_create(
+            Withdrawal(note=note, withdrawn_at=now, operator=operator) for note in notes
+        )
+    return len(notes)
+
+
+@transaction.atomic
+def erase(keys: Iterable[int]) -> int:
+    whole = Report.objects.filter(pk__in=list(keys), is_erased=False).order_by("pk")
+    if uids := list(whole.select_for_update(no_key=True).values_list("uid", flat=True)):
+        erasure.erase_reports(uids)
+    return len(uids)
+
+
+def dismiss(reports: QuerySet[Report], operator: str) -> int:
+    return reports.filter(OPEN_FLAG).update(dismissed_at=timezone.now(), dismissed_by=operator)
