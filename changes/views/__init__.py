@@ -71,7 +71,7 @@ class FeedView(APIView):
 
     def check_throttles(self, request: Request) -> None:
         # A long poll or a stream counts once, when it arrives.
-        if not (self.slot and self.slot.is_reread):
+        if not (self.slot and self.slot.is_counted):
             super().check_throttles(request)
 
     def get(self, request: Request, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -83,7 +83,7 @@ class FeedView(APIView):
         page = self.read(query)
         response = self.as_stream(query, page) if query.is_stream else self.as_page(query, page)
         if self.slot and (query.is_stream or (query.wait and not (page.events or page.has_more))):
-            again = self.query_string(query, self.cursor_text(query, page.cursor))
+            again = self.query_string(query, self.cursor_text(query, self.onward(query, page)))
             self.slot.hold = Hold(
                 *(self.feed.name, query.scope_key, page.epoch, page.head),
                 query_string=f"{again}&stream=sse" if query.is_stream else again,
@@ -91,6 +91,18 @@ class FeedView(APIView):
                 has_more=page.has_more,
             )
         return response
+
+    def onward(self, query: Query, page: Page) -> Cursor:
+        """Where a held reader reads on.
+
+        A scope's page ends at the feed's head, which differs from reader to reader. Its last event
+        is the same for all, so they can share a read. But that cursor could expire first.
+        """
+        if not query.scope or page.has_more or page.tags is None or self.feed.retention:
+            return page.cursor
+        if page.events:
+            return page.cursor_after(page.events[-1][0])
+        return self.cursor_of(query) or page.cursor
 
     def as_page(self, query: Query, page: Page) -> Response:
         body = self.body(query, page, self.cursor_text(query, page.cursor))

@@ -13,18 +13,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from changes.views import frames
-from changes.views.waiting import SLOT, Hold, Slot, Watcher
+from changes.views.waiting import Hold, Watcher, wake
 
 QUIET_SECONDS = STALL_SECONDS = 15
+TICK_SECONDS = 0.1
 PIECE = 256 * 1024
-# They describe the first request alone.
-DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 # Gives a future that is done once the client has hung up.
-Gone = Callable[[], asyncio.Future[None]]
+Gone = Callable[[], asyncio.Future[Any]]
 
 
 @dataclass(slots=True)
@@ -43,15 +42,15 @@ class Answer:
         return self.hold.seconds if self.hold else 0
 
 
-# Runs the view for a hold. It also gets when the reader was woken, by the monotonic clock.
-Read = Callable[[Hold, float], Awaitable[Answer]]
+# Runs the view for a hold. None if, by its turn, the client has left or the server is stopping.
+Read = Callable[[Hold], Awaitable[Answer | None]]
 
 
 class Holder:
     def __init__(self, most_reads: int) -> None:
         self.watcher = Watcher()
         # Thousands woken together must not queue ahead of ordinary requests.
-        self.reads = asyncio.Semaphore(most_reads)
+        self.turns = asyncio.Semaphore(most_reads)
         self.is_stopping = False
 
     def release_on_signals(self) -> None:
@@ -108,20 +107,31 @@ class Holder:
             answer = await self._next(hold, patience, read, gone) if hold else None
 
     async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
-        """None if the client has left, or the server is stopping."""
         if seconds and not (hold.has_more or self.is_stopping):
+            # Those whose time runs out together can share a read.
+            seconds += -(time.monotonic() + seconds) % TICK_SECONDS
             with self.watcher.watch(hold) as woken:
-                await asyncio.wait((woken, gone()), timeout=seconds, return_when="FIRST_COMPLETED")
-        woken_at = time.monotonic()
-        async with self.reads:
-            return None if gone().done() or self.is_stopping else await read(hold, woken_at)
+                await pause(woken, seconds, gone())
+        return None if gone().done() or self.is_stopping else await read(hold)
 
 
-def reading_on(scope: Scope, hold: Hold) -> Scope:
-    """The same request, from the held page's cursor. Asking for `now` again would skip the news."""
-    headers = [pair for pair in scope["headers"] if pair[0] not in DROPPED_HEADERS]
-    query = hold.query_string.encode()
-    return {**scope, "query_string": query, "headers": headers, SLOT: Slot(is_reread=True)}
+async def pause(
+    woken: asyncio.Future[None], seconds: float, gone: asyncio.Future[Any] | None
+) -> None:
+    """Until one of the three. `asyncio.wait` would take most of the time of waking a crowd."""
+
+    def end(*cause: object) -> None:
+        wake([woken])
+
+    timer = woken.get_loop().call_later(seconds, end)
+    if gone:
+        gone.add_done_callback(end)
+    try:
+        await woken
+    finally:
+        timer.cancel()
+        if gone:
+            gone.remove_done_callback(end)
 
 
 def stream_start(first: Answer) -> dict[str, Any]:

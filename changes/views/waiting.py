@@ -9,7 +9,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from django.db import connection
@@ -22,7 +22,7 @@ from changes.utils import sql
 logger = logging.getLogger(__name__)
 
 MAX_WAIT = 50
-SCAN_SECONDS = 0.025
+SCAN_SECONDS, LEAST_SECONDS = 0.025, 0.005
 SCAN_ROWS = 5000
 # A server that can hold requests puts a Slot under this key of the ASGI scope.
 SLOT = "changes.slot"
@@ -52,6 +52,8 @@ class Slot:
 
     # The server is reading on for a client that it holds.
     is_reread: bool = False
+    # It has been counted against its rate limit already.
+    is_counted: bool = False
     hold: Hold | None = None
 
 
@@ -76,6 +78,7 @@ class Watcher:
         self.newcomers: dict[asyncio.Future[None], Hold] = {}
         self.task: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="watcher")
+        self.nudged = asyncio.Event()
 
     @contextmanager
     def watch(self, hold: Hold) -> Iterator[asyncio.Future[None]]:
@@ -93,6 +96,10 @@ class Watcher:
             if not self.waiters[scope]:
                 del self.waiters[scope]
 
+    def nudge(self) -> None:
+        """This process has written something, so the next scan comes sooner."""
+        self.nudged.set()
+
     def wake_all(self) -> None:
         for waiters in self.waiters.values():
             wake(waiters)
@@ -101,6 +108,7 @@ class Watcher:
         last = News()
         while self.waiters:
             newcomers, self.newcomers = self.newcomers, {}
+            self.nudged.clear()
             # Events may have come between a reader's page and its arrival here.
             starts = dict(last.scanned)
             for hold in newcomers.values():
@@ -114,7 +122,9 @@ class Watcher:
             else:
                 self.deliver(news, newcomers, last)
                 last = news
-            await asyncio.sleep(SCAN_SECONDS)
+            await asyncio.sleep(LEAST_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.nudged.wait(), SCAN_SECONDS - LEAST_SECONDS)
 
     def deliver(self, news: News, newcomers: dict[asyncio.Future[None], Hold], last: News) -> None:
         if rotated := {feed for feed, epoch in last.epochs.items() if news.epochs[feed] != epoch}:

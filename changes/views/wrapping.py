@@ -14,6 +14,8 @@ from changes.views.waiting import SLOT, Hold, Slot
 
 # Django gives each a thread and a database connection.
 MOST_READS = 4
+# They describe the first request alone.
+DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
 
 
 class Waiting:
@@ -64,12 +66,14 @@ class Waiting:
         return Answer(start["status"], list(start["headers"]), body, hold)
 
     async def hold(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
-        async def read(hold: Hold, woken_at: float) -> Answer:
-            request = asyncio.Queue[dict[str, Any]]()
-            request.put_nowait({"type": "http.request"})
-            following = await self.ask(holding.reading_on(scope, hold), request.get, None)
-            assert following, "An application answers unless its client leaves."
-            return following
+        async def read(hold: Hold) -> Answer | None:
+            # Nothing is shared here: any middleware of the project may tell readers apart.
+            async with self.holder.turns:
+                if gone.done() or self.holder.is_stopping:
+                    return None
+                request = asyncio.Queue[dict[str, Any]]()
+                request.put_nowait({"type": "http.request"})
+                return await self.ask(_reading_on(scope, hold), request.get, None)
 
         gone = asyncio.create_task(holding.hang_up(receive))
         try:
@@ -91,3 +95,11 @@ class Waiting:
                 await gone
         finally:
             gone.cancel()
+
+
+def _reading_on(scope: Scope, hold: Hold) -> Scope:
+    """The same request, from the held page's cursor. Asking for `now` again would skip the news."""
+    headers = [pair for pair in scope["headers"] if pair[0] not in DROPPED_HEADERS]
+    query = hold.query_string.encode()
+    slot = Slot(is_reread=True, is_counted=True)
+    return {**scope, "query_string": query, "headers": headers, SLOT: slot}

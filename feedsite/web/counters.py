@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,20 @@ RETRY_SECONDS = 5
 MOST_IN_MEMORY = 100_000
 
 
+# By key, what to add to each counter. The answer is their new totals, in the same order.
+Amounts = Mapping[str, int]
+
+
 class Store:
-    def __init__(self, name: str, count: Callable[[str, int], int]) -> None:
-        self.name, self.add_one = name, count
+    def __init__(self, name: str, count: Callable[[Amounts, int], list[int]]) -> None:
+        self.name, self.add = name, count
         self.slow_in_a_row, self.down_until = 0, 0.0
 
-    def count(self, key: str, seconds: int) -> int | None:
+    def count(self, amounts: Amounts, seconds: int) -> list[int] | None:
         if (started := time.monotonic()) < self.down_until:
             return None
         try:
-            count = self.add_one(key, seconds)
+            totals = self.add(amounts, seconds)
         except Exception as error:
             self.give_up(f"has failed: {error!r}")
             return None
@@ -41,7 +45,7 @@ class Store:
         self.slow_in_a_row = self.slow_in_a_row + 1 if is_slow else 0
         if self.slow_in_a_row >= MOST_SLOW:
             self.give_up("is slow")
-        return count
+        return totals
 
     def give_up(self, why: str) -> None:
         if time.monotonic() >= self.down_until:
@@ -55,15 +59,15 @@ class Counters:
         self.stores.append(Store(path.name, InFile(path).count))
         self.in_memory: Counter[str] = Counter()
 
-    def count(self, key: str, seconds: int) -> int:
-        """Add one to a counter that is kept for at least that long, and return it."""
+    def count(self, amounts: Amounts, seconds: int) -> list[int]:
+        """Counters are kept for at least that long."""
         for store in self.stores:
-            if count := store.count(key, seconds):
-                return count
+            if totals := store.count(amounts, seconds):
+                return totals
         if len(self.in_memory) >= MOST_IN_MEMORY:
             self.in_memory.clear()
-        self.in_memory[key] += 1
-        return self.in_memory[key]
+        self.in_memory.update(amounts)
+        return [self.in_memory[key] for key in amounts]
 
 
 class InRedis:
@@ -75,11 +79,12 @@ class InRedis:
         limits: Any = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
         self.redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), **limits)
 
-    def count(self, key: str, seconds: int) -> int:
-        both = self.redis.pipeline()
-        both.incr(key)
-        both.expire(key, seconds)
-        return int(both.execute()[0])
+    def count(self, amounts: Amounts, seconds: int) -> list[int]:
+        together = self.redis.pipeline()
+        for key, amount in amounts.items():
+            together.incr(key, amount)
+            together.expire(key, seconds)
+        return list(together.execute()[::2])
 
 
 class InFile(threading.local):
@@ -89,10 +94,10 @@ class InFile(threading.local):
         self.path = path
         self.file: sqlite3.Connection | None = None
 
-    def count(self, key: str, seconds: int) -> int:
+    def count(self, amounts: Amounts, seconds: int) -> list[int]:
         try:
             with (file := self.file or self._open()):
-                return self._count(file, key, time.time() + seconds)
+                return self._count(file, amounts, time.time() + seconds)
         except sqlite3.DatabaseError as error:
             self.file = None
             # The plain class means damage, and counts are not worth keeping.
@@ -101,16 +106,19 @@ class InFile(threading.local):
                     part.unlink(missing_ok=True)
             raise
 
-    def _count(self, file: sqlite3.Connection, key: str, expires: float) -> int:
+    def _count(self, file: sqlite3.Connection, amounts: Amounts, expires: float) -> list[int]:
         # Without RETURNING, so that an old SQLite beside PostgreSQL will do.
-        file.execute(
-            "INSERT INTO counter VALUES (?, 1, ?)"
-            " ON CONFLICT (key) DO UPDATE SET count = count + 1",
-            [key, expires],
+        file.executemany(
+            "INSERT INTO counter VALUES (?, ?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET count = count + excluded.count",
+            [(key, amount, expires) for key, amount in amounts.items()],
         )
-        if random.random() < 0.001:
+        if random.random() < 0.001 * len(amounts):
             file.execute("DELETE FROM counter WHERE expires < ?", [time.time()])
-        return int(file.execute("SELECT count FROM counter WHERE key = ?", [key]).fetchone()[0])
+        keys = ", ".join("?" * len(amounts))
+        query = f"SELECT key, count FROM counter WHERE key IN ({keys})"
+        totals = dict(file.execute(query, [*amounts]))
+        return [totals[key] for key in amounts]
 
     def _open(self) -> sqlite3.Connection:
         # Switching to WAL fails at once, without waiting, when two connections try together.

@@ -1,6 +1,5 @@
 """The first middleware: request ids, limits on size, common headers and the log."""
 
-import logging
 import time
 from collections.abc import Callable
 
@@ -13,11 +12,9 @@ from changes.utils.ids import new_id
 from changes.views.waiting import slot_of
 from feedsite.directory.spiffe import bundles
 from feedsite.ops import metrics
-from feedsite.web import errors, pages, proxies
+from feedsite.web import errors, pages, proxies, request_log
 from feedsite.web.browser import is_admin
 from feedsite.web.errors import REQUEST_ID
-
-logger = logging.getLogger(__name__)
 
 MAX_BODY = 64 * 1024
 
@@ -64,14 +61,11 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
         response["Access-Control-Allow-Origin"] = "*"
         response["Access-Control-Expose-Headers"] = "Retry-After, X-Request-ID"
 
-    slot = slot_of(request)
-    is_held = slot and slot.hold and response.status_code == 200
-    if is_held and slot and slot.is_reread:
+    # Only a shared read has a slot, and each of its clients is logged apart.
+    if slot_of(request):
         return response
-    # Neither headers nor the query string are logged: a key could be in either.
-    outcome = "waiting" if is_held else response.status_code
-    line = (meta[REQUEST_ID], meta["REMOTE_ADDR"], request.method, request.path[:300], outcome)
-    logger.info("%s %s %s %r %s %.1fms", *line, took * 1000)
+    who, outcome = (meta[REQUEST_ID], meta["REMOTE_ADDR"]), response.status_code
+    request_log.write(request_log.line(*who, str(request.method), request.path, outcome, took))
     route = request.resolver_match.route if request.resolver_match else "other"
     metrics.count_request("admin" if route.startswith("admin") else route, outcome, took)
     return response

@@ -13,10 +13,14 @@ SCHEME, _ = settings.SECURE_PROXY_SSL_HEADER
 
 
 def apply(meta: dict[str, Any]) -> None:
-    """Set the client's address and scheme, believing only what trusted proxies added."""
-    client = _parse(meta.get("REMOTE_ADDR", ""))
-    scheme = "https" if settings.SECURE_SSL_REDIRECT else "http"
     hops, proto = meta.get("HTTP_X_FORWARDED_FOR", ""), meta.get("HTTP_X_FORWARDED_PROTO", "")
+    meta["REMOTE_ADDR"], meta[SCHEME] = client_of(meta.get("REMOTE_ADDR", ""), hops, proto)
+
+
+def client_of(peer: str, hops: str, proto: str) -> tuple[str, str]:
+    """Its address and scheme, believing only what trusted proxies added."""
+    client = _parse(peer)
+    scheme = "https" if settings.SECURE_SSL_REDIRECT else "http"
     if (hops or proto) and not _trusted(client):
         _warn_once()
     elif hops or proto:
@@ -26,12 +30,11 @@ def apply(meta: dict[str, Any]) -> None:
             if not _trusted(client) or (hop := _parse(text.strip()[:64])) is None:
                 break
             client = hop
-    meta["REMOTE_ADDR"], meta[SCHEME] = str(client or "-"), scheme
+    return str(client or "-"), scheme
 
 
-def bucket(meta: dict[str, Any]) -> str:
+def bucket(address: str) -> str:
     """Who a per-address limit counts. One IPv6 customer usually holds a whole /64."""
-    address: str = meta["REMOTE_ADDR"]
     return str(ip_network((address, 64), strict=False)) if ":" in address else address
 
 

@@ -40,6 +40,5 @@ def say(case, result):
     print(f"{case:<52} {result}", flush=True)
 
 
-def worker_megabytes(node):
-    [worker] = node.workers()
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{worker}/status").read_text())[1]) / 1024
+def megabytes(process):
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1]) / 1024

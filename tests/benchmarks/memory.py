@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.benchmarks import data
-from tests.benchmarks.bench import say, worker_megabytes
+from tests.benchmarks.bench import megabytes, say
 from tests.benchmarks.load import Load, describe
 from tests.benchmarks.peers import NEVER_REACHED
 
@@ -37,4 +37,4 @@ def run(bench):
             waiting = pool.submit(polls.run, bench.scaled(60), clients=20)
             result = mixed.run(bench.scaled(60))
             rates = f"{describe(result)}, long polls {describe(waiting.result())}"
-            say(f"Minute {minute}", f"{worker_megabytes(node):.1f} MB, {rates}")
+            say(f"Minute {minute}", f"{megabytes(*node.workers()):.1f} MB, {rates}")

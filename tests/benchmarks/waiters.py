@@ -1,45 +1,73 @@
-"""Delivery to a long poll while 2,000 others wait."""
+"""Waking a crowd, beside two peers, and delivery to one reader while a crowd waits."""
 
-import asyncio
-import json
-import resource
 import statistics
+import sys
 import time
+from functools import partial
+from pathlib import Path
 
-from tests.benchmarks.bench import say, worker_megabytes
+import httpx
 
-WAITERS = 2000
+from tests.benchmarks.bench import megabytes, say
+from tests.benchmarks.crowd import Crowd
+from tests.support.environment import ROOT, clean_environment
+from tests.support.services import children, running
+from tests.support.waiting import eventually, free_port, in_thread
 
-
-async def ask(node, path):
-    """When the whole answer had arrived, and its body. httpx is too slow to measure with."""
-    reader, writer = await asyncio.open_connection("127.0.0.1", node.port)
-    writer.write(f"GET {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n".encode())
-    try:
-        answer = await reader.read()
-    finally:
-        writer.close()
-    assert answer.startswith(b"HTTP/1.1 200"), answer
-    return time.perf_counter(), json.loads(answer.partition(b"\r\n\r\n")[2])
+ROUNDS = 3
+WAYS = {"wait": "wait=50", "stream": "stream=sse"}
 
 
-async def park(node, topics):
+def park(node, queries):
     def held():
         return node.log.read_text().count(" waiting ")
 
-    wanted = held() + len(topics)
-    paths = [f"/changes?topic={topic}&since=now&wait=50" for topic in topics]
-    tasks = [asyncio.create_task(ask(node, path)) for path in paths]
-    while held() < wanted:
-        await asyncio.sleep(0.05)
-    return tasks
+    wanted = held() + len(queries)
+    crowd = Crowd(node.port, [f"/changes?since=now&{query}" for query in queries])
+    eventually(lambda: time.sleep(0.2) or held() >= wanted, 120)
+    return crowd
 
 
-async def post(node, auth, topic):
-    """When the write was sent, which is before its commit."""
-    sent = time.perf_counter()
-    await asyncio.to_thread(node.post, auth, topic=topic)
-    return sent
+def wake_ours(node, way, count):
+    write = partial(in_thread, node.post, node.register(), topic="crowd")
+    with park(node, [f"topic=crowd&{WAYS[way]}"] * count) as crowd:
+        return crowd.time_until_told(write), megabytes(*node.workers())
+
+
+def wake_peer(programs, application, path, count, **variables):
+    port, environment = free_port(), clean_environment(**variables)
+    options = ["--interface", "asginl", "--http", "1", "--no-ws", "--backpressure", 2 * count + 100]
+    options += ["--backlog", 4096, "--workers-kill-timeout", 2, "--no-log", "--port", port]
+    command = [programs / "granian", *options, f"tests.benchmarks.{application}:application"]
+    with (
+        running(command, port, cwd=ROOT, env=environment) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300) as http,
+        Crowd(port, [path] * count) as crowd,
+    ):
+        eventually(lambda: time.sleep(0.2) or http.get("/held").text == str(count), 300)
+        return crowd.time_until_told(partial(in_thread, http.post, "/")), megabytes(
+            *children(server.pid)
+        )
+
+
+def delivery(node, name, count, rounds):
+    auth, deliveries, ordinary = node.register(), [], []
+    # Streams, since long polls would run out meanwhile.
+    with park(node, [f"topic=other-{n % 100}&stream=sse" for n in range(count)]) as others:
+        for n in range(rounds):
+            cursor = node.get("/changes", topic="mine", since="now").json()["next_cursor"]
+            with Crowd(node.port, [f"/changes?topic=mine&since={cursor}&wait=50"]) as reader:
+                # Varied, so that writes do not fall in step with the watcher.
+                time.sleep(n % 25 / 1000)
+                deliveries.append(reader.time_until_told(partial(post, node, auth), quiet=0))
+            ordinary.append(node.get("/changes").elapsed.total_seconds())
+        assert not others.told()
+    say(f"{name}: write to delivery, {count:,} waiting", milliseconds(deliveries))
+    say(f"{name}: an ordinary page meanwhile", milliseconds(ordinary))
+
+
+def post(node, auth):
+    in_thread(node.post, auth, topic="mine")
 
 
 def milliseconds(samples):
@@ -47,40 +75,22 @@ def milliseconds(samples):
     return f"median {cuts[49] * 1000:.0f} ms, 99th percentile {cuts[98] * 1000:.0f} ms"
 
 
-async def measure(node, name, rounds):
-    auth = node.register()
-    others = await park(node, [f"other-{n}" for n in range(WAITERS)])
-    deliveries, ordinary = [], []
-    for n in range(rounds):
-        cursor = (await ask(node, "/changes?topic=mine&since=now"))[1]["next_cursor"]
-        reader = asyncio.create_task(ask(node, f"/changes?topic=mine&since={cursor}&wait=50"))
-        # Varied, so that writes do not fall in step with the watcher.
-        await asyncio.sleep(0.01 + n % 25 / 1000)
-        sent = await post(node, auth, "mine")
-        arrived, page = await reader
-        assert len(page["items"]) == 1
-        deliveries.append(arrived - sent)
-        started = time.perf_counter()
-        ordinary.append((await ask(node, "/changes"))[0] - started)
-    assert not any(task.done() for task in others)
-    say(f"{name}: write to delivery", milliseconds(deliveries))
-    say(f"{name}: an ordinary page meanwhile", milliseconds(ordinary))
-    say(f"{name}: the worker's memory", f"{worker_megabytes(node):.0f} MB")
-    for task in others:
-        task.cancel()
-
-    crowd = await park(node, ["crowd"] * WAITERS)
-    sent = await post(node, auth, "crowd")
-    answers = await asyncio.gather(*crowd)
-    assert all(len(page["items"]) == 1 for _, page in answers)
-    say(f"{name}: waking {WAITERS:,} on one scope", f"{max(at for at, _ in answers) - sent:.2f} s")
-
-
 def run(bench):
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (3 * WAITERS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    )
-    for name, url in [("PostgreSQL", bench.database()), ("SQLite", None)]:
-        node = bench.node(url).start()
-        asyncio.run(measure(node, name, bench.scaled(400)))
-        node.stop()
+    count, programs = bench.scaled(10_000), Path(sys.executable).parent
+    nodes = {
+        name: bench.node(url, FEEDSITE_WAITERS_PER_PROCESS=count + 100).start()
+        for name, url in [("PostgreSQL", bench.database()), ("SQLite", None)]
+    }
+    for way in WAYS:
+        cases = {name: partial(wake_ours, node, way, count) for name, node in nodes.items()}
+        cases["An empty program"] = partial(wake_peer, programs, "empty", f"/{way}", count)
+        rounds = [{name: case() for name, case in cases.items()} for _ in range(ROUNDS)]
+        seconds = {name: statistics.median(it[name][0] for it in rounds) for name in cases}
+        for name, took in seconds.items():
+            ratio, memory = took / seconds["An empty program"], max(it[name][1] for it in rounds)
+            say(
+                f"{name}: waking {count:,} by {way}",
+                f"{took:.2f} s, {ratio:.1f} times, {memory:.0f} MB",
+            )
+    for name, node in nodes.items():
+        delivery(node, name, count, bench.scaled(400))

@@ -13,7 +13,7 @@ def test_a_stream_outlasts_errors_and_keeps_no_page_that_it_has_sent(monkeypatch
     answers = [Answer(500, [], b"error"), Answer(503, [], b"error"), second, Answer(410, [], b"{}")]
     sent = []
 
-    async def read(hold, woken_at):
+    async def read(hold):
         return answers.pop(0)
 
     async def send(body):

@@ -83,7 +83,7 @@ def test_a_long_polling_reader_gets_exactly_what_a_replay_gives(make_node):
         items = []
         while len(items) < count:
             page = ok(node.get(url))
-            assert page["items"], "a wake-up was missed"
+            assert page["items"] or page["has_more"], "a wake-up was missed"
             items, url = items + page["items"], page["next_url"]
         return items
 

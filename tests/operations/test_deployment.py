@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from feedsite.client.assertions import verify
 from tests.admin import browsing
 from tests.directory.making import certificate
-from tests.support.api import ok, postgres_only, refused
+from tests.support.api import ok, postgres_only
 from tests.support.docs import code_blocks
 from tests.support.node import Node
 from tests.support.postgres import cluster

@@ -8,24 +8,22 @@ from collections.abc import Callable
 from contextlib import closing
 
 from django.conf import settings
-from django.core.handlers.asgi import ASGIRequest
 
 from changes.errors import Refusal
 from changes.views.holding import Answer, Receive, Scope, Send
-from changes.views.waiting import SLOT, Slot
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
 from feedsite.ops.server.clients import Client, drop_stalled_clients
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.threads import Threads, refuse
-from feedsite.ops.server.waiters import Waiters
+from feedsite.ops.server.readers import Readers
+from feedsite.ops.server.threads import Threads, refuse, request_of
 
 
 class Application:
     def __init__(self, capacity: Capacity, on_listening: Callable[[], None]) -> None:
         self.on_listening = on_listening
         self.threads = Threads(capacity.threads)
-        self.waiters = Waiters(self.threads, capacity.waiters)
+        self.readers = Readers(self.threads, capacity.waiters)
         self.prefix = settings.FORCE_SCRIPT_NAME or ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,12 +36,13 @@ class Application:
         elif scope["path"] == self.prefix:
             scope["path"] += "/"
         with closing(Client(receive, send)) as client:
-            if answer := await self.answer(scope | {SLOT: Slot()}, client):
+            serve = self.readers.serve if self.readers.takes(scope) else self.answer
+            if answer := await serve(scope, client):
                 await client.answer(answer)
 
     async def live(self, receive: Receive, send: Send) -> None:
         await receive()
-        self.waiters.holder.release_on_signals()
+        self.readers.holder.release_on_signals()
         with lifetime.worker():
             await send({"type": "lifespan.startup.complete"})
             # Granian opens its socket before it lets the loop run on.
@@ -52,28 +51,21 @@ class Application:
             await receive()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def answer(self, scope: Scope, client: Client) -> Answer | None:
-        """None once a stream has ended."""
-        try:
-            request = ASGIRequest(scope, client.body)
-        except (ValueError, LookupError):
-            request = ASGIRequest({**scope, "query_string": b"", "headers": []}, client.body)
-            message = "The query string or the Content-Type header is malformed."
-            return refuse(request, Refusal(message, code="bad_request"))
+    async def answer(self, scope: Scope, client: Client) -> Answer:
+        request, malformed = request_of(scope, client.body)
+        if malformed:
+            return refuse(request, malformed)
         try:
             if "CONTENT_LENGTH" in request.META or "HTTP_TRANSFER_ENCODING" in request.META:
                 await client.read_body(request)
             if request.path_info == "/healthz" and client.bodies.is_overloaded:
                 raise Busy("The server has no room for more requests' bodies.")
             answer = await self.threads.answer(request, client.gone)
-            if answer.is_stream:
-                await self.waiters.stream(request, answer, client)
-                return None
-            if answer.hold:
-                answer = await self.waiters.wait(request, answer, client)
             # A write's answer cannot be refused, since the write is done.
             if request.method == "GET":
                 client.make_room_for(answer)
+            else:
+                self.readers.holder.watcher.nudge()
         except Refusal as refusal:
             return refuse(request, refusal)
         except ConnectionAbortedError:

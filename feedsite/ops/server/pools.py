@@ -4,17 +4,21 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Generic, TypeVar
 
 from django.conf import settings
 from django.urls import set_script_prefix
 
 from changes.errors import RetryLater
-from changes.views.holding import Gone
+from changes.views.holding import Gone, pause
+from changes.views.waiting import wake
 
 T = TypeVar("T")
 
 MOST_QUEUED = 1000
+# Watching for a hang-up costs as much as a short wait, so it begins only after this.
+UNWATCHED_SECONDS = 0.05
 QUEUE_SECONDS = 4
 ANSWER_SECONDS = 9
 
@@ -24,60 +28,67 @@ class Busy(RetryLater):
         super().__init__(message, seconds=2)
 
 
+class Job(Generic[T]):
+    def __init__(self, work: Callable[[], T]) -> None:
+        # Whoever pops it decides its fate: a thread runs it, and the event loop drops it.
+        self.untaken = [work]
+        self.outcome: list[T | Exception] = []
+        self.woken = asyncio.get_running_loop().create_future()
+
+    def take(self) -> Callable[[], T] | None:
+        with suppress(IndexError):
+            return self.untaken.pop()
+        return None
+
+    async def ends_within(self, seconds: float, gone: Gone | None = None) -> bool:
+        if not self.outcome:
+            self.woken = asyncio.get_running_loop().create_future()
+            await pause(self.woken, seconds, gone and gone())
+        return bool(self.outcome)
+
+
 class Pool:
     def __init__(self, name: str, size: int, seconds: float = ANSWER_SECONDS) -> None:
         prefix = settings.FORCE_SCRIPT_NAME or "/"
         self.threads = ThreadPoolExecutor(size, name, set_script_prefix, (prefix,))
-        self.free, self.seconds = size, seconds
-        # In the order of their arrival.
-        self.queue: dict[asyncio.Future[None], None] = {}
+        self.seconds = seconds
+        # Below zero while threads are free. A job counts until a thread is done with it.
+        self.queued = -size
         self.refused_at = -float("inf")
 
     @property
     def is_overloaded(self) -> bool:
-        return bool(self.queue) and time.monotonic() - self.refused_at < 1
+        return self.queued > 0 and time.monotonic() - self.refused_at < 1
 
     async def run(self, work: Callable[[], T], gone: Gone) -> T:
         """Raises Busy, or ConnectionAbortedError if the client left before its turn."""
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + self.seconds
-        if self.free:
-            self.free -= 1
-        else:
-            await self._wait_for_turn(gone)
-        running = loop.run_in_executor(self.threads, work)
-        # The thread is not free when its request is given up, but only when it returns.
-        running.add_done_callback(self._pass_on)
-        await asyncio.wait([running], timeout=deadline - loop.time())
-        if not running.done():
-            self.refused_at = time.monotonic()
-            raise Busy("The database is slow to answer. A write may yet be stored.")
-        return running.result()
-
-    async def _wait_for_turn(self, gone: Gone) -> None:
-        turn, left = asyncio.get_running_loop().create_future(), gone()
-        if len(self.queue) < MOST_QUEUED:
-            self.queue[turn] = None
+        if self.queued >= MOST_QUEUED:
+            raise self._refusal(Busy())
+        job, deadline = Job(work), time.monotonic() + self.seconds
+        self.queued += 1
+        self.threads.submit(self._do, job, asyncio.get_running_loop())
+        if not await job.ends_within(UNWATCHED_SECONDS):
             patience = min(QUEUE_SECONDS, self.seconds)
-            try:
-                await asyncio.wait([turn, left], timeout=patience, return_when="FIRST_COMPLETED")
-            except asyncio.CancelledError:
-                if turn.done():
-                    self._pass_on()
-                raise
-            finally:
-                self.queue.pop(turn, None)
-        if left.done():
-            if turn.done():
-                self._pass_on()
-            raise ConnectionAbortedError
-        if not turn.done():
-            self.refused_at = time.monotonic()
-            raise Busy
+            if job.untaken and not await job.ends_within(patience, gone) and job.take():
+                raise ConnectionAbortedError if gone().done() else self._refusal(Busy())
+            if not await job.ends_within(deadline - time.monotonic()):
+                slow = Busy("The database is slow to answer. A write may yet be stored.")
+                raise self._refusal(slow)
+        if isinstance(outcome := job.outcome.pop(), Exception):
+            raise outcome
+        return outcome
 
-    def _pass_on(self, *finished: Any) -> None:
-        if turn := next(iter(self.queue), None):
-            del self.queue[turn]
-            turn.set_result(None)
-        else:
-            self.free += 1
+    def _refusal(self, busy: Busy) -> Busy:
+        self.refused_at = time.monotonic()
+        return busy
+
+    def _do(self, job: Job[T], loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            job.outcome += [work()] if (work := job.take()) else []
+        except Exception as error:
+            job.outcome.append(error)
+        loop.call_soon_threadsafe(self._finish, job)
+
+    def _finish(self, job: Job[T]) -> None:
+        self.queued -= 1
+        wake([job.woken])

@@ -2,18 +2,20 @@
 
 import time
 from functools import partial
+from typing import IO
 
+from django.core.handlers.asgi import ASGIRequest
 from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
-from changes.views.holding import Answer, Gone
+from changes.errors import Refusal
+from changes.views.holding import Answer, Gone, Scope
 from changes.views.waiting import slot_of
 from feedsite.ops.monitoring import ARRIVED
 from feedsite.ops.server.pools import Busy, Pool
 from feedsite.web import errors, middleware
 
 HEALTH_SECONDS = 1.8
-FEEDS = ("/changes", "/v1/changes")
 
 
 class Threads:
@@ -30,15 +32,15 @@ class Threads:
         if request.method not in ("GET", "HEAD", "OPTIONS"):
             pool = self.writes
         elif request.path_info != "/healthz":
-            pool = self.feeds if request.path_info in FEEDS else self.reads
+            pool = self.reads
         elif any(pool.is_overloaded for pool in (self.feeds, self.reads, self.writes)):
             raise Busy("The server is refusing requests that it has no time for.")
         else:
             pool = self.health
             request.META[ARRIVED] = time.monotonic()
-        return await pool.run(partial(self._answer, request), gone)
+        return await pool.run(partial(self.respond, request), gone)
 
-    def _answer(self, request: HttpRequest) -> Answer:
+    def respond(self, request: HttpRequest) -> Answer:
         response = self.django.get_response(request)
         try:
             answer = pack(response)
@@ -47,6 +49,15 @@ class Threads:
         if (slot := slot_of(request)) and answer.status == 200:
             answer.hold = slot.hold
         return answer
+
+
+def request_of(scope: Scope, body: IO[bytes]) -> tuple[ASGIRequest, Refusal | None]:
+    try:
+        return ASGIRequest(scope, body), None
+    except (ValueError, LookupError):
+        message = "The query string or the Content-Type header is malformed."
+        bare = ASGIRequest({**scope, "query_string": b"", "headers": []}, body)
+        return bare, Refusal(message, code="bad_request")
 
 
 def refuse(request: HttpRequest, error: Exception) -> Answer:

@@ -1,0 +1,115 @@
+"""Readers of one page share one read, and none gets less than a read of its own would give."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from tests.feedsite.test_waiting import SOON, hold
+from tests.support.api import ok
+from tests.support.waiting import eventually, in_thread
+
+# Each read of a feed is logged once it has its page. While the file exists, it then stands still.
+GATE = """
+import logging, os, time
+from changes.views import FeedView
+as_page, as_stream = FeedView.as_page, FeedView.as_stream
+def gated(answer):
+    def method(*arguments):
+        is_shut = os.path.exists(%r)
+        logging.warning("A page was read.")
+        while is_shut and os.path.exists(%r):
+            time.sleep(0.01)
+        return answer(*arguments)
+    return method
+FeedView.as_page, FeedView.as_stream = gated(as_page), gated(as_stream)
+"""
+
+
+@pytest.fixture
+def node(make_node, tmp_path):
+    node = make_node()
+    node.gate = tmp_path / "gate"
+    return node.patch(GATE % ((str(node.gate),) * 2)).start()
+
+
+def reads(node):
+    return node.log.read_text().count("A page was read.")
+
+
+def test_a_read_that_is_under_way_hides_no_write_withdrawal_or_epoch_from_a_later_reader(node):
+    auth = node.register()
+    old = node.post(auth, "secret")
+    first = ok(node.get("/changes", limit=1))["next_cursor"]
+
+    def overtake(change, **params):
+        node.gate.touch()
+        before = reads(node)
+        stale = in_thread(node.get, "/changes", **params)
+        eventually(lambda: reads(node) > before)
+        change()
+        fresh = in_thread(node.get, "/changes", **params)
+        eventually(lambda: fresh.done() or reads(node) > before + 1, 3)
+        node.gate.unlink()
+        return stale.result(), fresh.result()
+
+    stale, fresh = overtake(lambda: node.post(auth), since=first)
+    assert [len(ok(page)["items"]) for page in (stale, fresh)] == [0, 1]
+    withdraw = f"/notes/{old['id']}/withdraw"
+    stale, fresh = overtake(lambda: node.http.post(withdraw, headers=auth), include="record")
+    assert ["secret" in page.text for page in (stale, fresh)] == [True, False]
+    rotate = ("rotate_epoch", "--reason", "drill", "--no-input")
+    stale, fresh = overtake(lambda: node.run(*rotate), since=first)
+    assert (stale.status_code, fresh.status_code) == (200, 410)
+    assert fresh.json()["request_id"] == fresh.headers["X-Request-ID"]
+
+
+def test_waiters_of_a_scope_share_a_read_whenever_they_came_and_keep_their_own_ids(node):
+    auth, answers = node.register(), []
+    node.post(auth, topic="mine")
+    cursor = node.items(topic="mine")[1]
+    for _ in range(8):
+        # Each finds the head somewhere else.
+        node.post(auth, topic="other")
+        answers.append(hold(node, topic="mine", since=cursor))
+    before, note = reads(node), node.post(auth, topic="mine")
+    answers = [answer.result(SOON) for answer in answers]
+    assert {ok(answer)["items"][0]["id"] for answer in answers} == {note["id"]}
+    assert reads(node) - before <= 2
+    ids = {answer.headers["X-Request-ID"] for answer in answers}
+    assert len(ids) == 8
+    line = r"^[\d-]+ [\d:,]+ INFO {} 127.0.0.1 GET '/changes' 200 [\d.]+ms$"
+    for id in ids:
+        eventually(lambda: re.search(line.format(id), node.log.read_text(), re.MULTILINE))  # noqa: B023
+
+
+def test_each_reader_of_a_shared_page_has_a_limit_of_its_own(make_node):
+    limits = {"FEEDSITE_LIMIT_READS": "3/d", "FEEDSITE_TRUSTED_PROXIES": "127.0.0.1"}
+    node = make_node(FEEDSITE_RATE_LIMITS="on", **limits).start()
+
+    def ask(address):
+        return address, node.http.get("/changes", headers={"X-Forwarded-For": address}).status_code
+
+    asked = [in_thread(ask, f"192.0.2.{1 + (n % 5 == 0)}") for n in range(15)]
+    answers = Counter(answer.result() for answer in asked)
+    assert answers == {("192.0.2.1", 200): 3, ("192.0.2.1", 429): 9, ("192.0.2.2", 200): 3}
+
+
+def test_a_feed_that_tells_readers_apart_shares_nothing(make_node):
+    node = (
+        make_node()
+        .patch("""
+from rest_framework.permissions import BasePermission
+from notes.feeds import feed
+class Friends(BasePermission):
+    def has_permission(self, request, view):
+        return "HTTP_X_FRIEND" in request.META
+feed.permission_classes = [Friends]
+""")
+        .start()
+    )
+    asked = [
+        in_thread(node.http.get, "/changes", headers={"X-Friend": "y"} if n % 2 else {})
+        for n in range(20)
+    ]
+    assert [answer.result().status_code for answer in asked] == [403, 200] * 10
