@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from typing import Any
 
 from rest_framework.exceptions import APIException
@@ -23,6 +24,10 @@ class RetryLater(Refusal):
         super().__init__(message, code=code, status=status)
         # DRF's exception handler sends this as Retry-After.
         self.wait = seconds
+
+
+def no_such_feed(name: str, choices: Iterable[str]) -> Refusal:
+    return Refusal(f"There is no feed {name[:80]!r}. Choose from: {', '.join(choices)}.")
 
 
 class UntrackedWrite(RuntimeError):

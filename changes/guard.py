@@ -12,7 +12,8 @@ from django.db import transaction
 # The PostgreSQL setting that the triggers read. It ends with its transaction, so a pooler cannot
 # pass it on to another client.
 FLAG = "changes.untracked"
-# Others, such as SAVEPOINT and VACUUM, must run as they are. A write that this misses gives events.
+# Only these statements are wrapped, since SAVEPOINT or VACUUM must run as they are.
+# A write that this misses is not hidden: it gives events.
 MAY_WRITE = re.compile(r"\b(INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO)\b", re.IGNORECASE)
 # A temporary trigger belongs to one connection, and can call Python.
 DROP_IMAGES = """
@@ -49,7 +50,7 @@ def prepare(database: Any) -> None:
 
 
 def hide(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
-    """An execute wrapper. It works by statement, since async code changes connection."""
+    """An execute wrapper. It flags each statement, since async code may switch connections."""
     if not _hidden.get() or not MAY_WRITE.search(str(sql)):
         return execute(sql, params, many, context)
     database = context["connection"]

@@ -68,10 +68,10 @@ class Head(models.Model):
     pruned_tag = models.BigIntegerField(db_default=0)
     # A history lost to a restore may have used positions up to here.
     reserved = models.BigIntegerField(default=0)
-    # The sources whose existing records the feed knows, each with a digest of what its triggers
-    # copy. Null if the feed's events were stored before it had triggers.
+    # The sources whose existing records the feed knows, each with its `installing.form_of`, or ""
+    # if it is no longer tracked. Null if the feed's events were stored before it had triggers.
     sources = models.JSONField(null=True, default=dict)
-    # Until this time, in microseconds, a migrate is taken to be running, since it may fail.
+    # A migrate counts as running until this time, in microseconds. A flag would outlive a crash.
     migrating_until = models.BigIntegerField(db_default=0)
     snapshot = models.SmallIntegerField(choices=Snapshot, db_default=0)
     # If the feed ends in extra events, the position before them. Other readers stop there.
@@ -130,7 +130,7 @@ class Event(models.Model):
     subject = models.TextField()
     scope_keys = models.TextField()
     payload = models.TextField()
-    # The deletion that a scope gets when a record leaves it. The whole feed steps over it.
+    # Only scoped readers get it, as with the deletion sent when a record leaves a scope.
     scoped_only = models.BooleanField("only for scopes that it left", db_default=False)
 
     objects: "models.Manager[Event]" = Primary()
@@ -196,7 +196,7 @@ class OutboxRow(models.Model):
     old_image = models.TextField()
     new_image = models.TextField()
     stamp = models.CharField(max_length=16)
-    # Another trigger also wrote the row, so the last image may not be its last state.
+    # The image may not be the row's last state: another trigger wrote it too, or its key changed.
     unsure = models.BooleanField()
     # JSON, once a signal has described the write.
     described = models.TextField()
@@ -232,7 +232,8 @@ class Description(models.Model):
     record_id = models.TextField()
     # The scopes that hold it.
     scope_keys = models.TextField()
-    # A digest of its state as described, or empty if describing it failed.
+    # A digest of its state as described. Empty if describing it failed, and "lost" if another
+    # record's deletion took its key from readers.
     digest = models.CharField(max_length=32)
     # Its "deleted" description, made while its relations existed.
     deletion = models.TextField()

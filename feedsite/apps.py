@@ -7,11 +7,11 @@ class FeedsiteConfig(AppConfig):
     default = True
 
     def ready(self) -> None:
-        from changes import upkeep
+        from changes import scheduling
         from feedsite.ops import operators  # noqa: F401
         from feedsite.ops.backups import archive
 
-        upkeep.every(5, archive.sweep)
+        scheduling.every(5, archive.sweep)
 
 
 class AdminConfig(apps.AdminConfig):

@@ -1,4 +1,4 @@
-"""Every write to the board. The API, the admin and commands all come through here."""
+"""Writes to one note or report. Bulk writes are in moderation.py and transfer/."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -102,13 +102,14 @@ def withdraw(note_id: str, *, author: Account | None = None, operator: str = "")
     if note.is_withdrawn:
         takebacks.confirm(erasure.WITHDRAWAL, note.uid)
         return note.withdrawal
-    return store_withdrawal(note, operator, timezone.now())
+    return store_withdrawals([note], operator, timezone.now())[0]
 
 
-def store_withdrawal(note: Note, operator: str, at: datetime) -> Withdrawal:
-    """The caller has locked the note."""
-    erasure.erase_notes([note])
-    return Withdrawal.objects.create(note=note, withdrawn_at=at, operator=operator)
+def store_withdrawals(notes: list[Note], operator: str, at: datetime) -> list[Withdrawal]:
+    """The caller has locked the notes."""
+    erasure.erase_notes(notes)
+    withdrawals = (Withdrawal(note=note, withdrawn_at=at, operator=operator) for note in notes)
+    return Withdrawal.objects.bulk_create(withdrawals)
 
 
 @transaction.atomic

@@ -139,8 +139,11 @@ class Report(models.Model):
             models.Index(fields=["note", "id"], name="report_note"),
             models.Index(fields=["account", "note"], name="report_account"),
             models.Index(fields=["outcome", "id"], name="report_outcome"),
-            models.Index(fields=["created_at", "id"], condition=OPEN_FLAG, name="flag_queue"),
-            models.Index(fields=["note"], condition=OPEN_FLAG, name="flag_note"),
+            # Without `outcome` in them, SQLite would choose the index above, and sort.
+            models.Index(
+                fields=["outcome", "created_at", "id"], condition=OPEN_FLAG, name="flag_queue"
+            ),
+            models.Index(fields=["outcome", "note"], condition=OPEN_FLAG, name="flag_note"),
         )
 
     def __str__(self) -> str:

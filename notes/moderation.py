@@ -6,19 +6,15 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from notes import erasure
-from notes.models import OPEN_FLAG, Note, Report, Withdrawal
+from notes import actions, erasure
+from notes.models import OPEN_FLAG, Note, Report
 
 
 @transaction.atomic
 def withdraw(keys: Iterable[int], operator: str) -> int:
     published = Note.objects.filter(pk__in=list(keys), is_withdrawn=False).only("uid")
     if notes := list(published.order_by("pk").select_for_update(no_key=True)):
-        erasure.erase_notes(notes)
-        now = timezone.now()
-        Withdrawal.objects.bulk_create(
-            Withdrawal(note=note, withdrawn_at=now, operator=operator) for note in notes
-        )
+        actions.store_withdrawals(notes, operator, timezone.now())
     return len(notes)
 
 

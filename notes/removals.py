@@ -4,19 +4,19 @@ import math
 import time
 from contextlib import suppress
 from datetime import timedelta
-from itertools import accumulate
 
 from django.db import OperationalError, transaction
 from django.db.models import Count, Max
 from django.utils import timezone
 
+from changes.utils.chunks import fitting
 from notes import moderation
 from notes.models import Account, Note, Removal, Report
 
 CHUNK = 250
 # A writer that waits for SQLite's lock tries again every tenth of a second.
 PAUSE_SECONDS = 0.12
-# Whoever orders a removal works on it for so long. Upkeep does the rest, also after a crash.
+# How long the ordering request works on it. Upkeep does the rest, also after a crash.
 FIRST_SECONDS = 2
 
 
@@ -76,8 +76,7 @@ def _next_notes(removal: Removal) -> list[int]:
     keys = list(notes.order_by("created_at", "pk").values_list("pk", flat=True)[:CHUNK])
     reports = Report.objects.filter(note__in=keys).values_list("note").annotate(Count("pk"))
     counts = dict(reports)
-    sizes = accumulate(1 + counts.get(key, 0) for key in keys)
-    return keys[: max(1, sum(size <= CHUNK for size in sizes))]
+    return keys[: fitting((1 + counts.get(key, 0) for key in keys), CHUNK)]
 
 
 def _next_reports(removal: Removal) -> dict[int, int]:

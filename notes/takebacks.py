@@ -9,7 +9,9 @@ from notes.models import Account, Note, Report
 
 def _withdraw(note: Note, before: Note | None) -> None:
     if before:
-        actions.store_withdrawal(note, before.withdrawal.operator, before.withdrawal.withdrawn_at)
+        actions.store_withdrawals(
+            [note], before.withdrawal.operator, before.withdrawal.withdrawn_at
+        )
     else:
         actions.withdraw(note.uid, operator="restore")
 

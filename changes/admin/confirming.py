@@ -66,7 +66,7 @@ class Confirming:
             return HttpResponseNotAllowed(METHODS)
         if earlier := Confirmation.objects.filter(pk=self.key).first():
             return self.repeated(earlier)
-        if self.verb.when and not self.found:
+        if self.verb.when and not (self.found or self.is_sent):
             raise Http404
         try:
             if self.form.is_valid():
@@ -94,8 +94,8 @@ class Confirming:
             if done.secret:
                 mine.outcome += f" Its {done.secret[0].lower()} was shown then, and only then."
             mine.save()
-            for record in ([done.record] if done.record else self.records) * done.changed:
-                self.admin.log_change(self.request, record, done.message)
+            if done.changed:
+                self.add_history(done)
         return self.result(done)
 
     def call(self) -> Done:
@@ -107,12 +107,19 @@ class Confirming:
         done: Done = self.method(self.request, *self.subject, **self.form.cleaned_data)
         return done
 
-    def version(self) -> str:
-        records: list[Any] = [] if self.verb.many else [*self.records] or [None]
-        return digest(self.token, *map(self.admin.version, records))
+    def add_history(self, done: Done) -> None:
+        # The message of a bulk verb counts other records too.
+        what = f"{self.verb.label}." if self.verb.many else done.message
+        for record in done.touched or ([done.record] if done.record else self.records):
+            self.admin.add_history(self.request, record, what)
+
+    def fingerprint(self) -> str:
+        """Ticked records have none. Those that the verb no longer applies to are left out."""
+        record = next(iter(self.records), None)
+        return digest(self.token, None if self.verb.many else self.admin.fingerprint(record))
 
     def is_stale(self) -> bool:
-        return self.is_sent and self.request.POST.get("version") != self.version()
+        return self.is_sent and self.request.POST.get("fingerprint") != self.fingerprint()
 
     def preview(self) -> list[str | Table]:
         fields = self.form.cleaned_data if self.form.is_valid() else {}
@@ -120,10 +127,8 @@ class Confirming:
         return list(preview(self.admin, *self.subject, **fields)) if preview else []
 
     def is_unseen(self, preview: list[str | Table]) -> bool:
-        # If records have dropped out of a choice, the rest was seen.
-        return (
-            self.is_sent and not self.verb.many and self.request.POST.get("seen") != _seen(preview)
-        )
+        """Whether it has a row that the page did not show. One row fewer does no harm."""
+        return self.is_sent and not _rows(preview) <= set(self.request.POST.get("seen", "").split())
 
     def skipped(self) -> str:
         left = len(self.ids) - len(self.records)
@@ -141,14 +146,18 @@ class Confirming:
         context = {
             "paragraphs": [
                 *paragraphs(self.method),
-                *(it for it in preview if isinstance(it, str)),
+                *(it for it in preview if isinstance(it, str) and it),
             ],
             "tables": [
                 self.admin.shown(self.request, it) for it in preview if isinstance(it, Table)
             ],
             "notice": notice,
             "form": self.form,
-            "hidden": {TOKEN: self.token, "version": self.version(), "seen": _seen(preview)},
+            "hidden": {
+                TOKEN: self.token,
+                "fingerprint": self.fingerprint(),
+                "seen": " ".join(_rows(preview)),
+            },
             "address": f"?{query.urlencode()}",
         }
         return self.page("verb.html", **context)
@@ -167,12 +176,17 @@ class Confirming:
 
     def repeated(self, earlier: Confirmation) -> HttpResponse:
         outcome = earlier.outcome or "It is still under way, or was cut short."
-        when = f"{earlier.operator} confirmed this already, at {moment(earlier.at)}."
-        return self.page("moot.html", paragraphs=[f"Nothing was done again: {when}", outcome])
+        when = f"{earlier.operator} confirmed this already, at {moment(earlier.at)}"
+        query = self.request.GET.copy()
+        query.pop(TOKEN, None)
+        anew = not self.is_moot and f"{self.request.path}?{query.urlencode()}"
+        said = [f"{when}, so nothing more was done. The outcome then:", outcome]
+        return self.page("moot.html", paragraphs=said, anew=anew)
 
     def moot(self) -> HttpResponse:
-        said = f"Nothing was done, since “{self.verb.label}” no longer applies."
-        return self.page("moot.html", paragraphs=[said, *map(self.admin.standing, self.found)])
+        standings = [*map(self.admin.standing, self.found)] or ["Its record has been removed."]
+        said = f"Nothing was done, since “{self.verb.label}” does not apply now."
+        return self.page("moot.html", paragraphs=[said, *standings])
 
     def url_of(self, record: Model) -> str | None:
         url: str | None = self.admin.url_of(self.request, Link("", type(record), record.pk))
@@ -193,5 +207,6 @@ class Confirming:
         return page
 
 
-def _seen(preview: list[str | Table]) -> str:
-    return digest(*[part for part in preview if isinstance(part, Table)])
+def _rows(preview: list[str | Table]) -> set[str]:
+    tables = [part for part in preview if isinstance(part, Table)]
+    return {digest(row) for table in tables for row in (table.footer, *table.rows)}

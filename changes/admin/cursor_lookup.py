@@ -1,5 +1,6 @@
 """What a client's URL or cursor gets. The feed's own view parses it and reads the page."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,12 +10,16 @@ from django.urls import Resolver404, get_script_prefix, resolve
 from django.utils.timesince import timesince
 
 from changes.admin.markup import Link, counted, many, moment
+from changes.admin.searching import MOST_CHARACTERS
 from changes.errors import Refusal
 from changes.feeds import Feed, registry
 from changes.log import cursors, status
 from changes.log.reading import Page
 from changes.models import Epoch, Event, ScopeEntry
 from changes.views import FeedView, Query
+
+# The path and query, with or without a host, also within a command or a line of a log.
+URL = re.compile(r"(?:\w+://[^/\s]*)?(/[^\s\"']*)")
 
 
 @dataclass
@@ -24,9 +29,10 @@ class Finding:
 
 
 def look_up(text: str) -> Finding:
-    found, text = Finding(), text.strip().strip("\"'")
+    found, text = Finding(), text.strip().strip("\"'")[:MOST_CHARACTERS]
     try:
-        view, query = _of_url(text) if "/" in text else _of_cursor(text)
+        url = URL.search(f"/{text}" if re.match(r"\w+\?", text) else text)
+        view, query = _of_url(url[1]) if url else _of_cursor(text.rpartition("=")[2] or text)
         found.facts.append(("Feed", view.feed.name))
         if isinstance(query, str):
             query = view.query_of(query)
@@ -106,7 +112,9 @@ def _standing(
     if not (page.events or page.has_more):
         return [answer, ("Standing", "Good, and caught up")]
     start = cursor.position if cursor else page.floor if page.events else page.cursor.position
-    unread = status.unread(view.feed.name, query.scope_key, start, status.served(page))
+    unread = status.unread(
+        view.feed.name, query.scope_key, start, status.served(page.serves_test_events)
+    )
     if not (behind := max(status.count(unread), len(page.events))):
         return [answer, ("Standing", "Good, with more that is hidden or not yet numbered")]
     events = Event.objects.filter(feed=view.feed.name)

@@ -1,7 +1,7 @@
 """How an admin declares a verb, and says what it did."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ class Done:
     # Its name and its text, to show once.
     secret: tuple[str, str] | None = None
     changed: bool = True
+    # Whose history it goes into, if not that of the verb's own records.
+    touched: Sequence[Model] = ()
     # False if the operator should take notice, although the verb ran.
     is_good: bool = True
 
@@ -39,10 +41,10 @@ class Verb:
     # It takes a list of records, which can be ticked.
     many: bool = False
     form: type[forms.Form] = forms.Form
-    # All are needed.
+    # The codenames of all the permissions that it needs.
     permissions: str = "change_{model}"
     # Gets the admin, the record, and the fields once they are valid. The verb acts only after its
-    # tables have been shown as they then are.
+    # tables have been shown as they then are. Given fields, it may raise a Refusal.
     preview: Callable[..., Iterable[str | Table]] | None = None
     # False for one that waits for the network, or commits in parts.
     atomic: bool = True

@@ -40,7 +40,7 @@ class EpochAdmin(VerbAdmin):
     def lock(self, records: Sequence[Model]) -> None:
         epochs.lock_heads()
 
-    def version(self, record: Any) -> object:
+    def fingerprint(self, record: Any) -> object:
         return Epoch.objects.latest().token
 
     def standing(self, record: Any) -> str:

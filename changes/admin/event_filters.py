@@ -8,12 +8,12 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from changes.log.status import HOUR, event_types
+from changes.log.status import event_types
 from changes.models import Audience, Event, Head
-from changes.recovery.positions import SECOND
 from changes.utils import sql
+from changes.utils.times import DAY, HOUR, SECOND
 
-SPANS = {"hour": HOUR, "day": 24 * HOUR, "week": 7 * 24 * HOUR, "month": 30 * 24 * HOUR}
+SPANS = {"hour": HOUR, "day": DAY, "week": 7 * DAY, "month": 30 * DAY}
 
 
 def feed_names() -> list[str]:

@@ -7,13 +7,12 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
-from django.utils.text import Truncator
 
 from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
 from changes.admin.lists import Rows
-from changes.admin.markup import Link, verbatim
+from changes.admin.markup import Link, short, verbatim
 from changes.admin.records import RecordAdmin
 from changes.admin.searching import Term
 from changes.feeds import registry
@@ -74,7 +73,7 @@ class EventAdmin(RecordAdmin):
 
     @admin.display(description="subject")
     def short_subject(self, event: Event) -> str:
-        return Truncator(event.subject).chars(100)
+        return short(event.subject)
 
     def record(self, event: Event) -> Link | str:
         text = f"{event.record_type} {event.record_id}"
@@ -96,12 +95,12 @@ class EventAdmin(RecordAdmin):
         if not (feed := registry.get(event.feed)):
             return "No client sees this event, since its feed is no longer declared."
         page = reading.peek(feed)
-        if event.audience not in (*status.served(page), Audience.EXTRA):
+        if event.audience not in (*status.served(page.serves_test_events), Audience.EXTRA):
             return f"No client sees this event: this node serves no {event.audience} events."
         if (event.position or 0) <= page.floor:
             return "No client sees this event any more, since it is past the feed's retention."
         if event.audience == Audience.EXTRA:
-            return "Only clients that ask for more than the feed's plain events."
+            return "Only clients that ask for extra events, as include=record does."
         return (
             "Only clients of the scopes that it left."
             if event.scoped_only

@@ -53,6 +53,7 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     change_list_template = "admin/changes/record_list.html"
     list_per_page = 50
     most_scanned = 20_000
+    order_in_words = "last stored first"
     show_facets = admin.ShowFacets.NEVER
     sortable_by = ()
     ordering: ClassVar[Any] = ("-pk",)
@@ -65,6 +66,10 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     ) -> tuple[QuerySet[Any], bool]:
         return queryset, False
 
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
+        """Django's allows any field, so a secret could be guessed letter by letter."""
+        return lookup in [getattr(it, "parameter_name", f"{it}__exact") for it in self.list_filter]
+
     def older_than(self, key: str) -> Q:
         return Q(pk__lt=key)
 
@@ -76,6 +81,8 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         if not term.text:
             return self.newest(records, [Q()])
         whole = [it for it in self.whole_matches(term) if records.filter(it).exists()]
+        if not term.core or (whole and term.is_url):
+            return self.newest(records, whole) if whole else Rows([])
         in_part = Q(
             *[(f"{it}__icontains", term.core) for it in self.search_fields], _connector=Q.OR
         )

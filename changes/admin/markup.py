@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db.models import Model
 from django.utils.html import format_html
+from django.utils.text import Truncator
 
 from changes.log.status import MOST_COUNTED
 from changes.models import Event
@@ -42,6 +43,10 @@ def verbatim(text: str) -> str:
 def copyable(text: str) -> str:
     button = '<button type="button" class="button">Copy</button>'
     return format_html(f'<span class="copy"><code>{{}}</code>{button}</span>', text)
+
+
+def short(text: str) -> str:
+    return Truncator(text).chars(100)
 
 
 def warning(text: str) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
-from django.contrib.admin.models import LogEntry
-from django.contrib.admin.options import get_content_type_for_model
+from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.utils import (
     display_for_field,
     display_for_value,
@@ -14,6 +13,7 @@ from django.contrib.admin.utils import (
     quote,
     unquote,
 )
+from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
@@ -21,10 +21,10 @@ from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
-from django.utils.text import Truncator, capfirst
+from django.utils.text import capfirst
 
 from changes.admin.lists import BEFORE, ListAdmin
-from changes.admin.markup import Link, Table, counted, moment
+from changes.admin.markup import Link, Table, counted, moment, short
 from changes.log.status import count
 
 # Django's name for the query of the list that the user came from.
@@ -35,7 +35,7 @@ MOST_RELATED = 10
 class RecordAdmin(ListAdmin):
     actions = None
     fields: ClassVar[Any] = ()
-    history_title = "What operators did here"
+    history_title = "What operators have confirmed for this record"
     history_headings: Sequence[str] = ("Time", "By", "What")
 
     class Media:
@@ -62,8 +62,19 @@ class RecordAdmin(ListAdmin):
         return []
 
     def history(self, record: Any) -> QuerySet[Any]:
-        kind = get_content_type_for_model(record)
+        kind = ContentType.objects.get_for_model(record)
         return LogEntry.objects.filter(content_type=kind, object_id=str(record.pk))
+
+    def add_history(self, request: HttpRequest, record: Model, what: str) -> None:
+        """Unlike Django's own, under the concrete model: a proxy's record has one history."""
+        LogEntry.objects.create(
+            user_id=request.user.pk,  # type: ignore[misc]
+            content_type=ContentType.objects.get_for_model(record),
+            object_id=str(record.pk),
+            object_repr=str(record)[:200],
+            action_flag=CHANGE,
+            change_message=what,
+        )
 
     def history_row(self, entry: Any) -> Sequence[Any]:
         return entry.action_time, entry.user.get_username(), entry.get_change_message()
@@ -113,9 +124,9 @@ class RecordAdmin(ListAdmin):
         return self.page(request, "admin/changes/history.html", "History", **context)
 
     def listing(
-        self, request: HttpRequest, noun: str, records: QuerySet[Any], term: str
+        self, request: HttpRequest, noun: str, records: QuerySet[Any], **query: str
     ) -> Table | None:
-        """The newest of some records of another list, where a search for `term` finds them all."""
+        """The newest of some records of another list, which shows them all for `query`."""
         other: Any = self.admin_site.get_model_admin(records.model)
         if not other.has_view_permission(request):
             return None
@@ -126,7 +137,7 @@ class RecordAdmin(ListAdmin):
             + [other.cell(request, it, name) for name in rest]
             for it in shown[:MOST_RELATED]
         ]
-        more = Link("Show them in their list", records.model, query={"q": term}) if rows else ""
+        more = Link("Show them in their list", records.model, query=query) if rows else ""
         return Table(
             counted(count(records), noun), [*map(other.label, other.list_display)], rows, more
         )
@@ -148,7 +159,7 @@ class RecordAdmin(ListAdmin):
 
     def name_of(self, record: Model) -> str:
         other: Any = self.admin_site.get_model_admin(type(record))
-        return Truncator(other.caption(record)).chars(100)
+        return short(other.caption(record))
 
     def url_of(self, request: HttpRequest, link: Link) -> str | None:
         site, opts = self.admin_site, link.model._meta

@@ -15,6 +15,10 @@ class Term(NamedTuple):
     # What to look for within names.
     core: str
 
+    @property
+    def is_url(self) -> bool:
+        return self.text.startswith(("http://", "https://", "/"))
+
 
 def read_term(text: str) -> Term:
     text = text.strip().strip("\"'<>")[:MOST_CHARACTERS]

@@ -20,7 +20,7 @@ from changes.admin.records import RecordAdmin
 
 
 class VerbAdmin(RecordAdmin):
-    def version(self, record: Any) -> object:
+    def fingerprint(self, record: Any) -> object:
         """If this changes while a confirmation page is open, that page acts no more."""
         return None
 
@@ -32,7 +32,7 @@ class VerbAdmin(RecordAdmin):
         return f"The last thing done to it here, by {by} at {moment(at)}: {what}"
 
     def lock(self, records: Sequence[Model]) -> None:
-        """Keeps their versions as they are until the verb has committed."""
+        """Keeps their fingerprints as they are until the verb has committed."""
         rows = self.model._default_manager.filter(pk__in=[record.pk for record in records])
         list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
 
@@ -44,9 +44,11 @@ class VerbAdmin(RecordAdmin):
     def get_urls(self) -> list[URLPattern]:
         view, ours = self.admin_site.admin_view(self.verb_view), []
         for name, verb in self.verbs.items():
-            for start in ["<object_id>/"] * bool(verb.when) + [""] * (verb.many or not verb.when):
-                route = self.route(name).partition(":")[2]
-                ours.append(path(f"{start}do/{name}/", view, {"name": name}, route))
+            route = self.route(name).partition(":")[2]
+            if verb.when:
+                ours.append(path(f"<object_id>/do/{name}/", view, {"name": name}, route))
+            if verb.many or not verb.when:
+                ours.append(path(f"do/{name}/", view, {"name": name}, route))
         return ours + super().get_urls()
 
     def allowed(self, request: HttpRequest) -> dict[str, Verb]:
@@ -75,12 +77,17 @@ class VerbAdmin(RecordAdmin):
         return found
 
     def get_actions(self, request: HttpRequest) -> dict[str, Any]:
-        def choose(admin: VerbAdmin, request: HttpRequest, records: Any) -> HttpResponse:
-            chosen = {CHOSEN: request.POST.getlist(helpers.ACTION_CHECKBOX_NAME)}
-            return redirect(self.verb_url(request, request.POST["action"], **chosen))
-
         verbs = self.allowed(request).items()
-        return {name: (choose, name, verb.label) for name, verb in verbs if verb.many}
+        return {name: (None, name, verb.label) for name, verb in verbs if verb.many}
+
+    def response_action(
+        self, request: HttpRequest, *args: Any, **kwargs: Any
+    ) -> HttpResponse | None:
+        if (name := request.POST.get("action")) not in self.get_actions(request):
+            self.message_user(request, "Choose an action.", "warning")
+            return None
+        chosen = {CHOSEN: request.POST.getlist(helpers.ACTION_CHECKBOX_NAME)}
+        return redirect(self.verb_url(request, str(name), **chosen))
 
     def verb_view(self, request: HttpRequest, name: str, object_id: str = "") -> HttpResponse:
         return Confirming(self, request, name, object_id).respond()

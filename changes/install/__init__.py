@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
@@ -9,7 +10,7 @@ from django.utils import timezone
 from changes.conf import conf
 from changes.feeds import registry
 from changes.install import installing, levelling, migrating
-from changes.models import Description, Epoch, Event, Head, OutboxRow, SnapshotEntry, TakeBack
+from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.tracking import hints, triggers
 
 
@@ -43,7 +44,7 @@ def is_migrated() -> bool:
     return all(
         {field.column for field in model._meta.concrete_fields}
         <= columns(model._meta.db_table).keys()
-        for model in (Head, Event, OutboxRow, Description, TakeBack)
+        for model in apps.get_app_config("changes").get_models()
     )
 
 

@@ -15,7 +15,7 @@ from changes.utils.ids import digest
 logger = logging.getLogger(__name__)
 
 
-def install_triggers(unmigrated_apps: Collection[str] = ()) -> None:
+def install_triggers(unmigrated_apps: Collection[str]) -> None:
     """Touches no table whose triggers are right."""
     backend, declared = triggers.backend(), triggers.declared()
     heads = Head.objects.in_bulk()

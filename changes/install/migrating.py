@@ -9,10 +9,10 @@ from django.db import connection, transaction
 
 from changes import guard
 from changes.models import Head, Rewrite
-from changes.recovery.positions import SECOND
 from changes.tracking import hints, triggers
 from changes.tracking.captures import Capture
 from changes.utils.sql import clock, run
+from changes.utils.times import SECOND
 
 # For so long after a migrate begins, a record that cannot be described is tried again.
 PATIENCE_SECONDS = 600

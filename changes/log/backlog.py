@@ -7,9 +7,9 @@ from django.db import Error, connection
 from changes.errors import RetryLater
 from changes.feeds import Feed
 from changes.log import numbering
-from changes.recovery.positions import SECOND
 from changes.tracking import outbox
 from changes.utils import sql
+from changes.utils.times import SECOND
 
 STUCK_SECONDS = 10
 # Longer than a batch takes.
@@ -33,7 +33,8 @@ def is_stuck(feed: Feed) -> bool:
     oldest, is_old = _oldest(feed)
     if not is_old:
         return False
-    # A row's time is that of its write. Its commit may have been only a moment ago.
+    # An old row may have only just committed, so try to number it before calling it stuck.
+    # Wait long for the head only the first time.
     if _stuck.get(feed.name) != oldest:
         numbering.try_number(feed, LAST_CHANCE_SECONDS)
     else:

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import QuerySet
-
 from changes.feeds import Source
 from changes.log import numbering
 from changes.tracking import describing, keys, latest, outbox
 from changes.tracking.history import announced
 from changes.tracking.outbox import Operation
 from changes.utils import sql
-from changes.utils.chunks import CHUNK
+from changes.utils.chunks import in_chunks
 from changes.utils.primary import reading_primary
 
 
@@ -41,16 +39,8 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
 def ask(source: Source, requests: list[tuple[str, str]]) -> None:
     """Numbering does the work, since it alone knows where it belongs among other writes."""
     if requests:
-        outbox.add(source, [(operation, row, "") for operation, row in requests])
+        outbox.request(source, requests)
         numbering.number_all(source.feed)
-
-
-def in_chunks(records: QuerySet[Any]) -> Iterator[list[Any]]:
-    """No cursor or transaction stays open between chunks."""
-    remaining = records
-    while chunk := list(remaining[:CHUNK]):
-        yield chunk
-        remaining = records.filter(pk__gt=chunk[-1].pk)
 
 
 @reading_primary()

@@ -1,6 +1,6 @@
 """Finds the records that readers' copies would get wrong, and appends what mends them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -8,18 +8,17 @@ import orjson
 from django.db import Error
 
 from changes.feeds import Change, Source
-from changes.log.baseline import ask, in_chunks, record_id
+from changes.log.baseline import ask, record_id
 from changes.models import Description, Head
 from changes.tracking import describing, keys, latest
 from changes.tracking.history import events_of
 from changes.tracking.latest import Latest
 from changes.tracking.outbox import Operation
 from changes.utils import sql
-from changes.utils.chunks import CHUNK
+from changes.utils.chunks import CHUNK, Advance, in_chunks
 from changes.utils.json import to_json
 from changes.utils.primary import reading_primary
 
-Advance = Callable[[int], None]
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
 
 

@@ -79,7 +79,8 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
             extras = _extras_after(position if extras is None else extras, allotted, batch.events)
             position, tag = _store(feed, allotted, batch.events, statements)
         batch.save(statements, allotted)
-        # Even if it has not moved, since that is how a waiting transaction learns of this batch.
+        # Write the head even if it has not moved: a REPEATABLE READ transaction that waits for it
+        # then fails and retries, instead of numbering the same rows again.
         move = "UPDATE changes_head SET position = %s, tag = %s, extras_after = %s WHERE feed = %s"
         statements.add(move, position, tag, extras, feed.name)
         statements.run()
@@ -87,7 +88,7 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
 
 
 def number_aside(feed: Feed, patience: float = PATIENCE) -> bool:
-    """`number` for those who call it again and again: it leaves writers room in between."""
+    """`number` for loops. On SQLite it leaves the write lock free between batches."""
     if connection.vendor != "sqlite":
         return number(feed, patience)
     # The head's lock is the whole database's, so describe what can be before taking it.
@@ -98,7 +99,7 @@ def number_aside(feed: Feed, patience: float = PATIENCE) -> bool:
 
 
 def number_all(feed: Feed, patience: float = 30) -> None:
-    """This is not for a request."""
+    """Number until the outbox is empty. That can take long, so never call it in a request."""
     while number_aside(feed, patience):
         pass
 

@@ -13,11 +13,9 @@ from changes.feeds import Feed
 from changes.log import reading
 from changes.models import Audience, Event, OutboxRow, ScopeEntry
 from changes.recovery import positions
-from changes.recovery.positions import SECOND
 from changes.utils import sql
-from changes.utils.times import time_of
+from changes.utils.times import HOUR, time_of
 
-HOUR = 3600 * SECOND
 MOST_COUNTED = 10_000
 
 
@@ -29,9 +27,9 @@ def backlog_of(feed: Feed) -> int:
     return count(OutboxRow.objects.filter(feed=feed.name))
 
 
-def served(page: reading.Page) -> list[str]:
+def served(with_tests: bool) -> list[str]:
     """The audiences whose events every reader gets."""
-    return [Audience.PUBLIC, *[Audience.TEST] * page.serves_test_events]
+    return [Audience.PUBLIC, *[Audience.TEST] * with_tests]
 
 
 def unread(
@@ -69,7 +67,7 @@ def feed_status(feed: Feed) -> FeedStatus:
     events = Event.objects.filter(feed=feed.name)
     page = reading.peek(feed)
     kept = events.filter(position__gt=page.floor).order_by("position")
-    oldest = unread(feed.name, None, page.floor, served(page)).first()
+    oldest = unread(feed.name, None, page.floor, served(page.serves_test_events)).first()
     ahead = positions.is_ahead(page.head, sql.clock())
     return FeedStatus(feed, page.epoch, page.head, kept.last(), oldest, backlog_of(feed), ahead)
 
@@ -90,11 +88,7 @@ def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
 
 
 def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
-    """The latest events as clients see them, from no more rows than one page reads."""
-    floor = reading.peek(feed).floor
-    events = Event.objects.filter(feed=feed.name, position__gt=floor).order_by("-position")
-    rows = events.filter(scoped_only=False).values_list("audience", "position", "payload")[
-        : reading.MAX_LIMIT
-    ]
-    public = [(at or 0, payload) for audience, at, payload in rows if audience == Audience.PUBLIC]
-    return list(orjson.loads(feed.view(feed=feed).items(public[:most])))
+    """The latest events as clients see them."""
+    events = unread(feed.name, None, reading.peek(feed).floor, [Audience.PUBLIC]).reverse()
+    rows = list(events.values_list("position", "payload")[:most])
+    return list(orjson.loads(feed.view(feed=feed).items(rows)))

@@ -8,14 +8,14 @@ from django.db.models import Max
 
 from changes.feeds import Feed, Source, registry
 from changes.log import backlog, numbering
-from changes.log.comparing import Advance, Fault, findings
+from changes.log.comparing import Fault, findings
 from changes.models import Event, Head, ScopeEntry
 from changes.tracking import keys, outbox, triggers
 from changes.tracking.describing import fit_id
 from changes.tracking.history import announced
 from changes.tracking.steps import Steps
 from changes.utils import sql
-from changes.utils.chunks import CHUNK, chunks
+from changes.utils.chunks import CHUNK, Advance, chunks
 
 
 def problems(advance: Advance) -> Iterator[str]:

@@ -19,6 +19,7 @@ def number_waiting_events(apps: Any, editor: Any) -> None:
         heads.get_or_create(feed=feed)
         head = heads.select_for_update().annotate(now=Now()).get(feed=feed)
         position = max(head.position, head.reserved, int(head.now.timestamp() * 1e6))
+        # Format 1 has only multiples of 11 as positions.
         position += 11 * secrets.randbelow(1000) - position % 11
         while batch := list(waiting.filter(feed=feed).order_by("id")[:1000]):
             for event in batch:

@@ -1,1 +1,1 @@
-"""Telling readers to resync: epochs, and the check that notices a restore."""
+"""Surviving a restore: noticing it, starting an epoch, and repeating lost take-backs."""

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from changes.errors import Refusal
+from changes.errors import no_such_feed
 from changes.models import Epoch, Head
 from changes.recovery import positions
 from changes.utils import sql
@@ -42,8 +42,7 @@ def rotate(
     """`newer_than` is when a lost epoch began: the new one is later, whatever the clock says."""
     reason = one_line(reason, "reason")
     if not lock_heads(feed) and feed:
-        names = ", ".join(Head.objects.order_by("feed").values_list("feed", flat=True))
-        raise Refusal(f"There is no feed {feed[:80]!r}. Choose from: {names}.")
+        raise no_such_feed(feed, Head.objects.order_by("feed").values_list("feed", flat=True))
     last = Epoch.objects.latest()
     earliest = max(last.started_at, newer_than or last.started_at)
     epoch = Epoch.objects.create(

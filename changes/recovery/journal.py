@@ -43,14 +43,15 @@ def path_of(origin: str) -> Path:
 
 
 def append_on_commit(entries: list[Entry]) -> None:
-    """At once, since no server may be running to copy them. By then the database may be gone."""
+    """It is not left to a server to copy them, since none may be running."""
     if entries and conf.STATE_DIR:
+        # Read now: after the commit the database may be unreachable.
         name = origin()
         transaction.on_commit(lambda: append(name, entries), robust=True)
 
 
 def lacking(origin: str, entries: list[Entry]) -> list[Entry]:
-    """Of a few, only the end is searched: most were written a moment ago, and twice is harmless."""
+    """Entries not in the file. For a few, only its end is searched: a duplicate is harmless."""
     unwritten = set(entries)
     if unwritten:
         unwritten.difference_update(read(origin, only_tail=len(entries) < 50))

@@ -8,10 +8,10 @@ import logging
 import secrets
 
 from changes.utils.rarely import rarely
+from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
-SECOND = 1_000_000
 # Positions must stay exact in JavaScript, so a clock this near 2^53 is taken to be wrong.
 LATEST_CLOCK = 2**53 - 10**15
 

@@ -25,7 +25,7 @@ def is_under_way() -> bool:
     return bool(under_way)
 
 
-def stamp() -> int | None:
+def index_oid() -> int | None:
     """Changes when a dump is loaded over the tables, since that drops this index first."""
     if connection.vendor == "sqlite":
         return None

@@ -40,7 +40,7 @@ class Kind:
     # Takes it back from one of those again. It also gets the record as it was before the restore,
     # if that is known.
     repeat: Callable[..., object]
-    # How a record looks afterwards. If something is replaced: while its new value is known.
+    # Matches the records it has been taken back from. With `field`, those that hold a new value.
     taken: Q
     # The field that holds what is replaced.
     field: str | None = None
@@ -57,7 +57,7 @@ def note(kind: str, records: Iterable[object]) -> None:
 
 
 def confirm(kind: str, record: object) -> None:
-    """Before telling a client that it is taken back already. Its first try may have died."""
+    """Call it before answering that it is done: the first try may have died before the journal."""
     if conf.STATE_DIR:
         entries = list(map(Entry.of, standing().filter(kind=kind, record=str(record))))
         journal.append_on_commit(journal.lacking(journal.origin(), entries))
@@ -69,7 +69,7 @@ def reverse(kind: str, record: object) -> None:
 
 
 def cancel(entries: Iterable[Entry]) -> None:
-    """Each is named, so that it does not matter in which order hosts bring them back."""
+    """Reverse these entries. Each reversal names its entry, so hosts may replay in any order."""
     _store([TakeBack(kind=e.kind, record=e.record, reverses=e.token) for e in entries])
 
 
@@ -129,7 +129,7 @@ def exposed(subjects: set[Subject], using: str = DEFAULT_DB_ALIAS) -> Iterator[t
 
 
 def carry_over(lost: list[Entry]) -> None:
-    """From ids alone. Call it with the heads locked."""
+    """Repeat the take-backs that a restore undid. Call it with the heads locked."""
     loss = Loss(lost)
     loss.adopt()
     for kind, record in exposed(loss.subjects):

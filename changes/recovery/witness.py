@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 
     # By the monotonic clock.
     at: float
-    stamp: int | None
+    index_oid: int | None
 
 
 passed = Pass(0.0, None)
@@ -60,7 +60,7 @@ def check(*, remember: bool = True) -> None:
     global passed
     if not conf.STATE_DIR:
         return
-    this = Pass(time.monotonic(), restoring.stamp())
+    this = Pass(time.monotonic(), restoring.index_oid())
     if restoring.is_under_way():
         raise restoring.refusal()
     origin = journal.origin()

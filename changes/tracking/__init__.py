@@ -31,7 +31,7 @@ def announce_to(source: Source, records: Sequence[Model], change: str) -> None:
     given = {keys.row_key(model, keys.key_of(model, record)): record for record in records}
     if reads_stored(source):
         ids = [keys.row_id_of(model, record) for record in given.values()]
-        outbox.add(source, [(operation, row_id, "") for row_id in ids])
+        outbox.request(source, [(operation, row_id) for row_id in ids])
     else:
         outbox.add(source, [(operation, *row) for row in _unheard(source, given, change)])
     hints.wrote(source.feed.name)

@@ -48,7 +48,7 @@ class Batch:
         for index, (teller, step) in enumerate(queue):
             if index and time.monotonic() > deadline:
                 done.difference_update(step.ids)
-                if not step.ids:
+                if step.by_relation:
                     # The related row that touched this record is finished with the batch.
                     teller.again.append((Operation.UPDATE, step.row_id))
                 continue
@@ -76,10 +76,10 @@ class Batch:
     def _finish(self, teller: Teller) -> None:
         source, steps = teller.source, teller.steps
         if again := teller.again + teller.reused_keys():
-            outbox.add(source, [(operation, row_id, "") for operation, row_id in again])
+            outbox.request(source, again)
         for touched in steps.overflow:
             ids = (keys.row_id(source.model, key) for key in touched)
-            outbox.add(source, ((Operation.UPDATE, row_id, "") for row_id in ids))
+            outbox.request(source, ((Operation.UPDATE, row_id) for row_id in ids))
         self.unfinished |= bool(again or steps.overflow)
         if steps.lost_track:
             Rewrite.note(source.label)

@@ -9,11 +9,11 @@ from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import ForeignKey, Model, QuerySet
 
-from changes.feeds import Feed, Source, concrete, registry
+from changes.feeds import Source, concrete, registry
 from changes.tracking import keys
 from changes.utils.ids import digest
 
-# Rows of this model whose first field has one of the values give their second field's values.
+# One join on the way back to a source's records: a model, a field to filter by, one to select.
 Hop = tuple[type[Model], str, str]
 
 
@@ -91,10 +91,6 @@ def captures(source: Source) -> dict[str, Capture]:
     for path in paths:
         found += _related(source, path)
     return {capture.link: capture for capture in found}
-
-
-def of_feed(feed: Feed) -> list[Capture]:
-    return [capture for source in feed.sources for capture in captures(source).values()]
 
 
 def sources_of(model: type[Model]) -> list[Source]:

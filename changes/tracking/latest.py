@@ -13,7 +13,8 @@ from changes.utils import sql
 from changes.utils.among import AMONG, as_json
 from changes.utils.statements import Statements
 
-# A longer one would not fit in PostgreSQL's index. Its record leaves a scope by its old image.
+# In bytes. A longer key would not fit in PostgreSQL's index, so its record keeps no description,
+# and its former scopes are worked out from the old image.
 LONGEST_KEY = 2000
 
 
@@ -88,7 +89,7 @@ def farewells(source: Source, last: Latest, new: Described, at: datetime) -> lis
     return [event._replace(**only) for event in deletion(source, last, at)]  # type: ignore[arg-type]
 
 
-def following(last: Latest | None, new: Described) -> Latest | None:
+def next_description(last: Latest | None, new: Described) -> Latest | None:
     if new.change == "deleted":
         return None
     if new.event and new.event.audience != Audience.PRIVATE:

@@ -95,7 +95,7 @@ def oldest(feed: str, most: int, after: int = 0) -> tuple[list[Write], bool]:
             size_read += len(write.old_image) + len(write.new_image) + len(write.described)
             if size_read >= BATCH_BYTES:
                 break
-    # A character is at most four bytes.
+    # PostgreSQL cut the batch by bytes, but len() counts characters, of up to four bytes each.
     return writes, len(writes) == most or size_read * 4 >= BATCH_BYTES
 
 
@@ -157,6 +157,11 @@ def add(source: Source, rows: Iterable[tuple[str, str, str]]) -> None:
                 f" FROM (VALUES {', '.join(['(%s, %s, %s)'] * len(chunk))}) AS given",
                 [source.feed.name, source.name, *[str(value) for row in chunk for value in row]],
             )
+
+
+def request(source: Source, rows: Iterable[tuple[str, str]]) -> None:
+    """Ask numbering to look at stored records. Each row is an operation and a record's key."""
+    add(source, ((operation, row_id, "") for operation, row_id in rows))
 
 
 def remove(ids: Collection[int], statements: Statements) -> None:

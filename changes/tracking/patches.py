@@ -1,4 +1,4 @@
-"""The three places where Django is wrapped, since it has no hook there."""
+"""Wraps Django's save and delete methods, where no signal does what tracking needs."""
 
 import threading
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def finishing_save() -> Iterator[None]:
 
 
 def track_saves(model: Any) -> None:
-    """The row's own statement ends untracked(), but not what receivers do around it."""
+    """Inside untracked(), a save's own SQL is still tracked. Its receivers' SQL stays hidden."""
     if not hasattr(model._save_table, "is_tracked"):
         model._save_table = _tracked(model._save_table, lambda instance: True)
 
@@ -72,7 +72,7 @@ def track_deletions() -> None:
     """A deletion ends untracked() for all that it takes along, much of which sends no signal."""
 
     def has_receivers(collector: Collector) -> bool:
-        # A migration's models have none, so there untracked() hides deletions too.
+        # A migration's models have no receivers, so untracked() hides their deletions.
         models = [*collector.data, *(rows.model for rows in collector.fast_deletes)]
         return any(model._meta.apps is apps for model in models)
 

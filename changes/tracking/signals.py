@@ -116,7 +116,7 @@ def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
         for source in _own_sources(sender):
             # Described now, while its relations exist, and as stored: the instance may be stale.
             for row_key, record in locked(source, [instance]).items():
-                # So are bulk writes to it that this transaction has made.
+                # Describe this transaction's bulk writes to it now too.
                 for write in () if reads_stored(source) else outbox.own(source, [row_key]):
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)

@@ -43,7 +43,7 @@ def tell(
         new = replace(new, event=shown, scope_keys=shown.scope_keys)
     if last:
         events += [(event, "deleted") for event in latest.farewells(source, last, new, at)]
-    following = latest.following(last, new)
+    following = latest.next_description(last, new)
     if shown and following:
         change = "updated" if held and held.record_id == new.record_id else "created"
         return [*events, (shown, change)], showing(source, following, shown, change)

@@ -35,6 +35,8 @@ class Step:
     key: Key | None = None
     operations: set[str] = field(default_factory=set)
     before: dict[str, Any] = field(default_factory=dict)
+    # A write to a related row has touched the record.
+    by_relation: bool = False
     # The outbox rows that are finished when this step is.
     ids: list[int] = field(default_factory=list)
 
@@ -146,6 +148,8 @@ class Steps:
             self.overflow.append(touched.iterator(CHUNK))
             return traced
         steps = [self._stored_step(writes[0], key, Operation.UPDATE) for key in first]
+        for step in steps:
+            step.by_relation = True
         if capture.is_parent and (olds := self._olds(capture, writes)):
             anchor = capture.anchor.attname
             earliest = {old[anchor]: old for old in reversed(olds.values())}

@@ -58,8 +58,8 @@ class Teller:
         ids = [attempt(partial(self._record_id, row_id), "") for row_id in wanted]
         self.announced = announced(self.source, ids) if ids else set()
 
-    def tell(self, step: Step) -> list[Draft]:
-        """Raises what the describe function raises, leaving any events so far in `events`."""
+    def tell(self, step: Step) -> None:
+        """Fill `events`. If the describe function raises, the events so far stay there."""
         self.events = []
         if step.write.unsure and not step.key:
             self.again.append((Operation.COMPARE, step.row_id))
@@ -69,7 +69,6 @@ class Teller:
             self._accept(step, step.described)
         else:
             self._tell_images(step)
-        return self.events
 
     def give_up(self, step: Step) -> None:
         """Remember that the record could not be described."""
@@ -108,7 +107,7 @@ class Teller:
         self.loaded = latest.load(source, ids) | self.loaded
         known = self.loaded | self.changed
         lost = {id: it for id in ids if (it := known.get(id)) and it.record_id in self.deleted_ids}
-        # Readers no longer hold what was described, so no description may count as the same.
+        # Readers have dropped these records. A digest that matches nothing gets them sent again.
         self.changed |= {id: it._replace(digest="lost") for id, it in lost.items()}
         return [(Operation.UPDATE, id) for id in lost]
 
@@ -128,7 +127,7 @@ class Teller:
             if vanished and (never_told or self._is_superseded(step)):
                 return None
             raise
-        # Otherwise the old state's scopes could be shown some of the new one.
+        # Deferred fields came from a newer row. Skip it, or old scopes would see newer values.
         if self.steps.mixes_states(step) and self._is_superseded(step):
             return None
         return self._accept(step, described)
@@ -181,7 +180,7 @@ class Teller:
         elif not last:
             state = attempt(partial(self._describe, step, record), None)
             unknown = Latest(record_id, "", "", FAILED)
-            self._keep(step, latest.following(None, state) if state else unknown)
+            self._keep(step, latest.next_description(None, state) if state else unknown)
             if state:
                 self._add_to_snapshot(step, state)
 
@@ -221,7 +220,7 @@ class Teller:
             self.announced.add(described.record_id)
         if self.source.feed.snapshot:
             return self._accept_for_copies(step, last, described)
-        self._keep(step, latest.following(last, described))
+        self._keep(step, latest.next_description(last, described))
         try:
             if last:
                 farewells = latest.farewells(self.source, last, described, step.write.time)
@@ -277,7 +276,7 @@ class Teller:
             deletion = describing.deletion_of(self.source, record)
             if images.was_completed(self.steps.own, record):
                 deletion = FAILED
-            found = last or latest.following(None, old)
+            found = last or latest.next_description(None, old)
             return found and found._replace(deletion=deletion)
 
         return attempt(describe_old, last)

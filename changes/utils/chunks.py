@@ -1,13 +1,33 @@
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, islice
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from django.db.models import QuerySet
 
 T = TypeVar("T")
 
 CHUNK = 1000
+# Long work calls it with the size of each chunk that it has done.
+Advance = Callable[[int], None]
 
 
 def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
     remaining = iter(items)
     while chunk := list(islice(remaining, size)):
         yield chunk
+
+
+def in_chunks(
+    rows: QuerySet[Any, Any], key: Callable[[Any], Any] = attrgetter("pk")
+) -> Iterator[list[Any]]:
+    """By primary key, so that no cursor or transaction stays open between chunks."""
+    remaining = rows = rows.order_by("pk")
+    while chunk := list(remaining[:CHUNK]):
+        yield chunk
+        remaining = rows.filter(pk__gt=key(chunk[-1]))
+
+
+def fitting(sizes: Iterable[int], most: int) -> int:
+    """How many of the first items fit, but at least one."""
+    return max(1, sum(total <= most for total in accumulate(sizes)))

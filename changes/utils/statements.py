@@ -21,28 +21,25 @@ class Statements:
     def insert(
         self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], suffix: str = ""
     ) -> None:
-        if not rows:
-            return
-        names = ", ".join(f'"{column}"' for column in columns)
-        if self.together:
-            given = f"SELECT {names} FROM json_populate_recordset(NULL::{table}, %s)"
-            self.add(f"INSERT INTO {table} ({names}) {given} {suffix}", _as_objects(columns, rows))
-        else:
-            slots = ", ".join(["%s"] * len(columns))
-            self.parts.append((f"INSERT INTO {table} ({names}) VALUES ({slots}) {suffix}", rows))
+        self._each(f"INSERT INTO {table} {{names}} {{rows}} {suffix}", table, columns, rows)
 
     def delete(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        where = "{names} IN ({rows})" if self.together else "{names} = {slots}"
+        self._each(f"DELETE FROM {table} WHERE {where}", table, columns, rows)
+
+    def _each(
+        self, template: str, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]
+    ) -> None:
         if not rows:
             return
         names = ", ".join(f'"{column}"' for column in columns)
         if self.together:
             given = f"SELECT {names} FROM json_populate_recordset(NULL::{table}, %s)"
-            self.add(
-                f"DELETE FROM {table} WHERE ({names}) IN ({given})", _as_objects(columns, rows)
-            )
+            self.add(template.format(names=f"({names})", rows=given), _as_objects(columns, rows))
         else:
-            slots = ", ".join(["%s"] * len(columns))
-            self.parts.append((f"DELETE FROM {table} WHERE ({names}) = ({slots})", rows))
+            slots = f"({', '.join(['%s'] * len(columns))})"
+            statement = template.format(names=f"({names})", rows=f"VALUES {slots}", slots=slots)
+            self.parts.append((statement, rows))
 
     def run(self) -> None:
         with connection.cursor() as cursor:

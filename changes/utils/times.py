@@ -1,6 +1,10 @@
 from datetime import UTC, datetime, timedelta
 
 UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# In microseconds, as positions and the database's clock are.
+SECOND = 1_000_000
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
 
 
 def format_time(moment: datetime) -> str:

@@ -70,7 +70,7 @@ class FeedView(APIView):
         super().initial(request, *args, **kwargs)
 
     def check_throttles(self, request: Request) -> None:
-        # A long poll or a stream counts once, when it arrives.
+        # The server has counted a shared read's clients, and a held one counts only on arrival.
         if not (self.slot and self.slot.is_counted):
             super().check_throttles(request)
 
@@ -89,19 +89,20 @@ class FeedView(APIView):
                 query_string=f"{again}&stream=sse" if query.is_stream else again,
                 seconds=math.inf if query.is_stream else query.wait,
                 has_more=page.has_more,
+                next_cursor=self.cursor_text(query, page.cursor),
             )
         return response
 
     def onward(self, query: Query, page: Page) -> Cursor:
         """Where a held reader reads on.
 
-        A scope's page ends at the feed's head, which differs from reader to reader. Its last event
-        is the same for all, so they can share a read. But that cursor could expire first.
+        A scoped page's cursor is the feed's head, which differs from reader to reader. Reading on
+        from the scope's last event lets them share a read. Retention could expire that cursor.
         """
         if not query.scope or page.has_more or page.tags is None or self.feed.retention:
             return page.cursor
-        if page.events:
-            return page.cursor_after(page.events[-1][0])
+        if page.tags:
+            return page.cursor_after(max(page.tags))
         return self.cursor_of(query) or page.cursor
 
     def as_page(self, query: Query, page: Page) -> Response:
@@ -114,6 +115,9 @@ class FeedView(APIView):
         if page.events:
             ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
             text = frames.events(zip([*ids, next_cursor], self.each_item(page), strict=True))
+        elif self.slot and self.slot.is_reread:
+            # The server drops it if the client has this cursor already.
+            text = frames.checkpoint(next_cursor)
         elif next_cursor != query.params.get(self.cursor_param):
             text = frames.checkpoint(next_cursor)
         else:

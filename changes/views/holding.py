@@ -12,8 +12,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from changes.utils.futures import pause
 from changes.views import frames
-from changes.views.waiting import Hold, Watcher, wake
+from changes.views.waiting import Hold, Watcher
 
 QUIET_SECONDS = STALL_SECONDS = 15
 TICK_SECONDS = 0.1
@@ -47,10 +48,8 @@ Read = Callable[[Hold], Awaitable[Answer | None]]
 
 
 class Holder:
-    def __init__(self, most_reads: int) -> None:
+    def __init__(self) -> None:
         self.watcher = Watcher()
-        # Thousands woken together must not queue ahead of ordinary requests.
-        self.turns = asyncio.Semaphore(most_reads)
         self.is_stopping = False
 
     def release_on_signals(self) -> None:
@@ -89,7 +88,8 @@ class Holder:
         gone: Gone,
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
-        hold, patience = None, 0.0
+        hold: Hold | None = None
+        patience = 0.0
         while answer:
             if answer.status >= 500:
                 # A browser that reconnected now would get this status, and give up for good.
@@ -97,7 +97,8 @@ class Holder:
                 await asyncio.sleep(random.uniform(1, 3))
                 patience = 0
             elif answer.hold:
-                await send(answer.body)
+                is_same = hold and hold.next_cursor == answer.hold.next_cursor
+                await send(frames.COMMENT.encode() if is_same else answer.body)
                 hold, patience = answer.hold, QUIET_SECONDS
             else:
                 await send(frames.resync(answer.body) if answer.status == 410 else b"")
@@ -108,30 +109,11 @@ class Holder:
 
     async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
         if seconds and not (hold.has_more or self.is_stopping):
-            # Those whose time runs out together can share a read.
+            # Round the end up to a tick, so that waits end together and share a read.
             seconds += -(time.monotonic() + seconds) % TICK_SECONDS
             with self.watcher.watch(hold) as woken:
                 await pause(woken, seconds, gone())
         return None if gone().done() or self.is_stopping else await read(hold)
-
-
-async def pause(
-    woken: asyncio.Future[None], seconds: float, gone: asyncio.Future[Any] | None
-) -> None:
-    """Until one of the three. `asyncio.wait` would take most of the time of waking a crowd."""
-
-    def end(*cause: object) -> None:
-        wake([woken])
-
-    timer = woken.get_loop().call_later(seconds, end)
-    if gone:
-        gone.add_done_callback(end)
-    try:
-        await woken
-    finally:
-        timer.cancel()
-        if gone:
-            gone.remove_done_callback(end)
 
 
 def stream_start(first: Answer) -> dict[str, Any]:

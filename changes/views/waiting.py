@@ -7,7 +7,7 @@ under a transaction pooler, and SQLite has neither.
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from django.http import HttpRequest
 from changes.feeds import registry
 from changes.log import reading
 from changes.utils import sql
+from changes.utils.futures import wake
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,13 @@ class Hold:
     # How long a long poll may wait. Infinite for a stream.
     seconds: float
     has_more: bool = False
+    # The reader's own, which may be ahead of that query's.
+    next_cursor: str = ""
 
 
 @dataclass(slots=True)
 class Slot:
-    """How a server and the view speak of holding."""
+    """The server tells the view what kind of read this is. The view sets `hold` to make it wait."""
 
     # The server is reading on for a client that it holds.
     is_reread: bool = False
@@ -105,7 +108,8 @@ class Watcher:
             wake(waiters)
 
     async def run(self) -> None:
-        last = News()
+        # An event belongs to one loop, and a project's tests may use several.
+        last, self.nudged = News(), asyncio.Event()
         while self.waiters:
             newcomers, self.newcomers = self.newcomers, {}
             self.nudged.clear()
@@ -134,12 +138,6 @@ class Watcher:
         for scope, position in news.latest.items():
             waiters = self.waiters.get(scope, {})
             wake(woken for woken, hold in waiters.items() if hold.head < position)
-
-
-def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
-    for woken in waiters:
-        if not woken.done():
-            woken.set_result(None)
 
 
 def scan(starts: dict[str, int]) -> News:

@@ -14,17 +14,18 @@ from changes.views.waiting import SLOT, Hold, Slot
 
 # Django gives each a thread and a database connection.
 MOST_READS = 4
-# They describe the first request alone.
+# A re-read has no body, and Last-Event-ID would override its newer cursor.
 DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
 
 
 class Waiting:
     def __init__(self, inner: Callable[[Scope, Receive, Send], Awaitable[None]], most: int) -> None:
         self.inner, self.free = inner, most
+        self.turns = asyncio.Semaphore(MOST_READS)
 
     @cached_property
     def holder(self) -> Holder:
-        holder = Holder(MOST_READS)
+        holder = Holder()
         if threading.current_thread() is threading.main_thread():
             holder.release_on_signals()
         return holder
@@ -68,7 +69,7 @@ class Waiting:
     async def hold(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         async def read(hold: Hold) -> Answer | None:
             # Nothing is shared here: any middleware of the project may tell readers apart.
-            async with self.holder.turns:
+            async with self.turns:
                 if gone.done() or self.holder.is_stopping:
                     return None
                 request = asyncio.Queue[dict[str, Any]]()

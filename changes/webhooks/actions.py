@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db import transaction
 
-from changes.errors import Refusal
+from changes.errors import Refusal, no_such_feed
 from changes.feeds import registry
 from changes.log import reading
 from changes.recovery import takebacks
@@ -22,7 +22,7 @@ REMOVAL, PAUSE, NEW_SECRET = "webhook removed", "webhook paused", "webhook secre
 def add(feed: str, url: str, *, scope: str = "", from_start: bool = False) -> Webhook:
     """`scope` is NAME=VALUE."""
     if not (found := registry.get(feed)):
-        raise Refusal(f"There is no feed {feed[:80]!r}. Choose from: {', '.join(registry)}.")
+        raise no_such_feed(feed, registry)
     addresses.check(url := url.strip())
     name, _, value = scope.partition("=")
     if scope and not (name in found.scopes and value.strip()):

@@ -3,10 +3,9 @@ from collections.abc import Iterable
 from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
-from django.utils.text import Truncator
 
 from changes.admin.declaring import Done, Verb
-from changes.admin.markup import Table, counted
+from changes.admin.markup import Table, counted, short
 from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
 from changes.utils.times import time_of
@@ -32,7 +31,7 @@ class WebhookAdmin(VerbAdmin):
 
     @admin.display(description="URL")
     def receiver(self, webhook: Webhook) -> str:
-        return Truncator(webhook.url).chars(80)
+        return short(webhook.url)
 
     @admin.display(description="scope")
     def part(self, webhook: Webhook) -> str:
@@ -62,7 +61,7 @@ class WebhookAdmin(VerbAdmin):
     def caption(self, webhook: Webhook) -> str:
         return webhook.url
 
-    def version(self, webhook: Webhook | None) -> object:
+    def fingerprint(self, webhook: Webhook | None) -> object:
         return webhook and (webhook.rolled_at, webhook.paused)
 
     def standing(self, webhook: Webhook | None) -> str:

@@ -14,11 +14,11 @@ class WebhooksConfig(AppConfig):
     def ready(self) -> None:
         if not all(map(find_spec, ("anyio", "httpcore", "standardwebhooks"))):
             raise ImproperlyConfigured("changes.webhooks needs feedsite-changes[webhooks].")
-        from changes import upkeep
+        from changes import scheduling
         from changes.install.fixtures import refuse_fixture
         from changes.webhooks import addresses, dispatching, takebacks  # noqa: F401
 
         addresses.allowed_networks()
         # A fixture could bring back a removed one, or have a copy of the site send to it.
         pre_save.connect(refuse_fixture, self.get_model("Webhook"))
-        upkeep.always(dispatching.run)
+        scheduling.always(dispatching.run)

@@ -4,7 +4,7 @@ import logging
 import random
 from collections.abc import Collection
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 from django.db import Error, connection, transaction
@@ -15,32 +15,20 @@ from changes.feeds import registry
 from changes.log import cursors, reading
 from changes.models import ScopeEntry
 from changes.recovery import witness
-from changes.recovery.positions import SECOND
 from changes.utils import sql
+from changes.utils.times import DAY, SECOND
 from changes.webhooks import actions, messages
-from changes.webhooks.messages import Message
+from changes.webhooks.messages import Message, Outcome
 from changes.webhooks.models import Webhook
 
 logger = logging.getLogger(__name__)
 
 LEASE = 5 * SECOND
-DAY = 86400 * SECOND
 LONGEST_BACKOFF, LONGEST_RETRY_AFTER = 600 * SECOND, DAY
 PAUSE_AFTER, BOTH_SECRETS_FOR = 3 * DAY, DAY
 ATTEMPTS_KEPT = 10
 # How often a quiet scope's cursor follows the head, so that it does not expire.
 QUIET = timedelta(minutes=1)
-
-
-class Outcome(NamedTuple):
-    status: int = 0
-    error: str = ""
-    retry_after: float = 0
-    seconds: float = 0
-
-    def __str__(self) -> str:
-        is_redirect = 300 <= self.status < 400
-        return self.error or f"HTTP {self.status}{', and redirects are not followed' * is_redirect}"
 
 
 def due(holder: str, busy: Collection[str]) -> list[str]:

@@ -68,3 +68,14 @@ def after(webhook: Webhook) -> tuple[list[Message], str]:
         messages.append(Message(id, type, format_time(time), item, cursor))
     # A page's own cursor may stop short of the head, and the webhook would then always be due.
     return messages, view.cursor_text(query, page.cursor if page.has_more else page.end)
+
+
+class Outcome(NamedTuple):
+    status: int = 0
+    error: str = ""
+    retry_after: float = 0
+    seconds: float = 0
+
+    def __str__(self) -> str:
+        is_redirect = 300 <= self.status < 400
+        return self.error or f"HTTP {self.status}{', and redirects are not followed' * is_redirect}"

@@ -15,7 +15,7 @@ import standardwebhooks
 
 from changes.errors import Refusal
 from changes.webhooks import addresses
-from changes.webhooks.leases import Outcome
+from changes.webhooks.messages import Outcome
 
 ANSWER_SECONDS, CONNECT_SECONDS = 15, 5
 # An answer's body is read only so that its connection can be used again.

@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from changes.conf import conf
-from changes.log.status import count, unread
-from changes.models import Audience
-from changes.recovery.positions import SECOND
+from changes.log.status import count, served, unread
+from changes.recovery import epochs
 from changes.utils import sql
-from changes.utils.times import format_time, time_of
+from changes.utils.times import SECOND, format_time, time_of
 from changes.webhooks.models import Webhook
 
 
@@ -19,7 +17,7 @@ class Lag(NamedTuple):
 
 
 def lag(webhook: Webhook) -> Lag:
-    audiences = [Audience.PUBLIC, *[Audience.TEST] * conf.SERVE_TEST_EVENTS]
+    audiences = served(epochs.current(webhook.feed).serves_test_events)
     unsent = unread(webhook.feed, webhook.scope_key, webhook.position, audiences)
     if (oldest := unsent.values_list("position", flat=True).first()) is None:
         return Lag(0, 0)

@@ -84,7 +84,7 @@ def fetch(
             response = http.get(url, timeout=TIMEOUT_SECONDS + held)
         except httpx.RequestError as error:
             problem, asked = (
-                f"Cannot reach {url.netloc.decode()}: {error or type(error).__name__}",
+                f"Cannot reach {url.netloc.decode()}: {str(error) or type(error).__name__}",
                 None,
             )
             failures += 1
@@ -136,7 +136,7 @@ def _retry_after(response: httpx.Response) -> float | None:
         seconds = (
             int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
         )
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
     return min(seconds, LONGEST_PAUSE)
 

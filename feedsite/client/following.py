@@ -50,9 +50,9 @@ def follow(
 def _begin(
     page: Page, place: State, feed: httpx.URL, on_resync: Callable[[], object] | None
 ) -> None:
-    """With no cursor from before the first page, no 410 could tell that its events have expired."""
+    """Save the first page's events in the state: no cursor could fetch them again later."""
     if on_resync:
-        # Quiet records have aged out.
+        # Older events have expired, so a first start must reload everything too.
         on_resync()
     # Events expire oldest first, so none is lost while one that was handled is still served.
     elif place.cursor_param and not any(map(place.has_seen, page.events)):

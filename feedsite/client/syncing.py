@@ -25,7 +25,7 @@ REFRESH_SECONDS, RETRY_SECONDS = 300, 3
 RESOLVE_ATTEMPTS = 3
 # With its longest ending, and as a draft, it must fit in a file's name.
 LONGEST_NAME = 230
-# Of an epoch that no node has. Its 410 gives the head, without reading months of events.
+# A cursor of an epoch that no node has. Its 410 gives the head without reading any event.
 NO_CURSOR = "ZTAwMDAwMDAwMDAwMDAwMDAuczA"
 
 
@@ -49,7 +49,8 @@ def sync_bundles(
         while True:
             asked_at, waits = time.monotonic(), not (is_first or sync.due)
             page = sync.read_to_head(waits)
-            if sync.resolve_due(Resolver(node, issuer, get)) | is_first and on_change:
+            has_changed = sync.resolve_due(Resolver(node, issuer, get))
+            if on_change and (has_changed or is_first):
                 on_change()
             is_first = False
             if once and sync.due:
@@ -65,7 +66,7 @@ def sync_bundles(
 class Sync:
     def __init__(self, folder: TrustFolder, names: set[str], pages: Pages) -> None:
         self.folder, self.names, self.pages = folder, names, pages
-        # Ahead of the saved cursor while a name is due, so that one cannot hold up the others.
+        # The saved cursor waits until every due name is resolved. This one reads on meanwhile.
         self.cursor = folder.cursor or NO_CURSOR
         self.due: set[str] = set()
         self.refresh_at = 0.0

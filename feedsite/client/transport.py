@@ -36,7 +36,7 @@ def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
 
 @cache
 def _tls(*roots: str | None) -> ssl.SSLContext:
-    """Reading the root certificates takes far longer than a request."""
+    """Cached, since loading root certificates is slow. `roots` is only the cache's key."""
     return httpx.create_ssl_context()
 
 

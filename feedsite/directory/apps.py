@@ -5,8 +5,8 @@ class DirectoryConfig(AppConfig):
     name = "feedsite.directory"
 
     def ready(self) -> None:
-        from changes import upkeep
+        from changes import scheduling
         from feedsite.directory import takebacks  # noqa: F401
         from feedsite.directory.actions import rechecks
 
-        upkeep.every(60, rechecks.recheck_due)
+        scheduling.every(60, rechecks.recheck_due)

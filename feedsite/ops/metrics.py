@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from threading import Lock
 from typing import NamedTuple
 
 from django.conf import settings
@@ -24,12 +25,14 @@ from changes.feeds import registry
 from changes.log import reading
 from changes.log.status import backlog_of
 from changes.models import Epoch
-from changes.recovery.positions import SECOND
 from changes.utils.files import replacing
+from changes.utils.times import SECOND
 from changes.webhooks.models import Webhook
 from changes.webhooks.status import lag
 
 FILE_BYTES = 256 * 1024
+# Two threads must not both register the meters.
+_making = Lock()
 
 
 class Meters(NamedTuple):
@@ -38,15 +41,20 @@ class Meters(NamedTuple):
     waiters: Gauge
 
 
-@cache
 def _meters() -> Meters:
+    with _making:
+        return _make_meters()
+
+
+@cache
+def _make_meters() -> Meters:
     settings.METRICS_DIR.mkdir(mode=0o700, exist_ok=True)
     for kind in ("counter", "histogram", "gauge_livesum"):
         _set_aside(settings.METRICS_DIR / f"{kind}_{os.getpid()}.db")
     buckets = (0.0025, 0.01, 0.05, 0.25, 1, 5)
     return Meters(
         Counter("feedsite_requests", "Answers given.", ["route", "status"]),
-        Histogram("feedsite_request_seconds", "Time spent in Django.", ["route"], buckets=buckets),
+        Histogram("feedsite_request_seconds", "Time to answer.", ["route"], buckets=buckets),
         Gauge(
             "feedsite_waiters", "Long polls and streams being held.", multiprocess_mode="livesum"
         ),

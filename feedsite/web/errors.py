@@ -5,6 +5,7 @@ import sys
 from http import HTTPStatus
 from typing import Any
 
+from django.core.exceptions import SuspiciousOperation
 from django.http import Http404, HttpRequest, HttpResponse
 from rest_framework import exceptions
 
@@ -59,7 +60,7 @@ def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def forbidden(request: HttpRequest, exception: Exception) -> HttpResponse:
-    message = "You lack the permission for this. A superuser can give it to you."
+    message = "You lack the permission for this, or nobody has it: records change only by buttons."
     return respond(request, Refusal(message, code="forbidden", status=403))
 
 
@@ -76,6 +77,8 @@ def _as_refusal(error: BaseException, request_id: str) -> Refusal:
     match error:
         case Refusal():
             return error
+        case SuspiciousOperation():
+            return Refusal(f"The request is malformed: {error}", code="bad_request")
         case Http404():
             return Refusal(
                 "There is nothing at this path. API paths have no final slash.",

@@ -1,11 +1,16 @@
-"""A line for each request. A crowd's are one log record, which costs more than a poll."""
+"""A line for each request. A log record costs more than a shared read, so lines can share one."""
 
+import asyncio
 import logging
+
+from changes.utils.chunks import chunks
 
 logger = logging.getLogger(__name__)
 
 # The outcome of a request that is being held.
 WAITING = "waiting"
+# A longer write to a pipe could be split by another worker's.
+MOST_TOGETHER = 25
 
 
 class Lines(list[str]):
@@ -29,3 +34,20 @@ def line(id: str, address: str, method: str, path: str, outcome: int | str, took
 
 def write(*lines: str) -> None:
     logger.info(Lines(lines))
+
+
+class Batch:
+    """Gathers the lines of one turn of the event loop."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def add(self, line: str) -> None:
+        if not self.lines:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self.lines.append(line)
+
+    def flush(self) -> None:
+        lines, self.lines = self.lines, []
+        for some in chunks(lines, MOST_TOGETHER):
+            write(*some)

@@ -2,6 +2,7 @@
 
 import select
 import time
+from urllib.parse import parse_qsl
 
 from django.db import connection
 from django.http import HttpRequest, HttpResponseBase
@@ -13,6 +14,7 @@ from feedsite.web.middleware import Handler
 
 # Upkeep checks twice as often, so requests do it only when it has been held up.
 FRESH_SECONDS = 0.5
+FEEDS = ("/changes", "/v1/changes")
 
 
 class RestoreGate:
@@ -49,12 +51,13 @@ class RestoreGate:
 
 
 def _is_unchanged(passed: witness.Pass) -> bool:
-    return restoring.stamp() == passed.stamp
+    return restoring.index_oid() == passed.index_oid
 
 
 def _tells_of_records(request: HttpRequest, response: HttpResponseBase) -> bool:
     """A feed's plain page does not, and its cursors have a check of their own."""
-    is_plain_page = request.path_info.endswith("/changes") and "include" not in request.GET
+    query = request.META.get("QUERY_STRING", "")
+    is_plain_page = request.path_info in FEEDS and "include" not in dict(parse_qsl(query))
     return not is_plain_page and response.status_code not in (429, 503)
 
 

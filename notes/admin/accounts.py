@@ -10,6 +10,7 @@ from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Table, counted, many, moment
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
+from changes.errors import Refusal
 from changes.log.status import count
 from notes import accounts, removals
 from notes.models import Account, Note, Removal, Report
@@ -44,7 +45,7 @@ class AccountAdmin(VerbAdmin):
         return [Q(uid__in=term.pieces)]
 
     def caption(self, account: Account) -> str:
-        """Anyone can take any label."""
+        """With its id, since labels are not unique."""
         return f"{account.label} ({account.uid})" if account.label else account.uid
 
     @admin.display(description="label")
@@ -58,9 +59,9 @@ class AccountAdmin(VerbAdmin):
 
     def related(self, request: HttpRequest, account: Account) -> Iterable[Table | None]:
         for noun, posts in _posts(account).items():
-            yield self.listing(request, noun, posts, account.uid)
+            yield self.listing(request, noun, posts, q=account.uid)
 
-    def version(self, account: Account | None) -> object:
+    def fingerprint(self, account: Account | None) -> object:
         return account and (account.key_hash, account.is_active, account.removal_set.count())
 
     def standing(self, account: Account | None) -> str:
@@ -114,7 +115,13 @@ class AccountAdmin(VerbAdmin):
     def remove_posts(
         self, request: HttpRequest, account: Account, notes: bool, reports: bool, disable: bool
     ) -> Done:
-        """Their text is erased for good, and so is that of others' reports on its notes."""
+        """The text of this account's posts is erased for good, with others' reports on its notes.
+
+        That includes what it posts before you confirm.
+        """
+        posts = zip((notes, reports), _posts(account).values(), strict=True)
+        if not any(chosen and found.exists() for chosen, found in posts):
+            raise Refusal("It has none of what you chose.")
         if disable := disable and account.is_active:
             accounts.set_active(account, False)
         removal = removals.order(account, request.user.get_username(), notes=notes, reports=reports)
@@ -130,4 +137,8 @@ def _posts(account: Account) -> dict[str, Any]:
 
 def _progress(removal: Removal) -> str:
     done = f"Withdrew {many(removal.withdrawn, 'note')} and erased {many(removal.erased, 'report')}"
-    return f"{done}." if removal.is_done else f"{done} so far. The rest follows in the background."
+    return (
+        f"{done}."
+        if removal.is_done
+        else f"{done} so far. The rest follows: see the account's page."
+    )

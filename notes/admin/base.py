@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.db.models import Q
-from django.utils.text import Truncator
 
-from changes.admin.markup import Link, Table, events_link
+from changes.admin.markup import Link, Table, events_link, short, verbatim
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
 from notes.models import Account, Note, Report
@@ -17,12 +16,8 @@ def title_of(note: Note) -> str:
     return f"Withdrawn note {note.uid}" if note.is_withdrawn else note.title or note.uid
 
 
-def short(text: str) -> str:
-    return Truncator(text).chars(100)
-
-
 def among(field: str, model: type[Account | Note], term: Term) -> list[Q]:
-    """By key, so that the database knows how few records that leaves."""
+    """Looks the keys up first. With a subquery, the database would not use the index."""
     return [
         Q((field, pk))
         for pk in model.objects.filter(uid__in=term.pieces).values_list("pk", flat=True)
@@ -34,6 +29,11 @@ def notes_table(title: str, notes: Iterable[Note]) -> Table:
     return Table(
         title, ("Title", "Author", "Begins"), [(it, it.account, short(it.body)) for it in unique]
     )
+
+
+def reports_table(reports: Iterable[Report]) -> Table:
+    rows = [(it.note, it.account, verbatim(it.evidence), verbatim(it.context)) for it in reports]
+    return Table("Reports", ("Note", "Reported by", "Evidence", "Context"), rows)
 
 
 class PostAdmin(VerbAdmin):

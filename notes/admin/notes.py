@@ -12,9 +12,11 @@ from changes.admin.records import RecordAdmin
 from changes.admin.searching import Term
 from changes.log.status import count
 from notes import moderation
-from notes.admin.base import PostAdmin, among, notes_table, title_of
+from notes.admin.base import PostAdmin, among, notes_table, reports_table, title_of
 from notes.models import OPEN_FLAG, PUBLISHED, Account, Note, Report, Withdrawal
 from notes.topics import topic_key
+
+MOST_FLAGS_SHOWN = 50
 
 
 class Flagged(admin.SimpleListFilter):
@@ -54,12 +56,14 @@ class NoteAdmin(PostAdmin):
     def state(self, note: Note) -> str:
         if not note.is_withdrawn:
             return "Published"
-        # An import does not say who withdrew a note.
-        by = note.withdrawal.operator or "its author, or on another node"
+        operator = note.withdrawal.operator
+        by = {"": "its author", "import": "an import", "restore": "a restore"}.get(
+            operator, operator
+        )
         return f"Withdrawn at {moment(note.withdrawal.withdrawn_at)} by {by}"
 
     def standing(self, note: Note) -> str:
-        return f"{note}: {self.state(note)}. {self.standing_reports(note)}."
+        return f"{self.name_of(note)}: {self.state(note)}. {self.standing_reports(note)}."
 
     def text(self, note: Note) -> str:
         return verbatim(note.body)
@@ -86,7 +90,7 @@ class NoteAdmin(PostAdmin):
         return f"{counted(reports, 'report')}, {counted(flags, 'open flag')}"
 
     def related(self, request: HttpRequest, note: Note) -> Iterable[Table | None]:
-        yield self.listing(request, "report", note.reports.filter(is_erased=False), note.uid)
+        yield self.listing(request, "report", note.reports.filter(is_erased=False), q=note.uid)
 
     def to_withdraw(self, notes: list[Note]) -> Iterable[Table]:
         yield notes_table("To be withdrawn", notes)
@@ -99,8 +103,12 @@ class NoteAdmin(PostAdmin):
         """
         return withdraw(request, notes)
 
-    def to_keep(self, notes: list[Note]) -> Iterable[Table]:
-        yield notes_table("To stay published", notes)
+    def to_keep(self, notes: list[Note]) -> Iterable[str | Table]:
+        flags = Report.objects.filter(OPEN_FLAG, note__in=notes)
+        if (total := count(flags)) > MOST_FLAGS_SHOWN:
+            yield f"These are the first {MOST_FLAGS_SHOWN} of {counted(total, 'flag')}."
+        first = flags.select_related("note", "account").order_by("pk")[:MOST_FLAGS_SHOWN]
+        yield reports_table(first)
 
     @Verb(
         "Dismiss flags",
@@ -114,9 +122,9 @@ class NoteAdmin(PostAdmin):
         return dismiss(request, Report.objects.filter(note__in=notes))
 
 
-def withdraw(request: HttpRequest, notes: Iterable[Note]) -> Done:
+def withdraw(request: HttpRequest, notes: list[Note]) -> Done:
     done = moderation.withdraw([note.pk for note in notes], request.user.get_username())
-    return Done(f"Withdrew {many(done, 'note')}.", changed=bool(done))
+    return Done(f"Withdrew {many(done, 'note')}.", changed=bool(done), touched=[*{*notes}])
 
 
 def dismiss(request: HttpRequest, reports: QuerySet[Report]) -> Done:

@@ -7,11 +7,11 @@ from django.http import HttpRequest
 
 from changes.admin.declaring import Done, Verb
 from changes.admin.lists import Rows
-from changes.admin.markup import Table, many, moment, verbatim
+from changes.admin.markup import Table, many, moment, short, verbatim
 from changes.admin.searching import Term
 from notes import moderation
 from notes.admin import notes
-from notes.admin.base import PostAdmin, among, notes_table, short, title_of
+from notes.admin.base import PostAdmin, among, notes_table, reports_table, title_of
 from notes.models import OPEN_FLAG, Account, Flag, Note, Report
 
 
@@ -20,8 +20,10 @@ class ReportAdmin(PostAdmin):
     list_display: Any = ("excerpt", "verdict", "about", "author", "created_at")
     list_filter: ClassVar[Any] = ("outcome",)
     list_select_related = ("account", "note")
-    search_fields = ("evidence", "account__label")
-    search_help_text = "The id or URL of a report, note or account, or part of a text or label."
+    search_fields: ClassVar[Any] = ("evidence", "note__title", "account__label")
+    search_help_text = (
+        "The id or URL of a report, note or account, or part of a text, title or label."
+    )
     fields: ClassVar[Any] = (
         *("uid", "note", "verdict", "text", "its_context", "account", "created_at", "origin"),
         "events",
@@ -60,13 +62,12 @@ class ReportAdmin(PostAdmin):
 
     def standing(self, report: Report) -> str:
         gone = " Its note has been withdrawn." * report.note.is_withdrawn
-        return f"{report}: {self.verdict(report)}.{gone} {super().standing(report)}"
+        return (
+            f"“{self.name_of(report)}” is {self.verdict(report)}.{gone} {super().standing(report)}"
+        )
 
     def texts(self, reports: list[Report]) -> Iterable[Table]:
-        rows = [
-            (it.note, it.account, verbatim(it.evidence), verbatim(it.context)) for it in reports
-        ]
-        yield Table("Reports", ("Note", "Author", "Evidence", "Context"), rows)
+        yield reports_table(reports)
 
     @Verb(
         "Erase text",
@@ -99,7 +100,9 @@ class ReportAdmin(PostAdmin):
 class FlagAdmin(ReportAdmin):
     """The queue. It goes by the flags' own times, which an import keeps."""
 
-    list_display = ("about", "open_flags", "excerpt", "author", "flagged_at")
+    list_display = ("about", "written_by", "open_flags", "excerpt", "flagged_by", "flagged_at")
+    list_select_related = ("account", "note__account")
+    search_fields = (*ReportAdmin.search_fields, "note__account__label")
     list_filter = ()
     fields = (
         "note",
@@ -112,9 +115,22 @@ class FlagAdmin(ReportAdmin):
         "flagged_at",
     )
     ordering = ("-created_at", "-pk")
+    order_in_words = "newest first"
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return self.admin_site.get_model_admin(Report).has_view_permission(request)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Flag]:
+        return Flag.objects.filter(outcome=Report.Outcome.FLAG)
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        return [*super().whole_matches(term), *among("note__account", Account, term)]
+
+    def written_by(self, flag: Flag) -> str:
+        return self.author(flag.note)
+
+    def flagged_by(self, flag: Flag) -> str:
+        return self.author(flag)
 
     def scanned(self) -> QuerySet[Flag]:
         return Flag.objects.filter(OPEN_FLAG)

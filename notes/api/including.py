@@ -1,7 +1,6 @@
 """`include=record`: what each item's URL gives now."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import orjson
@@ -9,6 +8,7 @@ from django.db.models import QuerySet
 from django.db.models.functions import Length
 
 from changes.utils.among import among
+from changes.utils.chunks import fitting
 from changes.utils.json import to_json
 from notes.models import Note, Report
 from notes.presenting import show_note, show_report
@@ -35,7 +35,7 @@ def records(events: Sequence[tuple[int, str]]) -> dict[int, str]:
         ]
         for uid, length in _published(keys, is_report).values_list("uid", text + Length("context"))
     }
-    keys = keys[: _fitting([lengths.get(key, 0) for key in keys])]
+    keys = keys[: fitting([lengths.get(key, 0) for key in keys], PAGE_BYTES)]
     found = {
         (is_report, record.uid): to_json(show_report(record) if is_report else show_note(record))
         for is_report in (False, True)
@@ -44,7 +44,8 @@ def records(events: Sequence[tuple[int, str]]) -> dict[int, str]:
     texts = [found.get(key, b"null") for key in keys]
     sizes = [ITEM_BYTES + len(e[1].encode()) + len(t) for e, t in zip(events, texts, strict=False)]
     return {
-        at: text.decode() for (at, _), text in zip(events[: _fitting(sizes)], texts, strict=False)
+        at: text.decode()
+        for (at, _), text in zip(events[: fitting(sizes, PAGE_BYTES)], texts, strict=False)
     }
 
 
@@ -55,7 +56,3 @@ def _published(keys: list[Key], is_report: bool) -> QuerySet[Any]:
         return Note.objects.filter(among("uid", uids), is_withdrawn=False).select_related("account")
     reports = Report.objects.filter(among("uid", uids), note__is_withdrawn=False)
     return reports.select_related("account", "note").defer(*(f"note__{it}" for it in Note.TEXT))
-
-
-def _fitting(sizes: list[int]) -> int:
-    return max(1, sum(total <= PAGE_BYTES for total in accumulate(sizes)))

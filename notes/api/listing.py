@@ -1,13 +1,13 @@
 """Paged lists. A page continues from the last record shown, so new ones cannot shift it."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from django.db.models import QuerySet, Subquery
 from django.db.models.functions import Length
 
+from changes.utils.chunks import fitting
 from changes.views import parameters
 from notes import finding
 from notes.models import LINKS, Account, Note, Report
@@ -77,7 +77,7 @@ def _page(
     sizes = found.values_list(Length(text) + Length("context"), flat=True)[
         : parameters.limit(given)
     ]
-    limit = max(1, sum(total <= PAGE_CHARACTERS for total in accumulate(sizes)))
+    limit = fitting(sizes, PAGE_CHARACTERS)
     records = list(found[: limit + 1])
     next_url = None
     if len(records) > limit:

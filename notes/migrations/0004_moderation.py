@@ -61,7 +61,7 @@ class Migration(migrations.Migration):
                 condition=models.Q(
                     ("dismissed_at__isnull", True), ("is_erased", False), ("outcome", "flag")
                 ),
-                fields=["created_at", "id"],
+                fields=["outcome", "created_at", "id"],
                 name="flag_queue",
             ),
         ),
@@ -71,7 +71,7 @@ class Migration(migrations.Migration):
                 condition=models.Q(
                     ("dismissed_at__isnull", True), ("is_erased", False), ("outcome", "flag")
                 ),
-                fields=["note"],
+                fields=["outcome", "note"],
                 name="flag_note",
             ),
         ),

@@ -2,21 +2,19 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable
 
 from django.db import IntegrityError, transaction
 
 from changes.errors import Refusal
 from changes.log.numbering import number_all
 from changes.utils.among import among
+from changes.utils.chunks import Advance
 from changes.utils.sql import expect_bulk_work
 from notes.feeds import feed
 from notes.models import Note, Report
 from notes.transfer import lines, storing
 from notes.transfer.lines import bad_line
 from notes.transfer.spool import Spool
-
-Advance = Callable[[int], None]
 
 
 def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> int:

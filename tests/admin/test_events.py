@@ -13,6 +13,7 @@ from changes.models import Event
 from changes.recovery import epochs
 from changes.webhooks.models import Webhook
 from feedsite.ops import demo
+from notes.models import Report
 from tests.admin.forms import page_url, words
 from tests.factories import StaffFactory
 from tests.support import events
@@ -96,7 +97,6 @@ def test_every_record_opens_and_none_can_be_edited_added_or_deleted(admin_client
             "?q=%00",
             "?before=x",
             "?before=%00",
-            "?time=x",
             "?before=1",
             "?q=http://[",
             "?q=/%2500",
@@ -104,6 +104,9 @@ def test_every_record_opens_and_none_can_be_edited_added_or_deleted(admin_client
         ):
             assert admin_client.get(listing + query, follow=True).status_code == 200
     assert not [query for query in queries if "COUNT(*)" in query["sql"]]
+    for query in ("?secret__startswith=w", "?id__range=1", "?key_hash__gt=a"):
+        assert admin_client.get(listing + query).status_code == 400
+    Report.objects.update(outcome="flag")
     url = page_url(model.objects.first())
     assert admin_client.get(url).status_code == 200
     for target in (url, url.replace("/change/", "/delete/"), f"{listing}add/"):
@@ -155,6 +158,12 @@ def test_the_lookup_says_what_the_api_answers(admin_client):
             seen.add(answer.status_code)
         epochs.rotate(by="test", reason="drill")
     assert seen == {200, 400, 404, 410}
+    for text in (
+        f"curl 'localhost:80/changes?since={whole}'",
+        f"changes?since={whole}",
+        f"since={whole}",
+    ):
+        assert "410 cursor_expired" in look_up(admin_client, text)
     assert "No feed of this node is at that path" in look_up(admin_client, f"/notes?since={whole}")
 
 

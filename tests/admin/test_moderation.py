@@ -130,3 +130,33 @@ def test_a_notes_page_shows_all_that_the_api_serves(admin_client, alice):
         admin_client.get(page_url(stored(Note, alice.post(sources=sources, request=link))))
     )
     assert all(text in page for text in [*sources, *link.values()])
+
+
+def test_a_flag_that_the_page_did_not_show_is_not_dismissed(admin_client, alice):
+    flag(note := alice.post(), "the first")
+    form = Form(admin_client, verb_url(stored(Note, note), "dismiss"))
+    flag(note, "a later one")
+    assert ("Nothing has been done yet" in form.submit(), "a later one" in form.text) == (
+        True,
+        True,
+    )
+    assert "Dismissed 2 flags." in form.submit()
+
+
+def test_what_is_done_from_the_queue_is_in_the_history_of_the_report_or_note(
+    do, admin_client, alice
+):
+    first, second = flag(note := alice.post()), flag(note)
+    assert (
+        listed(admin_client, Flag, q="alice")
+        == listed(admin_client, Flag, q=alice.id)
+        == [second, first]
+    )
+    do(first, "erase"), do(second, "withdraw")
+    for record, what in [
+        (Report.objects.get(pk=first.pk), "Erase text."),
+        (first.note, "Withdraw note."),
+    ]:
+        assert f"admin {what}" in words(
+            admin_client.get(page_url(record).replace("change", "history"))
+        )

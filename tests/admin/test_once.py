@@ -63,7 +63,7 @@ def test_no_verb_acts_on_a_post_that_no_page_sent(admin_client):
     tried = 0
     for model, its_admin in admin.site._registry.items():
         for name, verb in its_admin.verbs.items() if isinstance(its_admin, VerbAdmin) else ():
-            fit = filter(verb.when, model.objects.all()) if verb.when else [model]
+            fit = filter(verb.when, its_admin.get_queryset(None)) if verb.when else [model]
             for target in list(fit)[:1]:
                 page = words(
                     admin_client.post(verb_url(target, name), {"reason": "x", "name": "x"})
@@ -93,7 +93,7 @@ def test_changes_made_elsewhere_make_a_page_stale(admin_client, alice):
     revoke = Form(admin_client, verb_url(binding, "revoke"))
     alice.withdraw(note), accounts.replace_key(account), bindings.set_bundle(binding.pk, bundle())
     epochs.rotate(by="a command", reason="a restore")
-    assert "no longer applies" in (page := withdraw.submit())
+    assert "does not apply now" in (page := withdraw.submit())
     assert "by its author" in page
     assert "a command started an epoch of every feed: “a restore”" in rotate.submit(reason="x")
     assert "out of date" in replace.submit()

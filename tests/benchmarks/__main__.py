@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+import time
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import django
 
 from tests.benchmarks.bench import Bench
+from tests.benchmarks.chart import Chart
+from tests.support.environment import ROOT
 from tests.support.postgres import cluster
 
 SECTIONS = (
@@ -29,15 +32,22 @@ SECTIONS = (
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
 parser.add_argument("--scale", type=float, default=1, help="shrinks sizes and times, such as 0.1")
+parser.add_argument(
+    "--quick", action="store_const", dest="scale", const=0.03, help="rough, in under 10 minutes"
+)
 options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"there is no section {unknown.pop()}")
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
 django.setup()
+chart = Chart()
 with tempfile.TemporaryDirectory() as folder, cluster(durable=True) as server:
     for name in options.sections or SECTIONS:
-        print(f"\n== {name}", flush=True)
+        print(f"\n== {name}, from {time.strftime('%X')}", flush=True)
         with ExitStack() as stack:
-            bench = Bench(Path(folder, name), server, stack, options.scale)
+            bench = Bench(Path(folder, name), server, stack, options.scale, chart)
             import_module(f"tests.benchmarks.{name}").run(bench)
+if chart.groups:
+    is_whole = options.scale == 1 and not options.sections
+    print("\nDrew", chart.draw(ROOT / ("docs" if is_whole else "build") / "performance.svg"))

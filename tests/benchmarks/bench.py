@@ -6,19 +6,24 @@ import subprocess
 import venv
 from pathlib import Path
 
+from tests.benchmarks.load import compare
 from tests.support.databases import new_database
 from tests.support.environment import ROOT
 from tests.support.node import Node
 
 
 class Bench:
-    def __init__(self, folder, server, stack, scale):
+    def __init__(self, folder, server, stack, scale, chart):
         folder.mkdir()
         self.folder, self.server, self.stack, self.scale = folder, server, stack, scale
+        self.chart = chart
         self.numbers = itertools.count()
 
     def scaled(self, amount):
         return max(1, round(amount * self.scale))
+
+    def compare(self, loads, rounds=3):
+        return compare(loads, seconds=3 if self.scale == 1 else 1, rounds=self.scaled(rounds))
 
     def database(self):
         return self.stack.enter_context(new_database(self.server.url))

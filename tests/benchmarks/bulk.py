@@ -57,7 +57,7 @@ def storage(node):
 def run(bench, name="PostgreSQL"):
     count = bench.scaled(1_000_000)
     database = bench.database if name == "PostgreSQL" else lambda: None
-    _, *small = load(bench, name, database(), count // 10)
+    few, *small = load(bench, name, database(), count // 10)
     node, *large = load(bench, name, database(), count)
     ratios = [f"{b / a:.1f}" for a, b in zip(small, large, strict=True)]
     say(
@@ -70,6 +70,7 @@ def run(bench, name="PostgreSQL"):
     admin.measure(node, name)
     node.stop()
     timed(node, name, count, "export", bench.folder / "export")
-    timed(node, name, count, "verify_feed")
-    timed(node, name, count, "backup", bench.folder / "backup")
-    timed(node, name, count, "restore", bench.folder / "backup", "--no-input")
+    data.settle(few)
+    timed(few, name, count // 10, "verify_feed")
+    timed(few, name, count // 10, "backup", bench.folder / "backup")
+    timed(few, name, count // 10, "restore", bench.folder / "backup", "--no-input")

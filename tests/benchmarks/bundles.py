@@ -2,7 +2,7 @@
 
 from tests.benchmarks import data
 from tests.benchmarks.bench import say
-from tests.benchmarks.load import Load, compare
+from tests.benchmarks.load import Load
 
 BINDINGS = """
 from changes.guard import untracked
@@ -26,7 +26,7 @@ def run(bench):
             names = [f"s{n}.example.com" for n in range(0, count, max(1, count // 1000))]
             paths = ("/v1/bundles/", "/v1/resolve?trust_domain=")
             loads = {path: Load(node.url, [path + name for name in names]) for path in paths}
-            ours, theirs = (result.rate for result in compare(loads).values())
+            ours, theirs = (result.rate for result in bench.compare(loads).values())
             say(
                 f"{name}: bundles of {count:,}", f"{ours:,.0f}/s, {ours / theirs:.1f} times resolve"
             )

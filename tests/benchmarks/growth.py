@@ -2,7 +2,7 @@
 
 from tests.benchmarks import data
 from tests.benchmarks.bench import say
-from tests.benchmarks.load import Load, compare, describe
+from tests.benchmarks.load import Load, describe
 
 COPIES = 99
 COUNT_QUERIES = """
@@ -57,7 +57,9 @@ def run(bench):
         "A caught-up poll": data.caught_up,
     }
     for case, requests in cases.items():
-        results = compare({size: Load(node.url, requests(node)) for size, node in nodes.items()})
+        results = bench.compare(
+            {size: Load(node.url, requests(node)) for size, node in nodes.items()}
+        )
         few, many = results.values()
         sizes = ", ".join(f"{describe(result)} at {size:,}" for size, result in results.items())
         say(case, f"{sizes}: {few.rate / many.rate:.2f} times as long")

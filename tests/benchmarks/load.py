@@ -9,9 +9,6 @@ from typing import NamedTuple
 
 from tests.support.programs import program
 
-ROUNDS = 3
-SECONDS = 3
-
 
 class Result(NamedTuple):
     # Successful answers a second, and the share of the others.
@@ -24,12 +21,13 @@ class Load:
     url: str
     requests: list
     headers: dict = field(default_factory=dict)
+    clients: int = 8
 
-    def run(self, seconds, clients=8):
+    def run(self, seconds):
         headers = {"Content-Type": "application/json", "Accept": "application/json", **self.headers}
         with tempfile.NamedTemporaryFile("w") as file:
             print(*self.requests, sep="\n", file=file, flush=True)
-            command = [program("wrk"), "-t1", f"-c{clients}", f"-d{seconds}", "--timeout=30"]
+            command = [program("wrk"), "-t1", f"-c{self.clients}", f"-d{seconds}", "--timeout=30"]
             command += [f"--header={name}: {value}" for name, value in headers.items()]
             command += ["-s", Path(__file__).with_name("wrk.lua"), self.url, "--", file.name]
             output = subprocess.check_output(command, text=True)
@@ -37,7 +35,7 @@ class Load:
         return Result((answers - refused) * 1e6 / micros, (refused + broken) / max(answers, 1))
 
 
-def compare(loads, seconds=SECONDS, rounds=ROUNDS):
+def compare(loads, seconds, rounds):
     """The median result of each load, over rounds that take them in turn."""
     for load in loads.values():
         load.run(1)

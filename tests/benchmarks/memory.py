@@ -1,4 +1,4 @@
-"""A worker's memory over ten minutes of mixed load."""
+"""A worker's memory over five minutes of mixed load."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -30,11 +30,13 @@ def run(bench):
     random.Random(1).shuffle(requests)
     mixed = Load(node.url, requests, node.register())
     polls = Load(
-        node.url, [f"/changes?topic={t}&since=now&wait=1" for t in ("posted", "a", "b", "c")]
+        node.url,
+        [f"/changes?topic={t}&since=now&wait=1" for t in ("posted", "a", "b", "c")],
+        clients=20,
     )
     with ThreadPoolExecutor() as pool:
-        for minute in range(1, 11):
-            waiting = pool.submit(polls.run, bench.scaled(60), clients=20)
+        for minute in range(1, 6):
+            waiting = pool.submit(polls.run, bench.scaled(60))
             result = mixed.run(bench.scaled(60))
             rates = f"{describe(result)}, long polls {describe(waiting.result())}"
             say(f"Minute {minute}", f"{megabytes(*node.workers()):.1f} MB, {rates}")

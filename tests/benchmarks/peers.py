@@ -11,7 +11,7 @@ import httpx
 
 from tests.benchmarks import data, kinto
 from tests.benchmarks.bench import say
-from tests.benchmarks.load import Load, compare, describe
+from tests.benchmarks.load import Load, describe
 from tests.support.environment import ROOT, clean_environment
 from tests.support.services import running
 from tests.support.waiting import free_port
@@ -49,14 +49,17 @@ def check_size(load, expected):
     assert len(items) == expected, page
 
 
-def report(case, loads, expected=None):
+def report(bench, case, loads, expected=None):
     for load in loads.values() if expected is not None else ():
         check_size(load, expected)
-    results = compare(loads)
+    results = bench.compare(loads)
     ours = results["PostgreSQL"].rate
     say(case, "")
     for name, result in results.items():
         say(f"  {name}", f"{describe(result):<28} ours is {ours / result.rate:.2f} times that")
+    if not case.startswith("Directory"):
+        shown = {"Feedsite": ours, "Kinto": results["Kinto"].rate}
+        bench.chart.add(f"{case}: answers a second", shown, "{:,.0f}")
 
 
 def run(bench):
@@ -72,8 +75,8 @@ def run(bench):
     collections = {"notes": main.items(limit=500)[0], "directory": directory_events(main)}
     peer, stock = kinto.start(bench, collections), start_stock(bench, url)
 
-    def ours(requests):
-        return {name: Load(node.url, requests(node)) for name, node in nodes.items()}
+    def ours(requests, **options):
+        return {name: Load(node.url, requests(node), **options) for name, node in nodes.items()}
 
     for feed in collections:
         for limit in (100, 500):
@@ -81,11 +84,11 @@ def run(bench):
             loads["Kinto"] = Load(peer, kinto.spread(feed, count, limit))
             if feed == "notes":
                 loads["DRF ModelSerializer"] = Load(stock, stock_pages(count, limit))
-            report(f"{feed}, pages of {limit}", loads, limit)
+            report(bench, f"{feed.title()}, pages of {limit}", loads, limit)
 
-    idle = Load(peer, [kinto.since("notes", count, 100)])
-    report("A caught-up poll", ours(data.caught_up) | {"Kinto": idle}, 0)
+    idle = {"Kinto": Load(peer, [kinto.since("notes", count, 100)], clients=64)}
+    report(bench, "Caught-up polls from 64 connections", ours(data.caught_up, clients=64) | idle, 0)
 
     loads = {name: Load(node.url, data.POST, node.register()) for name, node in nodes.items()}
     posts = Load(peer, [f"{kinto.records('posted')}\t{json.dumps({'data': data.NOTE})}"])
-    report("POST, 8 clients", loads | {"Kinto": posts})
+    report(bench, "POST from 8 clients", loads | {"Kinto": posts})

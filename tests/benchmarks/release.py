@@ -4,7 +4,7 @@ import subprocess
 
 from tests.benchmarks import data
 from tests.benchmarks.bench import say
-from tests.benchmarks.load import Load, compare, describe
+from tests.benchmarks.load import Load, describe
 from tests.support.environment import ROOT
 
 LAST_RELEASE = "a959641"
@@ -19,6 +19,6 @@ def run(bench):
         nodes = {"now": bench.node(database()), "released": bench.node(database())}
         nodes["released"].manage = [program]
         loads = {n: Load(node.start().url, data.POST, node.register()) for n, node in nodes.items()}
-        now, released = compare(loads, rounds=9).values()
+        now, released = bench.compare(loads, rounds=5).values()
         result = f"{describe(now)} against {describe(released)}: {now.rate / released.rate:.2f}"
         say(f"{name}: POST, 8 clients", result)

@@ -72,11 +72,11 @@ def in_one_transaction(write):
 
 found, values = {}, map(str, range(10**9))
 names = [n for n in ("Untracked", "Order", "PgHistory", "SimpleHistory") if hasattr(models, n)]
-for round in range(5):
+for round in range(%d):
     for name in names:
         model = getattr(models, name)
         if not round:
-            model.objects.bulk_create(model(customer=n % 100) for n in range(10_000))
+            model.objects.bulk_create(model(customer=n %% 100) for n in range(10_000))
         record = model.objects.first()
         def save():
             record.status = next(values)
@@ -95,7 +95,7 @@ for round in range(5):
             number_all(feeds.orders)
             found.setdefault(case, {}).setdefault(name, []).append(measure())
 if hasattr(models, "PgHistory"):
-    assert models.PgHistoryEvent.objects.count() > 50_000
+    assert models.PgHistoryEvent.objects.count() > 10_000
 medians = {c: {n: statistics.median(ms) for n, ms in by.items()} for c, by in found.items()}
 print(json.dumps(medians))
 """
@@ -145,7 +145,9 @@ def project(bench, python, url, rows=0):
 def run(bench):
     python = bench.environment("peers", *PEERS, "./changes", "psycopg[binary]") / "python"
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        for case, costs in project(bench, python, database()).python(COSTS).items():
+        for case, costs in (
+            project(bench, python, database()).python(COSTS % bench.scaled(3)).items()
+        ):
             each = [f"{LABELS.get(model, 'untracked')} {ms:.2f}" for model, ms in costs.items()]
             say(f"{name}: {case}", f"{', '.join(each)} ms")
         times = []

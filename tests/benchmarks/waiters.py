@@ -1,6 +1,7 @@
 """Waking a crowd, beside two peers, and delivery to one reader while a crowd waits."""
 
 import statistics
+import subprocess
 import sys
 import time
 from functools import partial
@@ -14,7 +15,7 @@ from tests.support.environment import ROOT, clean_environment
 from tests.support.services import children, running
 from tests.support.waiting import eventually, free_port, in_thread
 
-ROUNDS = 3
+PEER = ["django-eventstream==5.3.4", "granian[uvloop]", "dj-database-url", "psycopg[binary,pool]"]
 WAYS = {"wait": "wait=50", "stream": "stream=sse"}
 
 
@@ -84,7 +85,7 @@ def run(bench):
     for way in WAYS:
         cases = {name: partial(wake_ours, node, way, count) for name, node in nodes.items()}
         cases["An empty program"] = partial(wake_peer, programs, "empty", f"/{way}", count)
-        rounds = [{name: case() for name, case in cases.items()} for _ in range(ROUNDS)]
+        rounds = [{name: case() for name, case in cases.items()} for _ in range(bench.scaled(3))]
         seconds = {name: statistics.median(it[name][0] for it in rounds) for name in cases}
         for name, took in seconds.items():
             ratio, memory = took / seconds["An empty program"], max(it[name][1] for it in rounds)
@@ -92,5 +93,29 @@ def run(bench):
                 f"{name}: waking {count:,} by {way}",
                 f"{took:.2f} s, {ratio:.1f} times, {memory:.0f} MB",
             )
+        shown = {"Feedsite": seconds["PostgreSQL"], "An empty program": seconds["An empty program"]}
+        bench.chart.add(f"Waking {count:,} by {way}: less is better", shown, "{:.2f} s")
+    peer, url = bench.environment("eventstream", *PEER), bench.database()
+    migrate = "import tests.benchmarks.eventstream, django.core.management as m\n"
+    migrate += "m.call_command('migrate', verbosity=0)"
+    subprocess.run(
+        [peer / "python", "-c", migrate],
+        cwd=ROOT,
+        env=clean_environment(DATABASE_URL=url),
+        check=True,
+    )
+    # It keeps a thread for each stream, so it gets a smaller crowd.
+    few = count // 10
+    ours = wake_ours(bench.node(bench.database()).start(), "stream", few)
+    theirs = wake_peer(peer, "eventstream", "/stream/", few, DATABASE_URL=url)
+    results = {"Feedsite": ours, "django-eventstream": theirs}
+    for name, (took, memory) in results.items():
+        say(f"{name}: waking {few:,} by stream", f"{took:.2f} s, {memory:.0f} MB")
+    bench.chart.add(
+        f"Waking {few:,} streams: less is better",
+        {n: it[0] for n, it in results.items()},
+        "{:.2f} s",
+    )
     for name, node in nodes.items():
         delivery(node, name, count, bench.scaled(400))
+        node.stop()

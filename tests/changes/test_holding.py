@@ -8,8 +8,10 @@ from changes.views.waiting import Hold
 
 def test_a_stream_outlasts_errors_and_keeps_no_page_that_it_has_sent(monkeypatch):
     monkeypatch.setattr(random, "uniform", lambda *bounds: 0)
-    hold = Hold("orders", None, "", 0, "", math.inf, has_more=True)
-    first, second = (Answer(200, [], body, hold) for body in (b"first", b"second"))
+    first, second = (
+        Answer(200, [], body, Hold("orders", None, "", 0, "", math.inf, True, body.decode()))
+        for body in (b"first", b"second")
+    )
     answers = [Answer(500, [], b"error"), Answer(503, [], b"error"), second, Answer(410, [], b"{}")]
     sent = []
 
@@ -21,7 +23,7 @@ def test_a_stream_outlasts_errors_and_keeps_no_page_that_it_has_sent(monkeypatch
 
     async def stream():
         staying = asyncio.get_running_loop().create_future()
-        await Holder(1).stream(first, read, lambda: staying, send)
+        await Holder().stream(first, read, lambda: staying, send)
 
     asyncio.run(stream())
     assert sent == [b"first", b":\n", b":\n", b"second", b"event: resync\ndata: {}\n\n"]

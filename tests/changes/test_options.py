@@ -9,8 +9,9 @@ from django.db import transaction
 
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.models import Event, OutboxRow
-from changes.tracking import announce, hints, steps
+from changes.log import numbering
+from changes.models import Description, Event, OutboxRow
+from changes.tracking import announce, hints, outbox, steps
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
@@ -315,3 +316,17 @@ def test_rows_that_a_replace_removes_are_deletions(declare, statement, told, rec
     run("PRAGMA recursive_triggers = off")
     Ticket.objects.create(code="z")
     assert reader.told("code") == [*told, ("created", "z")]
+
+
+def test_a_related_write_is_told_although_its_batch_runs_out_of_time(declare, monkeypatch):
+    def describe(invoice, change):
+        return Change(change, {"id": invoice.pk, "lines": invoice.lines.count()})
+
+    reader = Reader(feed := declare(Invoice, describe, related=["lines"]))
+    invoices = [Invoice.objects.create(customer=CustomerFactory()) for _ in range(2)]
+    reader.skip()
+    Description.objects.all().delete()
+    outbox.request(feed.sources[0], [(outbox.Operation.FILL, str(it.pk)) for it in invoices])
+    Line.objects.create(invoice=invoices[1], product=Book.objects.create(name="pen"))
+    monkeypatch.setattr(numbering, "SECONDS", -1)
+    assert [lines for _, lines in reader.told("lines")] == [1]

@@ -1,6 +1,6 @@
 from changes.recovery import positions
-from changes.recovery.positions import SECOND
 from changes.utils.rarely import rarely
+from changes.utils.times import SECOND
 
 NOW = 1_800_000_000 * SECOND
 

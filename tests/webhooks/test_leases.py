@@ -3,9 +3,10 @@
 import pytest
 
 from changes.errors import Refusal, UntrackedWrite
-from changes.recovery.positions import SECOND
+from changes.utils.times import DAY, SECOND
 from changes.webhooks import actions, leases
-from changes.webhooks.leases import DAY, Lease, Outcome
+from changes.webhooks.leases import Lease
+from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from notes.api.feed_view import NotesFeedView
 from tests.support.api import identities

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes.errors import Refusal
+from changes.errors import no_such_feed
 from changes.feeds import registry
 from changes.log.baseline import baseline
 from changes.management.base import Command as BaseCommand
@@ -23,9 +23,7 @@ class Command(BaseCommand):
 
     def handle(self, *, feeds: list[str], **options: Any) -> None:
         if unknown := set(feeds) - set(registry):
-            raise Refusal(
-                f"There is no feed {unknown.pop()!r}. Choose from: {', '.join(registry)}."
-            )
+            raise no_such_feed(unknown.pop(), registry)
         for name in feeds or [feed.name for feed in registry.values() if not feed.retention]:
             added = 0
             with progress(f"Reading the records of {name}") as advance:

@@ -6,7 +6,7 @@ from changes.management.base import Command as BaseCommand
 
 
 class Command(BaseCommand):
-    help = "Prune, number leftover events and watch for restores, until stopped."
+    help = "Number backlogs, send webhooks, prune and watch for restores, until stopped."
 
     def handle(self, **options: Any) -> None:
         upkeep.prepare()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from django.db import connection
 
 from changes.feeds import registry
-from changes.tracking.captures import Capture, of_feed
+from changes.tracking.captures import Capture, captures
 from changes.tracking.triggers import postgresql, sqlite
 
 # The stamp of triggers on a table that may not match its model. No image with it is read.
@@ -37,7 +37,8 @@ def backend() -> Backend:
 
 
 def declared() -> list[Capture]:
-    return [capture for feed in registry.values() for capture in of_feed(feed)]
+    sources = (source for feed in registry.values() for source in feed.sources)
+    return [capture for source in sources for capture in captures(source).values()]
 
 
 def has_table(capture: Capture) -> bool:
@@ -60,9 +61,9 @@ def faults() -> Iterator[str]:
 @contextmanager
 def lifted() -> Iterator[None]:
     """For a transaction that replaces the tables and the feeds' history together."""
-    captures = list(filter(is_current, declared()))
-    for capture in captures:
+    current = list(filter(is_current, declared()))
+    for capture in current:
         backend().drop(capture.name)
     yield
-    for capture in captures:
+    for capture in current:
         backend().install(capture, capture.stamp)

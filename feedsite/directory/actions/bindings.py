@@ -84,10 +84,7 @@ def _check_newer(binding: Binding, bundle: bundles.Bundle) -> None:
         raise Refusal(f"The bundle is refused: {problem}", code="older_bundle", status=409)
 
 
-def _set(binding: Binding, bundle: bundles.Bundle) -> Binding:
-    require(binding, "set the bundle of", *OPEN)
-    if bundle.text == binding.bundle and not binding.is_bundle_outdated:
-        return binding
+def check_sequence(binding: Binding, bundle: bundles.Bundle) -> None:
     if bundle.sequence is not None and bundle.sequence < int(binding.sequence):
         raise Refusal(
             f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
@@ -95,6 +92,13 @@ def _set(binding: Binding, bundle: bundles.Bundle) -> Binding:
             code="older_bundle",
             status=409,
         )
+
+
+def _set(binding: Binding, bundle: bundles.Bundle) -> Binding:
+    require(binding, "set the bundle of", *OPEN)
+    if bundle.text == binding.bundle and not binding.is_bundle_outdated:
+        return binding
+    check_sequence(binding, bundle)
     takebacks.note(BUNDLE_CHANGE, [binding.pk])
     return _replace(binding, bundle)
 

@@ -39,7 +39,8 @@ def is_overdue(claim: Claim) -> bool:
 
 def _recheck(claim: Claim) -> str:
     try:
-        return look_again(claim)
+        with history.acting(history.By.RECHECK):
+            return look_again(claim)
     except challenges.LookupFailed as failure:
         logger.warning("%s", failure)
         return "failed"
@@ -49,7 +50,7 @@ def look_again(claim: Claim) -> str:
     """Raises LookupFailed."""
     present = challenges.is_published(claim.txt_name, claim.txt_value)
     now = timezone.now()
-    with locked(), history.acting(history.By.RECHECK):
+    with locked():
         # It may have been revoked, or verified anew, during the lookup.
         same = Claim.objects.filter(
             pk=claim.pk, state=Claim.State.VERIFIED, verified_at=claim.verified_at

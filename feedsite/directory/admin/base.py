@@ -46,7 +46,7 @@ class DirectoryAdmin(VerbAdmin):
     def history_row(self, entry: HistoryEntry) -> Sequence[Any]:
         return entry.at, entry.change, entry.detail, actor(entry), entry.reason
 
-    def version(self, record: Record | None) -> object:
+    def fingerprint(self, record: Record | None) -> object:
         return record and history.of(record).values_list("pk").last()
 
     def standing(self, record: Record | None) -> str:
@@ -78,7 +78,7 @@ class AnnouncedAdmin(DirectoryAdmin):
         return self.name_of(record.organization)
 
     def last_change(self, record: Record) -> str:
-        """Of its state."""
+        """Who put it in its present state, when and why."""
         changes = ("requested", "registered", "granted", "activated", getattr(record, "state", ""))
         last = history.of(record).filter(change__in=changes).last()
         return told(last) if last else "-"
@@ -86,10 +86,19 @@ class AnnouncedAdmin(DirectoryAdmin):
     def events(self, record: Record) -> Link:
         return events_link(record.pk)
 
-    def to_revoke(self, record: Record, **fields: str) -> Iterable[str | Table]:
-        return effects.rehearse(record, partial(revoke, record.pk))
+    def loss(self, record: Any) -> str:
+        """What others lose when this record ends, besides what depends on it."""
+        return ""
 
-    @Verb("Revoke", when=lambda it: it.state != "revoked", form=forms.WhyForm, preview=to_revoke)
+    def to_revoke(self, record: Record, **fields: str) -> Iterable[str | Table]:
+        return effects.rehearse(record, partial(revoke, record.pk), self.loss(record))
+
+    @Verb(
+        "Revoke",
+        when=lambda it: it.state != "revoked",
+        form=forms.OptionalReasonForm,
+        preview=to_revoke,
+    )
     def revoke(self, request: HttpRequest, record: Record, reason: str) -> Done:
         """This is final."""
         message = f"Revoked the {self.opts.verbose_name} on {{.{self.name_field}}}."

@@ -1,11 +1,13 @@
 import base64
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from cryptography import x509
 from django.contrib import admin
+from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from changes.admin.declaring import Done, Verb
@@ -21,10 +23,24 @@ from feedsite.directory.spiffe import bundles
 HIDDEN = "This is a test binding, which this node never publishes."
 
 
+class Under(admin.SimpleListFilter):
+    """A claim's or a delegation's page links here."""
+
+    title = "domain"
+    parameter_name = "under"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(domain, f"Under {domain}")] if (domain := self.value()) else []
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Binding]) -> QuerySet[Binding]:
+        return queryset.filter(bindings.under(str(self.value()).replace("\0", "")))
+
+
 @admin.register(Binding)
 class BindingAdmin(AnnouncedAdmin):
     name_field = "trust_domain"
     list_display = ("trust_domain", "state", "owner", "version", "environment")
+    list_filter = ("state", Under)
     search_fields = ("trust_domain", "organization__name")
     fields = (
         *("id", "trust_domain", "state", "last_change", "organization", "version"),
@@ -55,8 +71,8 @@ class BindingAdmin(AnnouncedAdmin):
         return effects.perform(message, action, is_new=True)
 
     def to_activate(self, binding: Binding) -> Iterable[str | Table]:
-        yield HIDDEN if _is_hidden(binding) else "Relying parties will get its bundle."
-        yield from effects.rehearse(binding, partial(bindings.activate, binding.pk))
+        promise = HIDDEN if _is_hidden(binding) else "Relying parties will get its bundle."
+        return effects.rehearse(binding, partial(bindings.activate, binding.pk), promise)
 
     @Verb("Activate", when=state_in("pending", "suspended"), preview=to_activate)
     def activate(self, request: HttpRequest, binding: Binding) -> Done:
@@ -68,26 +84,37 @@ class BindingAdmin(AnnouncedAdmin):
         if not bundle:
             yield "You will see which keys come and go before anything changes."
         elif bundle != binding.bundle:
+            bindings.check_sequence(binding, bundles.parse(bundle.encode()))
             gone, new = bundles.difference(binding.bundle, bundle)
             rows = [("Removed", *_describe(key)) for key in gone]
             rows += [("Added", *_describe(key)) for key in new]
             kept = len(json.loads(bundle)["keys"]) - len(new)
             # The digest ties the confirmation to this very bundle.
             footer = f"Kept: {many(kept, 'key')}. SHA-256 {bundle_hash(bundle)}."
-            yield Table("Keys that come and go", ("Change", "Use", "Type", "Key"), rows, footer)
+            yield Table(
+                "Keys that come and go",
+                ("Change", "Use", "Type", "Name", "Public key"),
+                rows,
+                footer,
+            )
 
     @Verb("Set bundle", when=state_in(*bindings.OPEN), form=forms.BundleForm, preview=to_set)
     def set_bundle(self, request: HttpRequest, binding: Binding, bundle: str) -> Done:
-        """The same keys, sequence and hint change nothing. A lower sequence is refused."""
+        """A bundle that equals the present one changes nothing. A lower sequence is refused."""
         gone, new = bundles.difference(binding.bundle, bundle)
         keys = f"{many(len(new), 'key')} added, {len(gone)} removed."
         action = partial(bindings.set_bundle, binding.pk, bundle.encode())
         return effects.perform("Set the bundle of {.trust_domain}: " + keys, action)
 
     def to_suspend(self, binding: Binding, **fields: str) -> Iterable[str]:
-        yield HIDDEN if _is_hidden(binding) else "Until then, relying parties will get no keys."
+        yield self.loss(binding)
 
-    @Verb("Suspend", when=state_in("active"), form=forms.WhyForm, preview=to_suspend)
+    def loss(self, binding: Binding) -> str:
+        if binding.state != Binding.State.ACTIVE or _is_hidden(binding):
+            return "No relying party gets its keys now, so none will lose any."
+        return f"Relying parties will get no keys for {binding.trust_domain}."
+
+    @Verb("Suspend", when=state_in("active"), form=forms.OptionalReasonForm, preview=to_suspend)
     def suspend(self, request: HttpRequest, binding: Binding, reason: str) -> Done:
         """You can activate it again."""
         action = partial(bindings.suspend, binding.pk)
@@ -98,11 +125,14 @@ def _is_hidden(binding: Binding) -> bool:
     return binding.is_test and not publishing.is_test_node(publishing.current_epoch())
 
 
-def _describe(key: dict[str, Any]) -> tuple[str, str, str]:
+def _describe(key: dict[str, Any]) -> tuple[str, str, str, str]:
     name = key.get("kid", "")
     if key["use"] == "x509-svid":
         certificate = x509.load_der_x509_certificate(base64.b64decode(key["x5c"][0]))
-        ends = moment(certificate.not_valid_after_utc)
-        serial = f"serial {certificate.serial_number:x}"
-        name = f"{certificate.subject.rfc4514_string()}, {serial}, until {ends}"
-    return key["use"], key.get("crv", key["kty"]), name
+        name = (
+            f"Serial {certificate.serial_number:x}, until {moment(certificate.not_valid_after_utc)}"
+        )
+        # Some subjects are in encodings that cannot be read.
+        with suppress(ValueError):
+            name += f": {certificate.subject.rfc4514_string()}"
+    return key["use"], key.get("crv", key["kty"]), name, (key.get("x") or key["n"])[:12] + "…"

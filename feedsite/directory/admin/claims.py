@@ -9,11 +9,13 @@ from django.http import HttpRequest
 from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Table, copyable, warning
 from changes.admin.searching import Term
+from changes.errors import Refusal
 from feedsite.directory.actions import claims, rechecks
 from feedsite.directory.actions.bindings import under
 from feedsite.directory.admin import effects, forms
 from feedsite.directory.admin.base import AnnouncedAdmin, state_in
 from feedsite.directory.models import Binding, Claim, Delegation, Organization
+from feedsite.directory.spiffe.names import ancestry
 
 ABOUT_TO_LAPSE = Q(state=Claim.State.VERIFIED, absent_since__isnull=False)
 RECHECKED = {
@@ -38,8 +40,12 @@ class GrantAdmin(AnnouncedAdmin):
     search_fields = ("domain", "organization__name")
 
     def related(self, request: HttpRequest, grant: Claim | Delegation) -> Iterable[Table | None]:
-        bindings = Binding.objects.filter(under(grant.domain), organization=grant.organization_id)
-        yield self.listing(request, "binding", bindings, grant.domain)
+        bindings = Binding.objects.filter(under(grant.domain))
+        yield self.listing(request, "binding", bindings, under=grant.domain)
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        """A claim or delegation also covers the names under its own."""
+        return [*super().whole_matches(term), Q(domain__in=ancestry(term.core.lower()[-255:]))]
 
 
 @admin.register(Claim)
@@ -71,7 +77,7 @@ class ClaimAdmin(GrantAdmin):
         return copyable(f'{claim.txt_name}. IN TXT "{claim.txt_value}"')
 
     def related(self, request: HttpRequest, claim: Any) -> Iterable[Table | None]:
-        yield self.listing(request, "delegation", claim.delegations.all(), claim.pk)
+        yield self.listing(request, "delegation", claim.delegations.all(), q=claim.pk)
         yield from super().related(request, claim)
 
     @Verb("Claim a domain", form=forms.ClaimForm, permissions="add_{model}")
@@ -118,6 +124,8 @@ class ClaimAdmin(GrantAdmin):
     def recheck(self, request: HttpRequest, claim: Claim) -> Done:
         """Looks up the TXT record now. The claim lapses if it has been absent for 7 days."""
         outcome = rechecks.look_again(claim)
+        if outcome != "lapsed" and not Claim.objects.get(pk=claim.pk).recheck_at:
+            raise Refusal("The claim ended during the lookup, so nothing was recorded.")
         return Done(RECHECKED[outcome].format(claim.domain), is_good=outcome == "present")
 
     def to_delegate(self, claim: Claim, **fields: Any) -> Iterable[str | Table]:

@@ -15,7 +15,9 @@ from feedsite.directory.models import HistoryEntry, Record
 MOST_SHOWN = 50
 
 
-def rehearse(record: Record, action: Callable[[], object]) -> Iterator[str | Table]:
+def rehearse(
+    record: Record, action: Callable[[], object], promise: str = ""
+) -> Iterator[str | Table]:
     """Runs it and rolls it back, so that a preview cannot differ from the real thing."""
     try:
         with locked(), history.collecting() as entries:
@@ -24,7 +26,8 @@ def rehearse(record: Record, action: Callable[[], object]) -> Iterator[str | Tab
     except Refusal as refusal:
         yield f"As things stand, this will be refused: {refusal}"
         return
-    # A record that the action made is gone again.
+    yield promise
+    # A new delegation cannot be shown, since it was rolled back.
     if others := [it for it in entries if it.record != record.pk and it.change != "granted"]:
         rows = [(_kind(it), find_any(it.record), it.change) for it in others[:MOST_SHOWN]]
         yield Table("It will also change", ("Kind", "Name", "Will be"), rows, _summary(others))
@@ -35,7 +38,7 @@ def rehearse(record: Record, action: Callable[[], object]) -> Iterator[str | Tab
 def perform(
     message: str, action: Callable[[], Record], reason: str = "", *, is_new: bool = False
 ) -> Done:
-    """The message gets the record."""
+    """`message` is formatted with the action's record."""
     with history.collecting() as entries, history.because(reason):
         record = action()
     if not entries:

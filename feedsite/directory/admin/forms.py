@@ -11,7 +11,7 @@ class ReasonForm(forms.Form):
     reason = forms.CharField(max_length=1000, help_text="Only operators see it.")
 
 
-class WhyForm(forms.Form):
+class OptionalReasonForm(forms.Form):
     reason = forms.CharField(
         max_length=1000, required=False, help_text="Optional. Only operators see it."
     )

@@ -28,7 +28,7 @@ class OrganizationAdmin(DirectoryAdmin):
     def related(self, request: HttpRequest, organization: Organization) -> Iterable[Table | None]:
         for model in (Claim, Delegation, Binding):
             theirs = model.objects.filter(organization=organization)
-            yield self.listing(request, str(model._meta.verbose_name), theirs, organization.pk)
+            yield self.listing(request, str(model._meta.verbose_name), theirs, q=organization.pk)
 
     @Verb("Add organization", form=forms.OrganizationForm, permissions="add_{model}")
     def create(self, request: HttpRequest, name: str) -> Done:

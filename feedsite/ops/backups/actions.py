@@ -17,9 +17,9 @@ from changes.models import Epoch, Head
 from changes.recovery import epochs, witness
 from changes.tracking import triggers
 from changes.utils import sql
+from changes.utils.chunks import Advance
 from changes.utils.files import replacing
 from feedsite.ops.backups import archive
-from feedsite.ops.backups.archive import Advance
 from feedsite.ops.backups.carrying import Carrying
 from notes import erasure
 

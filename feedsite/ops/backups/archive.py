@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from django.db.models import Model, Value
 from changes.errors import Refusal
 from changes.models import OutboxRow
 from changes.utils import files
-from changes.utils.chunks import chunks
+from changes.utils.chunks import Advance, chunks
 from notes.utils import bulk
 
 APPLICATION_ID = int.from_bytes(b"FDST")
@@ -25,7 +25,6 @@ COPY_CHUNK = 250
 # An image can be read only by its own kind of database. Without one, the stored row is described.
 IMAGES = ("old_image", "new_image", "stamp")
 
-Advance = Callable[[int], None]
 _numbers = itertools.count()
 
 

@@ -1,16 +1,15 @@
 """What was taken back after a backup was made, and would return with it."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
-
-from django.db.models import QuerySet
 
 from changes.conf import conf
 from changes.models import Epoch, TakeBack
 from changes.recovery import journal, takebacks
 from changes.recovery.journal import Entry
 from changes.recovery.takebacks import Kind
-from changes.utils.chunks import CHUNK
+from changes.utils.chunks import in_chunks
 from changes.webhooks.actions import PAUSE, REMOVAL, resume
 from changes.webhooks.models import Webhook
 
@@ -82,7 +81,7 @@ class Carrying:
             return
         now, then = (kind.model._base_manager.using(a) for a in (self.replaced, self.restored))
         columns = (kind.key, kind.field or kind.key)
-        for chunk in _pages(now.filter(kind.taken).values_list("pk", *columns)):
+        for chunk in in_chunks(now.filter(kind.taken).values_list("pk", *columns), itemgetter(0)):
             values = {key: value for _, key, value in chunk}
             twins = then.filter(kind.exposed, **{f"{kind.key}__in": values}).values_list(*columns)
             yield from (str(key) for key, old in twins if not kind.field or old != values[key])
@@ -90,15 +89,7 @@ class Carrying:
 
 def _entries(alias: str) -> Iterator[Entry]:
     rows = TakeBack.objects.using(alias).values_list(*Entry._fields)
-    return (Entry(*row) for chunk in _pages(rows) for row in chunk)
-
-
-def _pages(rows: QuerySet[Any, Any]) -> Iterator[list[Any]]:
-    """Pages by primary key, which each row must begin with. A pooler keeps no cursor open."""
-    remaining = rows = rows.order_by("pk")
-    while chunk := list(remaining[:CHUNK]):
-        yield chunk
-        remaining = rows.filter(pk__gt=chunk[-1][0])
+    return (Entry(*row) for chunk in in_chunks(rows, itemgetter(0)) for row in chunk)
 
 
 def _words(kind: Kind, record: Any) -> str:

@@ -13,7 +13,7 @@ from changes.errors import Refusal
 from changes.views.holding import Answer, Receive, Scope, Send
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
-from feedsite.ops.server.clients import Client, drop_stalled_clients
+from feedsite.ops.server.clients import UNHEARD, Client, drop_stalled_clients
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.readers import Readers
 from feedsite.ops.server.threads import Threads, refuse, request_of
@@ -64,10 +64,10 @@ class Application:
             # A write's answer cannot be refused, since the write is done.
             if request.method == "GET":
                 client.make_room_for(answer)
-            else:
+            elif request.method == "POST" and answer.status < 400:
                 self.readers.holder.watcher.nudge()
         except Refusal as refusal:
             return refuse(request, refusal)
         except ConnectionAbortedError:
-            return Answer(400, [], b"")
+            return UNHEARD
         return answer

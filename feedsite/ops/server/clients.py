@@ -19,6 +19,8 @@ from feedsite.web import middleware
 BODY_SECONDS = 30
 SEND_SECONDS = 120
 MEGABYTE = 1024 * 1024
+# For a client that has left. ASGI still wants an answer.
+UNHEARD = Answer(400, [], b"")
 
 
 class Room:

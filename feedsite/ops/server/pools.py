@@ -11,8 +11,8 @@ from django.conf import settings
 from django.urls import set_script_prefix
 
 from changes.errors import RetryLater
-from changes.views.holding import Gone, pause
-from changes.views.waiting import wake
+from changes.utils.futures import pause, wake
+from changes.views.holding import Gone
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Busy(RetryLater):
 
 class Job(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
-        # Whoever pops it decides its fate: a thread runs it, and the event loop drops it.
+        # A list, since pop is atomic: a thread takes the work or the loop drops it, never both.
         self.untaken = [work]
         self.outcome: list[T | Exception] = []
         self.woken = asyncio.get_running_loop().create_future()
@@ -43,7 +43,7 @@ class Job(Generic[T]):
     async def ends_within(self, seconds: float, gone: Gone | None = None) -> bool:
         if not self.outcome:
             self.woken = asyncio.get_running_loop().create_future()
-            await pause(self.woken, seconds, gone and gone())
+            await pause(self.woken, seconds, gone() if gone else None)
         return bool(self.outcome)
 
 
@@ -52,7 +52,7 @@ class Pool:
         prefix = settings.FORCE_SCRIPT_NAME or "/"
         self.threads = ThreadPoolExecutor(size, name, set_script_prefix, (prefix,))
         self.seconds = seconds
-        # Below zero while threads are free. A job counts until a thread is done with it.
+        # Below zero while threads are free. A job that has begun counts until it ends.
         self.queued = -size
         self.refused_at = -float("inf")
 
@@ -60,7 +60,7 @@ class Pool:
     def is_overloaded(self) -> bool:
         return self.queued > 0 and time.monotonic() - self.refused_at < 1
 
-    async def run(self, work: Callable[[], T], gone: Gone) -> T:
+    async def run(self, work: Callable[[], T], gone: Gone | None) -> T:
         """Raises Busy, or ConnectionAbortedError if the client left before its turn."""
         if self.queued >= MOST_QUEUED:
             raise self._refusal(Busy())
@@ -70,7 +70,8 @@ class Pool:
         if not await job.ends_within(UNWATCHED_SECONDS):
             patience = min(QUEUE_SECONDS, self.seconds)
             if job.untaken and not await job.ends_within(patience, gone) and job.take():
-                raise ConnectionAbortedError if gone().done() else self._refusal(Busy())
+                self.queued -= 1
+                raise ConnectionAbortedError if gone and gone().done() else self._refusal(Busy())
             if not await job.ends_within(deadline - time.monotonic()):
                 slow = Busy("The database is slow to answer. A write may yet be stored.")
                 raise self._refusal(slow)
@@ -83,8 +84,10 @@ class Pool:
         return busy
 
     def _do(self, job: Job[T], loop: asyncio.AbstractEventLoop) -> None:
+        if not (work := job.take()):
+            return
         try:
-            job.outcome += [work()] if (work := job.take()) else []
+            job.outcome.append(work())
         except Exception as error:
             job.outcome.append(error)
         loop.call_soon_threadsafe(self._finish, job)

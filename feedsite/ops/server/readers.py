@@ -1,29 +1,24 @@
-"""Serves a feed's readers from the event loop: what is each one's own, around a shared read."""
+"""Serves feed readers on the event loop. They share reads, but not ids, log lines or seats."""
 
-import asyncio
 import io
-import math
 import time
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable
+from contextlib import suppress
 from functools import partial
 
-from django.conf import settings
-
-from changes.errors import Refusal, RetryLater
+from changes.errors import Refusal
 from changes.utils.ids import new_id
 from changes.views import holding
 from changes.views.holding import Answer, Holder, Scope
-from changes.views.waiting import MAX_WAIT, Hold
+from changes.views.waiting import Hold
 from feedsite.ops import metrics
-from feedsite.ops.server.clients import Client
+from feedsite.ops.server.clients import UNHEARD, Client
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.sharing import Question, SharedReads
+from feedsite.ops.server.seats import Seats
+from feedsite.ops.server.sharing import ID_HEADER, Question, Shared, SharedReads
 from feedsite.ops.server.threads import Threads, refuse, request_of
 from feedsite.web import proxies, request_log
 from feedsite.web.errors import REQUEST_ID
-
-RETRY_SECONDS = 10
 
 
 class Visit:
@@ -43,58 +38,34 @@ class Visit:
         self.bucket = proxies.bucket(self.address)
         self.question = Question(scope["path"], scope["query_string"], last_event_id)
 
-    def refuse(self, refusal: Refusal) -> Answer:
-        request, _ = request_of(self.scope, io.BytesIO())
-        request.META[REQUEST_ID] = self.id
-        return refuse(request, refusal)
-
 
 class Readers:
     def __init__(self, threads: Threads, most_waiters: int) -> None:
-        self.holder, self.most = Holder(most_reads=2), most_waiters
+        self.holder, self.seats, self.log = Holder(), Seats(most_waiters), request_log.Batch()
         self.shared = SharedReads(threads, self.holder)
-        # When each of an address's waits ends at the latest.
-        self.deadlines: dict[str, dict[Visit, float]] = {}
-        self.routes = {
-            it: it.removeprefix(f"{settings.FORCE_SCRIPT_NAME or ''}/") for it in self.shared.feeds
-        }
-        self.total = 0
-        self.lines: list[str] = []
 
     def takes(self, scope: Scope) -> bool:
-        return (
-            scope["path"] in self.shared.feeds
-            and scope["method"] == "GET"
-            and not any(
-                name == b"transfer-encoding" or (name == b"content-length" and value != b"0")
-                for name, value in scope["headers"]
-            )
-        )
+        return scope["path"] in self.shared.routes and scope["method"] == "GET"
 
     async def serve(self, scope: Scope, client: Client) -> Answer | None:
         """None once a stream has ended."""
         visit = Visit(scope, client)
-        if not (answer := await self.read(visit, visit.question)):
-            return Answer(400, [], b"")
+        answer = await self.read(visit, visit.question) or UNHEARD
+        if not answer.hold:
+            return answer
         try:
-            if answer.hold:
-                with self.seat(visit, answer.seconds):
-                    read = partial(self.read_on, visit)
-                    if answer.is_stream:
-                        await self.stream(answer, read, client)
-                        return None
-                    answer = await self.holder.wait(answer, read, client.gone)
-            client.make_room_for(answer)
+            with self.seats.take(visit.bucket, visit.id, answer.seconds):
+                read = partial(self.read_on, visit)
+                if not answer.is_stream:
+                    return await self.holder.wait(answer, read, client.gone)
+                await client.send(holding.stream_start(answer))
+                # With no room for a page the stream ends, and its client reconnects.
+                with suppress(TimeoutError, Busy):
+                    await self.holder.stream(answer, read, client.gone, client.send_page)
+                await client.end()
+                return None
         except Refusal as refusal:
-            return visit.refuse(refusal)
-        return answer
-
-    async def stream(self, first: Answer, read: holding.Read, client: Client) -> None:
-        await client.send(holding.stream_start(first))
-        # With no room for a page the stream ends, and its client reconnects.
-        with suppress(TimeoutError, Busy):
-            await self.holder.stream(first, read, client.gone, client.send_page)
-        await client.end()
+            return self.refuse(visit, refusal)
 
     def read_on(self, visit: Visit, hold: Hold) -> Awaitable[Answer | None]:
         """From the held page's cursor. Asking for `now` again would skip the news."""
@@ -105,50 +76,27 @@ class Readers:
     async def read(self, visit: Visit, question: Question) -> Answer | None:
         began = time.perf_counter()
         shared = await self.shared.ask(question, visit.bucket, visit.client.gone)
-        if not isinstance(shared, Answer):
-            return visit.refuse(shared) if shared else None
-        # The read's own id is its last header. Errors name it, and so does the log of a failure.
-        *headers, (name, shared_id) = shared.headers
-        headers.append((name, visit.id.encode()))
-        body, cause = shared.body, ""
-        if shared.status != 200:
-            body, cause = body.replace(shared_id, visit.id.encode()), f" as {shared_id.decode()}"
-        if not (shared.hold and question.is_reread):
-            outcome = request_log.WAITING if shared.hold else shared.status
-            self.log(visit, outcome, time.perf_counter() - began, cause * (shared.status >= 500))
-        return Answer(shared.status, headers, body, shared.hold)
-
-    def log(self, visit: Visit, outcome: int | str, took: float, cause: str) -> None:
-        if not self.lines:
-            asyncio.get_running_loop().call_soon(self.flush_log)
-        path = visit.question.path
-        self.lines.append(
-            request_log.line(visit.id, visit.address, "GET", path, outcome, took) + cause
-        )
-        metrics.count_request(self.routes[path], outcome, took)
-
-    def flush_log(self) -> None:
-        lines, self.lines = self.lines, []
-        request_log.write(*lines)
-
-    @contextmanager
-    def seat(self, visit: Visit, seconds: float) -> Iterator[None]:
-        taken = self.deadlines.get(visit.bucket, {})
-        if settings.RATE_LIMITS_ON and len(taken) >= settings.WAITERS_PER_ADDRESS:
-            message = f"This address has {len(taken)} requests waiting already."
-            soonest = max(1, math.ceil(min(min(taken.values()) - time.monotonic(), MAX_WAIT)))
-            raise RetryLater(message, code="rate_limited", status=429, seconds=soonest)
-        if self.total >= self.most:
-            message = "The server cannot hold more waiting requests. Poll for now."
-            raise RetryLater(message, code="unavailable", status=503, seconds=RETRY_SECONDS)
-        self.deadlines.setdefault(visit.bucket, taken)[visit] = time.monotonic() + seconds
-        self.total += 1
-        metrics.count_waiters(self.total)
+        if not isinstance(shared, Shared):
+            return self.refuse(visit, shared) if shared else None
+        status, headers, body, hold, read_id = shared
+        if status != 200:
+            body = body.replace(read_id.encode(), visit.id.encode())
+        answer = Answer(status, [*headers, (ID_HEADER, visit.id.encode())], body, hold)
+        if hold and question.is_reread:
+            return answer
         try:
-            yield
-        finally:
-            self.total -= 1
-            metrics.count_waiters(self.total)
-            del taken[visit]
-            if not taken:
-                del self.deadlines[visit.bucket]
+            if not hold:
+                visit.client.make_room_for(answer)
+        except Busy as busy:
+            return self.refuse(visit, busy)
+        outcome, took = request_log.WAITING if hold else status, time.perf_counter() - began
+        line = request_log.line(visit.id, visit.address, "GET", question.path, outcome, took)
+        self.log.add(f"{line} as {read_id}" if status >= 500 else line)
+        metrics.count_request(self.shared.routes[question.path].route, outcome, took)
+        return answer
+
+    def refuse(self, visit: Visit, error: Exception) -> Answer:
+        request, _ = request_of(visit.scope, io.BytesIO())
+        request.META[REQUEST_ID] = visit.id
+        request.resolver_match = self.shared.routes[visit.question.path]
+        return refuse(request, error)

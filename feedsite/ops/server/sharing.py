@@ -14,19 +14,23 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.urls import resolve
+from django.urls import ResolverMatch, resolve
 from rest_framework.permissions import AllowAny
 
-from changes.errors import Refusal
 from changes.feeds import Feed
-from changes.views.holding import Answer, Gone, Holder, pause
-from changes.views.waiting import SLOT, Slot, wake
+from changes.utils.futures import pause, wake
+from changes.views.holding import Gone, Holder
+from changes.views.waiting import SLOT, Hold, Slot
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.threads import Threads, request_of
 from feedsite.web import throttling
+from feedsite.web.errors import REQUEST_ID
+from feedsite.web.restore_gate import FEEDS
 
-# How long a read waits for the same one before it, gathering readers meanwhile.
+# While the same read is under way, the next waits up to this long and gathers readers.
 GATHER_SECONDS = 0.05
+MOST_REREADS = 2
+ID_HEADER = b"X-Request-ID"
 
 
 class Question(NamedTuple):
@@ -38,12 +42,26 @@ class Question(NamedTuple):
     is_reread: bool = False
 
 
+class Shared(NamedTuple):
+    """An answer without the header that names its request."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    hold: Hold | None
+    # An error's body names this, and a failure's cause is logged under it.
+    read_id: str
+
+
+# A reader's own error, or None if the readers have left or the server is stopping.
+Outcome = Shared | Exception | None
+
+
 class Reader(NamedTuple):
     # Who its rate limit counts.
     bucket: str
     gone: Gone
-    # Gets the shared answer, a refusal of this reader alone, or None if nobody wants either.
-    outcome: asyncio.Future[Answer | Refusal | None]
+    outcome: asyncio.Future[Outcome]
 
 
 @dataclass(slots=True)
@@ -54,25 +72,30 @@ class Group:
     turn: asyncio.Future[None] | None = None
 
 
-def public_feeds(*paths: str) -> Iterator[tuple[str, Feed]]:
-    for path in paths:
-        feed = resolve(path).func.initkwargs["feed"]  # type: ignore[attr-defined]
-        if [*feed.permission_classes] == [AllowAny]:
-            yield (settings.FORCE_SCRIPT_NAME or "") + path, feed
+def public_feeds() -> Iterator[tuple[str, ResolverMatch]]:
+    for path in FEEDS:
+        match = resolve(path)
+        if [*_feed_of(match).permission_classes] == [AllowAny]:
+            yield (settings.FORCE_SCRIPT_NAME or "") + path, match
+
+
+def _feed_of(match: ResolverMatch) -> Feed:
+    feed: Feed = match.func.initkwargs["feed"]  # type: ignore[attr-defined]
+    return feed
 
 
 class SharedReads:
     def __init__(self, threads: Threads, holder: Holder) -> None:
         self.threads, self.holder = threads, holder
-        self.feeds = dict(public_feeds("/changes", "/v1/changes"))
+        self.routes = dict(public_feeds())
+        # Thousands of waiters with different questions must not queue ahead of new requests.
+        self.rereads = asyncio.Semaphore(MOST_REREADS)
         self.gathering: dict[Question, Group] = {}
         self.under_way: dict[Question, Group] = {}
         self.tasks: set[asyncio.Task[None]] = set()
         self.failed_at = -float("inf")
 
-    def ask(
-        self, question: Question, bucket: str, gone: Gone
-    ) -> asyncio.Future[Answer | Refusal | None]:
+    def ask(self, question: Question, bucket: str, gone: Gone) -> asyncio.Future[Outcome]:
         loop = asyncio.get_running_loop()
         if not (group := self.gathering.get(question)):
             group = self.gathering[question] = Group()
@@ -84,65 +107,62 @@ class SharedReads:
     async def serve(self, question: Question, group: Group) -> None:
         if question in self.under_way:
             group.turn = asyncio.get_running_loop().create_future()
-            await pause(group.turn, GATHER_SECONDS, None)
-        async with self.holder.turns if question.is_reread else nullcontext():
-            # Whoever comes from now on could have written after the read began.
+            await pause(group.turn, GATHER_SECONDS)
+        async with self.rereads if question.is_reread else nullcontext():
+            # Close the group: a later reader may have made a write that this read would miss.
             self.under_way[question] = self.gathering.pop(question)
-            outcomes: list[Answer | Refusal | None] = [None] * len(group.readers)
             try:
-                outcomes = await self.read(question, group)
-            finally:
-                self.end(question, group)
-                for reader, outcome in zip(group.readers, outcomes, strict=True):
-                    if not reader.outcome.done():
-                        reader.outcome.set_result(outcome)
-
-    def end(self, question: Question, group: Group) -> None:
+                outcomes = await (self.reread if question.is_reread else self.read)(question, group)
+            except Exception as error:
+                outcomes = [None if isinstance(error, ConnectionAbortedError) else error] * len(
+                    group.readers
+                )
         if self.under_way.get(question) is group:
             del self.under_way[question]
         if (following := self.gathering.get(question)) and following.turn:
             wake([following.turn])
+        for reader, outcome in zip(group.readers, outcomes, strict=True):
+            if not reader.outcome.done():
+                reader.outcome.set_result(outcome)
 
-    async def read(self, question: Question, group: Group) -> list[Answer | Refusal | None]:
-        readers = group.readers
-        if question.is_reread and (
-            self.holder.is_stopping or all(it.gone().done() for it in readers)
-        ):
-            return [None] * len(readers)
-        # Otherwise each would wait its turn to find the database down.
-        if question.is_reread and self.failed_at > group.began:
-            return [Busy("The database is unavailable. Try again shortly.")] * len(readers)
-
+    async def read(self, question: Question, group: Group) -> list[Outcome]:
         @cache
         def all_gone() -> asyncio.Future[Any]:
-            return asyncio.gather(*(it.gone() for it in readers), return_exceptions=True)
+            return asyncio.gather(*(it.gone() for it in group.readers), return_exceptions=True)
 
+        def within_limits() -> list[Outcome]:
+            scope = throttling.scope_of(_feed_of(self.routes[question.path]).view)
+            refusals = throttling.spend_each([it.bucket for it in group.readers], scope)
+            answer = None if all(refusals) else self.run_view(question)
+            return [refusal or answer for refusal in refusals]
+
+        return await self.threads.feeds.run(within_limits, all_gone)
+
+    async def reread(self, question: Question, group: Group) -> list[Outcome]:
+        """A long poll or a stream was counted against its limit when it arrived."""
+        if self.holder.is_stopping or all(reader.gone().done() for reader in group.readers):
+            raise ConnectionAbortedError
+        # Otherwise each group would wait its turn to find the database down.
+        if self.failed_at > group.began:
+            raise Busy("The database is unavailable. Try again shortly.")
         try:
-            work = partial(self.run_view, question, [reader.bucket for reader in readers])
-            outcomes = await self.threads.feeds.run(work, all_gone)
-        except ConnectionAbortedError:
-            return [None] * len(readers)
-        except Busy as busy:
-            outcomes = [busy] * len(readers)
-        first = outcomes[0]
-        if question.is_reread and (isinstance(first, Busy) or getattr(first, "status", 0) == 503):
+            answer = await self.threads.feeds.run(partial(self.run_view, question), None)
+        except Busy:
             self.failed_at = time.monotonic()
-        return outcomes
+            raise
+        if answer.status == 503:
+            self.failed_at = time.monotonic()
+        return [answer] * len(group.readers)
 
-    def run_view(self, question: Question, buckets: list[str]) -> list[Answer | Refusal | None]:
-        """In a thread."""
+    def run_view(self, question: Question) -> Shared:
         path, query, last_event_id, is_reread = question
-        # A long poll or a stream counts once, when it arrives.
-        scope = throttling.scope_of(self.feeds[path].view)
-        refusals = [None] * len(buckets) if is_reread else throttling.spend_each(buckets, scope)
-        if all(refusals):
-            return [*refusals]
         headers = [(b"last-event-id", last_event_id)] if last_event_id else []
         asked = {"method": "GET", "path": path, "query_string": query, "headers": headers}
         request, malformed = request_of(
             asked | {SLOT: Slot(is_reread, is_counted=True)}, io.BytesIO()
         )
-        answer = malformed or self.threads.respond(request)
-        if isinstance(answer, Answer):
-            answer.headers.sort(key=lambda header: header[0] == b"X-Request-ID")
-        return [refusal or answer for refusal in refusals]
+        if malformed:
+            raise malformed
+        answer = self.threads.respond(request)
+        common = [header for header in answer.headers if header[0] != ID_HEADER]
+        return Shared(answer.status, common, answer.body, answer.hold, request.META[REQUEST_ID])

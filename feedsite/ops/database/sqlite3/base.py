@@ -25,6 +25,6 @@ class DatabaseWrapper(base.DatabaseWrapper):
         path = self.settings_dict["NAME"]
         size = checkpoints.log_size(path)
         self.stuck_at = min(self.stuck_at, size)
-        # A command's log may grow longer: bulk work rewrites pages, and a checkpoint copies one.
+        # Commands checkpoint less often: bulk work rewrites a page often, and it is copied once.
         if size - self.stuck_at > (4 if patience.seconds else 200) * MEGABYTE:
             self.stuck_at = 0 if checkpoints.checkpoint(path) else size

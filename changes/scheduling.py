@@ -1,0 +1,80 @@
+"""Background jobs. Any number of processes may run them, and one on a host claims each slow run."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from django.db import Error, connection
+from filelock import FileLock, Timeout
+
+from changes.conf import conf
+from changes.errors import RetryLater
+from changes.utils.ids import digest
+
+logger = logging.getLogger(__name__)
+
+Job = Callable[[], object]
+_jobs: list[tuple[float, str, Job]] = []
+_services: list[Callable[[threading.Event], None]] = []
+
+
+def every(seconds: float, job: Job) -> None:
+    """Add a job. Call this from an AppConfig's `ready`."""
+    _jobs.append((seconds, f"{job.__module__}.{job.__name__}", job))
+
+
+def always(service: Callable[[threading.Event], None]) -> None:
+    """Add a job that runs until the event is set, and is started again if it fails."""
+    _services.append(service)
+
+
+def start() -> threading.Event:
+    """Run each job on a thread of its own, until the returned event is set."""
+    stop = threading.Event()
+    for job in _jobs + [(0.5, it.__module__, partial(it, stop)) for it in _services]:
+        threading.Thread(target=_repeat, args=(*job, stop), daemon=True).start()
+    return stop
+
+
+def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
+    failing = False
+    while not stop.is_set():
+        try:
+            with _claim(name, seconds) as mine:
+                if mine:
+                    job()
+            failing = False
+        except Exception as error:
+            if not (failing or stop.is_set()):
+                trace = not isinstance(error, Error | RetryLater)
+                logger.error("Upkeep (%s) failed: %s", name, error, exc_info=trace)
+            failing = True
+        if failing or seconds > 1:
+            connection.close()
+        stop.wait(seconds)
+    connection.close()
+
+
+@contextmanager
+def _claim(name: str, seconds: float) -> Iterator[bool]:
+    """False if another process on this host is running the job, or has just run it."""
+    # A frozen process would keep its claim, so the jobs that cannot wait are run by all.
+    if not conf.STATE_DIR or seconds < 1:
+        yield True
+        return
+    database = [connection.settings_dict[part] for part in ("NAME", "HOST", "PORT")]
+    last_run = Path(conf.STATE_DIR, f"job-{digest(name, *database)}")
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(f"{last_run}.lock", mode=0o600).acquire(blocking=False))
+            age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
+            if mine := not 0 <= age < seconds / 2:
+                last_run.touch(mode=0o600)
+        except OSError as error:
+            # On a full disk the job may be what frees it.
+            mine = not isinstance(error, Timeout)
+        yield mine
