@@ -37,7 +37,7 @@ class Crowd:
         ready = (self.sockets[number] for number, _ in self.poller.poll(seconds, len(self.sockets)))
         return [client for client in ready if NEWS in client.recv(65536)]
 
-    def time_until_told(self, write, quiet=0.5, patience=120):
+    def time_until_told(self, write, quiet=0.5, patience=40):
         """From sending the write until the last connection has its event."""
         while self.poller.poll(quiet):
             assert not self.told()

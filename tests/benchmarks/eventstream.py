@@ -11,10 +11,7 @@ settings.configure(
     ALLOWED_HOSTS=["*"],
     ROOT_URLCONF=__name__,
     INSTALLED_APPS=["django_eventstream"],
-    DATABASES={
-        "default": dj_database_url.parse(os.environ["DATABASE_URL"])
-        | {"OPTIONS": {"pool": {"max_size": 10, "timeout": 300}}}
-    },
+    DATABASES={"default": dj_database_url.parse(os.environ["DATABASE_URL"])},
     EVENTSTREAM_STORAGE_CLASS="django_eventstream.storage.DjangoModelStorage",
 )
 django.setup()

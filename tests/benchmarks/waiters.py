@@ -4,8 +4,10 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -15,7 +17,13 @@ from tests.support.environment import ROOT, clean_environment
 from tests.support.services import children, running
 from tests.support.waiting import eventually, free_port, in_thread
 
-PEER = ["django-eventstream==5.3.4", "granian[uvloop]", "dj-database-url", "psycopg[binary,pool]"]
+PEER = ["django-eventstream==5.3.4", "granian[uvloop]", "dj-database-url", "psycopg[binary]"]
+MIGRATE = """
+import tests.benchmarks.eventstream
+from django.core.management import call_command
+call_command("migrate", verbosity=0)
+"""
+EMPTY = "An empty program"
 WAYS = {"wait": "wait=50", "stream": "stream=sse"}
 
 
@@ -29,10 +37,18 @@ def park(node, queries):
     return crowd
 
 
-def wake_ours(node, way, count):
-    write = partial(in_thread, node.post, node.register(), topic="crowd")
-    with park(node, [f"topic=crowd&{WAYS[way]}"] * count) as crowd:
-        return crowd.time_until_told(write), megabytes(*node.workers())
+@contextmanager
+def roomy(bench, database, count):
+    node = bench.node(database(), FEEDSITE_WAITERS_PER_PROCESS=count + 100)
+    yield node.start()
+    node.kill()
+
+
+def wake_ours(bench, database, way, count):
+    with roomy(bench, database, count) as node:
+        write = partial(in_thread, node.post, node.register(), topic="crowd")
+        with park(node, [f"topic=crowd&{WAYS[way]}"] * count) as crowd:
+            return crowd.time_until_told(write), megabytes(*node.workers())
 
 
 def wake_peer(programs, application, path, count, **variables):
@@ -76,46 +92,38 @@ def milliseconds(samples):
     return f"median {cuts[49] * 1000:.0f} ms, 99th percentile {cuts[98] * 1000:.0f} ms"
 
 
+def against_eventstream(bench, count):
+    """It keeps a thread and a database connection for each stream, so it gets a pooler."""
+    programs, url = bench.environment("eventstream", *PEER), bench.database()
+    environment = clean_environment(DATABASE_URL=url)
+    subprocess.run([programs / "python", "-c", MIGRATE], cwd=ROOT, env=environment, check=True)
+    results = {"Feedsite": wake_ours(bench, bench.database, "stream", count)}
+    with bench.server.pooler() as pooled:
+        url = urlsplit(pooled)._replace(path=urlsplit(url).path).geturl()
+        results["django-eventstream"] = wake_peer(
+            programs, "eventstream", "/stream/", count, DATABASE_URL=url
+        )
+    for name, (took, memory) in results.items():
+        say(f"{name}: waking {count:,} by stream", f"{took:.2f} s, {memory:.0f} MB")
+    seconds = {name: took for name, (took, _) in results.items()}
+    bench.chart.add(f"Waking {count:,} streams: less is better", seconds, "{:.2f} s")
+
+
 def run(bench):
     count, programs = bench.scaled(10_000), Path(sys.executable).parent
-    nodes = {
-        name: bench.node(url, FEEDSITE_WAITERS_PER_PROCESS=count + 100).start()
-        for name, url in [("PostgreSQL", bench.database()), ("SQLite", None)]
-    }
+    databases = {"PostgreSQL": bench.database, "SQLite": lambda: None}
     for way in WAYS:
-        cases = {name: partial(wake_ours, node, way, count) for name, node in nodes.items()}
-        cases["An empty program"] = partial(wake_peer, programs, "empty", f"/{way}", count)
+        cases = {name: partial(wake_ours, bench, it, way, count) for name, it in databases.items()}
+        cases[EMPTY] = partial(wake_peer, programs, "empty", f"/{way}", count)
         rounds = [{name: case() for name, case in cases.items()} for _ in range(bench.scaled(3))]
         seconds = {name: statistics.median(it[name][0] for it in rounds) for name in cases}
         for name, took in seconds.items():
-            ratio, memory = took / seconds["An empty program"], max(it[name][1] for it in rounds)
-            say(
-                f"{name}: waking {count:,} by {way}",
-                f"{took:.2f} s, {ratio:.1f} times, {memory:.0f} MB",
-            )
-        shown = {"Feedsite": seconds["PostgreSQL"], "An empty program": seconds["An empty program"]}
+            memory = max(it[name][1] for it in rounds)
+            result = f"{took:.2f} s, {took / seconds[EMPTY]:.1f} times, {memory:.0f} MB"
+            say(f"{name}: waking {count:,} by {way}", result)
+        shown = {"Feedsite": seconds["PostgreSQL"], EMPTY: seconds[EMPTY]}
         bench.chart.add(f"Waking {count:,} by {way}: less is better", shown, "{:.2f} s")
-    peer, url = bench.environment("eventstream", *PEER), bench.database()
-    migrate = "import tests.benchmarks.eventstream, django.core.management as m\n"
-    migrate += "m.call_command('migrate', verbosity=0)"
-    subprocess.run(
-        [peer / "python", "-c", migrate],
-        cwd=ROOT,
-        env=clean_environment(DATABASE_URL=url),
-        check=True,
-    )
-    # It keeps a thread for each stream, so it gets a smaller crowd.
-    few = count // 10
-    ours = wake_ours(bench.node(bench.database()).start(), "stream", few)
-    theirs = wake_peer(peer, "eventstream", "/stream/", few, DATABASE_URL=url)
-    results = {"Feedsite": ours, "django-eventstream": theirs}
-    for name, (took, memory) in results.items():
-        say(f"{name}: waking {few:,} by stream", f"{took:.2f} s, {memory:.0f} MB")
-    bench.chart.add(
-        f"Waking {few:,} streams: less is better",
-        {n: it[0] for n, it in results.items()},
-        "{:.2f} s",
-    )
-    for name, node in nodes.items():
-        delivery(node, name, count, bench.scaled(400))
-        node.stop()
+    against_eventstream(bench, count // 10)
+    for name, database in databases.items():
+        with roomy(bench, database, count) as node:
+            delivery(node, name, count, bench.scaled(400))
