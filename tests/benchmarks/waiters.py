@@ -33,7 +33,7 @@ def park(node, queries):
 
     wanted = held() + len(queries)
     crowd = Crowd(node.port, [f"/changes?since=now&{query}" for query in queries])
-    eventually(lambda: time.sleep(0.2) or held() >= wanted, 120)
+    eventually(lambda: time.sleep(0.2) or held() >= wanted)
     return crowd
 
 
@@ -123,7 +123,7 @@ def run(bench):
             say(f"{name}: waking {count:,} by {way}", result)
         shown = {"Feedsite": seconds["PostgreSQL"], EMPTY: seconds[EMPTY]}
         bench.chart.add(f"Waking {count:,} by {way}: less is better", shown, "{:.2f} s")
-    against_eventstream(bench, count // 10)
+    against_eventstream(bench, count // 4)
     for name, database in databases.items():
         with roomy(bench, database, count) as node:
             delivery(node, name, count, bench.scaled(400))

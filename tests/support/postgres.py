@@ -28,7 +28,7 @@ auth_file = users
 pool_mode = transaction
 server_round_robin = 1
 server_login_retry = 1
-max_client_conn = 2000
+max_client_conn = 3000
 """
 
 

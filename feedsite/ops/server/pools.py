@@ -60,19 +60,22 @@ class Pool:
     def is_overloaded(self) -> bool:
         return self.queued > 0 and time.monotonic() - self.refused_at < 1
 
-    async def run(self, work: Callable[[], T], gone: Gone | None) -> T:
-        """Raises Busy, or ConnectionAbortedError if the client left before its turn."""
+    async def run(self, work: Callable[[], T], gone: Gone | None, since: float = 0) -> T:
+        """Raises Busy, or ConnectionAbortedError if the client left before its turn.
+
+        Its time limits run from `since`, by the monotonic clock, or from now.
+        """
         if self.queued >= MOST_QUEUED:
             raise self._refusal(Busy())
-        job, deadline = Job(work), time.monotonic() + self.seconds
+        job, since = Job(work), since or time.monotonic()
         self.queued += 1
         self.threads.submit(self._do, job, asyncio.get_running_loop())
         if not await job.ends_within(UNWATCHED_SECONDS):
-            patience = min(QUEUE_SECONDS, self.seconds)
+            patience = since + min(QUEUE_SECONDS, self.seconds) - time.monotonic()
             if job.untaken and not await job.ends_within(patience, gone) and job.take():
                 self.queued -= 1
                 raise ConnectionAbortedError if gone and gone().done() else self._refusal(Busy())
-            if not await job.ends_within(deadline - time.monotonic()):
+            if not await job.ends_within(since + self.seconds - time.monotonic()):
                 slow = Busy("The database is slow to answer. A write may yet be stored.")
                 raise self._refusal(slow)
         if isinstance(outcome := job.outcome.pop(), Exception):

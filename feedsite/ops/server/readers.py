@@ -22,10 +22,10 @@ from feedsite.web.errors import REQUEST_ID
 
 
 class Visit:
-    __slots__ = ("address", "bucket", "client", "id", "question", "scope")
+    __slots__ = ("address", "bucket", "client", "id", "question")
 
     def __init__(self, scope: Scope, client: Client) -> None:
-        self.scope, self.client, self.id = scope, client, new_id("req")
+        self.client, self.id = client, new_id("req")
         hops, proto, last_event_id = [], [], None
         for name, value in scope["headers"]:
             if name == b"x-forwarded-for":
@@ -37,6 +37,8 @@ class Visit:
         self.address, _ = proxies.client_of(scope["client"][0], ",".join(hops), ",".join(proto))
         self.bucket = proxies.bucket(self.address)
         self.question = Question(scope["path"], scope["query_string"], last_event_id)
+        # The server keeps it until the request ends, which for thousands of waiters adds up.
+        scope.clear()
 
 
 class Readers:
@@ -96,7 +98,7 @@ class Readers:
         return answer
 
     def refuse(self, visit: Visit, error: Exception) -> Answer:
-        request, _ = request_of(visit.scope, io.BytesIO())
-        request.META[REQUEST_ID] = visit.id
+        request, _ = request_of({"method": "GET", "path": visit.question.path}, io.BytesIO())
+        request.META |= {REQUEST_ID: visit.id, "REMOTE_ADDR": visit.address}
         request.resolver_match = self.shared.routes[visit.question.path]
         return refuse(request, error)

@@ -8,10 +8,11 @@ import asyncio
 import io
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from threading import Lock
+from typing import NamedTuple
 
 from django.conf import settings
 from django.urls import ResolverMatch, resolve
@@ -71,6 +72,9 @@ class Group:
     # Done when the read before it has ended.
     turn: asyncio.Future[None] | None = None
 
+    def staying(self) -> Reader | None:
+        return next((reader for reader in self.readers if not reader.gone().done()), None)
+
 
 def public_feeds() -> Iterator[tuple[str, ResolverMatch]]:
     for path in FEEDS:
@@ -90,6 +94,8 @@ class SharedReads:
         self.routes = dict(public_feeds())
         # Thousands of waiters with different questions must not queue ahead of new requests.
         self.rereads = asyncio.Semaphore(MOST_REREADS)
+        # Threads close groups while the event loop adds to them.
+        self.joining = Lock()
         self.gathering: dict[Question, Group] = {}
         self.under_way: dict[Question, Group] = {}
         self.tasks: set[asyncio.Task[None]] = set()
@@ -97,26 +103,31 @@ class SharedReads:
 
     def ask(self, question: Question, bucket: str, gone: Gone) -> asyncio.Future[Outcome]:
         loop = asyncio.get_running_loop()
-        if not (group := self.gathering.get(question)):
-            group = self.gathering[question] = Group()
-            self.tasks.add(task := loop.create_task(self.serve(question, group)))
-            task.add_done_callback(self.tasks.discard)
-        group.readers.append(reader := Reader(bucket, gone, loop.create_future()))
+        with self.joining:
+            if not (group := self.gathering.get(question)):
+                group = self.gathering[question] = Group()
+                self.tasks.add(task := loop.create_task(self.serve(question, group)))
+                task.add_done_callback(self.tasks.discard)
+            group.readers.append(reader := Reader(bucket, gone, loop.create_future()))
         return reader.outcome
+
+    def close(self, question: Question, group: Group) -> None:
+        """Before the read: a later reader may have made a write that it would miss."""
+        with self.joining:
+            if self.gathering.get(question) is group:
+                del self.gathering[question]
 
     async def serve(self, question: Question, group: Group) -> None:
         if question in self.under_way:
             group.turn = asyncio.get_running_loop().create_future()
             await pause(group.turn, GATHER_SECONDS)
-        async with self.rereads if question.is_reread else nullcontext():
-            # Close the group: a later reader may have made a write that this read would miss.
-            self.under_way[question] = self.gathering.pop(question)
-            try:
-                outcomes = await (self.reread if question.is_reread else self.read)(question, group)
-            except Exception as error:
-                outcomes = [None if isinstance(error, ConnectionAbortedError) else error] * len(
-                    group.readers
-                )
+        self.under_way[question] = group
+        try:
+            outcomes = await (self.reread if question.is_reread else self.read)(question, group)
+        except Exception as error:
+            self.close(question, group)
+            outcome = None if isinstance(error, ConnectionAbortedError) else error
+            outcomes = [outcome] * len(group.readers)
         if self.under_way.get(question) is group:
             del self.under_way[question]
         if (following := self.gathering.get(question)) and following.turn:
@@ -126,30 +137,36 @@ class SharedReads:
                 reader.outcome.set_result(outcome)
 
     async def read(self, question: Question, group: Group) -> list[Outcome]:
-        @cache
-        def all_gone() -> asyncio.Future[Any]:
-            return asyncio.gather(*(it.gone() for it in group.readers), return_exceptions=True)
-
         def within_limits() -> list[Outcome]:
+            # Only now, so that the queue holds one read of a question however many ask it.
+            self.close(question, group)
             scope = throttling.scope_of(_feed_of(self.routes[question.path]).view)
             refusals = throttling.spend_each([it.bucket for it in group.readers], scope)
             answer = None if all(refusals) else self.run_view(question)
             return [refusal or answer for refusal in refusals]
 
-        return await self.threads.feeds.run(within_limits, all_gone)
+        reader: Reader | None = group.readers[0]
+        while reader:
+            with suppress(ConnectionAbortedError):
+                return await self.threads.feeds.run(within_limits, reader.gone, group.began)
+            # The read was dropped with that reader, but another may still want it.
+            reader = group.staying()
+        raise ConnectionAbortedError
 
     async def reread(self, question: Question, group: Group) -> list[Outcome]:
         """A long poll or a stream was counted against its limit when it arrived."""
-        if self.holder.is_stopping or all(reader.gone().done() for reader in group.readers):
-            raise ConnectionAbortedError
-        # Otherwise each group would wait its turn to find the database down.
-        if self.failed_at > group.began:
-            raise Busy("The database is unavailable. Try again shortly.")
-        try:
-            answer = await self.threads.feeds.run(partial(self.run_view, question), None)
-        except Busy:
-            self.failed_at = time.monotonic()
-            raise
+        async with self.rereads:
+            self.close(question, group)
+            if self.holder.is_stopping or not group.staying():
+                raise ConnectionAbortedError
+            # Otherwise each group would wait its turn to find the database down.
+            if self.failed_at > group.began:
+                raise Busy("The database is unavailable. Try again shortly.")
+            try:
+                answer = await self.threads.feeds.run(partial(self.run_view, question), None)
+            except Busy:
+                self.failed_at = time.monotonic()
+                raise
         if answer.status == 503:
             self.failed_at = time.monotonic()
         return [answer] * len(group.readers)
