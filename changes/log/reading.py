@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
 from functools import cache
+from itertools import compress
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
@@ -142,24 +143,33 @@ def peek(
         return page
     if in_snapshot and snapshot != Snapshot.WHOLE:
         raise RetryLater("The feed's snapshot is not ready. manage.py migrate makes it.", seconds=5)
-    # Neither database promises that an aggregate keeps its input's order, and this one is cheap.
-    parts = text.split("\n") if text else []
-    rows = sorted(zip(map(int, parts[::3]), parts[1::3], parts[2::3], strict=True))
-    page.has_more = len(rows) > limit if looks_ahead else bool(rows) and rows[-1][0] < last
-    del rows[limit:]
-    page.events = [(at, payload) for at, _, payload in rows if payload]
+    places, tags, payloads = _columns(text)
+    page.has_more = len(places) > limit if looks_ahead else bool(places) and places[-1] < last
+    del places[limit:]
+    page.events = list(compress(zip(places, payloads, strict=False), payloads))
     if in_snapshot:
         # Whatever has changed since its first page comes next, as events.
         start = cursor or page.cursor
-        page.cursor = start._replace(place=rows[-1][0] if page.has_more else None)
+        page.cursor = start._replace(place=places[-1] if page.has_more else None)
         page.has_more |= start.position < head
         return page
-    page.tags = {at: tag for at, tag, _ in rows}
-    if page.has_more or (rows and not key):
-        page.cursor = page.cursor_after(rows[-1][0])
+    page.tags = dict(zip(places, tags, strict=False))
+    if page.has_more or (places and not key):
+        page.cursor = page.cursor_after(places[-1])
     elif cursor and not key:
         page.cursor = cursor
     return page
+
+
+def _columns(text: str | None) -> tuple[list[int], list[str], list[str]]:
+    """The rows' positions or places, their tags, and their payloads, which are empty if hidden."""
+    parts = text.split("\n") if text else []
+    places, tags, payloads = list(map(int, parts[::3])), parts[1::3], parts[2::3]
+    # Neither database promises that an aggregate keeps its input's order.
+    if places != sorted(places):
+        order = sorted(range(len(places)), key=places.__getitem__)
+        return sorted(places), [tags[n] for n in order], [payloads[n] for n in order]
+    return places, tags, payloads
 
 
 def oldest(feed: Feed) -> Cursor:
@@ -220,7 +230,8 @@ def _events(scoped: bool, extras: bool) -> str:
         ) AS item FROM changes_scopeentry AS entry WHERE key = %(key)s AND {after}
         ORDER BY position LIMIT %(limit)s"""
     # Unlike other hidden rows, extra ones take no room in a page and move no cursor.
-    plain = "" if extras else f"AND NOT {EXTRA} AND position <= head.last"
+    # An upper bound on the position would make PostgreSQL expect few rows, and sort them all.
+    plain = "" if extras else f"AND NOT {EXTRA} AND head.last > COALESCE(%(after)s, head.floor)"
     return f"""SELECT {_item("position", "tag", f"({served}) AND NOT scoped_only")} AS item
         {EVENTS} AND {after} {plain} ORDER BY position LIMIT %(limit)s"""
 

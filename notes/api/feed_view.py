@@ -49,17 +49,17 @@ class NotesFeedView(FeedView):
         }
 
     def items(self, events: Sequence[tuple[int, str]]) -> str:
-        items = ("\n" if self.records else ",").join(
-            [f'{{"sequence":{at},{payload[1:]}' for at, payload in events]
-        )
-        # Inside a JSON string a quote is escaped, so this matches the member alone.
-        items = items.replace('"url":"/', f'"url":"{settings.FEEDSITE_URL}/')
-        if not self.records:
-            return f"[{items}]"
-        pairs = zip(events, items.split("\n"), strict=False)
-        return "[{}]".format(
-            ",".join([f'{it[:-1]},"record":{self.records[at]}}}' for (at, _), it in pairs])
-        )
+        url = f'"url":"{settings.FEEDSITE_URL}'
+        items = [
+            f'{{"sequence":{at},{start[1:]}{url}{end}'
+            for at, payload in events
+            # It is the last member, and inside a JSON string a quote is escaped.
+            for start, _, end in [payload.rpartition('"url":"')]
+        ]
+        if self.records:
+            pairs = zip(events, items, strict=True)
+            items = [f'{item[:-1]},"record":{self.records[at]}}}' for (at, _), item in pairs]
+        return f"[{','.join(items)}]"
 
     def body(self, query: Query, page: Page, next_cursor: str) -> dict[str, Any]:
         return {

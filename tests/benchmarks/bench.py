@@ -23,7 +23,7 @@ class Bench:
         return max(1, round(amount * self.scale))
 
     def compare(self, loads, rounds=3):
-        return compare(loads, seconds=3 if self.scale == 1 else 1, rounds=self.scaled(rounds))
+        return compare(loads, seconds=3 if self.scale > 0.1 else 1, rounds=self.scaled(rounds))
 
     def database(self):
         return self.stack.enter_context(new_database(self.server.url))

@@ -1,11 +1,19 @@
+import re
+
 import pytest
 from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
+from changes.feeds import registry
 from changes.log.cursors import Cursor
-from changes.log.reading import Expiry
+from changes.log.numbering import number_all
+from changes.log.reading import Expiry, peek
 from changes.recovery import epochs
+from changes.utils.sql import run
 from tests.changes.reading import ids, read
 from tests.factories import CustomerFactory, OrderFactory
+from tests.shop.models import Order
+from tests.support.api import postgres_only
 
 pytestmark = pytest.mark.django_db
 
@@ -81,3 +89,16 @@ def test_test_events_are_hidden_as_soon_as_the_setting_is_off(settings):
     settings.CHANGES_SERVE_TEST_EVENTS = False
     assert ids(read()) == []
     assert read(page.cursor).expiry is Expiry.EPOCH
+
+
+@postgres_only
+@pytest.mark.parametrize("scoped", [False, True])
+def test_a_page_reads_no_more_rows_than_it_serves(scoped):
+    orders = OrderFactory.build_batch(3000, customer=(customer := CustomerFactory()))
+    Order.objects.bulk_create(orders), number_all(feed := registry["orders"]), run("ANALYZE")
+    key = feed.scope_key("customer", customer.pk) if scoped else None
+    cursor = peek(feed, None, key, 10).cursor
+    with CaptureQueriesContext(connection) as queries:
+        assert len(peek(feed, cursor, key, 50).events) == 50
+    plan = str(run(f"EXPLAIN ANALYZE {queries[0]['sql']}"))
+    assert max(map(int, re.findall(r"rows=(\d+) loops", plan))) <= 51

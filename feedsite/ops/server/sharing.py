@@ -126,8 +126,8 @@ class SharedReads:
             outcomes = await (self.reread if question.is_reread else self.read)(question, group)
         except Exception as error:
             self.close(question, group)
-            outcome = None if isinstance(error, ConnectionAbortedError) else error
-            outcomes = [outcome] * len(group.readers)
+            is_wanted = not isinstance(error, ConnectionAbortedError)
+            outcomes = [error if is_wanted else None] * len(group.readers)
         if self.under_way.get(question) is group:
             del self.under_way[question]
         if (following := self.gathering.get(question)) and following.turn:
