@@ -55,7 +55,7 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         locked = sql.run(
             f"SELECT position, tag, reserved, {sql.CLOCK[connection.vendor]}, migrating_until,"
             " sources IS NOT NULL, snapshot, extras_after FROM changes_head"
-            f" WHERE feed = %(feed)s AND {outbox.OLDEST} IS NOT NULL"
+            f" WHERE feed = %(feed)s AND {outbox.HAS_ROWS}"
             f" {sql.LOCK_ROW[connection.vendor]}",
             {"feed": feed.name},
         )

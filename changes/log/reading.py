@@ -211,7 +211,7 @@ def _statement(vendor: str, expiring: bool, scoped: bool, in_snapshot: bool, ext
             EXISTS (SELECT 1 {EVENTS} AND position = %(after)s AND tag = %(tag)s)
                 OR (head.pruned = %(after)s AND head.pruned_tag = %(tag)s),
             {restoring.IS_WHOLE[vendor]}, head.snapshot,
-            {outbox.OLDEST} IS NOT NULL, head.serves_test_events,
+            {outbox.HAS_ROWS}, head.serves_test_events,
             (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
             SELECT position, tag, pruned, pruned_tag, snapshot, {last} AS last, {floor} AS floor,

@@ -23,6 +23,8 @@ XACT = {"postgresql": "pg_current_xact_id()::text::bigint", "sqlite": "0"}
 # A range and not `=`, so that PostgreSQL cannot choose to walk other feeds' rows by id.
 OF_FEED = "FROM changes_outbox WHERE feed BETWEEN %(feed)s AND %(feed)s"
 OLDEST = f"(SELECT id {OF_FEED} ORDER BY feed, id LIMIT 1)"
+# From the newest end: while a backup runs, deleted rows pile up at the other.
+HAS_ROWS = f"(SELECT id {OF_FEED} ORDER BY feed DESC, id DESC LIMIT 1) IS NOT NULL"
 BATCH_BYTES = 4 * 1024 * 1024
 
 
