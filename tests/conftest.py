@@ -12,6 +12,7 @@ from tests.support.name_server import name_server
 from tests.support.node import Node
 from tests.support.postgres import cluster
 from tests.support.project import Project
+from tests.support.templates import copy_of, template
 
 pytest.register_assert_rewrite("tests.support.api")
 
@@ -26,6 +27,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The soak is the longest test, and at the end it would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.parent.name != "soak")
 
 
 @pytest.fixture
@@ -55,16 +62,29 @@ def limits(settings, monkeypatch, tmp_path):
     return clock
 
 
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    with template(tmp_path_factory.mktemp("template")) as node:
+        yield node
+
+
 @pytest.fixture
-def make_node(tmp_path):
-    """Makes nodes on the kind of database that the suite runs on, unless given `database_url`."""
+def make_node(tmp_path, migrated):
+    """Makes nodes on the kind of database that the suite runs on, unless given `database_url`.
+
+    Those are migrated and have an operator already, unless they are to be `empty`.
+    """
     numbers = itertools.count()
     with ExitStack() as stack:
 
-        def make(database_url="", **variables):
-            if database_url == "":
-                database_url = stack.enter_context(new_database(POSTGRES_URL))
-            node = Node(tmp_path / f"node{next(numbers)}", database_url, **variables)
+        def make(database_url="", *, empty=False, **variables):
+            folder = tmp_path / f"node{next(numbers)}"
+            if database_url != "":
+                node = Node(folder, database_url, **variables)
+            elif empty or "FEEDSITE_DATA_DIR" in variables:
+                node = Node(folder, stack.enter_context(new_database(POSTGRES_URL)), **variables)
+            else:
+                node = stack.enter_context(copy_of(migrated, folder, **variables))
             stack.callback(node.kill)
             return node
 
@@ -92,10 +112,9 @@ def node(make_node):
 
 
 @pytest.fixture(scope="module")
-def shared_node(tmp_path_factory):
+def shared_node(tmp_path_factory, migrated):
     """One server with the demo records, for a module's tests that do not disturb each other."""
-    with new_database(POSTGRES_URL) as url:
-        node = Node(tmp_path_factory.mktemp("shared"), url)
+    with copy_of(migrated, tmp_path_factory.mktemp("shared")) as node:
         try:
             yield node.start("--demo")
         finally:

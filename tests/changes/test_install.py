@@ -23,6 +23,7 @@ from changes.log import baseline, reading
 from changes.models import Epoch, Head, OutboxRow, Rewrite
 from changes.tracking import hints, outbox, triggers
 from changes.tracking.captures import captures
+from changes.utils import chunks
 from changes.utils.sql import run
 from feedsite.ops.backups import archive
 from tests.changes import describing
@@ -56,7 +57,7 @@ def test_the_first_migrate_announces_existing_records_and_later_ones_do_not():
 
 
 def test_racing_baselines_announce_each_record_once(monkeypatch):
-    monkeypatch.setattr(baseline, "CHUNK", 10)
+    monkeypatch.setattr(chunks, "CHUNK", 10)
     expected = [("order.created", OrderFactory().pk), *unannounced(95)]
     for race in [in_thread(lambda: list(baseline.baseline(orders.sources[0]))) for _ in range(3)]:
         race.result()

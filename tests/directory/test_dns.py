@@ -115,7 +115,6 @@ def test_racing_workers_recheck_each_due_claim_once(zone, days_pass):
 
 def test_serve_rechecks_by_itself(zone, make_node):
     node = make_node(FEEDSITE_DNS_RESOLVER=f"127.0.0.1:{zone.port}")
-    node.run("migrate")
     claim = node.directory("claim", node.directory("add-org", "One")["id"], "example.com")
     zone.records[claim["txt_name"]] = ("TXT", claim["txt_value"])
     node.directory("verify", claim["id"])

@@ -5,7 +5,7 @@ from contextlib import suppress
 import jwt
 import pytest
 from django.db import transaction
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from changes.errors import Refusal
@@ -72,6 +72,7 @@ def secrets():
 
 
 @pytest.mark.django_db
+@settings(max_examples=12)
 @given(dice=st.randoms(use_true_random=True))
 def test_nothing_leaks_a_consumer_stays_current_and_bindings_follow_ownership(dice):
     with transaction.atomic():

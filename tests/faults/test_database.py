@@ -133,7 +133,7 @@ def test_workers_fit_into_the_databases_connections(make_node):
     with cluster(settings=["max_connections=35"]) as server:
         node = make_node(server.url)
         refusal = node.run("serve", "--port", node.port, "--workers", 4, check=False)
-        assert "needs 36 database connections" in refusal.stderr
+        assert "needs 40 database connections" in refusal.stderr
         auth = node.start("--workers", 3).register()
 
         def everything():

@@ -77,7 +77,7 @@ def do(node, code):
 def quiet(make_node):
     """A node with no server running."""
     node = make_node()
-    node.run("migrate")
+    node.sql("DELETE FROM auth_user")
     return node
 
 

@@ -23,7 +23,7 @@ def test_the_printed_urls_and_admin_styles_are_served(shared_node):
 
 
 def test_a_second_start_adds_no_operator_demo_or_epoch(make_node):
-    node = make_node().start("--demo")
+    node = make_node(empty=True).start("--demo")
     before = node.items()
     node.stop()
     assert node.start("--demo").items() == before

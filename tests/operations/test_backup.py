@@ -72,14 +72,14 @@ def test_an_interrupted_restore_leaves_the_node_as_it_was(node, tmp_path):
 
 
 def test_a_backup_from_before_a_migration_is_brought_forward(make_node, tmp_path):
-    node = make_node()
+    node = make_node(empty=True)
     node.run("migrate", "changes")
     node.run("migrate", "notes")
     node.python(
         "from notes import accounts, actions; actions.publish(accounts.register()[0], body='old')"
     )
     node.run("backup", tmp_path / "backup")
-    later = make_node()
+    later = make_node(empty=True)
     later.run("restore", tmp_path / "backup", "--no-input")
     assert [note["body"] for note in ok(later.start().get("/notes"))["items"]] == ["old"]
     assert later.log_in(later.password)
@@ -150,6 +150,5 @@ print(len(ticks))
 
 def test_the_work_of_a_backup_grows_no_faster_than_the_data(make_node, tmp_path):
     node, file = make_node(), str(tmp_path / "backup")
-    node.run("migrate")
     once, fourfold = (int(node.python(COUNT_SQLITE_STEPS % (n, file)).stdout) for n in (200, 600))
     assert once < fourfold < 5 * once

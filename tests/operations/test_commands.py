@@ -90,7 +90,7 @@ def test_verify_feed_finds_damage(finding):
 
 
 def test_progress_is_shown_on_a_terminal_only(make_node):
-    node = make_node()
+    node = make_node(empty=True)
     assert "Run the migrate command" in node.run("verify_feed", check=False).stderr
     node.run("migrate")
     assert node.run("verify_feed").stderr == ""

@@ -10,14 +10,15 @@ from tests.support.environment import POSTGRES_URL
 
 
 @contextmanager
-def new_database(server_url):
-    """The URL of an empty database on that PostgreSQL server; None, meaning SQLite, without one."""
+def new_database(server_url, template_url=None):
+    """The URL of a new database on that PostgreSQL server; None, meaning SQLite, without one."""
     if not server_url:
         yield None
         return
     name = f"test_node_{secrets.token_hex(6)}"
     with psycopg.connect(server_url, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
+        template = f"TEMPLATE {urlsplit(template_url).path[1:]}" if template_url else ""
+        admin.execute(f"CREATE DATABASE {name} {template}")
     try:
         yield urlsplit(server_url)._replace(path=f"/{name}").geturl()
     finally:

@@ -17,6 +17,7 @@ from tests.support.services import children
 from tests.support.waiting import eventually, free_port, listening
 
 MANAGE = [sys.executable, str(ROOT / "manage.py")]
+COPIED_PASSWORD = "from-the-template"
 PATCHED = """
 import django, gc, os
 gc.set_threshold(20_000)
@@ -130,7 +131,8 @@ class Node:
 
     @property
     def password(self):
-        return re.search(r"shown once: (\w+)", self.log.read_text())[1]
+        shown = re.search(r"shown once: (\w+)", self.log.read_text())
+        return shown[1] if shown else COPIED_PASSWORD
 
     def connect(self):
         """To its database, with a transaction that the caller ends."""

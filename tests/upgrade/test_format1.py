@@ -37,7 +37,7 @@ def load(dump, url, sqlite_file, *options):
 
 @pytest.fixture
 def successor(make_node, old):
-    return make_node(FEEDSITE_URL=old.url, FEEDSITE_RETENTION_DAYS=36500)
+    return make_node(empty=True, FEEDSITE_URL=old.url, FEEDSITE_RETENTION_DAYS=36500)
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_cursors_and_a_follower_go_on_with_no_new_epoch(released, old, tmp_path)
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_a_backup_from_either_database_restores(make_node, tmp_path, kind):
     old = unpack(kind, tmp_path / "old")
-    node = make_node(FEEDSITE_URL=old.url, FEEDSITE_RETENTION_DAYS=36500)
+    node = make_node(empty=True, FEEDSITE_URL=old.url, FEEDSITE_RETENTION_DAYS=36500)
     node.run("restore", old.folder / "backup", "--no-input")
     is_whole(node.start(), old)
 

@@ -92,7 +92,7 @@ def test_bad_receivers_lose_nothing_and_delay_no_other(make_node, receiver):
 
 def test_a_receiver_that_hangs_or_has_left_the_allowed_network_is_tried_again(make_node, receiver):
     node, slow = make_node(**LOOPBACK), receiver("hang")
-    node.run("migrate"), add(node, slow)
+    add(node, slow)
     node.variables["FEEDSITE_WEBHOOK_NETWORKS"] = "127.0.0.2"
     node.post(node.start().register())
     eventually(lambda: "127.0.0.1 is not a public address" in node.log.read_text())
