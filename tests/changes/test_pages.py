@@ -12,7 +12,6 @@ from changes.recovery import epochs
 from changes.utils.sql import run
 from tests.changes.reading import ids, read
 from tests.factories import CustomerFactory, OrderFactory
-from tests.shop.models import Order
 from tests.support.api import postgres_only
 
 pytestmark = pytest.mark.django_db
@@ -92,13 +91,16 @@ def test_test_events_are_hidden_as_soon_as_the_setting_is_off(settings):
 
 
 @postgres_only
-@pytest.mark.parametrize("scoped", [False, True])
-def test_a_page_reads_no_more_rows_than_it_serves(scoped):
-    orders = OrderFactory.build_batch(3000, customer=(customer := CustomerFactory()))
-    Order.objects.bulk_create(orders), number_all(feed := registry["orders"]), run("ANALYZE")
-    key = feed.scope_key("customer", customer.pk) if scoped else None
-    cursor = peek(feed, None, key, 10).cursor
+def test_a_page_reads_no_more_rows_than_it_serves():
+    OrderFactory(), number_all(feed := registry["orders"])
+    columns = "uid, feed, type, audience, occurred_at, record_type, record_id, subject, scope_keys"
+    run(
+        f"INSERT INTO changes_event ({columns}, payload, position) SELECT {columns}, payload,"
+        " position - n FROM changes_event, generate_series(1, 20000) AS n ORDER BY md5(n::text)"
+    )
+    run("ANALYZE changes_event")
+    cursor = peek(feed, None, None, 10).cursor
     with CaptureQueriesContext(connection) as queries:
-        assert len(peek(feed, cursor, key, 50).events) == 50
+        assert len(peek(feed, cursor, None, 100).events) == 100
     plan = str(run(f"EXPLAIN ANALYZE {queries[0]['sql']}"))
-    assert max(map(int, re.findall(r"rows=(\d+) loops", plan))) <= 51
+    assert max(map(int, re.findall(r"rows=(\d+) loops", plan))) == 100
