@@ -93,14 +93,17 @@ def test_test_events_are_hidden_as_soon_as_the_setting_is_off(settings):
 @postgres_only
 def test_a_page_reads_no_more_rows_than_it_serves():
     OrderFactory(), number_all(feed := registry["orders"])
-    columns = "uid, feed, type, audience, occurred_at, record_type, record_id, subject, scope_keys"
+    columns = "uid, type, audience, occurred_at, record_type, record_id, subject, scope_keys"
+    columns += ", payload"
+    # Beside another feed's events, the index no longer follows the table's order.
     run(
-        f"INSERT INTO changes_event ({columns}, payload, position) SELECT {columns}, payload,"
-        " position - n FROM changes_event, generate_series(1, 20000) AS n ORDER BY md5(n::text)"
+        f"INSERT INTO changes_event ({columns}, feed, position) SELECT {columns},"
+        " (ARRAY[feed, 'another'])[1 + mod(n, 2)], position - n"
+        " FROM changes_event, generate_series(1, 20000) AS n"
     )
     run("ANALYZE changes_event")
     cursor = peek(feed, None, None, 10).cursor
     with CaptureQueriesContext(connection) as queries:
-        assert len(peek(feed, cursor, None, 100).events) == 100
+        assert len(peek(feed, cursor, None, 500).events) == 500
     plan = str(run(f"EXPLAIN ANALYZE {queries[0]['sql']}"))
-    assert max(map(int, re.findall(r"rows=(\d+) loops", plan))) == 100
+    assert max(map(int, re.findall(r"rows=(\d+) loops", plan))) == 500
