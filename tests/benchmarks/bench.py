@@ -45,5 +45,8 @@ def say(case, result):
     print(f"{case:<52} {result}", flush=True)
 
 
-def megabytes(process):
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1]) / 1024
+def megabytes(process, measure="VmRSS"):
+    return (
+        int(re.search(rf"{measure}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+        / 1024
+    )

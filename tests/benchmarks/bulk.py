@@ -1,11 +1,11 @@
 """Long commands, and then the admin and a quiet topic, at 1,000,000 records."""
 
-import os
 import subprocess
 import time
+from contextlib import suppress
 
 from tests.benchmarks import admin, data
-from tests.benchmarks.bench import say
+from tests.benchmarks.bench import megabytes, say
 from tests.support.node import MANAGE
 
 
@@ -13,10 +13,15 @@ def timed(node, name, count, *arguments):
     started = time.perf_counter()
     command = [*MANAGE, *map(str, arguments)]
     process = subprocess.Popen(command, env=node.environment(), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
+    # The peak that wait4 reports would include this process's own, from before the exec.
+    peak = 0
+    while process.poll() is None:
+        with suppress(TypeError):
+            peak = megabytes(process.pid, "VmHWM")
+        time.sleep(0.05)
     took = time.perf_counter() - started
-    assert status == 0
-    result = f"{took:.1f} s, {count / took:,.0f}/s, {usage.ru_maxrss / 1024:.0f} MB"
+    assert process.returncode == 0
+    result = f"{took:.1f} s, {count / took:,.0f}/s, {peak:.0f} MB"
     say(f"{name}: {arguments[0]} of {count:,}", result)
     return took
 

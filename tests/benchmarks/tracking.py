@@ -108,7 +108,7 @@ connection.cursor().execute(
 )
 """
 SERVE = """
-import json, resource, time
+import json, time
 from django.db import connection
 from django.test import Client
 from changes.log import cursors, reading
@@ -126,7 +126,7 @@ while page["has_more"]:
     page = client.get("/changes", {"cursor": page["next_cursor"], "limit": 500}).json()
     served += sum(event["data"]["status"] == "shipped" for event in page["events"])
 assert served == count
-memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+memory = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 print(json.dumps([written, time.perf_counter() - started, memory]))
 """
 LABELS = {"Order": "feed", "PgHistory": "pghistory", "SimpleHistory": "simple-history"}

@@ -57,7 +57,7 @@ def wake_peer(programs, application, path, count, **variables):
     options += ["--backlog", 4096, "--workers-kill-timeout", 2, "--no-log", "--port", port]
     command = [programs / "granian", *options, f"tests.benchmarks.{application}:application"]
     with (
-        running(command, port, cwd=ROOT, env=environment) as server,
+        running(command, port, cwd=ROOT, env=environment, stderr=subprocess.DEVNULL) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300) as http,
         Crowd(port, [path] * count) as crowd,
     ):
