@@ -9,8 +9,10 @@ COUNT_QUERIES = """
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
-with CaptureQueriesContext(connection) as queries:
-    assert Client().get(%r).json()["items"]
+# A process's first request also checks for a restore.
+for _ in range(2):
+    with CaptureQueriesContext(connection) as queries:
+        assert Client().get(%r).json()["items"]
 print(len(queries), end="")
 """
 
