@@ -20,8 +20,7 @@ CLIENT_COMMANDS = ("follow", "mirror", "resolve", "sync-bundles")
 
 
 def main() -> None:
-    # Collecting while modules load, and again at the exit, took a third of a short command's time.
-    gc.set_threshold(20_000)
+    # Collecting at the exit, and while Django loads, took a third of a short command's time.
     atexit.register(gc.freeze)
     # Leaving by an exception removes drafts and saves a follower's state, with no traceback.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -37,6 +36,7 @@ def main() -> None:
     else:
         if command == "upkeep":
             patience.hurry()
+        gc.set_threshold(20_000)
         _manage()
 
 

@@ -99,7 +99,9 @@ class Holder:
             elif answer.hold:
                 is_same = hold and hold.next_cursor == answer.hold.next_cursor
                 await send(frames.COMMENT.encode() if is_same else answer.body)
-                hold, patience = answer.hold, QUIET_SECONDS
+                hold = answer.hold
+                # Each scope has its own beat, so that streams that came together spread out.
+                patience = QUIET_SECONDS * (1 - hash(hold.scope_key or "") % 100 / 300)
             else:
                 await send(frames.resync(answer.body) if answer.status == 410 else b"")
                 return

@@ -1,10 +1,8 @@
 """What every section needs: nodes, their memory, and a line of output."""
 
 import itertools
-import re
 import subprocess
 import venv
-from pathlib import Path
 
 from tests.benchmarks.load import compare
 from tests.support.databases import new_database
@@ -43,10 +41,3 @@ class Bench:
 
 def say(case, result):
     print(f"{case:<52} {result}", flush=True)
-
-
-def megabytes(process, measure="VmRSS"):
-    return (
-        int(re.search(rf"{measure}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
-        / 1024
-    )

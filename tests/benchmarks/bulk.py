@@ -5,8 +5,9 @@ import time
 from contextlib import suppress
 
 from tests.benchmarks import admin, data
-from tests.benchmarks.bench import megabytes, say
+from tests.benchmarks.bench import say
 from tests.support.node import MANAGE
+from tests.support.services import megabytes
 
 
 def timed(node, name, count, *arguments):

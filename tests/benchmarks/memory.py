@@ -4,9 +4,10 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.benchmarks import data
-from tests.benchmarks.bench import megabytes, say
+from tests.benchmarks.bench import say
 from tests.benchmarks.load import Load, describe
 from tests.benchmarks.peers import NEVER_REACHED
+from tests.support.services import megabytes
 
 
 def run(bench):

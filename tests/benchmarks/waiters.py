@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from tests.benchmarks.bench import megabytes, say
+from tests.benchmarks.bench import say
 from tests.benchmarks.crowd import Crowd
 from tests.support.environment import ROOT, clean_environment
-from tests.support.services import children, running
+from tests.support.services import children, megabytes, running
 from tests.support.waiting import eventually, free_port, in_thread
 
 PEER = ["django-eventstream==5.3.4", "granian[uvloop]", "dj-database-url", "psycopg[binary]"]

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.api import ok, postgres_only, refused, sqlite_only
 from tests.support.programs import program
-from tests.support.services import Relay, filled, running, small_disk
+from tests.support.services import Relay, filled, megabytes, running, small_disk
 from tests.support.waiting import eventually, free_port, in_thread
 
 # Far above the promised 10 s, and below the 30 s or for ever that a hang would take.
@@ -203,3 +203,13 @@ def test_a_worker_that_is_killed_again_and_again_is_replaced(node):
         os.kill(worker, signal.SIGKILL)
         killed.add(worker)
     assert eventually(lambda: is_healthy(node))
+
+
+def test_large_pages_do_not_pile_up_in_a_worker(node):
+    auth = node.register()
+    for _ in range(30):
+        node.post(auth, "x" * 60_000)
+    before = megabytes(*node.workers())
+    for _ in range(100):
+        assert len(node.get("/changes", include="record").content) > 1_800_000
+    assert megabytes(*node.workers()) - before < 200

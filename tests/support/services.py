@@ -1,5 +1,6 @@
 """Other servers, on loopback, for as long as a test needs them."""
 
+import re
 import select
 import socket
 import socketserver
@@ -79,3 +80,10 @@ class Relay(socketserver.ThreadingTCPServer):
     def __exit__(self, *error):
         self.shutdown()
         super().__exit__(*error)
+
+
+def megabytes(process, measure="VmRSS"):
+    return (
+        int(re.search(rf"{measure}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
+        / 1024
+    )

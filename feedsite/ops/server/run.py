@@ -52,6 +52,8 @@ def run(
     # What is loaded by now lives for ever, so collections need not visit it.
     gc.collect()
     gc.freeze()
+    # Python's default again: a request's cycles can hold megabytes, so they must not pile up.
+    gc.set_threshold(700)
     first = multiprocessing.Lock()
 
     def once() -> None:
