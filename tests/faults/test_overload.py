@@ -127,7 +127,6 @@ def test_a_full_disk_stops_no_read_and_loses_nothing(make_node):
 
 def test_a_damaged_file_of_counts_is_replaced_and_limits_still_hold(make_node):
     node = make_node(FEEDSITE_RATE_LIMITS="on", FEEDSITE_LIMIT_READS="3/d")
-    node.data.mkdir()
     (node.data / "limits.sqlite3").write_bytes(b"damage" * 2000)
     node.start()
     assert [node.get("/changes").status_code for _ in range(4)] == [200, 200, 200, 429]
