@@ -130,7 +130,7 @@ def test_a_process_that_freezes_with_the_heads_loses_them(node):
 
 @postgres_only
 def test_workers_fit_into_the_databases_connections(make_node):
-    with cluster(settings=["max_connections=35"]) as server:
+    with cluster(settings=["max_connections=38"]) as server:
         node = make_node(server.url)
         refusal = node.run("serve", "--port", node.port, "--workers", 4, check=False)
         assert "needs 40 database connections" in refusal.stderr

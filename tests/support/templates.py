@@ -29,8 +29,8 @@ def template(folder):
 def copy_of(original, folder, **variables):
     with new_database(POSTGRES_URL, original.variables["DATABASE_URL"]) as url:
         node = Node(folder, url, **variables)
+        node.data.mkdir(mode=0o700)
         if not url:
-            node.data.mkdir(mode=0o700)
             shutil.copy(original.sqlite_file, node.sqlite_file)
         # A database is known by its first epoch.
         node.sql(f"UPDATE changes_epoch SET token = '{secrets.token_hex(8)}'")
