@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, reduce
@@ -13,9 +13,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, models, transaction
 from django.dispatch import Signal
 from django.http import HttpResponseBase
+from django.urls import ResolverMatch
 from django.utils.module_loading import import_string
 
-from changes.models import Audience
+from changes.models import Audience, Event
 
 Describe = Callable[..., "Change | None"]
 D = TypeVar("D", bound=Describe)
@@ -177,6 +178,14 @@ class Feed:
 
         return register
 
+    def records_of(self, event: Event) -> Iterator[tuple[Source, models.Model]]:
+        """Its record, if that still exists, for each source that tracks the model."""
+        for source in self.sources:
+            if source.label == event.record_type and (
+                record := source.records().filter(**{source.key: event.record_id}).first()
+            ):
+                yield source, record
+
     def scope_key(self, name: str, value: object) -> str:
         text = f"{self.name}\0{name}\0{value}"
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
@@ -195,3 +204,8 @@ class Feed:
         view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
         # A read may number events, and must not hold the head until the request ends.
         return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))
+
+
+def feed_at(match: ResolverMatch) -> Feed | None:
+    feed: Feed | None = getattr(match.func, "initkwargs", {}).get("feed")
+    return feed

@@ -38,7 +38,7 @@ def order(account: Account, operator: str, *, notes: bool, reports: bool) -> Rem
 
 def go_on() -> None:
     left_at = timezone.now() - timedelta(seconds=FIRST_SECONDS)
-    # One that seems to start in the future is left too: the clock has been set back.
+    # Skip only those that their request may still be working on, whatever the clock has done.
     unfinished = Removal.objects.filter(is_done=False)
     for removal in unfinished.exclude(started_at__range=(left_at, timezone.now())):
         _work(removal.pk, math.inf)

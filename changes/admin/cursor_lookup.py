@@ -12,7 +12,7 @@ from django.utils.timesince import timesince
 from changes.admin.markup import Link, counted, many, moment
 from changes.admin.searching import MOST_CHARACTERS
 from changes.errors import Refusal
-from changes.feeds import Feed, registry
+from changes.feeds import Feed, feed_at, registry
 from changes.log import cursors, status
 from changes.log.reading import Page
 from changes.models import Epoch, Event, ScopeEntry
@@ -47,11 +47,11 @@ def look_up(text: str) -> Finding:
 
 
 def _of_url(text: str) -> tuple[FeedView, str | Query]:
-    with suppress(Resolver404, ValueError, AttributeError, KeyError):
+    with suppress(Resolver404, ValueError):
         url = urlsplit(text)
         path = "/" + unquote(url.path).removeprefix(get_script_prefix()).removeprefix("/")
-        feed = resolve(path).func.initkwargs["feed"]  # type: ignore[attr-defined]
-        return feed.view(feed=feed), url.query
+        if feed := feed_at(resolve(path)):
+            return feed.view(feed=feed), url.query
     raise Refusal("No feed of this node is at that path.", code="", status=0)
 
 
@@ -75,15 +75,13 @@ def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
     """A cursor holds only a digest of its scope, so this asks the scope's newest record."""
     feed = view.feed
     event = Event.objects.filter(feed=feed.name, position=entry.position).first()
-    for source in feed.sources:
-        if event and source.label == event.record_type:
-            record = source.records().filter(**{source.key: event.record_id}).first()
-            change = record and source.describe(record, "created")
-            for name, values in change.scopes.items() if change else ():
-                for value in values:
-                    is_it = feed.scope_key(name, value) == entry.key.hex
-                    if is_it and (text := view.scope_text(name, str(value))):
-                        return {name: text}
+    for source, record in feed.records_of(event) if event else ():
+        change = source.describe(record, "created")
+        for name, values in change.scopes.items() if change else ():
+            for value in values:
+                is_it = feed.scope_key(name, value) == entry.key.hex
+                if is_it and (text := view.scope_text(name, str(value))):
+                    return {name: text}
     return None
 
 

@@ -77,14 +77,9 @@ class EventAdmin(RecordAdmin):
 
     def record(self, event: Event) -> Link | str:
         text = f"{event.record_type} {event.record_id}"
-        for source in getattr(registry.get(event.feed), "sources", ()):
-            found = (
-                source.records().filter(**{source.key: event.record_id})
-                if source.label == event.record_type
-                else None
-            )
-            if found is not None and (record := found.first()):
-                return Link(text, source.model, record.pk)
+        feed = registry.get(event.feed)
+        for source, record in feed.records_of(event) if feed else ():
+            return Link(text, source.model, record.pk)
         return text
 
     @admin.display(description="subject")

@@ -115,10 +115,10 @@ class FeedView(APIView):
         if page.events:
             ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
             text = frames.events(zip([*ids, next_cursor], self.each_item(page), strict=True))
-        elif self.slot and self.slot.is_reread:
-            # The server drops it if the client has this cursor already.
-            text = frames.checkpoint(next_cursor)
-        elif next_cursor != query.params.get(self.cursor_param):
+        elif (self.slot and self.slot.is_reread) or next_cursor != query.params.get(
+            self.cursor_param
+        ):
+            # On a re-read, the server drops it if the client has this cursor already.
             text = frames.checkpoint(next_cursor)
         else:
             text = frames.COMMENT

@@ -94,11 +94,11 @@ class Readers:
         outcome, took = request_log.WAITING if hold else status, time.perf_counter() - began
         line = request_log.line(visit.id, visit.address, "GET", question.path, outcome, took)
         self.log.add(f"{line} as {read_id}" if status >= 500 else line)
-        metrics.count_request(self.shared.routes[question.path].route, outcome, took)
+        metrics.count_request(self.shared.routes[question.path].match.route, outcome, took)
         return answer
 
     def refuse(self, visit: Visit, error: Exception) -> Answer:
         request, _ = request_of({"method": "GET", "path": visit.question.path}, io.BytesIO())
         request.META |= {REQUEST_ID: visit.id, "REMOTE_ADDR": visit.address}
-        request.resolver_match = self.shared.routes[visit.question.path]
+        request.resolver_match = self.shared.routes[visit.question.path].match
         return refuse(request, error)

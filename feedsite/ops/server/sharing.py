@@ -18,7 +18,7 @@ from django.conf import settings
 from django.urls import ResolverMatch, resolve
 from rest_framework.permissions import AllowAny
 
-from changes.feeds import Feed
+from changes.feeds import feed_at
 from changes.utils.futures import pause, wake
 from changes.views.holding import Gone, Holder
 from changes.views.waiting import SLOT, Hold, Slot
@@ -76,16 +76,17 @@ class Group:
         return next((reader for reader in self.readers if not reader.gone().done()), None)
 
 
-def public_feeds() -> Iterator[tuple[str, ResolverMatch]]:
+class Route(NamedTuple):
+    match: ResolverMatch
+    throttle_scope: str
+
+
+def public_feeds() -> Iterator[tuple[str, Route]]:
     for path in FEEDS:
-        match = resolve(path)
-        if [*_feed_of(match).permission_classes] == [AllowAny]:
-            yield (settings.FORCE_SCRIPT_NAME or "") + path, match
-
-
-def _feed_of(match: ResolverMatch) -> Feed:
-    feed: Feed = match.func.initkwargs["feed"]  # type: ignore[attr-defined]
-    return feed
+        feed = feed_at(match := resolve(path))
+        if feed and [*feed.permission_classes] == [AllowAny]:
+            route = Route(match, throttling.scope_of(feed.view))
+            yield (settings.FORCE_SCRIPT_NAME or "") + path, route
 
 
 class SharedReads:
@@ -140,7 +141,7 @@ class SharedReads:
         def within_limits() -> list[Outcome]:
             # Only now, so that the queue holds one read of a question however many ask it.
             self.close(question, group)
-            scope = throttling.scope_of(_feed_of(self.routes[question.path]).view)
+            scope = self.routes[question.path].throttle_scope
             refusals = throttling.spend_each([it.bucket for it in group.readers], scope)
             answer = None if all(refusals) else self.run_view(question)
             return [refusal or answer for refusal in refusals]
