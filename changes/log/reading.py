@@ -10,6 +10,7 @@ from enum import StrEnum
 from functools import cache
 from itertools import compress
 
+import orjson
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
 
@@ -128,9 +129,9 @@ def peek(
         "limit": limit + looks_ahead if limit else 0,
         "retention": feed.retention // timedelta(microseconds=1) if feed.retention else None,
     }
-    statement = _statement(connection.vendor, bool(feed.retention), bool(key), in_snapshot, extras)
     with connection.cursor() as db:
-        db.execute(statement, params)
+        shape = (bool(feed.retention), bool(key), in_snapshot, extras)
+        db.execute(_statement(db.db.vendor, *shape), params)
         if (row := db.fetchone()) is None:
             raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
     epoch, head, tag, last, floor, known, is_whole, snapshot, *state, text = row
@@ -164,7 +165,9 @@ def peek(
 def _columns(text: str | None) -> tuple[list[int], list[str], list[str]]:
     """The rows' positions or places, their tags, and their payloads, which are empty if hidden."""
     parts = text.split("\n") if text else []
-    places, tags, payloads = list(map(int, parts[::3])), parts[1::3], parts[2::3]
+    # Three times as fast as int() on each.
+    places = orjson.loads(f"[{','.join(parts[::3])}]")
+    tags, payloads = parts[1::3], parts[2::3]
     # Neither database promises that an aggregate keeps its input's order.
     if places != sorted(places):
         order = sorted(range(len(places)), key=places.__getitem__)

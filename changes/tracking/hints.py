@@ -61,7 +61,7 @@ def notice(execute: Callable[..., Any], sql: Any, params: Any, many: bool, conte
     is_read = not isinstance(sql, str) or sql.startswith("SELECT")
     if not is_read and (write := WRITE.search(sql, 0, HINT_LENGTH)):
         # SQLite has not committed a lone statement until its rows are read.
-        unread = context["cursor"].description and connection.vendor == "sqlite"
+        unread = context["connection"].vendor == "sqlite" and context["cursor"].description
         if not unread or connection.in_atomic_block:
             wrote_table(write[1])
     return result

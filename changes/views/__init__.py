@@ -110,7 +110,7 @@ class FeedView(APIView):
         caching = "no-store" if "wait" in query.params else self.cache_control
         return Response(body, headers={"Cache-Control": caching})
 
-    def as_stream(self, query: Query, page: Page) -> HttpResponse:
+    def as_stream(self, query: Query, page: Page) -> Response:
         next_cursor = self.cursor_text(query, page.cursor)
         if page.events:
             ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
@@ -128,7 +128,9 @@ class FeedView(APIView):
         elif not self.slot.is_reread:
             text = frames.retry(1) + text
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return HttpResponse(text, content_type=frames.CONTENT_TYPE, headers=headers)
+        response = Response(headers={**headers, "Content-Type": frames.CONTENT_TYPE})
+        response.content = text
+        return response
 
     def parse_query(self, request: Request) -> Query:
         return self.query_of(parameters.text_of(request))

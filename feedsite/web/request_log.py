@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 WAITING = "waiting"
 # A longer write to a pipe could be split by another worker's.
 MOST_TOGETHER = 25
+GATHER_SECONDS = 0.02
 
 
 class Lines(list[str]):
@@ -37,14 +38,14 @@ def write(*lines: str) -> None:
 
 
 class Batch:
-    """Gathers the lines of one turn of the event loop."""
+    """Gathers lines on the event loop, and writes them a moment later."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
 
     def add(self, line: str) -> None:
         if not self.lines:
-            asyncio.get_running_loop().call_soon(self.flush)
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
         self.lines.append(line)
 
     def flush(self) -> None:

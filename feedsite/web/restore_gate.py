@@ -2,9 +2,9 @@
 
 import select
 import time
-from urllib.parse import parse_qsl
+from urllib.parse import unquote
 
-from django.db import connection
+from django.db import DEFAULT_DB_ALIAS, connection, connections
 from django.http import HttpRequest, HttpResponseBase
 
 from changes.recovery import restoring, witness
@@ -18,23 +18,25 @@ FEEDS = ("/changes", "/v1/changes")
 
 
 class RestoreGate:
+    # Common to all of a process's gates.
+    doubted_at = 0.0
+
     def __init__(self, get_response: Handler) -> None:
         self.get_response = get_response
         self.turns = Turns[None, None](self.check)
-        self.doubted_at = 0.0
 
     def __call__(self, request: HttpRequest) -> HttpResponseBase:
         is_read = request.method in ("GET", "HEAD")
         try:
             if _has_lost_connection() or not (is_read or _is_unchanged(witness.passed)):
-                self.doubted_at = time.monotonic()
+                RestoreGate.doubted_at = time.monotonic()
             if not self.is_fresh():
                 self.turns.run(None)
             passed = witness.passed
             response = self.get_response(request)
             # A small dump is loaded between two checks, or while a read waits for its locks.
             if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
-                self.doubted_at = time.monotonic()
+                RestoreGate.doubted_at = time.monotonic()
                 raise restoring.refusal()
         except Exception as error:
             connection.close()
@@ -57,7 +59,7 @@ def _is_unchanged(passed: witness.Pass) -> bool:
 def _tells_of_records(request: HttpRequest, response: HttpResponseBase) -> bool:
     """A feed's plain page does not, and its cursors have a check of their own."""
     query = request.META.get("QUERY_STRING", "")
-    is_plain_page = request.path_info in FEEDS and "include" not in dict(parse_qsl(query))
+    is_plain_page = request.path_info in FEEDS and "include" not in unquote(query)
     return not is_plain_page and response.status_code not in (429, 503)
 
 
@@ -66,9 +68,10 @@ def _has_lost_connection() -> bool:
 
     CONN_HEALTH_CHECKS would learn the same with a round trip on every request.
     """
-    if connection.vendor == "postgresql" and (idle := connection.connection) and not idle.closed:
+    database = connections[DEFAULT_DB_ALIAS]
+    if database.vendor == "postgresql" and (idle := database.connection) and not idle.closed:
         poller = select.poll()
         poller.register(idle.fileno(), select.POLLIN)
         if poller.poll(0):
-            connection.close()
-    return connection.connection is None
+            database.close()
+    return database.connection is None

@@ -49,6 +49,7 @@ class Application:
             for then in (drop_stalled_clients, self.on_listening):
                 asyncio.get_running_loop().call_later(0.05, then)
             await receive()
+        self.readers.log.flush()
         await send({"type": "lifespan.shutdown.complete"})
 
     async def answer(self, scope: Scope, client: Client) -> Answer:

@@ -33,7 +33,7 @@ class Job(Generic[T]):
         # A list, since pop is atomic: a thread takes the work or the loop drops it, never both.
         self.untaken = [work]
         self.outcome: list[T | Exception] = []
-        self.woken = asyncio.get_running_loop().create_future()
+        self.woken: asyncio.Future[None] | None = None
 
     def take(self) -> Callable[[], T] | None:
         with suppress(IndexError):
@@ -97,4 +97,5 @@ class Pool:
 
     def _finish(self, job: Job[T]) -> None:
         self.queued -= 1
-        wake([job.woken])
+        if job.woken:
+            wake([job.woken])

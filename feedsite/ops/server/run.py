@@ -1,6 +1,5 @@
 """Runs the application under granian."""
 
-import gc
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from granian.log import LogLevels
 from granian.server.mp import MPServer
 
 from feedsite.ops.database import patience
+from feedsite.ops.server import garbage
 from feedsite.ops.server.asgi import Application
 from feedsite.ops.server.capacity import Capacity
 
@@ -49,11 +49,7 @@ def run(
         log_level=LogLevels.warning,
         log_dictconfig=settings.LOGGING,
     )
-    # What is loaded by now lives for ever, so collections need not visit it.
-    gc.collect()
-    gc.freeze()
-    # Python's default again: a request's cycles can hold megabytes, so they must not pile up.
-    gc.set_threshold(700)
+    garbage.settle()
     first = multiprocessing.Lock()
 
     def once() -> None:

@@ -10,6 +10,7 @@ from django.conf import settings
 from changes.errors import RetryLater
 from changes.views.waiting import MAX_WAIT
 from feedsite.ops import metrics
+from feedsite.ops.server import garbage
 
 RETRY_SECONDS = 10
 
@@ -31,13 +32,16 @@ class Seats:
             message = "The server cannot hold more waiting requests. Poll for now."
             raise RetryLater(message, code="unavailable", status=503, seconds=RETRY_SECONDS)
         self.deadlines.setdefault(address, taken)[request_id] = time.monotonic() + seconds
-        self.total += 1
-        metrics.count_waiters(self.total)
+        self.count(1)
         try:
             yield
         finally:
-            self.total -= 1
-            metrics.count_waiters(self.total)
+            self.count(-1)
             del taken[request_id]
             if not taken:
                 del self.deadlines[address]
+
+    def count(self, change: int) -> None:
+        self.total += change
+        metrics.count_waiters(self.total)
+        garbage.allow_for(self.total)

@@ -7,26 +7,20 @@ each answer is as fresh as a read of its own: it holds the reader's writes, and 
 import asyncio
 import io
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Lock
 from typing import NamedTuple
 
-from django.conf import settings
-from django.urls import ResolverMatch, resolve
-from rest_framework.permissions import AllowAny
-
-from changes.feeds import feed_at
 from changes.utils.futures import pause, wake
 from changes.views.holding import Gone, Holder
 from changes.views.waiting import SLOT, Hold, Slot
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.threads import Threads, request_of
+from feedsite.ops.server.routes import public_feeds
+from feedsite.ops.server.threads import Threads, request_of, respond
 from feedsite.web import throttling
 from feedsite.web.errors import REQUEST_ID
-from feedsite.web.restore_gate import FEEDS
 
 # While the same read is under way, the next waits up to this long and gathers readers.
 GATHER_SECONDS = 0.05
@@ -74,19 +68,6 @@ class Group:
 
     def staying(self) -> Reader | None:
         return next((reader for reader in self.readers if not reader.gone().done()), None)
-
-
-class Route(NamedTuple):
-    match: ResolverMatch
-    throttle_scope: str
-
-
-def public_feeds() -> Iterator[tuple[str, Route]]:
-    for path in FEEDS:
-        feed = feed_at(match := resolve(path))
-        if feed and [*feed.permission_classes] == [AllowAny]:
-            route = Route(match, throttling.scope_of(feed.view))
-            yield (settings.FORCE_SCRIPT_NAME or "") + path, route
 
 
 class SharedReads:
@@ -181,6 +162,6 @@ class SharedReads:
         )
         if malformed:
             raise malformed
-        answer = self.threads.respond(request)
+        answer = respond(self.routes[path].handler, request)
         common = [header for header in answer.headers if header[0] != ID_HEADER]
         return Shared(answer.status, common, answer.body, answer.hold, request.META[REQUEST_ID])

@@ -12,6 +12,7 @@ from changes.errors import Refusal
 from changes.views.holding import Answer, Gone, Scope
 from changes.views.waiting import slot_of
 from feedsite.ops.monitoring import ARRIVED
+from feedsite.ops.server import garbage
 from feedsite.ops.server.pools import Busy, Pool
 from feedsite.web import errors, middleware
 
@@ -38,17 +39,19 @@ class Threads:
         else:
             pool = self.health
             request.META[ARRIVED] = time.monotonic()
-        return await pool.run(partial(self.respond, request), gone)
+        return await pool.run(partial(respond, self.django.get_response, request), gone)
 
-    def respond(self, request: HttpRequest) -> Answer:
-        response = self.django.get_response(request)
-        try:
-            answer = pack(response)
-        finally:
-            response.close()
-        if (slot := slot_of(request)) and answer.status == 200:
-            answer.hold = slot.hold
-        return answer
+
+def respond(handler: middleware.Handler, request: HttpRequest) -> Answer:
+    response = handler(request)
+    try:
+        answer = pack(response)
+    finally:
+        response.close()
+    garbage.take_apart(response)
+    if (slot := slot_of(request)) and answer.status == 200:
+        answer.hold = slot.hold
+    return answer
 
 
 def request_of(scope: Scope, body: IO[bytes]) -> tuple[ASGIRequest, Refusal | None]:

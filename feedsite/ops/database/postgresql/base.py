@@ -53,9 +53,7 @@ class Cursor(psycopg.ClientCursor[Any]):
         # Statements that are sent together are one transaction.
         start = _settings(patience.seconds, None if match[1] else self.connection.durability)
         super().execute(f"SET TRANSACTION {MODE};{start}{query}", params, **options)
-        for _ in range(1 + start.count(";")):
-            self.nextset()
-        return self
+        return self.set_result(1 + start.count(";"))
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
