@@ -8,7 +8,7 @@ import math
 import random
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,9 @@ from changes.utils.futures import pause
 from changes.views import frames
 from changes.views.waiting import Hold, Watcher
 
-QUIET_SECONDS = STALL_SECONDS = 15
+STALL_SECONDS = 15
+# A quiet stream must get a comment within 15 s, its read included.
+BEAT_SECONDS, BEAT_GROUP = 14, 200
 TICK_SECONDS = 0.1
 PIECE = 256 * 1024
 
@@ -89,7 +91,7 @@ class Holder:
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
         hold: Hold | None = None
-        patience = 0.0
+        patience, phase = 0.0, self._phase(answer.hold) if answer and answer.hold else 0
         while answer:
             if answer.status >= 500:
                 # A browser that reconnected now would get this status, and give up for good.
@@ -100,14 +102,18 @@ class Holder:
                 is_same = hold and hold.next_cursor == answer.hold.next_cursor
                 await send(frames.COMMENT.encode() if is_same else answer.body)
                 hold = answer.hold
-                # Each scope has its own beat, so that streams that came together spread out.
-                patience = QUIET_SECONDS * (1 - hash(hold.scope_key or "") % 100 / 300)
+                patience = BEAT_SECONDS - (time.monotonic() - phase) % BEAT_SECONDS
             else:
                 await send(frames.resync(answer.body) if answer.status == 410 else b"")
                 return
             # A stream may stay quiet for days, and must not keep its last page.
             answer.body = b""
             answer = await self._next(hold, patience, read, gone) if hold else None
+
+    def _phase(self, hold: Hold) -> float:
+        """A scope's streams beat together to share a read, but a crowd's in several groups."""
+        group = random.randrange(1 + self.watcher.count(hold) // BEAT_GROUP)
+        return hash((hold.scope_key, group)) % 1000 / 1000 * BEAT_SECONDS
 
     async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
         if seconds and not (hold.has_more or self.is_stopping):
@@ -128,9 +134,7 @@ async def hang_up(receive: Receive) -> None:
         pass
 
 
-async def send_body(send: Send, body: bytes, patience: float = STALL_SECONDS) -> None:
-    """In pieces: a server takes a whole body at once, but a piece only when there is room."""
+def pieces(body: bytes) -> Iterator[dict[str, Any]]:
+    """A server takes a whole body at once, but a piece only when there is room."""
     for start in range(0, len(body), PIECE):
-        async with asyncio.timeout(patience):
-            piece = {"body": body[start : start + PIECE], "more_body": True}
-            await send({"type": "http.response.body", **piece})
+        yield {"type": "http.response.body", "body": body[start : start + PIECE], "more_body": True}

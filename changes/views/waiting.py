@@ -99,6 +99,10 @@ class Watcher:
             if not self.waiters[scope]:
                 del self.waiters[scope]
 
+    def count(self, hold: Hold) -> int:
+        """How many wait on the same scope."""
+        return len(self.waiters.get((hold.feed, hold.scope_key), ()))
+
     def nudge(self) -> None:
         """This process has written something, so the next scan comes sooner."""
         self.nudged.set()

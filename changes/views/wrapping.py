@@ -80,14 +80,12 @@ class Waiting:
         try:
             if answer.is_stream:
                 await send(holding.stream_start(answer))
-                await self.holder.stream(
-                    answer, read, lambda: gone, partial(holding.send_body, send)
-                )
+                await self.holder.stream(answer, read, lambda: gone, partial(_send_body, send))
             else:
                 answer = await self.holder.wait(answer, read, lambda: gone)
                 start = {"status": answer.status, "headers": answer.headers}
                 await send({"type": "http.response.start", **start})
-                await holding.send_body(send, answer.body)
+                await _send_body(send, answer.body)
             await send({"type": "http.response.body"})
         except TimeoutError:
             # ASGI has no way to drop a client, and uvicorn would wait for ever to flush its data.
@@ -96,6 +94,12 @@ class Waiting:
                 await gone
         finally:
             gone.cancel()
+
+
+async def _send_body(send: Send, body: bytes) -> None:
+    for piece in holding.pieces(body):
+        async with asyncio.timeout(holding.STALL_SECONDS):
+            await send(piece)
 
 
 def _reading_on(scope: Scope, hold: Hold) -> Scope:

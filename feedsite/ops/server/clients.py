@@ -111,7 +111,8 @@ class Client:
     async def send_pieces(self, body: bytes) -> None:
         # Linux drops a client that takes nothing, so this limit is for one that drips.
         async with asyncio.timeout(SEND_SECONDS):
-            await holding.send_body(self.send, body, SEND_SECONDS)
+            for piece in holding.pieces(body):
+                await self.send(piece)
 
     async def end(self) -> None:
         await self.send({"type": "http.response.body", "body": b""})

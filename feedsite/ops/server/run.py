@@ -1,6 +1,7 @@
 """Runs the application under granian."""
 
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from feedsite.ops.server.capacity import Capacity
 
 KILL_SECONDS = 3
 RESPAWN_SECONDS = 0.5
+# After each query a thread may wait this long for a busy event loop. Python's default is 5 ms.
+SWITCH_SECONDS = 0.0005
 
 
 class Server(MPServer):
@@ -50,6 +53,7 @@ def run(
         log_dictconfig=settings.LOGGING,
     )
     garbage.settle()
+    sys.setswitchinterval(SWITCH_SECONDS)
     first = multiprocessing.Lock()
 
     def once() -> None:
