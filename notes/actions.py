@@ -112,11 +112,6 @@ def store_withdrawals(notes: list[Note], operator: str, at: datetime) -> list[Wi
     return Withdrawal.objects.bulk_create(withdrawals)
 
 
-@transaction.atomic
-def erase_report(report: Report) -> None:
-    erasure.erase_reports([report.uid])
-
-
 def _lock(note_id: str) -> Note:
     """Unlocked, a report could commit just after a withdrawal had erased the others' text."""
     return finding.find_note(note_id, Note.objects.select_for_update(no_key=True))

@@ -3,7 +3,7 @@
 from django.db.models import Q
 
 from changes.recovery.takebacks import Kind
-from notes import accounts, actions, erasure
+from notes import accounts, actions, erasure, moderation
 from notes.models import Account, Note, Report
 
 
@@ -36,7 +36,7 @@ Kind(
     "uid",
     exposed=Q(is_erased=False),
     taken=Q(is_erased=True, note__is_withdrawn=False),
-    repeat=lambda report, before: actions.erase_report(report),
+    repeat=lambda report, before: moderation.erase([report.pk]),
 )
 Kind(
     accounts.LABEL_ERASURE,

@@ -14,10 +14,11 @@ from changes.feeds import Feed, registry
 from changes.log.cursors import new_tag
 from changes.models import Audience, Event, ScopeEntry, Snapshot
 from changes.recovery import epochs, positions
-from changes.tracking import hints, outbox
+from changes.tracking import hints, outbox, watermark
 from changes.tracking.batches import Batch, describe_ahead
 from changes.tracking.captures import reads_stored
 from changes.tracking.describing import Described, Draft
+from changes.tracking.watermark import Moment, Watermark
 from changes.utils import sql
 from changes.utils.statements import Statements
 from changes.utils.turns import Turns
@@ -50,19 +51,25 @@ def number(
 def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
     # Read at two moments, a record's old scope could get its new related rows.
     one_snapshot = any(map(reads_stored, feed.sources))
+    mark, vendor = watermark.marks.get(feed.name, Watermark()), connection.vendor
     with sql.short_transaction(patience, one_snapshot=one_snapshot):
         # Without this lock a reader could see a later batch commit first, and skip the earlier.
         locked = sql.run(
-            f"SELECT position, tag, reserved, {sql.CLOCK[connection.vendor]}, migrating_until,"
-            " sources IS NOT NULL, snapshot, extras_after FROM changes_head"
-            f" WHERE feed = %(feed)s AND {outbox.HAS_ROWS}"
-            f" {sql.LOCK_ROW[connection.vendor]}",
-            {"feed": feed.name},
+            f"SELECT position, tag, reserved, {sql.CLOCK[vendor]}, migrating_until,"
+            f" sources IS NOT NULL, snapshot, extras_after, {watermark.COLUMNS[vendor]}"
+            f" FROM changes_head WHERE feed = %(feed)s AND {outbox.HAS_ROWS}"
+            f" {sql.LOCK_ROW[vendor]}",
+            {"feed": feed.name, "position": mark.position, "tag": mark.tag},
         )
-        writes, more = outbox.oldest(feed.name, BATCH) if locked else ([], False)
+        if not locked:
+            return False
+        position, tag, reserved, clock, migrating_until, knows_all, snapshot, extras = locked[0][:8]
+        mark = mark.trusted(now := Moment(*locked[0][8:]))
+        writes, more = outbox.oldest(feed.name, BATCH, mark.cleared)
+        if mark.cleared and not writes:
+            mark, (writes, more) = Watermark(), outbox.oldest(feed.name, BATCH)
         if not writes:
             return False
-        [(position, tag, reserved, clock, migrating_until, knows_all, snapshot, extras)] = locked
         if snapshot and not feed.snapshot:
             raise DatabaseError(
                 "The feed has a snapshot, which this code would not keep. Restart with the code "
@@ -84,7 +91,11 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         move = "UPDATE changes_head SET position = %s, tag = %s, extras_after = %s WHERE feed = %s"
         statements.add(move, position, tag, extras, feed.name)
         statements.run()
-    return more or batch.unfinished
+    more |= batch.unfinished
+    # A caller's own transaction may have begun before the mark was made.
+    if batch.events and not more and connection.get_autocommit():
+        watermark.marks[feed.name] = mark.moved(now, writes[-1].id, position, tag)
+    return more
 
 
 def number_aside(feed: Feed, patience: float = PATIENCE) -> bool:

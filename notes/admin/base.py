@@ -16,7 +16,7 @@ def title_of(note: Note) -> str:
     return f"Withdrawn note {note.uid}" if note.is_withdrawn else note.title or note.uid
 
 
-def among(field: str, model: type[Account | Note], term: Term) -> list[Q]:
+def referring_to(field: str, model: type[Account | Note], term: Term) -> list[Q]:
     """Looks the keys up first. With a subquery, the database would not use the index."""
     return [
         Q((field, pk))

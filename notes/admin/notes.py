@@ -12,7 +12,7 @@ from changes.admin.records import RecordAdmin
 from changes.admin.searching import Term
 from changes.log.status import count
 from notes import moderation
-from notes.admin.base import PostAdmin, among, notes_table, reports_table, title_of
+from notes.admin.base import PostAdmin, notes_table, referring_to, reports_table, title_of
 from notes.models import OPEN_FLAG, PUBLISHED, Account, Note, Report, Withdrawal
 from notes.topics import topic_key
 
@@ -43,7 +43,7 @@ class NoteAdmin(PostAdmin):
     )
 
     def whole_matches(self, term: Term) -> list[Q]:
-        listed = [*among("account", Account, term), Q(topic_key=topic_key(term.text))]
+        listed = [*referring_to("account", Account, term), Q(topic_key=topic_key(term.text))]
         return [Q(uid__in=term.pieces), Q(origin=term.text), *(PUBLISHED & it for it in listed)]
 
     def caption(self, note: Note) -> str:
@@ -141,7 +141,7 @@ class WithdrawalAdmin(RecordAdmin):
     fields = ("note", "withdrawn_at", "operator", "events")
 
     def whole_matches(self, term: Term) -> list[Q]:
-        return among("note", Note, term)
+        return referring_to("note", Note, term)
 
     def events(self, withdrawal: Withdrawal) -> Link:
         return events_link(withdrawal.note.uid)

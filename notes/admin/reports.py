@@ -11,7 +11,7 @@ from changes.admin.markup import Table, many, moment, short, verbatim
 from changes.admin.searching import Term
 from notes import moderation
 from notes.admin import notes
-from notes.admin.base import PostAdmin, among, notes_table, reports_table, title_of
+from notes.admin.base import PostAdmin, notes_table, referring_to, reports_table, title_of
 from notes.models import OPEN_FLAG, Account, Flag, Note, Report
 
 
@@ -30,7 +30,7 @@ class ReportAdmin(PostAdmin):
     )
 
     def whole_matches(self, term: Term) -> list[Q]:
-        owners = [*among("note", Note, term), *among("account", Account, term)]
+        owners = [*referring_to("note", Note, term), *referring_to("account", Account, term)]
         return [Q(uid__in=term.pieces), *owners]
 
     def caption(self, report: Report) -> str:
@@ -124,7 +124,7 @@ class FlagAdmin(ReportAdmin):
         return Flag.objects.filter(outcome=Report.Outcome.FLAG)
 
     def whole_matches(self, term: Term) -> list[Q]:
-        return [*super().whole_matches(term), *among("note__account", Account, term)]
+        return [*super().whole_matches(term), *referring_to("note__account", Account, term)]
 
     def written_by(self, flag: Flag) -> str:
         return self.author(flag.note)

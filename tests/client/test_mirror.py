@@ -16,7 +16,7 @@ from tests.support.mirrors import board, rows
 from tests.support.node import MANAGE
 from tests.support.waiting import eventually
 
-ERASE = "from notes import actions, models; actions.erase_report(models.Report.objects.get(uid=%r))"
+ERASE = "from notes import models, moderation as m; m.erase([models.Report.objects.get(uid=%r).pk])"
 
 
 def test_it_ends_equal_through_kills_restores_withdrawals_and_erasures(node, tmp_path):

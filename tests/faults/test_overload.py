@@ -204,11 +204,18 @@ def test_a_worker_that_is_killed_again_and_again_is_replaced(node):
     assert eventually(lambda: is_healthy(node))
 
 
-def test_large_pages_do_not_pile_up_in_a_worker(node):
-    auth = node.register()
+def test_large_pages_and_refused_bodies_do_not_pile_up_in_a_worker(make_node):
+    # As in a worker that holds a crowd, where the collector hardly runs by itself.
+    node = make_node().patch("import gc; gc.disable()").start()
+    auth, form = node.register(), {"password": "x" * 1_800_000}
+    cookie = {"Cookie": f"csrftoken={'a' * 32}"}
     for _ in range(30):
         node.post(auth, "x" * 60_000)
     before = megabytes(*node.workers())
-    for _ in range(100):
+    for _ in range(50):
         assert len(node.get("/changes", include="record").content) > 1_800_000
-    assert megabytes(*node.workers()) - before < 200
+        with node.http.stream("GET", "/changes?include=record&stream=sse") as stream:
+            assert next(stream.iter_bytes())
+        forged = node.http.post("/admin/login/", data=form, headers=cookie)
+        assert forged.status_code == 403
+    assert megabytes(*node.workers()) - before < 100

@@ -79,8 +79,9 @@ for body in ("secret", "stays"):
 actions.report(author, note.uid, revision=note.revision, outcome="flag", evidence="secret")
 """
     take_back = """
+from notes import moderation
 actions.withdraw(Note.objects.get(body="secret").uid, operator="moderator")
-actions.erase_report(Report.objects.get()), accounts.erase_label(Account.objects.get())
+moderation.erase([Report.objects.get().pk]), accounts.erase_label(Account.objects.get())
 """
     do(quiet, publish)
     quiet.run("export", tmp_path / "export")

@@ -20,7 +20,7 @@ from django.contrib.auth.models import User
 from feedsite.directory.actions import bindings, claims
 from feedsite.directory.actions.revoking import revoke
 from feedsite.directory.models import *
-from notes import accounts, actions
+from notes import accounts, actions, moderation
 from notes.models import *
 from tests.directory.making import active, bundle, verified
 account = lambda uid: Account.objects.get(uid=uid)
@@ -41,7 +41,7 @@ for name in ("changed", "left", "deleted"):
 """
 TAKE_BACK = """
 actions.withdraw(Note.objects.get(body="withdrawn").uid, operator="moderator")
-actions.erase_report(Report.objects.get())
+moderation.erase([Report.objects.get().pk])
 accounts.erase_label(account("named"))
 for name, is_active in [("disabled", False), ("forgiven", False), ("forgiven", True)]:
     accounts.set_active(account(name), is_active)

@@ -9,7 +9,7 @@ import pytest
 
 from feedsite.ops import demo
 from feedsite.web import board
-from notes import actions
+from notes import moderation
 from notes.models import LINKS, Report
 from tests.support.api import Author, get, ok
 from tests.support.programs import program
@@ -36,7 +36,7 @@ def test_a_thread_shows_its_notes_and_reports_as_text_until_they_are_taken_back(
     assert all(f"&lt;b&gt;{word}" in page.text for word in ("asked", "answered", "rude"))
     assert "<b>" not in page.text + get("/").text
     assert "unsafe" not in page["Content-Security-Policy"] + get("/")["Content-Security-Policy"]
-    actions.erase_report(Report.objects.get(uid=rude["id"])), alice.withdraw(root)
+    moderation.erase([Report.objects.get(uid=rude["id"]).pk]), alice.withdraw(root)
     page = get(url)
     assert (page.status_code, "This note was withdrawn" in page.text) == (410, True)
     assert [word in page.text for word in ("asked", "answered", "Worked")] == [False, True, False]

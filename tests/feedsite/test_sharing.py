@@ -1,7 +1,10 @@
 """Readers of one page share one read, and none gets less than a read of its own would give."""
 
 import re
+import time
 from collections import Counter
+from contextlib import ExitStack
+from itertools import islice
 
 import pytest
 
@@ -113,3 +116,25 @@ feed.permission_classes = [Friends]
         for n in range(20)
     ]
     assert [answer.result().status_code for answer in asked] == [403, 200] * 10
+
+
+@pytest.mark.parametrize("path", ["/changes", "/v1/changes", "/changes?limit=0"])
+def test_a_shared_read_has_the_headers_that_all_the_middleware_gives(shared_node, path):
+    shared, alone = (dict(shared_node.http.request(way, path).headers) for way in ("GET", "HEAD"))
+    own = dict.fromkeys(("date", "x-request-id"))
+    assert shared | own == alone | own
+
+
+def test_quiet_streams_of_a_scope_share_their_beat_whenever_they_came(make_node, tmp_path):
+    beat = "from changes.views import holding; holding.BEAT_SECONDS = 1"
+    node = make_node().patch(GATE % ((str(tmp_path / "gate"),) * 2) + beat).start()
+    with ExitStack() as stack:
+        streams = []
+        for _ in range(8):
+            stream = stack.enter_context(node.http.stream("GET", "/changes?stream=sse&topic=t"))
+            streams.append(stream.iter_lines())
+            time.sleep(0.11)
+        before = reads(node)
+        for lines in streams:
+            assert list(islice(lines, 6))[-2:] == [":", ":"]
+        assert reads(node) - before < len(streams)

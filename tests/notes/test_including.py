@@ -3,13 +3,13 @@
 import pytest
 
 from changes.errors import Refusal
-from notes import accounts, actions
+from notes import accounts, actions, moderation
 from notes.models import Account, Report
 from tests.support.api import get, identities, link, ok, read_all, refused
 
 
 def erase(report):
-    actions.erase_report(Report.objects.get(uid=report["id"]))
+    moderation.erase([Report.objects.get(uid=report["id"]).pk])
 
 
 def test_each_item_has_what_its_url_gives_now(alice, bob):

@@ -7,7 +7,7 @@ from django.core.management import CommandError, call_command
 from django.db import transaction
 
 from changes.models import Event
-from notes import accounts, actions
+from notes import accounts, actions, moderation
 from notes.models import Account, Note, Report
 from notes.transfer import exporting, spool, storing
 from tests.support.api import get, identities, link, ok, read_all, refused
@@ -235,7 +235,7 @@ def test_erasures_travel_to_a_node_that_has_the_text_and_on_from_there(load, exp
     first = [note("a"), report("r", "a"), note("gone", actor_id="other", author="Other")]
     load(*first)
     with transaction.atomic():
-        actions.erase_report(Report.objects.get())
+        moderation.erase([Report.objects.get().pk])
         actions.withdraw("gone", operator="moderator")
         for account in Account.objects.all():
             accounts.erase_label(account)

@@ -4,10 +4,14 @@ import gc
 
 from django.http import HttpResponseBase
 
-# Python's default. A request's cycles can hold megabytes, so they must not pile up.
+# Python's default.
 THRESHOLD = 700
 # Waking a waiter makes a few objects that are no garbage, and would only set collections off.
 PER_WAITER = 5
+# The collector counts objects, but a few of them can hold megabytes.
+MOST_UNSWEPT = 16 * 1024 * 1024
+
+_unswept = 0
 
 
 def settle() -> None:
@@ -21,9 +25,16 @@ def allow_for(waiters: int) -> None:
     gc.set_threshold(THRESHOLD + PER_WAITER * waiters)
 
 
-def take_apart(response: HttpResponseBase) -> None:
-    """DRF's view, request and response refer to each other, and would await a collection."""
-    context = getattr(response, "renderer_context", {})
-    for part in (response, context.get("view"), context.get("request")):
-        if part is not None:
+def dispose_of(response: HttpResponseBase, size: int) -> None:
+    """`size` is that of the request's body and of the answer's."""
+    global _unswept
+    if context := getattr(response, "renderer_context", None):
+        # DRF's view, request and response refer to each other, and would await a collection.
+        for part in (response, context["view"], context["request"]):
             vars(part).clear()
+        return
+    # The cycles of errors and templates are out of reach.
+    _unswept += size
+    if _unswept > MOST_UNSWEPT:
+        _unswept = 0
+        gc.collect()

@@ -1,7 +1,8 @@
 """The feeds whose readers share reads, and the short way to their views."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
@@ -9,6 +10,7 @@ from django.middleware.clickjacking import XFrameOptionsMiddleware
 from django.middleware.security import SecurityMiddleware
 from django.urls import ResolverMatch, resolve
 from rest_framework.permissions import AllowAny
+from rest_framework.response import Response
 
 from changes.feeds import feed_at
 from feedsite.web import throttling
@@ -34,7 +36,8 @@ def _handler(match: ResolverMatch) -> Handler:
     """The other middleware acts on cookies, origins or other paths. A shared read has none."""
 
     def view(request: HttpRequest) -> HttpResponseBase:
-        response = match.func(request)
-        return response.render() if hasattr(response, "render") else response
+        response: HttpResponseBase = match.func(request)
+        return response.render() if isinstance(response, Response) else response
 
-    return edge(SecurityMiddleware(RestoreGate(XFrameOptionsMiddleware(view))))
+    layers: list[Any] = [XFrameOptionsMiddleware, RestoreGate, SecurityMiddleware, edge]
+    return reduce(lambda inner, layer: layer(inner), layers, view)

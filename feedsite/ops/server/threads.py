@@ -48,7 +48,7 @@ def respond(handler: middleware.Handler, request: HttpRequest) -> Answer:
         answer = pack(response)
     finally:
         response.close()
-    garbage.take_apart(response)
+    garbage.dispose_of(response, int(request.META.get("CONTENT_LENGTH", 0)) + len(answer.body))
     if (slot := slot_of(request)) and answer.status == 200:
         answer.hold = slot.hold
     return answer
