@@ -8,7 +8,7 @@ serve: .venv/.serve
 	@exec $(BIN)/python manage.py serve --demo $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest --numprocesses 4 -ra $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal -ra $(ARGS)
 
 test-postgres: .venv/.test
 	$(BIN)/python -m tests.support.postgres $(MAKE) test

@@ -31,8 +31,8 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """The soak is the longest test, and at the end it would leave the other workers idle."""
-    items.sort(key=lambda item: item.path.parent.name != "soak")
+    """Long tests, and those that mostly wait, would leave the processor idle at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("soak", "webhooks"))
 
 
 @pytest.fixture

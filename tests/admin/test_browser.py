@@ -9,7 +9,7 @@ from tests.admin import browsing
 from tests.admin.browsing import click, confirm, log_in
 from tests.support.api import ok, refused
 from tests.support.environment import POSTGRES_URL
-from tests.support.streams import browser_page
+from tests.support.streams import chromium
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 ADD_VIEWER = """
@@ -19,11 +19,16 @@ viewer.user_permissions.set(Permission.objects.filter(codename__startswith="view
 """
 
 
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
 @pytest.fixture
-def page(shared_node):
-    # Per test: while Playwright's event loop runs, Django refuses database calls in this thread.
+def page(browser, shared_node):
     permissions = ["clipboard-read", "clipboard-write"]
-    with browser_page(base_url=shared_node.url, permissions=permissions) as page:
+    with browser.new_page(base_url=shared_node.url, permissions=permissions) as page:
         yield page
 
 

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -85,6 +86,8 @@ def test_a_frozen_database_gives_503_and_abandoned_writes_are_not_stored(make_no
         assert status_of(clients[-1]) == 503
         for client in clients:
             client.close()
+        # Nothing shows when the server has seen them go.
+        time.sleep(1)
     eventually(lambda: is_healthy(node))
     node.post(auth)
     # Only those that already had a thread can have been stored.

@@ -20,13 +20,22 @@ LISTEN = """url => {
 
 
 @contextmanager
-def browser_page(**options):
+def chromium():
+    """While it runs, Django refuses database calls in this thread."""
     with sync_playwright() as playwright:
         path = program("chromium", "chromium-browser", "google-chrome")
-        browser = playwright.chromium.launch(executable_path=path)
+        # Without a GPU, emulating one takes much of a test's time.
+        plain = ["--disable-gpu", "--disable-software-rasterizer"]
+        browser = playwright.chromium.launch(executable_path=path, args=plain)
         expect.set_options(timeout=20_000)
-        yield browser.new_page(**options)
+        yield browser
         browser.close()
+
+
+@contextmanager
+def browser_page(**options):
+    with chromium() as browser:
+        yield browser.new_page(**options)
 
 
 class Listener:
