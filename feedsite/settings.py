@@ -69,6 +69,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "drf_spectacular_sidecar",
 ]
+# A feed's shared reads pass only through those in feedsite.ops.server.routes.
 MIDDLEWARE = [
     "feedsite.web.middleware.edge",
     "django.middleware.security.SecurityMiddleware",

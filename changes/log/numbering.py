@@ -66,7 +66,8 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         position, tag, reserved, clock, migrating_until, knows_all, snapshot, extras = locked[0][:8]
         mark = mark.trusted(now := Moment(*locked[0][8:]))
         writes, more = outbox.oldest(feed.name, BATCH, mark.cleared)
-        if mark.cleared and not writes:
+        # No other process has taken the rows, so they lie below the mark.
+        if mark.cleared and position == mark.position and not writes:
             mark, (writes, more) = Watermark(), outbox.oldest(feed.name, BATCH)
         if not writes:
             return False
@@ -92,7 +93,7 @@ def _number(feed: Feed, patience: float, ahead: dict[int, Described]) -> bool:
         statements.add(move, position, tag, extras, feed.name)
         statements.run()
     more |= batch.unfinished
-    # A caller's own transaction may have begun before the mark was made.
+    # The mark needs a new transaction's id, and a caller's own transaction may be old.
     if batch.events and not more and connection.get_autocommit():
         watermark.marks[feed.name] = mark.moved(now, writes[-1].id, position, tag)
     return more

@@ -2,13 +2,13 @@
 
 While a backup's snapshot is open, PostgreSQL keeps them, and each batch would step over them all.
 A lower id can commit after a higher one, so the mark passes an id only when every transaction
-that was open at the time has ended.
+that was open at the time has ended. One that has written a record has a transaction id by then.
 """
 
 import time
 from typing import NamedTuple
 
-# A full search this often bounds the harm if someone sets the outbox's sequence back.
+# Someone may set the outbox's sequence back, so a mark soon gives way to a full search.
 TRUSTED_SECONDS = 1.0
 
 # Selected with the head's lock, in the order of `Moment`. SQLite needs no mark.

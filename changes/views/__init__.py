@@ -128,6 +128,7 @@ class FeedView(APIView):
         elif not self.slot.is_reread:
             text = frames.retry(1) + text
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        # Like a page's, this response leads to its view, so a server can free both at once.
         response = Response(headers={**headers, "Content-Type": frames.CONTENT_TYPE})
         response.content = text
         return response

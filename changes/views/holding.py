@@ -8,7 +8,7 @@ import math
 import random
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,15 +16,10 @@ from changes.utils.futures import pause
 from changes.views import frames
 from changes.views.waiting import Hold, Watcher
 
-STALL_SECONDS = 15
-# A quiet stream must get a comment within 15 s, its read included.
-BEAT_SECONDS, BEAT_GROUP = 14, 200
+# A quiet stream is owed a comment every 15 s, and a read comes first.
+BEAT_SECONDS = 14
 TICK_SECONDS = 0.1
-PIECE = 256 * 1024
 
-Scope = dict[str, Any]
-Receive = Callable[[], Awaitable[dict[str, Any]]]
-Send = Callable[[dict[str, Any]], Awaitable[None]]
 # Gives a future that is done once the client has hung up.
 Gone = Callable[[], asyncio.Future[Any]]
 
@@ -50,8 +45,9 @@ Read = Callable[[Hold], Awaitable[Answer | None]]
 
 
 class Holder:
-    def __init__(self) -> None:
-        self.watcher = Watcher()
+    def __init__(self, together: int = 1) -> None:
+        """About `together` quiet streams of a scope beat at one moment, and can share that read."""
+        self.watcher, self.together = Watcher(), together
         self.is_stopping = False
 
     def release_on_signals(self) -> None:
@@ -111,8 +107,7 @@ class Holder:
             answer = await self._next(hold, patience, read, gone) if hold else None
 
     def _phase(self, hold: Hold) -> float:
-        """A scope's streams beat together to share a read, but a crowd's in several groups."""
-        group = random.randrange(1 + self.watcher.count(hold) // BEAT_GROUP)
+        group = random.randrange(1 + self.watcher.count(hold) // self.together)
         return hash((hold.scope_key, group)) % 1000 / 1000 * BEAT_SECONDS
 
     async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
@@ -122,19 +117,3 @@ class Holder:
             with self.watcher.watch(hold) as woken:
                 await pause(woken, seconds, gone())
         return None if gone().done() or self.is_stopping else await read(hold)
-
-
-def stream_start(first: Answer) -> dict[str, Any]:
-    headers = [pair for pair in first.headers if pair[0].lower() != b"content-length"]
-    return {"type": "http.response.start", "status": first.status, "headers": headers}
-
-
-async def hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def pieces(body: bytes) -> Iterator[dict[str, Any]]:
-    """A server takes a whole body at once, but a piece only when there is room."""
-    for start in range(0, len(body), PIECE):
-        yield {"type": "http.response.body", "body": body[start : start + PIECE], "more_body": True}

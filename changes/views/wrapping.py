@@ -8,8 +8,9 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import parse_qs
 
-from changes.views import holding
-from changes.views.holding import Answer, Holder, Receive, Scope, Send
+from changes.views import protocol
+from changes.views.holding import Answer, Holder
+from changes.views.protocol import Receive, Scope, Send
 from changes.views.waiting import SLOT, Hold, Slot
 
 # Django gives each a thread and a database connection.
@@ -76,10 +77,10 @@ class Waiting:
                 request.put_nowait({"type": "http.request"})
                 return await self.ask(_reading_on(scope, hold), request.get, None)
 
-        gone = asyncio.create_task(holding.hang_up(receive))
+        gone = asyncio.create_task(protocol.hang_up(receive))
         try:
             if answer.is_stream:
-                await send(holding.stream_start(answer))
+                await send(protocol.stream_start(answer))
                 await self.holder.stream(answer, read, lambda: gone, partial(_send_body, send))
             else:
                 answer = await self.holder.wait(answer, read, lambda: gone)
@@ -97,8 +98,8 @@ class Waiting:
 
 
 async def _send_body(send: Send, body: bytes) -> None:
-    for piece in holding.pieces(body):
-        async with asyncio.timeout(holding.STALL_SECONDS):
+    for piece in protocol.pieces(body):
+        async with asyncio.timeout(protocol.STALL_SECONDS):
             await send(piece)
 
 

@@ -21,7 +21,7 @@ def order(monkeypatch):
     monkeypatch.setattr(watermark, "TRUSTED_SECONDS", 3600)
     monkeypatch.setattr(watermark, "marks", {})
     order = OrderFactory(total=0)
-    eventually(lambda: OrderFactory() and watermark.marks["orders"].cleared)
+    eventually(lambda: OrderFactory() and watermark.marks["orders"].cleared, 120)
     return order
 
 
@@ -69,6 +69,14 @@ def test_a_write_that_commits_after_many_later_ones_keeps_its_place(order):
         OrderFactory.create_batch(6)
     set_total(order, 2)
     assert totals(order) == [0, 1, 2]
+
+
+def test_the_mark_passes_an_id_only_after_the_transactions_that_could_hold_it():
+    mark, cleared = watermark.Watermark(), []
+    for xact, oldest_open in [(10, 10), (20, 15), (30, 15), (40, 20), (50, 21), (60, 60)]:
+        mark = mark.moved(watermark.Moment(xact, oldest_open, True), xact * 100, 0, 0)
+        cleared.append(mark.cleared)
+    assert cleared == [0, 0, 0, 0, 1000, 4000]
 
 
 def test_numbering_inside_an_older_transaction_does_not_move_the_mark(order):

@@ -5,7 +5,7 @@ import resource
 import signal
 import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import httpx
 import pytest
@@ -87,7 +87,7 @@ def test_a_frozen_database_gives_503_and_abandoned_writes_are_not_stored(make_no
         for client in clients:
             client.close()
         # Nothing shows when the server has seen them go.
-        time.sleep(1)
+        time.sleep(2)
     eventually(lambda: is_healthy(node))
     node.post(auth)
     # Only those that already had a thread can have been stored.
@@ -222,3 +222,15 @@ def test_large_pages_and_refused_bodies_do_not_pile_up_in_a_worker(make_node):
         forged = node.http.post("/admin/login/", data=form, headers=cookie)
         assert forged.status_code == 403
     assert megabytes(*node.workers()) - before < 100
+
+
+def test_bodies_that_are_never_read_and_static_files_set_off_no_collection(make_node):
+    tell = "gc.collect = lambda: print('Collected.', flush=True)"
+    node = make_node().patch(tell).start()
+    before = node.log.read_text().count("Collected.")
+    with closing(sent(node, "POST /notes HTTP/1.1\r\nContent-Length: 99000000")) as client:
+        assert status_of(client) == 413
+    for _ in range(15):
+        bundle = node.get("/static/drf_spectacular_sidecar/swagger-ui-dist/swagger-ui-bundle.js")
+        assert len(bundle.content) > 1_200_000
+    assert node.log.read_text().count("Collected.") == before == 1

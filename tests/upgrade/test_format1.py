@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +16,7 @@ KIND = "postgresql" if POSTGRES_URL else "sqlite"
 
 
 def unpack(kind, folder):
-    with tarfile.open(Path(__file__).with_name(f"format1-{kind}.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name(f"format1-{kind}.tar.xz"), folder)
     return SimpleNamespace(folder=folder, **json.loads((folder / "facts.json").read_text()))
 
 

@@ -10,7 +10,8 @@ from contextlib import closing
 from django.conf import settings
 
 from changes.errors import Refusal
-from changes.views.holding import Answer, Receive, Scope, Send
+from changes.views.holding import Answer
+from changes.views.protocol import Receive, Scope, Send
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
 from feedsite.ops.server.clients import UNHEARD, Client, drop_stalled_clients

@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from django.http import HttpRequest
 
 from changes.errors import Refusal
-from changes.views import holding
-from changes.views.holding import STALL_SECONDS, Answer, Receive, Send
+from changes.views import protocol
+from changes.views.holding import Answer
+from changes.views.protocol import STALL_SECONDS, Receive, Send
 from feedsite.ops.server.pools import Busy
 from feedsite.web import middleware
 
@@ -57,7 +58,7 @@ class Client:
 
     def gone(self) -> asyncio.Future[None]:
         """Done once the client has hung up. Call it after the body has been read."""
-        self.hang_up = self.hang_up or asyncio.create_task(holding.hang_up(self.receive))
+        self.hang_up = self.hang_up or asyncio.create_task(protocol.hang_up(self.receive))
         return self.hang_up
 
     async def read_body(self, request: HttpRequest) -> None:
@@ -86,7 +87,7 @@ class Client:
 
     def make_room_for(self, answer: Answer) -> None:
         # Up to one piece fits in the system's own buffers.
-        if len(answer.body) > holding.PIECE:
+        if len(answer.body) > protocol.PIECE:
             self.outbound.take(len(answer.body))
             self.sending = len(answer.body)
 
@@ -111,7 +112,7 @@ class Client:
     async def send_pieces(self, body: bytes) -> None:
         # Linux drops a client that takes nothing, so this limit is for one that drips.
         async with asyncio.timeout(SEND_SECONDS):
-            for piece in holding.pieces(body):
+            for piece in protocol.pieces(body):
                 await self.send(piece)
 
     async def end(self) -> None:

@@ -33,7 +33,7 @@ def dispose_of(response: HttpResponseBase, size: int) -> None:
         for part in (response, context["view"], context["request"]):
             vars(part).clear()
         return
-    # The cycles of errors and templates are out of reach.
+    # Exceptions and templates leave cycles too, which only a collection frees.
     _unswept += size
     if _unswept > MOST_UNSWEPT:
         _unswept = 0

@@ -8,8 +8,9 @@ from functools import partial
 
 from changes.errors import Refusal
 from changes.utils.ids import new_id
-from changes.views import holding
-from changes.views.holding import Answer, Holder, Scope
+from changes.views import protocol
+from changes.views.holding import Answer, Holder
+from changes.views.protocol import Scope
 from changes.views.waiting import Hold
 from feedsite.ops import metrics
 from feedsite.ops.server.clients import UNHEARD, Client
@@ -19,6 +20,9 @@ from feedsite.ops.server.sharing import ID_HEADER, Question, Shared, SharedReads
 from feedsite.ops.server.threads import Threads, refuse, request_of
 from feedsite.web import proxies, request_log
 from feedsite.web.errors import REQUEST_ID
+
+# A larger group of quiet streams would hold up everyone else at each beat.
+BEAT_TOGETHER = 200
 
 
 class Visit:
@@ -43,7 +47,8 @@ class Visit:
 
 class Readers:
     def __init__(self, threads: Threads, most_waiters: int) -> None:
-        self.holder, self.seats, self.log = Holder(), Seats(most_waiters), request_log.Batch()
+        self.holder = Holder(BEAT_TOGETHER)
+        self.seats, self.log = Seats(most_waiters), request_log.Batch()
         self.shared = SharedReads(threads, self.holder)
 
     def takes(self, scope: Scope) -> bool:
@@ -60,7 +65,7 @@ class Readers:
                 read = partial(self.read_on, visit)
                 if not answer.is_stream:
                     return await self.holder.wait(answer, read, client.gone)
-                await client.send(holding.stream_start(answer))
+                await client.send(protocol.stream_start(answer))
                 # With no room for a page the stream ends, and its client reconnects.
                 with suppress(TimeoutError, Busy):
                     await self.holder.stream(answer, read, client.gone, client.send_page)

@@ -32,16 +32,16 @@ class Seats:
             message = "The server cannot hold more waiting requests. Poll for now."
             raise RetryLater(message, code="unavailable", status=503, seconds=RETRY_SECONDS)
         self.deadlines.setdefault(address, taken)[request_id] = time.monotonic() + seconds
-        self.count(1)
+        self.add(1)
         try:
             yield
         finally:
-            self.count(-1)
+            self.add(-1)
             del taken[request_id]
             if not taken:
                 del self.deadlines[address]
 
-    def count(self, change: int) -> None:
+    def add(self, change: int) -> None:
         self.total += change
         metrics.count_waiters(self.total)
         garbage.allow_for(self.total)

@@ -9,7 +9,8 @@ from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
 from changes.errors import Refusal
-from changes.views.holding import Answer, Gone, Scope
+from changes.views.holding import Answer, Gone
+from changes.views.protocol import Scope
 from changes.views.waiting import slot_of
 from feedsite.ops.monitoring import ARRIVED
 from feedsite.ops.server import garbage
@@ -48,7 +49,9 @@ def respond(handler: middleware.Handler, request: HttpRequest) -> Answer:
         answer = pack(response)
     finally:
         response.close()
-    garbage.dispose_of(response, int(request.META.get("CONTENT_LENGTH", 0)) + len(answer.body))
+    # Neither a static file nor a body that is too large was ever in a view's hands.
+    if not (response.streaming or answer.status == 413):
+        garbage.dispose_of(response, int(request.META.get("CONTENT_LENGTH", 0)) + len(answer.body))
     if (slot := slot_of(request)) and answer.status == 200:
         answer.hold = slot.hold
     return answer
