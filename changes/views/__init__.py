@@ -112,12 +112,11 @@ class FeedView(APIView):
 
     def as_stream(self, query: Query, page: Page) -> Response:
         next_cursor = self.cursor_text(query, page.cursor)
+        is_reread = self.slot and self.slot.is_reread
         if page.events:
             ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
             text = frames.events(zip([*ids, next_cursor], self.each_item(page), strict=True))
-        elif (self.slot and self.slot.is_reread) or next_cursor != query.params.get(
-            self.cursor_param
-        ):
+        elif is_reread or next_cursor != query.params.get(self.cursor_param):
             # On a re-read, the server drops it if the client has this cursor already.
             text = frames.checkpoint(next_cursor)
         else:
@@ -125,7 +124,7 @@ class FeedView(APIView):
         if not self.slot:
             # The stream ends with this page, so the client's reconnecting is its polling.
             text = frames.retry(0.1 if page.has_more else POLL_SECONDS) + text
-        elif not self.slot.is_reread:
+        elif not is_reread:
             text = frames.retry(1) + text
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         # Like a page's, this response leads to its view, so a server can free both at once.

@@ -17,31 +17,19 @@ FRESH_SECONDS = 0.5
 FEEDS = ("/changes", "/v1/changes")
 
 
-class RestoreGate:
-    # Common to all of a process's gates.
-    doubted_at = 0.0
+class Checks:
+    """Requests that need a check share one."""
 
-    def __init__(self, get_response: Handler) -> None:
-        self.get_response = get_response
+    def __init__(self) -> None:
         self.turns = Turns[None, None](self.check)
+        self.doubted_at = 0.0
 
-    def __call__(self, request: HttpRequest) -> HttpResponseBase:
-        is_read = request.method in ("GET", "HEAD")
-        try:
-            if _has_lost_connection() or not (is_read or _is_unchanged(witness.passed)):
-                RestoreGate.doubted_at = time.monotonic()
-            if not self.is_fresh():
-                self.turns.run(None)
-            passed = witness.passed
-            response = self.get_response(request)
-            # A small dump is loaded between two checks, or while a read waits for its locks.
-            if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
-                RestoreGate.doubted_at = time.monotonic()
-                raise restoring.refusal()
-        except Exception as error:
-            connection.close()
-            return errors.respond(request, error)
-        return response
+    def doubt(self) -> None:
+        self.doubted_at = time.monotonic()
+
+    def await_fresh(self) -> None:
+        if not self.is_fresh():
+            self.turns.run(None)
 
     def check(self, requests: list[None]) -> list[None]:
         if not self.is_fresh():
@@ -50,6 +38,32 @@ class RestoreGate:
 
     def is_fresh(self) -> bool:
         return witness.passed.at > max(self.doubted_at, time.monotonic() - FRESH_SECONDS)
+
+
+# For all of a process's gates: each public feed has its own.
+_checks = Checks()
+
+
+class RestoreGate:
+    def __init__(self, get_response: Handler) -> None:
+        self.get_response = get_response
+
+    def __call__(self, request: HttpRequest) -> HttpResponseBase:
+        is_read = request.method in ("GET", "HEAD")
+        try:
+            if _has_lost_connection() or not (is_read or _is_unchanged(witness.passed)):
+                _checks.doubt()
+            _checks.await_fresh()
+            passed = witness.passed
+            response = self.get_response(request)
+            # A small dump is loaded between two checks, or while a read waits for its locks.
+            if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
+                _checks.doubt()
+                raise restoring.refusal()
+        except Exception as error:
+            connection.close()
+            return errors.respond(request, error)
+        return response
 
 
 def _is_unchanged(passed: witness.Pass) -> bool:
