@@ -10,8 +10,8 @@ class ChangesConfig(AppConfig):
 
     def ready(self) -> None:
         from changes import checks, install  # noqa: F401
-        from changes.install.connections import watch_connections
-        from changes.tracking import signals  # noqa: F401
+        from changes.install.fixtures import watch_connections
+        from changes.pipeline import signals  # noqa: F401
 
         watch_connections()
         pre_migrate.connect(install.before_migrate, sender=self)

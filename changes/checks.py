@@ -10,9 +10,10 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.db import DEFAULT_DB_ALIAS, connection, router
 from django.db.models import Model
 
+from changes.capture import triggers
+from changes.capture.tables import Capture
 from changes.conf import conf
 from changes.models import Head
-from changes.tracking import triggers
 from changes.utils import sql
 
 OLDEST_SQLITE = (3, 35)
@@ -98,10 +99,19 @@ def _triggers() -> Iterator[CheckMessage]:
         for fault in triggers.faults():
             yield Warning(fault, "Run manage.py migrate.", id="changes.W004")
     for capture in triggers.declared():
-        if not capture.model._meta.managed and not triggers.has_table(capture):
-            yield Warning(
-                f"{capture.table} is not a table, so only save() and delete() give events.",
-                "Track the model whose table holds the rows.",
-                obj=capture.model,
-                id="changes.W005",
-            )
+        if not (capture.model._meta.managed or triggers.has_table(capture)):
+            yield from _not_a_table(capture)
+
+
+def _not_a_table(capture: Capture) -> Iterator[CheckMessage]:
+    hint = "Track the model whose table holds the rows."
+    if capture.source.in_transaction:
+        message = f"{capture.table} is not a table, so only save() and delete() give events."
+        yield Warning(message, hint, capture.model, "changes.W005")
+    elif capture.link or capture.table not in connection.introspection.table_names(None, True):
+        message = f"{capture.table} is not a table, so no write to it gives an event."
+        yield Warning(message, hint, capture.model, "changes.W005")
+    else:
+        message = f"{capture.table} is a view, so no write to it would give an event."
+        hint += " For events from save() and delete() alone, add in_transaction=True."
+        yield Error(message, hint, capture.model, "changes.E004")

@@ -57,6 +57,7 @@ class Source:
     related: Sequence[str]
     exact: bool
     append_only: bool
+    in_transaction: bool
 
     @cached_property
     def label(self) -> str:
@@ -144,6 +145,7 @@ class Feed:
         related: Sequence[str] = (),
         exact: bool = False,
         append_only: bool = False,
+        in_transaction: bool = False,
     ) -> Callable[[D], D]:
         """Decorate the function that describes a "created", "updated" or "deleted" record.
 
@@ -171,6 +173,7 @@ class Feed:
                 exact=exact,
                 # A snapshot needs every record's latest description.
                 append_only=append_only and not self.snapshot,
+                in_transaction=in_transaction,
             )
             declared.send(Feed, source=source)
             self.sources.append(source)

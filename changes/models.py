@@ -76,6 +76,8 @@ class Head(models.Model):
     snapshot = models.SmallIntegerField(choices=Snapshot, db_default=0)
     # If the feed ends in extra events, the position before them. Other readers stop there.
     extras_after = models.BigIntegerField(null=True)
+    # See `changes.capture.watermark`.
+    watermark = models.JSONField(null=True)
 
     objects: "models.Manager[Head]" = Primary()
 
@@ -195,14 +197,16 @@ class OutboxRow(models.Model):
     # The row before and after, as JSON, and a digest of the columns that it then had.
     old_image = models.TextField()
     new_image = models.TextField()
-    stamp = models.CharField(max_length=16)
-    # The image may not be the row's last state: another trigger wrote it too, or its key changed.
+    schema_hash = models.CharField(max_length=16, db_column="stamp")
+    # The image may not be the row's last state: another trigger wrote it too.
     unsure = models.BooleanField()
     # JSON, once a signal has described the write.
     described = models.TextField()
     # The writer's transaction on PostgreSQL, and the database's clock in microseconds.
     xact = models.BigIntegerField()
     written = models.BigIntegerField()
+    # See `changes.capture.tickets`. Rows with none are numbered first, in the order of their ids.
+    ticket = models.BigIntegerField(db_default=0)
 
     objects: "models.Manager[OutboxRow]" = Primary()
 
@@ -210,7 +214,7 @@ class OutboxRow(models.Model):
         db_table = "changes_outbox"
         default_permissions = ()
         indexes = (
-            models.Index(fields=["feed", "id"], name="outbox_feed"),
+            models.Index(fields=["feed", "ticket", "id"], name="outbox_feed"),
             models.Index(fields=["row_key"], name="outbox_row"),
             models.Index(
                 fields=["source"], condition=Q(operation="conflict"), name="outbox_conflict"

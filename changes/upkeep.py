@@ -1,21 +1,17 @@
 """The engine's own background jobs, and what a server does before and after serving."""
 
-import logging
 import threading
 from contextlib import suppress
 
-from django.db import DatabaseError, Error, connection
+from django.db import Error, connection
 
 from changes import scheduling
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
-from changes.install import levelling
+from changes.install import reconciling
 from changes.log import numbering, pruning, reading
 from changes.recovery import epochs, witness
-from changes.utils.rarely import rarely
-
-logger = logging.getLogger(__name__)
 
 
 def prepare() -> None:
@@ -28,25 +24,14 @@ def prepare() -> None:
 
 
 def number_backlogs() -> None:
-    """Pick up after other programs, bulk writes, and writers that died after their commit."""
+    """Number the writes that no reader has asked for yet."""
     # A batch of each in turn, so that one feed's backlog does not hold up another's.
     while any([_number_some(feed) for feed in registry.values()]):  # noqa: C419
         pass
 
 
 def _number_some(feed: Feed) -> bool:
-    if not reading.peek(feed).backlog:
-        return False
-    try:
-        return numbering.number_aside(feed)
-    except DatabaseError as error:
-        _warn(feed.name, error)
-        return False
-
-
-@rarely
-def _warn(feed: str, error: Error) -> None:
-    logger.error("Events of the feed %s wait to be numbered: %s", feed, error)
+    return reading.peek(feed).backlog and numbering.try_number(feed)
 
 
 def finish() -> None:
@@ -67,6 +52,6 @@ def start() -> threading.Event:
     """Run these jobs and those of other apps, until the returned event is set."""
     scheduling.every(0.25, witness.check)
     scheduling.every(0.25, number_backlogs)
-    scheduling.every(5, levelling.mend)
+    scheduling.every(5, reconciling.heal)
     scheduling.every(60, pruning.prune_all)
     return scheduling.start()

@@ -12,13 +12,13 @@ from django.utils import timezone
 from changes.errors import Refusal, RetryLater
 from changes.recovery import takebacks
 from changes.utils.ids import new_id
-from changes.utils.turns import Turns
 from notes import accounts, content, erasure, finding, retries
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
+from notes.utils.coalescing import Coalescer
 
 # How long a note waits for earlier ones to be stored.
-PATIENCE = 4
+TIMEOUT = 4
 # An author, and a function that makes the unsaved note.
 Draft = tuple[Account, Callable[[], Note]]
 
@@ -42,9 +42,9 @@ def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> No
 
     def store(key: str) -> Note:
         # Within a transaction, the note must be stored by this thread.
-        turns = Turns(_store_notes) if connection.in_atomic_block else _publishers
+        group = Coalescer(_store_notes) if connection.in_atomic_block else _publishers
         try:
-            return turns.run((account, partial(build, key)), PATIENCE)
+            return group.run((account, partial(build, key)), TIMEOUT)
         except TimeoutError:
             raise RetryLater("The database is busy. Try again shortly.", seconds=2) from None
 
@@ -61,8 +61,8 @@ def _store_notes(drafts: list[Draft]) -> Sequence[Note | Exception]:
         return [_store_notes([draft])[0] for draft in drafts] if drafts[1:] else [error]
 
 
-# Notes that arrive together share one commit, and one batch of numbering.
-_publishers = Turns[Draft, Note](_store_notes)
+# Notes that arrive together share one commit.
+_publishers = Coalescer[Draft, Note](_store_notes)
 
 
 def report(account: Account, note_id: str, *, idempotency_key: str = "", **fields: Any) -> Report:

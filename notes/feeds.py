@@ -23,7 +23,7 @@ NOTE_RELATIONS = ("account", "derived_from__account", "request__account")
 VIA_NOTE = tuple(f"note__{relation}" for relation in NOTE_RELATIONS)
 # Only the fields below reach the outbox. Users' text must not, or a withdrawal could miss it.
 IDENTITY = ("origin", "revision", "account", "created_at")
-track = partial(feed.track, exact=True, append_only=True)
+track = partial(feed.track, exact=True, append_only=True, in_transaction=True)
 
 
 @track(

@@ -16,6 +16,7 @@ from changes.feeds import Feed, feed_at, registry
 from changes.log import cursors, status
 from changes.log.reading import Page
 from changes.models import Epoch, Event, ScopeEntry
+from changes.pipeline.describing import project_defaults
 from changes.views import FeedView, Query
 
 # The path and query, with or without a host, also within a command or a line of a log.
@@ -76,7 +77,8 @@ def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
     feed = view.feed
     event = Event.objects.filter(feed=feed.name, position=entry.position).first()
     for source, record in feed.records_of(event) if event else ():
-        change = source.describe(record, "created")
+        with project_defaults():
+            change = source.describe(record, "created")
         for name, values in change.scopes.items() if change else ():
             for value in values:
                 is_it = feed.scope_key(name, value) == entry.key.hex

@@ -23,9 +23,9 @@ def dashboard(request: HttpRequest) -> dict[str, Any]:
 
 
 def _panel(feed: Feed) -> dict[str, Any]:
-    hours = status.hourly_activity(feed)
+    standing, hours = status.feed_status(feed), status.hourly_activity(feed)
     return {
-        "status": status.feed_status(feed),
+        "status": standing,
         "retention_days": feed.retention and f"{feed.retention / timedelta(days=1):g}",
         "hours": hours,
         "peak": max(count for _, count in hours),

@@ -18,7 +18,7 @@ from changes.admin.searching import Term
 from changes.feeds import registry
 from changes.log import reading, status
 from changes.models import Audience, Event
-from changes.tracking.describing import fit
+from changes.pipeline.describing import fit
 
 
 @admin.register(Event)
@@ -52,6 +52,8 @@ class EventAdmin(RecordAdmin):
         def choices(name: str, values: list[str]) -> list[Q]:
             return [Q((name, it)) for it in values if request.GET.get(name) in (None, "", it)]
 
+        for feed in registry.values():
+            reading.catch_up(feed)
         parts = [choices("feed", filters.feed_names())]
         if term.text:
             parts.append(self.whole_matches(term))

@@ -1,4 +1,4 @@
-"""What `migrate` does for feeds: it keeps their triggers right, and readers level."""
+"""What `migrate` does for feeds: it keeps their triggers right, and readers up to date."""
 
 from typing import Any
 
@@ -7,18 +7,17 @@ from django.db import DEFAULT_DB_ALIAS, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
 
+from changes.capture import triggers
 from changes.conf import conf
 from changes.feeds import registry
-from changes.install import installing, levelling, migrating
+from changes.install import installing, migrating, reconciling
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
-from changes.tracking import hints, triggers
 
 
 def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
         migrating.stop_watching()
         if plan:
-            hints.state.paused = True
             migrating.watch()
 
 
@@ -26,7 +25,6 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     if using != DEFAULT_DB_ALIAS:
         return
     migrating.stop_watching()
-    hints.state.paused = False
     if not is_migrated():
         return
     behind = unmigrated_apps()
@@ -35,7 +33,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
     # Describing reads records through today's models, which need today's tables.
     if not behind:
-        levelling.level()
+        reconciling.reconcile()
 
 
 def is_migrated() -> bool:

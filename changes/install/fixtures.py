@@ -4,7 +4,8 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from django.db import transaction
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db.backends.signals import connection_created
 from django.db.models import signals
 from django.dispatch import receiver
 
@@ -37,9 +38,16 @@ def refuse_fixture(sender: Any, raw: bool = False, **kwargs: Any) -> None:
         )
 
 
-def allow_serialized_rollback(creation: Any) -> None:
+def watch_connections() -> None:
+    connection_created.connect(_allow_serialized_rollback)
+    for existing in connections.all(initialized_only=True):
+        _allow_serialized_rollback(existing)
+
+
+def _allow_serialized_rollback(connection: Any, **kwargs: Any) -> None:
     """The test runner loads a whole database, whose records already have their events."""
-    if "deserialize_db_from_string" in vars(creation):
+    creation = connection.creation
+    if connection.alias != DEFAULT_DB_ALIAS or "deserialize_db_from_string" in vars(creation):
         return
     load = creation.deserialize_db_from_string
 

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Collection
 
-from django.db import transaction
+from django.db import connection, transaction
 
-from changes.feeds import Source
+from changes.capture import queue, tickets, triggers
+from changes.capture.tables import UNFIT, Capture, captures, columns_digest
+from changes.feeds import Source, registry
 from changes.models import Head, Rewrite
-from changes.tracking import triggers
-from changes.tracking.captures import Capture, captures, columns_digest
 from changes.utils import sql
 from changes.utils.ids import digest
 
@@ -19,15 +19,16 @@ def install_triggers(unmigrated_apps: Collection[str]) -> None:
     """Touches no table whose triggers are right."""
     backend, declared = triggers.backend(), triggers.declared()
     heads = Head.objects.in_bulk()
+    _put_back_tickets()
     for name in backend.installed() - {capture.name for capture in declared}:
         backend.drop(name)
     for capture in filter(triggers.has_table, declared):
         # The table may not match its model yet.
         behind = capture.model._meta.app_label in unmigrated_apps
-        stamp = triggers.UNFIT if behind else capture.stamp
-        if not any(backend.is_current(capture, one) for one in {capture.stamp, stamp}):
+        schema_hash = UNFIT if behind else capture.schema_hash
+        if not any(backend.is_current(capture, one) for one in {capture.schema_hash, schema_hash}):
             with transaction.atomic():
-                _install(capture, stamp, heads[capture.source.feed.name])
+                _install(capture, schema_hash, heads[capture.source.feed.name])
 
 
 def put_back_triggers() -> bool:
@@ -44,19 +45,35 @@ def put_back_triggers() -> bool:
         if not triggers.backend().is_firing(capture):
             logger.error("The triggers on %s were missing or disabled.", capture.table)
             with sql.short_transaction(1):
-                _install(capture, capture.stamp, head)
+                _install(capture, capture.schema_hash, head)
+    _put_back_tickets()
     return True
 
 
 def form_of(source: Source) -> str:
     """Changes with whatever in a declaration bears on its triggers or its descriptions."""
     tables = [
-        (c.name, c.table, c.stamp, columns_digest(c.watched)) for c in captures(source).values()
+        (c.name, c.table, c.schema_hash, columns_digest(c.watched))
+        for c in captures(source).values()
     ]
     return digest(tables, source.key, sorted(source.feed.scopes), source.append_only)
 
 
-def _install(capture: Capture, stamp: str, head: Head) -> None:
-    triggers.backend().install(capture, stamp)
-    if capture.source.name in (head.sources or ()):
+def _install(capture: Capture, schema_hash: str, head: Head) -> None:
+    was_firing = triggers.backend().is_firing(capture)
+    triggers.backend().install(capture, schema_hash)
+    if capture.source.name in (head.sources or ()) and not was_firing:
         Rewrite.note(capture.source.label)
+
+
+def _put_back_tickets() -> None:
+    """Without them, a record's writes may be numbered out of order, which only a repair mends."""
+    if connection.vendor == "sqlite":
+        return
+    with transaction.atomic():
+        were_missing = not tickets.is_installed() and tickets.install()
+        for feed in registry.values():
+            if queue.recover_stranded(feed.name) or were_missing:
+                logger.error("The feed %s had writes whose commit order was lost.", feed.name)
+                for source in feed.sources:
+                    Rewrite.note(source.label)

@@ -8,15 +8,21 @@ from typing import Any, NamedTuple
 from django.db import connection, transaction
 
 from changes import guard
+from changes.capture import triggers
+from changes.capture.tables import UNFIT, Capture
 from changes.models import Head, Rewrite
-from changes.tracking import hints, triggers
-from changes.tracking.captures import Capture
 from changes.utils.sql import clock, run
 from changes.utils.times import SECOND
 
 # For so long after a migrate begins, a record that cannot be described is tried again.
-PATIENCE_SECONDS = 600
+RETRY_SECONDS = 600
 RESHAPES = re.compile(r"\b(ALTER|DROP)\s+TABLE\b", re.IGNORECASE)
+OUR_OWN = re.compile(r'ENABLE (ALWAYS|REPLICA) TRIGGER "?(0_)?changes_')
+WRITTEN_TABLE = re.compile(
+    r"""\b(?:INTO|UPDATE(?:\s+OR\s+\w+)?|DELETE\s+FROM|TRUNCATE(?:\s+TABLE)?)\s+(?:ONLY\s+)?
+    (?:["\w]+\.)?["\[`]?([\w$-]+)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def watch() -> None:
@@ -25,7 +31,7 @@ def watch() -> None:
         return
     has_outbox = "migrating_until" in triggers.backend().columns(Head._meta.db_table)
     if has_outbox:
-        Head.objects.update(migrating_until=clock() + PATIENCE_SECONDS * SECOND)
+        Head.objects.update(migrating_until=clock() + RETRY_SECONDS * SECOND)
         connection.execute_wrappers.insert(0, KeepTriggers())
     if not has_outbox or Head.objects.filter(sources__isnull=True).exists():
         connection.execute_wrappers.insert(0, NoteRewrites())
@@ -39,13 +45,13 @@ def stop_watching() -> None:
 class KeepTriggers:
     """Also notes each table whose columns change, since that fires no trigger.
 
-    If copied columns change, images get the stamp UNFIT until `migrate` ends.
+    If copied columns change, images get the schema hash UNFIT until `migrate` ends.
     """
 
     def __init__(self) -> None:
         installed = triggers.backend().installed()
-        self.stamps = {
-            capture: capture.stamp if triggers.is_current(capture) else triggers.UNFIT
+        self.hashes = {
+            capture: capture.schema_hash if triggers.is_current(capture) else UNFIT
             for capture in triggers.declared()
             if capture.name in installed
         }
@@ -53,25 +59,25 @@ class KeepTriggers:
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         text = str(sql)
         # Our own statements pass through here too.
-        if not RESHAPES.search(text) or "ENABLE ALWAYS TRIGGER" in text:
+        if not RESHAPES.search(text) or OUR_OWN.search(text):
             return execute(sql, *rest)
         backend, on_sqlite = triggers.backend(), connection.vendor == "sqlite"
         # DETACH PARTITION CONCURRENTLY refuses to run in a transaction.
         with transaction.atomic() if on_sqlite else nullcontext():
-            before = {capture: _shape(capture) for capture in self.stamps}
+            before = {capture: _shape(capture) for capture in self.hashes}
             # SQLite refuses to drop a column that a trigger names, and a remade table has none.
             for name in backend.installed() if on_sqlite else ():
                 backend.drop(name)
             result = execute(sql, *rest)
             if not backend.columns("changes_outbox"):
                 return result
-            for capture in self.stamps:
+            for capture in self.hashes:
                 if (shape := _shape(capture)) != before[capture]:
                     Rewrite.note(capture.source.label)
                 if changed := shape.copied != before[capture].copied:
-                    self.stamps[capture] = triggers.UNFIT
-                if (changed or on_sqlite) and triggers.has_table(capture):
-                    backend.install(capture, self.stamps[capture])
+                    self.hashes[capture] = UNFIT
+                if (changed or on_sqlite) and triggers.has_table(capture) and backend.can_install():
+                    backend.install(capture, self.hashes[capture])
         return result
 
 
@@ -96,11 +102,11 @@ class NoteRewrites:
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         result = execute(sql, *rest)
-        written = {name.lower() for name in hints.WRITE.findall(str(sql))}
+        written = {name.lower() for name in WRITTEN_TABLE.findall(str(sql))}
         if written and not guard.is_untracked() and rest[-1]["cursor"].rowcount:
             # In the migration's own transaction, since a later one may fail.
             for capture in triggers.declared():
-                if hints.plain_name(capture.table) in written:
+                if capture.table.lower().rpartition(".")[2].strip('"') in written:
                     statement = "INSERT INTO changes_rewrite (label) VALUES (%s)"
                     run(f"{statement} ON CONFLICT DO NOTHING", [capture.source.label])
         return result

@@ -1,13 +1,11 @@
 """Tells a backlog that is being worked off from one that is stuck."""
 
-from contextlib import suppress
+from django.db import connection
 
-from django.db import Error, connection
-
+from changes.capture import queue
 from changes.errors import RetryLater
 from changes.feeds import Feed
 from changes.log import numbering
-from changes.tracking import outbox
 from changes.utils import sql
 from changes.utils.times import SECOND
 
@@ -35,23 +33,18 @@ def is_stuck(feed: Feed) -> bool:
         return False
     # An old row may have only just committed, so try to number it before calling it stuck.
     # Wait long for the head only the first time.
-    if _stuck.get(feed.name) != oldest:
-        numbering.try_number(feed, LAST_CHANCE_SECONDS)
-    else:
-        with suppress(Error):
-            numbering.number(feed, numbering.READER_PATIENCE)
+    is_known = _stuck.get(feed.name) == oldest
+    numbering.try_number(feed, numbering.READER_TIMEOUT if is_known else LAST_CHANCE_SECONDS)
     _stuck[feed.name] = oldest
     return _oldest(feed)[0] == oldest
 
 
 def _oldest(feed: Feed) -> tuple[int, bool]:
-    rows = sql.run(
-        f"SELECT id, written, position, {sql.CLOCK[connection.vendor]}"
-        " FROM changes_outbox JOIN changes_head USING (feed)"
-        f" WHERE id = {outbox.OLDEST}",
-        {"feed": feed.name},
-    )
-    for oldest, *times, clock in rows:
-        # A time in the future says nothing: the clock has been set back.
-        return oldest, not any(-SECOND < clock - at < STUCK_SECONDS * SECOND for at in times)
-    return 0, False
+    """The next write's id, and whether both it and the head are old."""
+    if not (first := queue.first(feed.name)):
+        return 0, False
+    query = f"SELECT position, {sql.CLOCK[connection.vendor]} FROM changes_head WHERE feed = %s"
+    [(position, clock)] = sql.run(query, [feed.name])
+    # A time in the future says nothing: the clock has been set back.
+    ages = (clock - first[1], clock - position)
+    return first[0], not any(-SECOND < age < STUCK_SECONDS * SECOND for age in ages)

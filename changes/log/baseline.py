@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from changes.capture import keys, outbox
+from changes.capture.outbox import Operation, Request
 from changes.feeds import Source
 from changes.log import numbering
-from changes.tracking import describing, keys, latest, outbox
-from changes.tracking.history import announced
-from changes.tracking.outbox import Operation
+from changes.pipeline import describing, latest
+from changes.pipeline.history import announced
 from changes.utils import sql
 from changes.utils.chunks import in_chunks
 from changes.utils.primary import reading_primary
@@ -28,7 +29,7 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
         ask(
             source,
             [
-                (Operation.BASELINE if id in unheard else Operation.FILL, row)
+                Request(Operation.BASELINE if id in unheard else Operation.FILL, row)
                 for row, id in ids.items()
                 if id in unheard or not (source.append_only or row in known)
             ],
@@ -36,7 +37,7 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
         yield len(chunk), len(announced(source, unheard))
 
 
-def ask(source: Source, requests: list[tuple[str, str]]) -> None:
+def ask(source: Source, requests: list[Request]) -> None:
     """Numbering does the work, since it alone knows where it belongs among other writes."""
     if requests:
         outbox.request(source, requests)

@@ -14,6 +14,7 @@ import orjson
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, connection
 
+from changes.capture import queue
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed
@@ -21,7 +22,6 @@ from changes.log import backlog, numbering
 from changes.log.cursors import SNAPSHOT, Cursor
 from changes.models import Event, Head, Snapshot
 from changes.recovery import epochs, restoring
-from changes.tracking import outbox
 from changes.utils import sql
 
 # Which events readers get, given a column serves_test_events from their epoch.
@@ -96,8 +96,8 @@ def read(
     if not page.backlog or page.has_more:
         return page
     try:
-        # Its writer may have died, or be another program. Writes since this read began can wait.
-        behind, moved = numbering.number(feed, numbering.READER_PATIENCE), True
+        # Writes that have committed since this read began can wait.
+        behind, moved = numbering.number(feed, numbering.READER_TIMEOUT), True
     except DatabaseError:
         behind, moved = True, False
     page = peek(feed, cursor, scope_key, limit, extras)
@@ -106,6 +106,14 @@ def read(
             backlog.check(feed)
         page.has_more = True
     return page
+
+
+def catch_up(feed: Feed) -> Page:
+    """Where the feed stands, after numbering a batch if it has a backlog and its head is free."""
+    if not (page := peek(feed)).backlog:
+        return page
+    numbering.try_number(feed, numbering.READER_TIMEOUT)
+    return peek(feed)
 
 
 def peek(
@@ -214,11 +222,12 @@ def _statement(vendor: str, expiring: bool, scoped: bool, in_snapshot: bool, ext
             EXISTS (SELECT 1 {EVENTS} AND position = %(after)s AND tag = %(tag)s)
                 OR (head.pruned = %(after)s AND head.pruned_tag = %(tag)s),
             {restoring.IS_WHOLE[vendor]}, head.snapshot,
-            {outbox.HAS_ROWS}, head.serves_test_events,
+            head.backlog, head.serves_test_events,
             (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
             SELECT position, tag, pruned, pruned_tag, snapshot, {last} AS last, {floor} AS floor,
-                (SELECT serves_test_events {epoch}) AS serves_test_events
+                (SELECT serves_test_events {epoch}) AS serves_test_events,
+                {queue.HAS_BACKLOG[vendor]} AS backlog
             FROM changes_head WHERE feed = %(feed)s LIMIT 1
         ) AS head"""
 

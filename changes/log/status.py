@@ -65,7 +65,7 @@ class FeedStatus:
 
 def feed_status(feed: Feed) -> FeedStatus:
     events = Event.objects.filter(feed=feed.name)
-    page = reading.peek(feed)
+    page = reading.catch_up(feed)
     kept = events.filter(position__gt=page.floor).order_by("position")
     oldest = unread(feed.name, None, page.floor, served(page.serves_test_events)).first()
     ahead = positions.is_ahead(page.head, sql.clock())
@@ -89,6 +89,6 @@ def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
 
 def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
     """The latest events as clients see them."""
-    events = unread(feed.name, None, reading.peek(feed).floor, [Audience.PUBLIC]).reverse()
+    events = unread(feed.name, None, reading.catch_up(feed).floor, [Audience.PUBLIC]).reverse()
     rows = list(events.values_list("position", "payload")[:most])
     return list(orjson.loads(feed.view(feed=feed).items(rows)))

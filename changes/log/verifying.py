@@ -6,14 +6,14 @@ from uuid import UUID
 from django.db import DatabaseError
 from django.db.models import Max
 
+from changes.capture import outbox, triggers
 from changes.feeds import Feed, Source, registry
 from changes.log import backlog, numbering
-from changes.log.comparing import Fault, findings
+from changes.log.repairing import Fault, findings
 from changes.models import Event, Head, ScopeEntry
-from changes.tracking import keys, outbox, triggers
-from changes.tracking.describing import fit_id
-from changes.tracking.history import announced
-from changes.tracking.steps import Steps
+from changes.pipeline import batches
+from changes.pipeline.describing import fit_id
+from changes.pipeline.history import announced
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
 
@@ -40,7 +40,7 @@ def problems(advance: Advance) -> Iterator[str]:
 
 def _check_backlog(feed: Feed) -> Iterator[str]:
     try:
-        numbering.number_all(feed, numbering.PATIENCE)
+        numbering.number_all(feed, numbering.TIMEOUT)
     except DatabaseError as error:
         if backlog.is_stuck(feed):
             cause = " ".join(str(error).split())
@@ -100,8 +100,8 @@ def _count_gone(source: Source) -> int:
 def _pending_rows(source: Source) -> set[str]:
     """The records that have events still to come."""
     found: set[str] = set()
-    for writes in outbox.every(source.feed.name):
-        steps = Steps(source, [write for write in writes if write.source == source.name], {})
-        found.update(step.row_id for step in steps.steps)
-        found.update(keys.row_id(source.model, key) for rest in steps.overflow for key in rest)
+    for writes in outbox.of_source(source):
+        loaded = batches.load(source, list(enumerate(writes)), {}, knows_all=False)
+        found.update(write.row_id for write in loaded.writes)
+        found.update(request.row_id for _, more in loaded.overflow for request in more)
     return found

@@ -32,7 +32,7 @@ def clock() -> int:
 
 
 @contextmanager
-def sqlite_patience(seconds: float) -> Iterator[None]:
+def sqlite_timeout(seconds: float) -> Iterator[None]:
     with connection.cursor() as cursor:
         usual = cursor.execute("PRAGMA busy_timeout").fetchone()[0]
         cursor.execute(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
@@ -43,18 +43,18 @@ def sqlite_patience(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def short_transaction(patience: float, *, one_snapshot: bool = False) -> Iterator[None]:
+def short_transaction(timeout: float, *, one_snapshot: bool = False) -> Iterator[None]:
     """A transaction that waits only so long for a lock, then raises OperationalError.
 
     On SQLite it always sees one snapshot.
     """
     if connection.vendor == "sqlite":
-        with sqlite_patience(patience), transaction.atomic():
+        with sqlite_timeout(timeout), transaction.atomic():
             yield
         return
     # Without the second limit, one frozen process would stop its feed for every host.
     start = (
-        f"SET LOCAL lock_timeout = {max(1, round(patience * 1000))};"
+        f"SET LOCAL lock_timeout = {max(1, round(timeout * 1000))};"
         f" SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'"
     )
     if not connection.in_atomic_block:
@@ -77,8 +77,17 @@ def limit_idleness() -> None:
 
 def lost_race(error: Exception) -> bool:
     """Whether a row that the transaction waited for had changed since its snapshot."""
-    cause = error.__cause__
-    return "40001" in (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None))
+    return _code_of(error) == "40001"
+
+
+def timed_out(error: Exception) -> bool:
+    """Whether a `short_transaction` gave up waiting for a lock."""
+    return _code_of(error) in ("55P03", "40001", "SQLITE_BUSY", "SQLITE_BUSY_SNAPSHOT")
+
+
+def _code_of(error: Exception) -> str | None:
+    names = ("sqlstate", "pgcode", "sqlite_errorname")
+    return next(filter(None, (getattr(error.__cause__, name, None) for name in names)), None)
 
 
 @contextmanager

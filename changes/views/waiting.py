@@ -1,7 +1,7 @@
 """Wakes waiting readers, from one watcher per process.
 
-The watcher polls the heads. NOTIFY would serialize writers' commits, LISTEN fails silently
-under a transaction pooler, and SQLite has neither.
+The watcher polls the heads, and numbers any backlog that it finds. NOTIFY would serialize writers'
+commits, LISTEN fails silently under a transaction pooler, and SQLite has neither.
 """
 
 import asyncio
@@ -150,7 +150,7 @@ def scan(starts: dict[str, int]) -> News:
         connection.close()
     news = News()
     for feed, start in starts.items():
-        page = reading.peek(registry[feed])
+        page = reading.catch_up(registry[feed])
         news.epochs[feed], news.scanned[feed] = page.epoch, page.head
         if page.head <= start:
             continue

@@ -41,7 +41,7 @@ def due(holder: str, busy: Collection[str]) -> list[str]:
     )
     free = _free(holder, now).exclude(pk__in=busy).annotate(has_entries=Exists(entries))
     rows = list(free.values_list("pk", "feed", "cursor", "owed", "scope", "has_entries", "held_at"))
-    heads = {name: reading.peek(registry[name]) for name in {row[1] for row in rows}}
+    heads = {name: reading.catch_up(registry[name]) for name in {row[1] for row in rows}}
     found = []
     for id, feed, text, owed, scope, has_entries, held_at in rows:
         cursor, page = cursors.decode(text)[0], heads[feed]

@@ -1,5 +1,7 @@
 """The feed behind /v1/changes."""
 
+from functools import partial
+
 from django.conf import settings
 from rest_framework.permissions import AllowAny
 
@@ -35,9 +37,10 @@ feed = Feed(
     permission_classes=[AllowAny],
     view=DirectoryFeedView,
 )
+track = partial(feed.track, exact=True, in_transaction=True)
 
 
-@feed.track(Claim, fields=("organization", "domain", "state", "verified_by"), exact=True)
+@track(Claim, fields=("organization", "domain", "state", "verified_by"))
 def describe_claim(claim: Claim, change: str, previous: Claim | None) -> Change:
     _keep_name(claim, change, previous, "domain")
     return Change(
@@ -48,17 +51,16 @@ def describe_claim(claim: Claim, change: str, previous: Claim | None) -> Change:
     )
 
 
-@feed.track(Delegation, fields=("organization", "domain", "state"), exact=True)
+@track(Delegation, fields=("organization", "domain", "state"))
 def describe_delegation(delegation: Delegation, change: str, previous: Delegation | None) -> Change:
     _keep_name(delegation, change, previous, "domain")
     subject = {"domain": delegation.domain}
     return Change(_event(delegation), data=public_grant(delegation), subject=subject)
 
 
-@feed.track(
+@track(
     Binding,
     fields=("organization", "trust_domain", "state", "is_test", "version", "bundle_sha256"),
-    exact=True,
 )
 def describe_binding(binding: Binding, change: str, previous: Binding | None) -> Change:
     _keep_name(binding, change, previous, "trust_domain")

@@ -8,9 +8,9 @@ from django.db import DEFAULT_DB_ALIAS, connection, connections
 from django.http import HttpRequest, HttpResponseBase
 
 from changes.recovery import restoring, witness
-from changes.utils.turns import Turns
 from feedsite.web import errors
 from feedsite.web.middleware import Handler
+from notes.utils.coalescing import Coalescer
 
 # Upkeep checks twice as often, so requests do it only when it has been held up.
 FRESH_SECONDS = 0.5
@@ -21,7 +21,7 @@ class Checks:
     """Requests that need a check share one."""
 
     def __init__(self) -> None:
-        self.turns = Turns[None, None](self.check)
+        self.checks = Coalescer[None, None](self.check)
         self.doubted_at = 0.0
 
     def doubt(self) -> None:
@@ -29,7 +29,7 @@ class Checks:
 
     def await_fresh(self) -> None:
         if not self.is_fresh():
-            self.turns.run(None)
+            self.checks.run(None)
 
     def check(self, requests: list[None]) -> list[None]:
         if not self.is_fresh():

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
+from django.db.models.signals import post_delete, post_save, pre_delete
 from rest_framework.permissions import AllowAny
 
 from changes import install
-from changes.feeds import Feed, registry
+from changes.feeds import Feed, declared, registry
 from changes.install import migrating
-from changes.tracking import hints
+from changes.pipeline import signals
+from tests.shop.feeds import orders
 
 
 @pytest.fixture
@@ -24,10 +28,30 @@ def declare(db):
     registry.update(before)
 
 
+@pytest.fixture
+def in_transaction(monkeypatch):
+    """The feed of orders describes saves and deletes by signals."""
+    source = replace(orders.sources[0], in_transaction=True)
+    monkeypatch.setattr(orders, "sources", [source])
+    declared.send(Feed, source=source)
+
+
+@pytest.fixture(autouse=True)
+def no_signal_outlives_its_test():
+    before = set(signals._tracked)
+    yield
+    for model in signals._tracked - before:
+        signals._tracked.remove(model)
+        for sender in signals._family(model):
+            post_save.disconnect(signals._saved, sender)
+            pre_delete.disconnect(signals._deleting, sender)
+            post_delete.disconnect(signals._deleted, sender)
+
+
 @pytest.fixture(autouse=True)
 def after_a_failed_migrate():
     yield
-    hints.state.paused = False
+
     migrating.stop_watching()
 
 

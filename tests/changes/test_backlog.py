@@ -4,12 +4,12 @@ import pytest
 from django.db import OperationalError
 from django.db.models import F
 
+from changes.capture import queue
 from changes.errors import RetryLater
 from changes.feeds import Change
 from changes.log import backlog, numbering, reading, verifying
 from changes.log.reading import Expiry
 from changes.models import Epoch, Event, Head, OutboxRow, ScopeEntry
-from changes.tracking import outbox
 from tests.changes.reading import Reader, ids, read, verify
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Order, Tag
@@ -24,14 +24,14 @@ def many(count):
 
 @pytest.mark.parametrize(
     ("module", "bound", "value"),
-    [(numbering, "BATCH", 2), (numbering, "SECONDS", -1), (outbox, "BATCH_BYTES", 1)],
+    [(numbering, "BATCH", 2), (numbering, "SECONDS", -1), (queue, "BATCH_BYTES", 1)],
 )
 def test_a_request_numbers_a_share_and_pages_say_has_more(monkeypatch, module, bound, value):
     monkeypatch.setattr(module, bound, value)
     made = many(9)
-    assert Event.objects.count() <= 2
+    assert not Event.objects.exists()
     page = read()
-    assert len(page.events) <= 4
+    assert 0 < len(page.events) <= 2
     assert page.has_more
     assert read(customer=CustomerFactory()).has_more
     assert Reader().told("id") == [("created", order.pk) for order in made]
@@ -68,6 +68,7 @@ def stuck(declare, monkeypatch):
     monkeypatch.setattr(backlog, "_stuck", {})
     reader = Reader(declare(Tag, describe))
     Tag.objects.create(name="first")
+    numbering.number_all(reader.feed)
     errors.append(OperationalError("the disk is away"))
     Tag.objects.update(name="second")
     return reader, errors

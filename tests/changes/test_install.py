@@ -16,16 +16,15 @@ from django.db.migrations import (
     RunSQL,
 )
 
+from changes.capture import outbox, queue, triggers
+from changes.capture.tables import captures
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.install import levelling
+from changes.install import reconciling
 from changes.log import baseline, reading
 from changes.models import Epoch, Head, OutboxRow, Rewrite
-from changes.tracking import hints, outbox, triggers
-from changes.tracking.captures import captures
 from changes.utils import chunks
 from changes.utils.sql import run
-from feedsite.ops.backups import archive
 from tests.changes import describing
 from tests.changes.reading import Reader, history, verify
 from tests.factories import CustomerFactory, OrderFactory
@@ -76,11 +75,11 @@ def test_a_baseline_does_not_overtake_a_write_that_is_still_pending(monkeypatch)
 @postgres_only
 def test_a_repair_does_not_overtake_writes_that_commit_during_its_batch(monkeypatch):
     order, reader = OrderFactory(), Reader().skip()
-    written, may_commit, oldest = threading.Event(), threading.Event(), outbox.oldest
+    written, may_commit, oldest = threading.Event(), threading.Event(), queue.next_batch
 
     @transaction.atomic
     def write():
-        hints.state.paused = True
+
         for total in (1, 2):
             Order.objects.update(total=total)
         written.set()
@@ -95,17 +94,17 @@ def test_a_repair_does_not_overtake_writes_that_commit_during_its_batch(monkeypa
     writer = in_thread(write)
     written.wait(20)
     outbox.add(orders.sources[0], [("compare", order.pk, "")])
-    monkeypatch.setattr(outbox, "oldest", read_then_commit)
+    monkeypatch.setattr(queue, "next_batch", read_then_commit)
     assert reader.told("total") == [("updated", 1), ("updated", 2)]
 
 
-def test_writes_that_lost_their_images_in_a_backup_end_at_the_stored_state():
+def test_writes_that_lost_their_images_in_a_backup_end_at_the_stored_state(in_transaction):
     order = OrderFactory()
     with transaction.atomic():
         Order.objects.update(total=1)
         order.save()
         Order.objects.update(total=3)
-        OutboxRow.objects.update(**dict.fromkeys(archive.IMAGES, ""))
+        OutboxRow.objects.update(old_image="", new_image="", schema_hash="")
     assert Reader().told("total")[-1] == ("updated", 3)
 
 
@@ -223,7 +222,7 @@ def lose_triggers():
 
 @pytest.mark.parametrize(
     "mend",
-    [levelling.mend, lambda: call_command("migrate", verbosity=0), lambda: verify("--repair")],
+    [reconciling.heal, lambda: call_command("migrate", verbosity=0), lambda: verify("--repair")],
 )
 def test_missing_triggers_are_reported_put_back_and_made_up_for(mend):
     changed, gone, _ = OrderFactory.create_batch(3)
@@ -241,7 +240,7 @@ def test_missing_triggers_are_reported_put_back_and_made_up_for(mend):
     assert (reader.told("total"), verify()) == ([("updated", 2)], [])
 
 
-def test_saves_and_deletes_give_events_even_without_triggers():
+def test_saves_and_deletes_give_events_even_without_triggers(in_transaction):
     lose_triggers()
     (order := OrderFactory()).save()
     order.delete()
@@ -298,14 +297,14 @@ def test_missed_writes_that_cannot_be_told_from_expired_ones_end_the_epoch(decla
     feed = declare(Tag, describing.fields(), append_only=True)
     Head.objects.filter(feed=feed.name).update(pruned=1, position=1)
     triggers.backend().drop(captures(feed.sources[0])[""].name)
-    levelling.mend()
+    reconciling.heal()
     assert "may have been written" in Epoch.objects.get(feed=feed.name).reason
 
 
 def test_a_repair_does_not_clear_a_note_made_while_it_ran(monkeypatch):
     Rewrite.note("shop.order")
-    monkeypatch.setattr(levelling, "repair", lambda source: Rewrite.note("shop.order"))
-    levelling.mend()
+    monkeypatch.setattr(reconciling, "repair", lambda source: Rewrite.note("shop.order"))
+    reconciling.heal()
     assert Rewrite.objects.exists()
 
 

@@ -6,7 +6,7 @@ from changes.feeds import Change
 from changes.guard import untracked
 from tests.changes.reading import Reader
 from tests.factories import CustomerFactory, OrderFactory
-from tests.shop.models import Order, Ticket
+from tests.shop.models import Order, Page, Ticket
 
 pytestmark = pytest.mark.django_db
 
@@ -27,12 +27,23 @@ def test_the_old_scope_gets_a_deletion_with_nothing_of_the_new_state(move):
     assert whole.told("customer") == joined.told("customer") == [("updated", "new")]
 
 
-def test_a_record_with_no_kept_description_leaves_by_its_old_image():
-    old = CustomerFactory(name="old")
+@pytest.mark.parametrize("is_long", [True, False], ids=["long key", "append_only"])
+def test_a_record_with_no_kept_description_leaves_by_its_old_image(declare, is_long):
+    def describe(page, change):
+        return Change(change, {"id": 1, "site": page.site}, scopes={"site": [page.site]})
+
+    reader = Reader(declare(Page, describe, scopes=["site"], append_only=not is_long), site="old")
+    Page.objects.create(url="a" * (2500 if is_long else 5), site="old")
+    Page.objects.update(site="new")
+    assert reader.told("site") == [("created", "old"), ("deleted", "old")]
+
+
+def test_a_hidden_record_that_moves_tells_its_old_scope_nothing():
+    old = CustomerFactory()
     with untracked():
         Order.objects.bulk_create([Order(customer=old)])
     Order.objects.update(customer=CustomerFactory())
-    assert Reader(customer=old.pk).told("customer") == [("deleted", "old")]
+    assert Reader(customer=old.pk).news() == []
 
 
 def by_words(ticket, change, previous):

@@ -7,11 +7,13 @@ import pytest
 from django.contrib.auth.models import Group, User
 from django.db import transaction
 
+from changes.capture import outbox
 from changes.feeds import Change
 from changes.guard import untracked
 from changes.log import numbering
 from changes.models import Description, Event, OutboxRow
-from changes.tracking import announce, hints, outbox, steps
+from changes.pipeline import tracing
+from changes.tracking import announce
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
@@ -143,7 +145,7 @@ def test_a_line_that_moves_updates_both_invoices_and_a_deletion_keeps_its_lines(
 
 
 def test_one_row_may_touch_more_records_than_a_batch_holds(invoice, monkeypatch):
-    monkeypatch.setattr(steps, "CHUNK", 3)
+    monkeypatch.setattr(tracing, "MOST_TOUCHED", 3)
     for _ in range(9):
         Invoice.objects.create(customer=invoice.customer).tags.add(Tag.objects.get())
     invoice.reader.skip()
@@ -179,7 +181,9 @@ def test_a_child_includes_its_parents_table(declare):
 
 
 def test_a_function_that_raises_stops_a_childs_save(declare):
-    declare(Book, lambda book, change: Change(change, {"id": 1 / len(book.name)}))
+    declare(
+        Book, lambda book, change: Change(change, {"id": 1 / len(book.name)}), in_transaction=True
+    )
     with pytest.raises(ZeroDivisionError), transaction.atomic():
         Book.objects.create()
 
@@ -206,12 +210,13 @@ def test_an_automatic_through_model_can_be_tracked(declare):
 def test_a_composite_key_or_a_time_identifies_a_record(declare, model, key):
     reader = Reader(declare(model, describing.fields("state"), exact=True))
     record = model.objects.create(**key)
+    assert reader.told("state") == [("created", "")]
     with transaction.atomic(), untracked():
         model.objects.update(state="taken")
         announce([record], "updated")
     assert verify() == []
     record.delete()
-    assert reader.told("state") == [("created", ""), ("updated", "taken"), ("deleted", "taken")]
+    assert reader.told("state") == [("updated", "taken"), ("deleted", "taken")]
 
 
 def test_the_longest_key_that_a_table_takes_is_served(declare):
@@ -229,9 +234,10 @@ def test_a_field_that_was_not_copied_shows_no_scope_a_later_state(declare):
         declare(Ticket, describe, scopes=["team"], fields=["team", "status"]), team=old.pk
     )
     Ticket.objects.create(code="a", team=old, text="old")
+    assert reader.told("text") == [("created", "old")]
     Ticket.objects.update(status="moving")
     Ticket.objects.update(team=new, text="new")
-    assert reader.told("text") == [("created", "old"), ("deleted", "old")]
+    assert reader.told("text") == [("deleted", "old")]
 
 
 @postgres_only
@@ -242,7 +248,7 @@ def test_a_record_and_its_related_rows_are_read_at_one_moment(declare):
 
     @transaction.atomic
     def move():
-        hints.state.paused = True
+
         Invoice.objects.update(customer=new)
         invoice.lines.create(product=Product.objects.create(name="not for the old scope"))
 
@@ -253,9 +259,10 @@ def test_a_record_and_its_related_rows_are_read_at_one_moment(declare):
 
     reader = Reader(declare(Invoice, describe, **describing.INVOICE), customer=old.pk)
     invoice = Invoice.objects.create(customer=old)
+    assert reader.told("lines") == [("created", [])]
     meanwhile.append(move)
     Invoice.objects.update(memo="changed")
-    assert reader.told("lines") == [("created", []), ("updated", []), ("deleted", [])]
+    assert reader.told("lines") + reader.told("lines") == [("updated", []), ("deleted", [])]
 
 
 @sqlite_only

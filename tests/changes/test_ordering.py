@@ -6,8 +6,6 @@ from collections import defaultdict
 import pytest
 from django.db import transaction
 
-from changes.log import numbering
-from changes.models import Event
 from changes.recovery import epochs
 from changes.utils import sql
 from tests.changes.reading import ids, payloads, read
@@ -100,13 +98,6 @@ def test_a_stuck_head_fails_no_writer_or_reader():
         order = in_thread(OrderFactory).result(timeout=20)
         page = in_thread(read).result(timeout=20)
         assert (page.events, page.has_more) == ([], True)
-    assert ids(read()) == [order.pk]
-
-
-def test_a_reader_numbers_what_a_dead_writer_left(monkeypatch):
-    monkeypatch.setattr(numbering, "try_number", lambda feed: None)
-    order = OrderFactory()
-    assert not Event.objects.exists()
     assert ids(read()) == [order.pk]
 
 

@@ -107,7 +107,7 @@ def test_a_write_that_is_pending_across_a_rename_is_not_read_as_nulls(shop):
         )
     shop.append("shop/migrations/0002_rename.py", RENAME)
     shop.run("migrate")
-    assert shop.python(EVENTS) == [1, [1, "new"], [2, "new"], [1, "paid"]]
+    assert shop.python(EVENTS) == [1, [1, "paid"], [2, "new"], [1, "paid"]]
 
     shop.run("migrate", "changes", "zero")
     shop.python("from shop.models import Order; Order.objects.update(state='works')")
@@ -129,11 +129,11 @@ def with_name(order, change):
 """
 KEEPS_UP = """
 from changes import upkeep
-from changes.install import levelling
+from changes.install import reconciling
 from shop.models import Order
 Order.objects.update(status="paid")
 Order.objects.create(customer_id=1).delete()
-upkeep.prepare(), upkeep.prepare(), levelling.mend()
+upkeep.prepare(), upkeep.prepare(), reconciling.heal()
 """
 
 
@@ -143,7 +143,7 @@ def test_the_engine_and_describe_functions_read_the_primary(shop):
     shop.configure(STALE_REPLICA)
     shop.python(KEEPS_UP)
     epochs, *events = shop.python(EVENTS)
-    assert (epochs, events.count(["first", 3])) == (1, 2)
+    assert (epochs, events.count(["first", 2])) == (1, 4)
     assert "agree" in shop.run("verify_feed", "--repair").stdout
 
 

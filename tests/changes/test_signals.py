@@ -1,8 +1,9 @@
-"""Saves and deletes are described as stored, in the order of the writes."""
+"""With `in_transaction`, saves and deletes are described as stored, in the order of the writes."""
 
 import pickle
 import uuid
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 from django.core.exceptions import ValidationError
@@ -11,7 +12,7 @@ from django.db.models import signals
 
 from changes.feeds import Change
 from changes.models import OutboxRow
-from changes.tracking import signals as ours
+from changes.pipeline import signals as ours
 from tests.changes import describing
 from tests.changes.reading import Reader
 from tests.factories import CustomerFactory, OrderFactory
@@ -19,7 +20,12 @@ from tests.shop.models import GiftOrder, Order, RushOrder, Team, Ticket
 from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("in_transaction")]
+
+
+@pytest.fixture
+def declare(declare):
+    return partial(declare, in_transaction=True)
 
 
 @contextmanager
@@ -111,9 +117,8 @@ def test_a_function_that_raises_stops_a_deletion(declare):
 
 @postgres_only
 @pytest.mark.django_db(transaction=True)
-def test_a_long_writer_locks_no_outbox_row_of_another(declare, monkeypatch):
+def test_a_long_writer_locks_no_outbox_row_of_another(declare):
     reader = Reader(declare(Ticket, describing.fields("status"), fields=["status"]))
-    monkeypatch.setattr("changes.log.numbering.try_number", lambda feed: None)
     [ticket] = Ticket.objects.bulk_create([Ticket(code="a")])
     with transaction.atomic():
         ticket.save(update_fields=["text"])

@@ -237,6 +237,11 @@ def test_swapped_keys_lose_no_record_though_their_data_is_the_same(declare):
 
 
 def test_an_event_for_scopes_alone_is_refused_where_descriptions_are_kept(declare):
-    declare(Ticket, lambda ticket, change: Change(change, scoped_only=True), **SCOPES)
+    declare(
+        Ticket,
+        lambda ticket, change: Change(change, scoped_only=True),
+        in_transaction=True,
+        **SCOPES,
+    )
     with pytest.raises(ValueError, match="needs append_only"):
         Ticket.objects.create()

@@ -139,7 +139,7 @@ def test_a_raw_deletion_is_described_as_the_record_last_was(statement):
     assert reader.told("id", "customer") == [("deleted", order.pk, "gone") for order in orders]
 
 
-def test_each_bulk_write_in_a_transaction_is_described_as_it_left_the_row():
+def test_each_bulk_write_in_a_transaction_is_described_as_it_left_the_row(in_transaction):
     [order] = Order.objects.bulk_create([Order(customer=CustomerFactory())])
     for _ in range(2):
         Order.objects.update(total=F("total") + 1)
@@ -159,6 +159,14 @@ def test_a_write_whose_relation_has_gone_since_gives_way_to_the_next():
     assert reader.told("id", "total") == [("updated", order.pk, 2)]
 
 
+def test_a_creation_whose_relation_has_gone_since_is_told_by_the_next_write():
+    order = OrderFactory()
+    passing, order.customer = order.customer, CustomerFactory(name="stays")
+    order.save()
+    passing.delete()
+    assert Reader().told("customer") == [("created", "stays")]
+
+
 def test_a_changed_key_is_a_deletion_and_a_creation():
     order = OrderFactory()
     reader = Reader().skip()
@@ -167,10 +175,14 @@ def test_a_changed_key_is_a_deletion_and_a_creation():
 
 
 @pytest.mark.django_db(transaction=True)
-def test_a_bulk_write_is_numbered_before_it_returns():
+@pytest.mark.parametrize("signalled", [False, True])
+def test_no_writer_numbers_and_its_writes_wait_for_a_reader(request, signalled):
+    if signalled:
+        request.getfixturevalue("in_transaction")
     OrderFactory()
     Order.objects.update(total=1)
-    assert Event.objects.count() == 2
+    assert not Event.objects.exists()
+    assert Reader().told("total") == [("created", 0), ("updated", 1)]
 
 
 @postgres_only
@@ -219,7 +231,7 @@ def test_a_fixture_cannot_overwrite_the_history(tmp_path):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_a_record_is_not_stored_without_its_event():
+def test_a_record_is_not_stored_without_its_event(in_transaction):
     with pytest.raises(ValueError, match="negative"):
         OrderFactory(total=-1)
     assert not Order.objects.exists()
@@ -232,5 +244,4 @@ def test_rolled_back_writes_leave_no_event_and_the_rest_are_numbered():
             OrderFactory()
             transaction.set_rollback(True)
         kept = OrderFactory()
-        assert not Event.objects.exists()
-    assert Event.objects.get().record_id == str(kept.pk)
+    assert history() == [("order.created", kept.pk)]

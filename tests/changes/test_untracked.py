@@ -57,12 +57,15 @@ def test_saves_deletes_and_cascades_still_give_events(declare):
     invoice, tag = Invoice.objects.create(customer=CustomerFactory()), Tag.objects.create(name="t")
     invoice.tags.add(tag)
     invoices.skip()
+    orders = Reader()
     with untracked():
-        OrderFactory().customer.delete()
+        order = OrderFactory()
+        assert orders.told() == [("created",)]
+        order.customer.delete()
         Line.objects.create(invoice=invoice, product=Product.objects.create(name="p"))
         assert invoices.told("lines") == [("updated", [["p", 1]])]
         tag.delete()
-    assert Reader().told() == [("created",), ("deleted",)]
+    assert orders.told() == [("deleted",)]
     assert invoices.told("tags") == [("updated", [])]
 
 

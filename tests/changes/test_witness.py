@@ -4,6 +4,7 @@ import pytest
 from django.db import transaction
 
 from changes.log import pruning
+from changes.log.numbering import number_all
 from changes.models import Epoch, Event, Head
 from changes.recovery import epochs, witness
 from tests.factories import OrderFactory
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 def folder(settings, tmp_path):
     settings.CHANGES_STATE_DIR = tmp_path
     OrderFactory()
+    number_all(orders)
     witness.check()
     return tmp_path
 

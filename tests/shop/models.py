@@ -100,6 +100,7 @@ class Reading(models.Model):
 
 class Page(models.Model):
     url = models.TextField(primary_key=True)
+    site = models.TextField(default="")
 
     class Meta:
         # Also the name of a PostgreSQL type.

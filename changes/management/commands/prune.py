@@ -1,16 +1,20 @@
 from typing import Any
 
 from changes.feeds import registry
+from changes.log import numbering
 from changes.log.pruning import prune
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
 
 
 class Command(BaseCommand):
-    help = "Delete the events that retention no longer serves."
+    help = "Number waiting writes, and delete the events that retention no longer serves."
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():
+            # With no reader and no upkeep, nothing else empties the outbox.
+            while numbering.try_number(feed):
+                pass
             if feed.retention:
                 total = 0
                 with progress(f"Pruning {feed.name}") as advance:

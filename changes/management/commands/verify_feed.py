@@ -6,7 +6,7 @@ from django.db import DEFAULT_DB_ALIAS
 from changes.errors import Refusal
 from changes.feeds import registry
 from changes.install import after_migrate, unmigrated_apps
-from changes.log import comparing
+from changes.log import repairing
 from changes.log.verifying import problems
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
@@ -45,6 +45,6 @@ class Command(BaseCommand):
         for feed in registry.values():
             with progress(f"Repairing {feed.name}") as advance:
                 for source in feed.sources:
-                    comparing.repair(source, advance)
+                    repairing.repair(source, advance)
             added = Event.objects.filter(feed=feed.name, position__gt=starts.get(feed.name, 0))
             self.stdout.write(f"{feed.name}: {added.count()} events were appended meanwhile.")

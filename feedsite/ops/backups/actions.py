@@ -12,10 +12,10 @@ from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, connection
 from django.db.models import Model
 from django.utils import timezone
 
+from changes.capture import triggers
 from changes.errors import Refusal
 from changes.models import Epoch, Head
 from changes.recovery import epochs, witness
-from changes.tracking import triggers
 from changes.utils import sql
 from changes.utils.chunks import Advance
 from changes.utils.files import replacing

@@ -11,8 +11,9 @@ from django.apps.registry import Apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
-from django.db.models import Model, Value
+from django.db.models import Model
 
+from changes.capture import queue
 from changes.errors import Refusal
 from changes.models import OutboxRow
 from changes.utils import files
@@ -22,8 +23,6 @@ from notes.utils import bulk
 APPLICATION_ID = int.from_bytes(b"FDST")
 # Rows may be large, so fewer are held at once than elsewhere.
 COPY_CHUNK = 250
-# An image can be read only by its own kind of database. Without one, the stored row is described.
-IMAGES = ("old_image", "new_image", "stamp")
 
 _numbers = itertools.count()
 
@@ -99,9 +98,9 @@ def copy_rows(apps: Apps, source: str, target: str, advance: Advance) -> None:
     for model in tables(apps):
         # A restore must not revive a session that was logged out.
         if model._meta.label != "sessions.Session":
-            left_out = IMAGES if model._meta.db_table == OutboxRow._meta.db_table else ()
-            columns = [Value("") if name in left_out else name for name in bulk.attributes(model)]
-            rows = model._base_manager.using(source).order_by().values_list(*columns)
+            rows = model._base_manager.using(source).order_by().values_list(*bulk.attributes(model))
+            if model._meta.db_table == OutboxRow._meta.db_table:
+                rows = queue.portable(rows)
             for chunk in chunks(rows.iterator(COPY_CHUNK), COPY_CHUNK):
                 bulk.insert_values(model, chunk, target)
                 advance(len(chunk))

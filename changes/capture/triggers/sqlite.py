@@ -4,10 +4,10 @@ from typing import Any
 
 from django.db import connection
 
-from changes.tracking import outbox
-from changes.tracking.captures import Capture
-from changes.tracking.keys import SEPARATOR
-from changes.tracking.triggers.sqlite_conflicts import conflicts
+from changes.capture import outbox
+from changes.capture.keys import SEPARATOR
+from changes.capture.tables import Capture
+from changes.capture.triggers.sqlite_conflicts import conflicts
 from changes.utils import sql
 from changes.utils.chunks import chunks
 from changes.utils.sql import literal, run
@@ -40,16 +40,25 @@ def storage(table: str) -> object:
 
 
 def is_firing(capture: Capture) -> bool:
-    return _stored(f"{capture.name}_*").keys() == Triggers(capture, "").statements().keys()
+    stored, wanted = _stored(f"{capture.name}_*"), Triggers(capture, "")
+    # A unique index that is newer than the triggers lets a REPLACE remove rows unseen.
+    clashes, _ = conflicts(capture.table, wanted.present)
+    return stored.keys() == wanted.statements().keys() and all(
+        clash in stored[f"{capture.name}_noteinsert"] for clash in clashes
+    )
 
 
-def is_current(capture: Capture, stamp: str) -> bool:
-    return _stored(f"{capture.name}_*") == Triggers(capture, stamp).statements()
+def can_install() -> bool:
+    return bool(columns("changes_outbox"))
 
 
-def install(capture: Capture, stamp: str) -> None:
+def is_current(capture: Capture, schema_hash: str) -> bool:
+    return _stored(f"{capture.name}_*") == Triggers(capture, schema_hash).statements()
+
+
+def install(capture: Capture, schema_hash: str) -> None:
     drop(capture.name)
-    for statement in Triggers(capture, stamp).statements().values():
+    for statement in Triggers(capture, schema_hash).statements().values():
         run(statement)
 
 
@@ -59,8 +68,8 @@ def _stored(pattern: str) -> dict[str, str]:
 
 
 class Triggers:
-    def __init__(self, capture: Capture, stamp: str) -> None:
-        self.capture, self.stamp = capture, stamp
+    def __init__(self, capture: Capture, schema_hash: str) -> None:
+        self.capture, self.schema_hash = capture, schema_hash
         self.table = connection.ops.quote_name(capture.table)
         # In the middle of a migration, some of the model's columns may be missing.
         self.present = list(columns(capture.table))
@@ -79,7 +88,7 @@ class Triggers:
         )
         insert = f"{self.append('insert', '', 'NEW', overtaken)};"
         delete = f"{self.append('delete', 'OLD', '', stored.format(_is(self.key, table, 'OLD')))};"
-        update = f"{self.append('update', 'OLD', 'NEW', overtaken)};"
+        update = f"{self.append('update', 'OLD' * self.capture.copies_old, 'NEW', overtaken)};"
         changed = f" AND NOT ({_same(self.copied or self.key, 'OLD', 'NEW')})"
 
         # REPLACE removes the rows in its way without firing a trigger. So they are noted before
@@ -127,7 +136,7 @@ class Triggers:
         return (
             f"INSERT INTO changes_outbox ({outbox.COLUMNS}) SELECT {', '.join(self.names)},"
             f" '{operation}', {self.row_key(new or old)}, {self.image(old)}, {self.image(new)},"
-            f" '{self.stamp}', {unsure}, '', {outbox.XACT['sqlite']}, {sql.CLOCK['sqlite']}"
+            f" '{self.schema_hash}', {unsure}, '', {outbox.XACT['sqlite']}, {sql.CLOCK['sqlite']}"
         )
 
     def row_key(self, row: str) -> str:

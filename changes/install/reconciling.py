@@ -4,19 +4,22 @@ from collections import deque
 
 from django.db import connection, transaction
 
+from changes.capture import triggers
+from changes.capture.tables import captures
 from changes.feeds import Feed, Source, registry
 from changes.install.installing import form_of, put_back_triggers
 from changes.log import numbering
 from changes.log.baseline import baseline
-from changes.log.comparing import repair
+from changes.log.repairing import repair
 from changes.models import Description, Head, OutboxRow, Rewrite, Snapshot, SnapshotEntry
 from changes.recovery import epochs, restoring
-from changes.tracking import triggers
-from changes.tracking.captures import captures
 
 
-def level() -> None:
-    """Each part is recorded once it is whole, so an interrupted run is taken up by the next."""
+def reconcile() -> None:
+    """Bring every feed in line with its declaration and its tables, at the end of `migrate`.
+
+    Each part is recorded once it is whole, so an interrupted run is taken up by the next.
+    """
     for feed in registry.values():
         known = Head.objects.get(feed=feed.name).sources
         forms = {source.name: form_of(source) for source in feed.sources if _exists(source)}
@@ -39,7 +42,8 @@ def level() -> None:
     _repair_rewritten()
 
 
-def mend() -> None:
+def heal() -> None:
+    """Put back lost triggers, and repair the sources that may have missed writes."""
     # A dump brings its own triggers, last of all.
     if not restoring.is_under_way() and put_back_triggers():
         _repair_rewritten()

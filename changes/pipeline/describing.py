@@ -1,35 +1,48 @@
 """Calls a source's function, and turns its answers into what is stored."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
 import orjson
+from django.conf import settings
 from django.db import Error
 from django.db.models import Model
-from django.utils import timezone
+from django.utils import timezone, translation
 
+from changes.capture import keys
+from changes.capture.outbox import CHANGES, Write
 from changes.feeds import Change, Feed, Source
 from changes.models import Audience
-from changes.tracking import keys
 from changes.utils.ids import new_id
 from changes.utils.json import to_json
+from changes.utils.primary import reading_primary
 from changes.utils.times import UNIX_EPOCH
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 AUDIENCES = frozenset(Audience.values)
 SHOWN = (Audience.PUBLIC, Audience.TEST)
 # PostgreSQL refuses an index entry over 2,700 bytes, and a character may take four.
 INDEXED_LENGTH = 400
 NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
-# In place of a deletion that could not be described. Where the function gave None, it is "".
-FAILED = "failed"
 
 
-class Draft(NamedTuple):
+class NoTombstone(StrEnum):
+    """Stored in place of a tombstone, which is a record's deletion as JSON."""
+
+    # The function gave None.
+    NONE = ""
+    # The function raised.
+    FAILED = "failed"
+
+
+class NewEvent(NamedTuple):
     """An event without its position."""
 
     uid: str
@@ -47,30 +60,40 @@ class Draft(NamedTuple):
         return self.audience in SHOWN and not self.scoped_only
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Described:
-    """One write's event, and what `Description` keeps of the state that it left."""
+    """One write's event, and what is to be kept of the state that it left."""
 
     change: str
     row_id: str
     record_id: str
-    event: Draft | None
+    event: NewEvent | None
     # None if the function gave nothing, which says nothing of the record's scopes.
     scope_keys: str | None = None
+    # Empty if the function raised when it was asked for the state.
     digest: str = ""
-    deletion: str = ""
+    tombstone: str = NoTombstone.NONE
     # The record as if it were new, where readers may see that but get no event of this write.
-    state: Draft | None = None
+    state: NewEvent | None = None
 
     def dumps(self) -> str:
         return orjson.dumps([getattr(self, name) for name in self.__slots__], tuple).decode()
 
     @classmethod
-    def loads(cls, text: str) -> "Described":
-        described = cls(*orjson.loads(text))
-        described.event = described.event and Draft(*described.event)
-        described.state = described.state and Draft(*described.state)
-        return described
+    def loads(cls, text: str) -> "Described | None":
+        """None for an outbox row that no signal has described."""
+        if not text:
+            return None
+        change, row_id, record_id, event, scope_keys, digest, tombstone, state = orjson.loads(text)
+        event, state = (it and NewEvent(*it) for it in (event, state))
+        return cls(change, row_id, record_id, event, scope_keys, digest, tombstone, state)
+
+
+@contextmanager
+def project_defaults() -> Iterator[None]:
+    """Run a project's functions inside this, so that they give the same whoever calls them."""
+    with reading_primary(), translation.override(settings.LANGUAGE_CODE), timezone.override(None):
+        yield
 
 
 def describe(
@@ -80,32 +103,46 @@ def describe(
     previous: Model | None = None,
     at: datetime | None = None,
 ) -> Described:
-    """Raises what the function raises for this change. The caller reads the primary."""
-    feed, record_id = source.feed, record_id_of(source, record)
+    """Ask the function for this change, and for the record's state and tombstone.
+
+    Raises only what it raises for this change.
+    """
+    feed, record_id, at = source.feed, record_id_of(source, record), at or timezone.now()
     answer = source.describe(record, change, previous)
     if answer and answer.scoped_only and not source.append_only:
         raise ValueError("scoped_only needs append_only, and a feed without a snapshot.")
-    event = None if answer is None else draft(feed, record_id, answer, at or timezone.now())
-    row_id = keys.row_id_of(source.model, record)
-    described = Described(change, row_id, record_id, event, event.scope_keys if event else None)
+    event = None if answer is None else new_event(feed, record_id, answer, at)
+    names = (change, keys.row_id_of(source.model, record), record_id)
+    scope_keys = event.scope_keys if event else None
     if change == "deleted" or source.append_only:
-        return described
+        return Described(*names, event, scope_keys)
 
-    def add_state() -> None:
+    def describe_state() -> tuple[str | None, str, NewEvent | None]:
         # As a baseline would describe it, which depends on neither the change nor the past.
         state = answer if change == "created" else source.describe(record, "created")
-        described.digest = digest(feed, state)
-        if state and not event:
-            described.scope_keys = " ".join(feed.scope_keys(state))
-        if state and state.audience in SHOWN and not (event and event.is_shown):
-            described.state = draft(feed, record_id, state, at or timezone.now())
+        is_untold = state and state.audience in SHOWN and not (event and event.is_shown)
+        return (
+            " ".join(feed.scope_keys(state)) if state and not event else scope_keys,
+            digest(feed, state),
+            new_event(feed, record_id, state, at) if state and is_untold else None,
+        )
 
-    attempt(add_state, None)
-    described.deletion = deletion_of(source, record)
-    return described
+    scopes, state_digest, state = attempt(describe_state, (scope_keys, "", None))
+    return Described(*names, event, scopes, state_digest, tombstone_of(source, record), state)
 
 
-def attempt(function: Callable[[], T], otherwise: T) -> T:
+def describe_write(source: Source, write: Write, old: Model | None, new: Model | None) -> Described:
+    """Describe a write from the records that its images make."""
+    record, change = old if new is None else new, CHANGES[write.operation]
+    assert record is not None, "A write has an image."
+    if old is not None and source.record_id(old) != source.record_id(record):
+        change = "created"
+    # The old row was not copied if the function took no `previous` at the time.
+    previous = record if old is None else old
+    return describe(source, record, change, previous if change == "updated" else None, write.time)
+
+
+def attempt(function: Callable[[], T], otherwise: U) -> T | U:
     """The function's result, or `otherwise` if it raises anything but a database error."""
     try:
         return function()
@@ -131,7 +168,7 @@ def fit(text: str, most: int = INDEXED_LENGTH) -> str:
     return text[:most].replace("\0", "")
 
 
-def draft(feed: Feed, record_id: str, change: Change, at: datetime) -> Draft:
+def new_event(feed: Feed, record_id: str, change: Change, at: datetime) -> NewEvent:
     if change.audience not in AUDIENCES:
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
     uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
@@ -140,7 +177,7 @@ def draft(feed: Feed, record_id: str, change: Change, at: datetime) -> Draft:
     subject = fit(str(next(iter(change.subject.values()), "")))
     found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
     kind = (fit(str(change.type), 100), str(change.audience))
-    return Draft(uid, *kind, at.isoformat(), *found_by, payload, change.scoped_only)
+    return NewEvent(uid, *kind, at.isoformat(), *found_by, payload, change.scoped_only)
 
 
 def digest(feed: Feed, state: Change | None) -> str:
@@ -153,37 +190,22 @@ def digest(feed: Feed, state: Change | None) -> str:
     return hashlib.blake2b(to_json(told, orjson.OPT_SORT_KEYS), digest_size=16).hexdigest()
 
 
-def deletion_of(source: Source, record: Model) -> str:
-    """The record's deletion, to keep until it is needed."""
+def tombstone_of(source: Source, record: Model) -> str:
+    """The record's deletion, described while its relations exist and kept until it is needed."""
 
     def dump() -> str:
         if (change := source.describe(record, "deleted")) is None:
-            return ""
+            return NoTombstone.NONE
         scope_keys = " ".join(source.feed.scope_keys(change))
         parts = (change.type, change.data, change.subject, change.audience, scope_keys)
         return to_json(parts).decode()
 
-    return attempt(dump, FAILED)
+    return attempt(dump, NoTombstone.FAILED)
 
 
-def deletion_draft(feed: Feed, record_id: str, deletion: str, at: datetime) -> Draft | None:
-    if not deletion:
+def tombstone_event(feed: Feed, record_id: str, tombstone: str, at: datetime) -> NewEvent | None:
+    if tombstone in (NoTombstone.NONE, NoTombstone.FAILED):
         return None
-    type, data, subject, audience, scope_keys = orjson.loads(deletion)
+    type, data, subject, audience, scope_keys = orjson.loads(tombstone)
     change = Change(type, data, subject, audience=audience)
-    return draft(feed, record_id, change, at)._replace(scope_keys=scope_keys)
-
-
-def describe_write(
-    source: Source, old: Model | None, new: Model | None, change: str, at: datetime
-) -> Described:
-    """From a write's images. An update has its old one if the source `needs_old`."""
-    if old is not None and new is not None and source.record_id(old) != source.record_id(new):
-        change, old = "created", None
-    record = old if new is None else new
-    assert record is not None, "A write has an image."
-    return describe(source, record, change, old if change == "updated" else None, at)
-
-
-def needs_old(source: Source) -> bool:
-    return source.takes_previous or source.key != "pk"
+    return new_event(feed, record_id, change, at)._replace(scope_keys=scope_keys)

@@ -10,7 +10,7 @@ import orjson
 from django.db import DEFAULT_DB_ALIAS, DataError, connection, connections, transaction
 from django.db.models import Model
 
-from changes.tracking.captures import Capture
+from changes.capture.tables import Capture
 from changes.utils import sql
 from changes.utils.rows import Columns
 
@@ -51,6 +51,16 @@ def read_or_fail(
     return found
 
 
+def records(capture: Capture, images: Sequence[Image]) -> list[Model | Unreadable]:
+    found: list[Model | Unreadable] = []
+    for values in read(capture, images):
+        try:
+            found.append(record(capture, values))
+        except Exception as error:
+            found.append(error if isinstance(error, Unreadable) else Unreadable(error))
+    return found
+
+
 def record(capture: Capture, values: Values) -> Model:
     """Fields that were not copied are deferred."""
     if isinstance(values, Exception):
@@ -81,11 +91,11 @@ class PostgreSQLReader:
         # A table's name may also be that of a built-in type, such as line.
         query = "SELECT reltype::regtype::text FROM pg_class WHERE oid = %s::regclass"
         [(row_type,)] = sql.run(query, [quote(capture.table)])
-        rows = f"jsonb_populate_recordset(NULL::{row_type}, %s) AS image"
+        rows = f"json_populate_recordset(NULL::{row_type}, %s) AS image"
         if fields:
             # Column by column, since the others may have changed their types.
             types = ", ".join(f"{quote(f.column)} {f.db_type(connection)}" for f in fields)
-            rows = f"jsonb_to_recordset(%s) AS image ({types})"
+            rows = f"json_to_recordset(%s) AS image ({types})"
         self.statement = f"SELECT {self.columns.selected('image')} FROM {rows}"
 
     def fetch(self, images: Sequence[Any]) -> Sequence[Any]:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from changes.utils.turns import Turns
+from notes.utils.coalescing import Coalescer
 from tests.support.waiting import eventually
 
 
@@ -15,14 +15,14 @@ def test_threads_that_arrive_during_a_run_share_the_next_and_get_their_own_resul
         release.wait(30)
         return [-item if item < 3 else ValueError(item) for item in items]
 
-    turns = Turns(job)
+    group = Coalescer(job)
     with ThreadPoolExecutor(4) as pool:
-        results = [pool.submit(turns.run, 0)]
+        results = [pool.submit(group.run, 0)]
         eventually(lambda: runs)
         with pytest.raises(TimeoutError):
-            turns.run(9, patience=0)
-        results += [pool.submit(turns.run, item) for item in (1, 2, 3)]
-        eventually(lambda: len(turns.queue) == 3)
+            group.run(9, timeout=0)
+        results += [pool.submit(group.run, item) for item in (1, 2, 3)]
+        eventually(lambda: len(group.queue) == 3)
         release.set()
     assert runs == [[0], [1, 2, 3]]
     assert [result.result() for result in results[:3]] == [0, -1, -2]

@@ -6,15 +6,17 @@ from functools import cache, cached_property
 from typing import Any
 
 from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
-from django.db import DEFAULT_DB_ALIAS, connection
-from django.db.models import ForeignKey, Model, QuerySet
+from django.db import connection
+from django.db.models import ForeignKey, Model
 
+from changes.capture import keys
 from changes.feeds import Source, concrete, registry
-from changes.tracking import keys
 from changes.utils.ids import digest
 
 # One join on the way back to a source's records: a model, a field to filter by, one to select.
 Hop = tuple[type[Model], str, str]
+# The schema hash of images from a table that may not match its model. Only their keys are read.
+UNFIT = "unfit"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +41,27 @@ class Capture:
         return f"changes_{digest(self.source.feed.name, self.source.name, self.link)}"
 
     @cached_property
-    def stamp(self) -> str:
-        """An image with another stamp was made for other columns."""
+    def schema_hash(self) -> str:
+        """An image with another hash was made for other columns."""
         return columns_digest(self.fields)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether an image of this table is enough to describe its record."""
+        return not self.link and _has_whole_images(self.source)
+
+    @cached_property
+    def needs_old(self) -> bool:
+        """Whether describing an update takes the row as it was before."""
+        return self.source.takes_previous or (self.is_whole and self.source.key != "pk")
+
+    @cached_property
+    def copies_old(self) -> bool:
+        """Whether an update's trigger copies the old row too."""
+        # Without a latest description, only the old row shows which scopes a record has left.
+        keeps_none = self.source.append_only or keys.may_be_too_long(self.model)
+        leaves_scopes = self.is_whole and bool(self.source.feed.scopes) and keeps_none
+        return bool(self.link) or self.needs_old or leaves_scopes
 
     @property
     def watched(self) -> list[Any]:
@@ -64,15 +84,6 @@ class Capture:
     def key_fields(self) -> list[Any]:
         return keys.key_fields(self.model)
 
-    def leads_to(self, anchors: Collection[Any]) -> QuerySet[Any]:
-        """The keys of the records that rows with these anchors belong to."""
-        values: Any = anchors
-        for model, near, far in self.hops:
-            rows = model._base_manager.using(DEFAULT_DB_ALIAS).filter(**{f"{near}__in": values})
-            values = rows.order_by().values(far)
-        key = [field.attname for field in keys.key_fields(self.source.model)]
-        return rows.order_by(*key).values_list(*key)
-
 
 def columns_digest(fields: list[Any]) -> str:
     return digest([(field.column, field.db_type(connection)) for field in fields])
@@ -81,7 +92,7 @@ def columns_digest(fields: list[Any]) -> str:
 @cache
 def captures(source: Source) -> dict[str, Capture]:
     model = concrete(source.model)
-    if source.append_only and reads_stored(source):
+    if source.append_only and not _has_whole_images(source):
         raise ImproperlyConfigured(
             f"{source.label} cannot be append_only: it has related rows, parents or an odd key."
         )
@@ -103,15 +114,11 @@ def sources_of(model: type[Model]) -> list[Source]:
     ]
 
 
-@cache
-def reads_stored(source: Source) -> bool:
-    """Whether numbering describes the stored record, and not each write's image.
-
-    Several tables share no lock, so a writer that read early and committed late would have the
-    last word. And without a plain key, a signal cannot find its outbox row.
-    """
+def _has_whole_images(source: Source) -> bool:
+    # Several tables share no lock, so a writer that read early and committed late would have the
+    # last word. And without a plain key, Python cannot find a record's outbox rows.
     model = concrete(source.model)
-    return bool(source.related or model._meta.parents or not keys.is_plain(model))
+    return keys.is_plain(model) and not (source.related or model._meta.parents)
 
 
 def _tables(model: type[Model]) -> list[type[Model]]:
@@ -149,7 +156,7 @@ def _chosen(source: Source, links: set[Any]) -> set[Any] | None:
 
 
 def _table(source: Source, table: type[Model], chosen: set[Any] | None) -> Capture:
-    only_key = chosen is None and reads_stored(source) and not source.takes_previous
+    only_key = chosen is None and not (_has_whole_images(source) or source.takes_previous)
     fields, filtered = _only(table, () if only_key else chosen), chosen is not None
     if table is concrete(source.model):
         return Capture(source, "", table, fields, filtered)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import orjson
 from django.db import Error
 
+from changes.capture import keys
+from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
 from changes.log.baseline import ask, record_id
 from changes.models import Description, Head
-from changes.tracking import describing, keys, latest
-from changes.tracking.history import events_of
-from changes.tracking.latest import Latest
-from changes.tracking.outbox import Operation
+from changes.pipeline import describing, latest
+from changes.pipeline.history import events_of
+from changes.pipeline.latest import Latest
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, in_chunks
 from changes.utils.json import to_json
-from changes.utils.primary import reading_primary
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
 
@@ -48,10 +48,7 @@ def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
     known = Description.objects.filter(feed=source.feed.name, source=source.name).order_by("row_id")
     remaining = known
     while ids := dict(remaining.values_list("row_id", "record_id")[:CHUNK]):
-        wanted = list(filter(None, (keys.parse(source.model, row_id) for row_id in ids)))
-        columns = [field.attname for field in keys.key_fields(source.model)]
-        stored = keys.having(source.records().order_by(), wanted).values_list(*columns)
-        there = {keys.row_id(source.model, key) for key in stored}
+        there = keys.stored(source, ids)
         yield [Finding(Fault.GONE, *pair) for pair in ids.items() if pair[0] not in there]
         remaining = known.filter(row_id__gt=list(ids)[-1])
 
@@ -59,11 +56,11 @@ def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
 def repair(source: Source, advance: Advance = lambda count: None) -> None:
     sql.expect_bulk_work()
     for found in findings(source, advance):
-        requests: list[tuple[str, str]] = [
-            (Operation.BASELINE if it.fault is Fault.UNANNOUNCED else Operation.COMPARE, it.row_id)
-            for it in found
-        ]
-        ask(source, requests)
+        ask(source, [Request(_remedy(it.fault), it.row_id) for it in found])
+
+
+def _remedy(fault: Fault) -> Operation:
+    return Operation.BASELINE if fault is Fault.UNANNOUNCED else Operation.COMPARE
 
 
 def _compare(source: Source, records: list[Any], has_all_events: bool) -> list[Finding]:
@@ -84,7 +81,7 @@ def _compare(source: Source, records: list[Any], has_all_events: bool) -> list[F
         return None
 
     found = []
-    with reading_primary():
+    with describing.project_defaults():
         for row_id, (id, record) in ids.items():
             try:
                 if fault := fault_of(row_id, id, record):
@@ -105,7 +102,7 @@ def _against_description(
         return Fault.DIFFERENT
     if source.feed.snapshot and state and state.audience in describing.SHOWN and not last.payload:
         return Fault.UNLISTED
-    return Fault.OLD_DELETION if last.deletion != describing.deletion_of(source, record) else None
+    return Fault.OLD_DELETION if last.tombstone != describing.tombstone_of(source, record) else None
 
 
 def _matches_event(source: Source, state: Change, *event: Any) -> bool:

@@ -1,7 +1,7 @@
 """A record's primary key as text. A key here is a tuple, with a value for each of its columns."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from decimal import MAX_PREC, Context, Decimal
 from types import SimpleNamespace
@@ -13,10 +13,16 @@ from django.core.exceptions import ValidationError
 from django.db import connection
 from django.db.models import Model, QuerySet
 
+from changes.feeds import Source
+
 # Between the columns of a composite key.
 SEPARATOR = "\x1f"
 # Column types whose values Python and both databases spell alike.
 PLAIN_TYPES = re.compile(r"(integer|(big|small)(int|serial)|serial|varchar|char|text|uuid)\b")
+
+TEXT_TYPES = re.compile("text|(var)?char")
+# In bytes. A longer row id would not fit in an index of PostgreSQL.
+LONGEST_ROW_ID = 2000
 
 Key = tuple[Any, ...]
 
@@ -64,11 +70,32 @@ def is_plain(model: type[Model]) -> bool:
     return all(PLAIN_TYPES.match(str(f.db_type(connection))) for f in key_fields(model))
 
 
+def may_be_too_long(model: type[Model]) -> bool:
+    """Whether a row id could pass `LONGEST_ROW_ID`, at up to six bytes for a character."""
+    texts = [f for f in key_fields(model) if TEXT_TYPES.match(str(f.db_type(connection)))]
+    return sum(6 * (f.max_length or LONGEST_ROW_ID) for f in texts) > LONGEST_ROW_ID - 200
+
+
+def is_too_long(row_id: str) -> bool:
+    return len(row_id.encode()) > LONGEST_ROW_ID
+
+
 def row_key(model: type[Model], key: Key) -> str:
     """As a trigger spells it, provided that the key `is_plain`."""
     pairs = zip(key_fields(model), key, strict=True)
     return SEPARATOR.join([str(field.get_db_prep_value(v, connection)) for field, v in pairs])
 
 
+def columns(model: type[Model]) -> list[str]:
+    return [field.attname for field in key_fields(model)]
+
+
 def having(records: QuerySet[Any], keys: Collection[Key]) -> QuerySet[Any]:
     return records.filter(pk__in=[key if len(key) > 1 else key[0] for key in keys])
+
+
+def stored(source: Source, row_ids: Iterable[str]) -> set[str]:
+    """Those of these row ids that the table holds."""
+    wanted = list(filter(None, (parse(source.model, text) for text in row_ids)))
+    found = having(source.records().order_by(), wanted).values_list(*columns(source.model))
+    return {row_id(source.model, key) for key in found} if wanted else set()

@@ -7,8 +7,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Turns(Generic[T, R]):
-    """Threads that bring work during one run of a job share the next, which one of them does."""
+class Coalescer(Generic[T, R]):
+    """Threads that bring work during one run of a job share the next run, as in a group commit."""
 
     def __init__(self, job: Callable[[list[T]], Sequence[R | Exception]]) -> None:
         """The job gives a result, or an error to raise, for each item."""
@@ -17,12 +17,12 @@ class Turns(Generic[T, R]):
         self.queue: dict[Future[R], T] = {}
         self.running = False
 
-    def run(self, item: T, patience: float | None = None) -> R:
+    def run(self, item: T, timeout: float | None = None) -> R:
         """Raises TimeoutError if the item has waited so long, and is then left undone."""
         mine: Future[R] = Future()
         with self.changed:
             self.queue[mine] = item
-            if not self.changed.wait_for(lambda: mine.done() or not self.running, patience):
+            if not self.changed.wait_for(lambda: mine.done() or not self.running, timeout):
                 if mine in self.queue:
                     del self.queue[mine]
                     raise TimeoutError

@@ -6,12 +6,10 @@ from typing import Any, Protocol
 
 from django.db import connection
 
+from changes.capture import tickets
+from changes.capture.tables import Capture, captures
+from changes.capture.triggers import postgresql, sqlite
 from changes.feeds import registry
-from changes.tracking.captures import Capture, captures
-from changes.tracking.triggers import postgresql, sqlite
-
-# The stamp of triggers on a table that may not match its model. No image with it is read.
-UNFIT = "unfit"
 
 
 class Backend(Protocol):
@@ -23,11 +21,15 @@ class Backend(Protocol):
     def storage(self, table: str) -> object:
         """Changes when ALTER TABLE may have rewritten values and left their types as they were."""
 
-    def is_firing(self, capture: Capture) -> bool: ...
+    def is_firing(self, capture: Capture) -> bool:
+        """Whether its triggers see every write, whatever they copy of it."""
 
-    def is_current(self, capture: Capture, stamp: str) -> bool: ...
+    def can_install(self) -> bool:
+        """Whether all that the triggers write to is there. During a migration it may not be."""
 
-    def install(self, capture: Capture, stamp: str) -> None: ...
+    def is_current(self, capture: Capture, schema_hash: str) -> bool: ...
+
+    def install(self, capture: Capture, schema_hash: str) -> None: ...
 
     def drop(self, name: str) -> None: ...
 
@@ -46,12 +48,14 @@ def has_table(capture: Capture) -> bool:
 
 
 def is_current(capture: Capture) -> bool:
-    return has_table(capture) and backend().is_current(capture, capture.stamp)
+    return has_table(capture) and backend().is_current(capture, capture.schema_hash)
 
 
 def faults() -> Iterator[str]:
+    if backend().columns("changes_ticket") and not tickets.is_installed():
+        yield "The trigger on changes_ticket is missing or disabled, so events may be out of order."
     for capture in filter(has_table, declared()):
-        if not backend().is_current(capture, capture.stamp):
+        if not backend().is_current(capture, capture.schema_hash):
             yield (
                 f"{capture.source.feed.name}: the triggers on {capture.table} are missing, disabled"
                 " or out of date, so writes may pass unseen."
@@ -66,4 +70,4 @@ def lifted() -> Iterator[None]:
         backend().drop(capture.name)
     yield
     for capture in current:
-        backend().install(capture, capture.stamp)
+        backend().install(capture, capture.schema_hash)

@@ -1,4 +1,4 @@
-"""Describes a save or a delete in its own transaction, so that a function that raises stops it."""
+"""For `in_transaction` sources: describes a save or a delete in the writer's own transaction."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,15 +7,13 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import Model, signals
 from django.dispatch import receiver
-from django.utils import timezone
 
+from changes.capture import images, keys, outbox
+from changes.capture.outbox import Operation, Write
+from changes.capture.tables import captures, sources_of
 from changes.feeds import Source, concrete, declared
-from changes.tracking import announce_to, describing, hints, images, keys, outbox, patches
-from changes.tracking.captures import captures, reads_stored, sources_of
-from changes.tracking.describing import attempt, needs_old
-from changes.tracking.outbox import Operation, Write
-from changes.tracking.stored import locked
-from changes.utils.primary import reading_primary
+from changes.pipeline import announcing, describing, saves
+from changes.pipeline.describing import attempt, project_defaults
 from changes.utils.rows import fetch_related
 
 # A key in an instance's `_state`, from pre_delete to post_delete.
@@ -26,17 +24,13 @@ _tracked: set[type[Model]] = set()
 
 @receiver(declared)
 def track(source: Source, **kwargs: Any) -> None:
-    for capture in captures(source).values():
-        hints.watch(capture.table, source.feed.name)
-        patches.track_saves(capture.model)
-        # On SQLite, the statement of a lone save gives no hint.
-        if connection.vendor == "sqlite" and (capture.link or source.related):
-            signals.post_save.connect(_hint, capture.model)
-    _tracked.add(model := captures(source)[""].model)
-    for sender in _family(model):
-        _connect(sender)
-    patches.hold_saves_open(model)
-    patches.track_deletions()
+    # This also refuses a wrong declaration, of any source.
+    model = captures(source)[""].model
+    if source.in_transaction:
+        _tracked.add(model)
+        for sender in _family(model):
+            _connect(sender)
+        saves.hold_saves_open(model)
 
 
 def _family(model: type[Model]) -> Iterator[type[Model]]:
@@ -58,66 +52,64 @@ def _connect(sender: type[Model], **kwargs: Any) -> None:
 
 def _saved(instance: Model, **kwargs: Any) -> None:
     # The signal may have been sent by hand, or for a fixture whose relations are still to come.
-    if kwargs.get("using") != DEFAULT_DB_ALIAS or not patches.is_being_saved(instance):
+    if kwargs.get("using") != DEFAULT_DB_ALIAS or not saves.is_being_saved(instance):
         return
     change = "created" if kwargs.get("created") else "updated"
-    with patches.finishing_save(), reading_primary():
-        for source in sources_of(type(instance)):
+    with saves.finishing_save(), project_defaults():
+        for source in _sources(type(instance)):
             # An earlier receiver may have deleted it.
             if None not in keys.key_of(source.model, instance):
                 _describe_save(source, instance, change)
 
 
-def _hint(sender: type[Model], **kwargs: Any) -> None:
-    if kwargs.get("using") == DEFAULT_DB_ALIAS:
-        hints.wrote_table(sender._meta.db_table)
-
-
 def _describe_save(source: Source, instance: Model, change: str) -> None:
     key = keys.key_of(source.model, instance)
-    if reads_stored(source):
+    if not captures(source)[""].is_whole:
         # Numbering describes it. With related rows still to be saved, it might not be valid yet.
         for record in () if source.related else keys.having(source.records(), [key]):
             source.describe(record, change, record if change == "updated" else None)
         if source.fields is None and change == "updated":
-            announce_to(source, [instance], change)
+            announcing.record(source, [instance], change)
         return
     writes = outbox.own(source, [keys.row_key(source.model, key)], most=2)
     if write := next((write for write in writes if write.new_image), None):
         _describe_write(source, write)
     elif source.fields is None or change == "created":
         # As when a child is saved without its parent's table.
-        announce_to(source, [instance], change)
+        announcing.record(source, [instance], change)
 
 
 def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> None:
     capture = captures(source)[""]
-    if write.stamp != capture.stamp:
+    if write.schema_hash != capture.schema_hash:
         return
-    wanted = [write.new_image, *[write.old_image] * bool(write.old_image and needs_old(source))]
+    wanted = [write.new_image, *[write.old_image] * bool(write.old_image and capture.needs_old)]
     rows = (images.read_or_fail if is_latest else images.read)(capture, wanted)
     new, *old = records = [images.record(capture, values) for values in rows]
     fetch_related([new], source.select_related)
-    change, now = outbox.CHANGES[write.operation], timezone.now()
-    described = describing.describe_write(source, old[0] if old else None, new, change, now)
+    described = describing.describe_write(source, write, old[0] if old else None, new)
     if is_latest or not any(images.was_completed(capture, record) for record in records):
         outbox.attach(write, described.dumps())
 
 
+def _sources(sender: type[Model]) -> list[Source]:
+    return [source for source in sources_of(sender) if source.in_transaction]
+
+
 def _own_sources(sender: type[Model]) -> list[Source]:
-    return [s for s in sources_of(sender) if concrete(s.model) is concrete(sender)]
+    return [s for s in _sources(sender) if concrete(s.model) is concrete(sender)]
 
 
 def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
     if kwargs.get("using") != DEFAULT_DB_ALIAS or not connection.in_atomic_block:
         return
     vars(instance._state)[DELETIONS] = deletions = {}
-    with reading_primary():
+    with project_defaults():
         for source in _own_sources(sender):
             # Described now, while its relations exist, and as stored: the instance may be stale.
-            for row_key, record in locked(source, [instance]).items():
+            for row_key, record in announcing.locked(source, [instance]).items():
                 # Describe this transaction's bulk writes to it now too.
-                for write in () if reads_stored(source) else outbox.own(source, [row_key]):
+                for write in outbox.own(source, [row_key]) if captures(source)[""].is_whole else ():
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)
                 described = describing.describe(source, record, "deleted")
@@ -137,5 +129,5 @@ def _attach_deletion(source: Source, instance: Model, row_key: str, described: s
     if write := next((write for write in writes if write.operation == Operation.DELETE), None):
         outbox.attach(write, described)
     # Either no trigger fired, or the signals were sent by hand and the row is still there.
-    elif not reads_stored(source) and not stored.exists():
+    elif captures(source)[""].is_whole and not stored.exists():
         outbox.add(source, [(Operation.DELETE, row_key, described)])

@@ -1,0 +1,1 @@
+"""What the database records of each write: triggers, the outbox, row images and commit order."""

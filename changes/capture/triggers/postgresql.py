@@ -1,0 +1,137 @@
+"""Installs each capture's function on PostgreSQL, and the triggers that call it."""
+
+from typing import Any
+
+from django.db import connection
+
+from changes.capture import tickets
+from changes.capture.tables import Capture
+from changes.capture.triggers.postgresql_function import OPTIONS, Function
+from changes.utils.sql import run
+
+# Each trigger by the end of its name: when it fires, and its `pg_trigger.tgenabled`.
+Layout = dict[str, tuple[str, str]]
+
+ROWS = "AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW"
+# A is ALWAYS: also under the session_replication_role that bulk loaders set.
+BY_ROW: Layout = {"rows": (ROWS, "A"), "truncate": ("BEFORE TRUNCATE ON {}", "A")}
+BY_STATEMENT: Layout = BY_ROW | {
+    "insert": ("AFTER INSERT ON {} REFERENCING NEW TABLE new_rows", "O"),
+    "update": ("AFTER UPDATE ON {} REFERENCING OLD TABLE old_rows NEW TABLE new_rows", "O"),
+    "delete": ("AFTER DELETE ON {} REFERENCING OLD TABLE old_rows", "O"),
+    # A logical subscriber fires only row triggers. The condition outlasts ENABLE TRIGGER ALL.
+    "rows": (f"{ROWS} WHEN (current_setting('session_replication_role') = 'replica')", "R"),
+}
+ENABLE = {"A": "ENABLE ALWAYS", "R": "ENABLE REPLICA"}
+
+
+def installed() -> set[str]:
+    query = f"SELECT proname FROM pg_proc WHERE pronamespace = {tickets.SCHEMA} AND proname ~ %s"
+    return {name for (name,) in run(query, ["^changes_[0-9a-f]{16}$"])}
+
+
+def drop(name: str) -> None:
+    run(f"DROP FUNCTION IF EXISTS {tickets.schema()}.{name} CASCADE")
+
+
+def columns(table: str) -> dict[str, Any]:
+    """Empty unless it is a table. For each column: whether JSON would garble it, and its form."""
+    rows = run(
+        """SELECT attname,
+            EXISTS (SELECT FROM pg_cast WHERE castsource IN (type.oid, typelem, typbasetype)
+                AND casttarget = 'json'::regtype AND castsource != 'jsonb'::regtype)
+                OR typelem IN ('json'::regtype, 'jsonb'::regtype),
+            atttypid, atttypmod, attnum
+        FROM pg_attribute JOIN pg_class ON attrelid = pg_class.oid
+            JOIN pg_type AS type ON atttypid = type.oid
+        WHERE attrelid = to_regclass(%s) AND relkind IN ('r', 'p')
+            AND attnum > 0 AND NOT attisdropped""",
+        [connection.ops.quote_name(table)],
+    )
+    return {name: rest for name, *rest in rows}
+
+
+def storage(table: str) -> object:
+    return run("SELECT pg_relation_filenode(to_regclass(%s))", [connection.ops.quote_name(table)])
+
+
+def is_firing(capture: Capture) -> bool:
+    return _has(capture, BY_ROW) or (_has(capture, BY_STATEMENT) and _stands_alone(capture))
+
+
+def can_install() -> bool:
+    return "ticket" in columns("changes_outbox") and tickets.is_installed()
+
+
+def is_current(capture: Capture, schema_hash: str) -> bool:
+    is_same = tickets.function_body(capture.name) == _body(capture, schema_hash)
+    return is_same and _has(capture, _layout(capture))
+
+
+def install(capture: Capture, schema_hash: str) -> None:
+    """Locks the table only if its triggers are not the right ones."""
+    function = f"{tickets.schema()}.{capture.name}()"
+    table, layout = connection.ops.quote_name(capture.table), _layout(capture)
+    if not (is_there := _has(capture, layout)):
+        drop(capture.name)
+    body = _body(capture, schema_hash)
+    run(f"CREATE OR REPLACE FUNCTION {function} {OPTIONS} AS $body${body}$body$")
+    if is_there:
+        return
+    # Otherwise any role could attach it to a table of its own, and forge events.
+    run(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC")
+    # A table with foreign keys still to be checked cannot be altered.
+    run("SET CONSTRAINTS ALL IMMEDIATE")
+    for suffix, (event, enabled) in layout.items():
+        # Triggers fire in the order of their names, and this one should see a write first.
+        trigger = f'"0_{capture.name}_{suffix}"'
+        run(f"CREATE TRIGGER {trigger} {event.format(table)} EXECUTE FUNCTION {function}")
+        if enabled in ENABLE:
+            run(f"ALTER TABLE {table} {ENABLE[enabled]} TRIGGER {trigger}")
+    run("SET CONSTRAINTS ALL DEFERRED")
+
+
+def _layout(capture: Capture) -> Layout:
+    """Statement triggers are much faster, so they are used wherever they do as well."""
+    [(has_key, has_row_triggers)] = run(
+        """SELECT EXISTS (
+            SELECT FROM pg_constraint WHERE conrelid = to_regclass(%(table)s) AND contype = 'p'
+                AND conkey <@ ARRAY (SELECT attnum FROM pg_attribute
+                    WHERE attrelid = conrelid AND attname = ANY (%(key)s) AND attnotnull)
+        ), EXISTS (
+            SELECT FROM pg_trigger WHERE tgrelid = to_regclass(%(table)s)
+                AND tgtype & 3 = 1 AND NOT tgisinternal AND tgname !~ '^0_changes_'
+        )""",
+        {
+            "table": connection.ops.quote_name(capture.table),
+            "key": [field.column for field in capture.key_fields],
+        },
+    )
+    # Old and new rows are paired by their key. And the project's own AFTER triggers for each row
+    # fire before any for the statement, so their writes would be recorded before their cause.
+    is_fit = has_key and not has_row_triggers and _stands_alone(capture)
+    return BY_STATEMENT if is_fit else BY_ROW
+
+
+def _stands_alone(capture: Capture) -> bool:
+    """A statement fires the statement triggers of the one table that it names."""
+    return not run(
+        """SELECT 1 FROM pg_class WHERE oid = to_regclass(%s) AND (relkind = 'p'
+            OR EXISTS (SELECT FROM pg_inherits WHERE pg_class.oid IN (inhrelid, inhparent)))""",
+        [connection.ops.quote_name(capture.table)],
+    )
+
+
+def _has(capture: Capture, layout: Layout) -> bool:
+    # A partition has a copy of the row trigger, which can be disabled alone.
+    found = run(
+        """SELECT DISTINCT split_part(tgname, '_', 4), tgenabled::text,
+            bool_or(tgrelid = to_regclass(%s)) OVER (PARTITION BY tgname)
+        FROM pg_trigger WHERE tgfoid = to_regproc(%s)""",
+        [connection.ops.quote_name(capture.table), f"{tickets.schema()}.{capture.name}"],
+    )
+    return set(found) == {(suffix, enabled, True) for suffix, (_, enabled) in layout.items()}
+
+
+def _body(capture: Capture, schema_hash: str) -> str:
+    return Function(capture, schema_hash, tickets.schema(), columns(capture.table)).body()

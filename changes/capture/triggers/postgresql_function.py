@@ -1,0 +1,150 @@
+"""Writes the PL/pgSQL function that copies one capture's writes to the outbox.
+
+It reads no table, so it takes no lock on the project's rows and cannot fail a serializable writer.
+The exception is TRUNCATE, whose rows are nowhere else.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import connection
+
+from changes.capture import outbox
+from changes.capture.keys import SEPARATOR
+from changes.capture.tables import UNFIT, Capture
+from changes.guard import FLAG
+from changes.utils import sql
+from changes.utils.sql import literal
+
+# SECURITY DEFINER lets a role write the table without any right to the outbox. The settings keep
+# a writer's own from changing what is copied.
+OPTIONS = """RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path = pg_catalog, pg_temp SET extra_float_digits = 3
+    SET DateStyle = ISO SET IntervalStyle = postgres"""
+
+
+@dataclass(frozen=True)
+class Function:
+    capture: Capture
+    schema_hash: str
+    schema: str
+    # The table's columns. In the middle of a migration, some of the model's may be missing.
+    present: dict[str, Any]
+
+    def body(self) -> str:
+        same_key = f"{self.key('OLD')} = {self.key('NEW')}"
+        # Each raises if its column is missing, and reads only the catalog's cache.
+        probes = [f"has_column_privilege(TG_RELID, {literal(c)}, 'SELECT')" for c in self.copied]
+        truncated = f"{self.delete('old_row')} FROM "
+        return f"""
+        DECLARE fits boolean;
+        BEGIN
+            IF current_setting('{FLAG}', true) = 'on' THEN RETURN NULL; END IF;
+            -- A column that was renamed or dropped by hand must fail no write.
+            BEGIN
+                fits := {" AND ".join([*probes, str(self.has_key)])};
+            EXCEPTION WHEN undefined_column THEN
+                fits := false;
+            END;
+            IF NOT fits THEN
+                {self.copy_keys_only()}
+            ELSIF TG_OP = 'TRUNCATE' THEN
+                EXECUTE {literal(truncated)} || TG_RELID::regclass || ' AS old_row';
+            ELSIF TG_LEVEL = 'STATEMENT' THEN
+                IF TG_OP = 'UPDATE' THEN {self.update_all()};
+                ELSIF TG_OP = 'INSERT' THEN {self.insert("new_row")} FROM new_rows AS new_row;
+                ELSE {self.delete("old_row")} FROM old_rows AS old_row;
+                END IF;
+            ELSIF TG_OP = 'UPDATE' AND {same_key} THEN
+                {self.update_one()};
+            ELSE
+                IF TG_OP != 'INSERT' THEN {self.delete("OLD")}; END IF;
+                IF TG_OP != 'DELETE' THEN {self.insert("NEW")}; END IF;
+            END IF;
+            RETURN NULL;
+        END"""
+
+    def insert(self, row: str) -> str:
+        return self.append("'insert'", self.key(row), "''", self.image(row))
+
+    def delete(self, row: str) -> str:
+        return self.append("'delete'", self.key(row), self.image(row), "''")
+
+    def update_one(self) -> str:
+        old = self.image("OLD") if self.capture.copies_old else "''"
+        append = self.append("'update'", self.key("NEW"), old, self.image("NEW"))
+        return f"{append} WHERE {self.counts('OLD', 'NEW')}"
+
+    def update_all(self) -> str:
+        """A row whose key has changed finds no partner, and is deleted and then inserted."""
+        is_gone, is_new = (
+            f"num_nonnulls({self.key_columns(row)}) = 0" for row in ("new_row", "old_row")
+        )
+        has_old = f"NOT {is_new}" if self.capture.copies_old else is_gone
+        append = self.append(
+            f"CASE WHEN {is_gone} THEN 'delete' WHEN {is_new} THEN 'insert' ELSE 'update' END",
+            f"CASE WHEN {is_gone} THEN {self.key('old_row')} ELSE {self.key('new_row')} END",
+            f"CASE WHEN {has_old} THEN {self.image('old_row')} ELSE '' END",
+            f"CASE WHEN {is_gone} THEN '' ELSE {self.image('new_row')} END",
+        )
+        # The plan is kept from the first statement, which may have had one row. A full join is
+        # never a nested loop, so that plan also serves for a million.
+        return f"""{append} FROM new_rows AS new_row FULL JOIN old_rows AS old_row
+            ON {self.key("new_row")} = {self.key("old_row")}
+            WHERE {self.counts("old_row", "new_row")} ORDER BY NOT {is_gone}"""
+
+    def copy_keys_only(self) -> str:
+        """Numbering then describes the stored rows, or repairs the source if it finds no key."""
+        fields = dict.fromkeys(filter(None, [*self.capture.key_fields, self.capture.anchor]))
+        names = [literal(field.column) for field in fields]
+        keys = f"jsonb_build_object({', '.join(f'{name}, whole->{name}' for name in names)})::text"
+        operation = "CASE WHEN $3 = 'INSERT' THEN 'insert' ELSE 'update' END"
+        append = self.append(operation, "''", "''", "images.keys", UNFIT)
+        start = f"{append} FROM (SELECT DISTINCT {keys} AS keys FROM ("
+        end = ") AS written, to_jsonb(written.*) AS whole) AS images"
+        return f"""EXECUTE {literal(start)} || CASE
+                    WHEN TG_OP = 'TRUNCATE' THEN 'TABLE ' || TG_RELID::regclass
+                    ELSE concat_ws(' UNION ALL ',
+                        CASE WHEN TG_OP = 'INSERT' THEN NULL
+                            WHEN TG_LEVEL = 'ROW' THEN 'SELECT ($1).*' ELSE 'TABLE old_rows' END,
+                        CASE WHEN TG_OP = 'DELETE' THEN NULL
+                            WHEN TG_LEVEL = 'ROW' THEN 'SELECT ($2).*' ELSE 'TABLE new_rows' END)
+                    END || {literal(end)} USING OLD, NEW, TG_OP;"""
+
+    def append(self, operation: str, key: str, old: str, new: str, schema_hash: str = "") -> str:
+        """An INSERT that a FROM or a WHERE may follow."""
+        source = self.capture.source
+        names = ", ".join(map(literal, (source.feed.name, source.name, self.capture.link)))
+        # A write made by another trigger may be recorded before the one that set it off.
+        unsure = "pg_trigger_depth() > 1"
+        # As a subquery it runs once, and not at all for a statement that wrote no row.
+        ticket = f"(SELECT {self.schema}.changes_take_ticket({literal(source.feed.name)}))"
+        return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket)
+            SELECT {names}, {operation}, {key}, {old}, {new}, '{schema_hash or self.schema_hash}',
+                {unsure}, '', {outbox.XACT["postgresql"]}, {sql.CLOCK["postgresql"]}, {ticket}"""
+
+    def counts(self, old: str, new: str) -> str:
+        return f"{self.image(old)} != {self.image(new)}" if self.capture.filtered else "true"
+
+    def image(self, row: str) -> str:
+        """It names each column, so that the others are never read."""
+        values = []
+        for name in self.copied:
+            is_garbled, column = self.present[name][0], connection.ops.quote_name(name)
+            values.append(f"{row}.{column}{'::text' * is_garbled} AS {column}")
+        return f"(SELECT row_to_json(image.*)::text FROM (SELECT {', '.join(values)}) AS image)"
+
+    def key(self, row: str) -> str:
+        return f'concat_ws({literal(SEPARATOR)}, {self.key_columns(row)}) COLLATE "C"'
+
+    def key_columns(self, row: str) -> str:
+        quote = connection.ops.quote_name
+        return ", ".join(f"{row}.{quote(field.column)}" for field in self.capture.key_fields)
+
+    @property
+    def copied(self) -> list[str]:
+        return [field.column for field in self.capture.fields if field.column in self.present]
+
+    @property
+    def has_key(self) -> bool:
+        return all(field.column in self.present for field in self.capture.key_fields)

@@ -1,0 +1,49 @@
+"""Lets a search for tickets start above those that numbering has deleted.
+
+While an old snapshot is open, as during a backup, PostgreSQL keeps deleted rows, and every poll
+would step over them all. A lower ticket can become visible after a higher one, so the watermark
+passes a ticket only once every transaction that was open when it was seen has ended.
+"""
+
+from typing import NamedTuple
+
+# The row's xmin is the transaction that last wrote it. It differs in a copy of the database, whose
+# sequence may be behind the watermark, and after numbering inside a longer transaction.
+IS_VALID = "changes_head.xmin::text = watermark->>'xmin'"
+CLEARED = f"CASE WHEN {IS_VALID} THEN (watermark->>'cleared')::bigint ELSE 0 END"
+# Selected with the head's lock, as the arguments of `advance`.
+COLUMNS = f"""CASE WHEN {IS_VALID} THEN watermark::text END,
+    (SELECT max(commit_order) FROM changes_ticket WHERE feed = %(feed)s),
+    pg_current_xact_id()::text::bigint, pg_snapshot_xmin(pg_current_snapshot())::text::bigint"""
+
+
+class Watermark(NamedTuple):
+    """Stored in the feed's head, as JSON."""
+
+    # The feed has no ticket up to this commit order, and will get none.
+    cleared: int = 0
+    # A commit order that was seen, and a transaction that began after that.
+    candidate: tuple[int, int] | None = None
+    xmin: int = 0
+
+
+class Sighting(NamedTuple):
+    """How things stood when a batch locked the head."""
+
+    last_ticket: int | None
+    xact: int
+    oldest_open_xact: int
+
+
+def advance(mark: Watermark, seen: Sighting, first_left: int | None) -> Watermark:
+    """The watermark after a batch. `first_left` is the first ticket that it did not finish."""
+    settled, candidate = mark.cleared, mark.candidate
+    latest = (seen.last_ticket or 0, seen.xact)
+    if seen.oldest_open_xact >= seen.xact:
+        settled, candidate = latest[0], None
+    elif candidate and candidate[1] < seen.oldest_open_xact:
+        settled, candidate = candidate[0], latest
+    else:
+        candidate = candidate or latest
+    cleared = settled if first_left is None else min(settled, first_left - 1)
+    return Watermark(max(mark.cleared, cleared), candidate, seen.xact % 2**32)

@@ -1,0 +1,65 @@
+from importlib import import_module
+from typing import Any
+
+from django.db import migrations, models
+
+drop_triggers = import_module("changes.migrations.0002_outbox").drop_triggers
+
+
+def drop_tickets(apps: Any, editor: Any) -> None:
+    if editor.connection.vendor == "postgresql":
+        editor.execute("DROP TABLE IF EXISTS changes_ticket")
+        editor.execute("DROP SEQUENCE IF EXISTS changes_commit_order")
+        editor.execute("DROP FUNCTION IF EXISTS changes_take_ticket, changes_commit")
+
+
+def create_tickets(apps: Any, editor: Any) -> None:
+    """See changes.capture.tickets. `migrate` adds their functions and trigger when it ends."""
+    # `pg_restore --clean` of an older dump leaves them behind.
+    drop_tickets(apps, editor)
+    if editor.connection.vendor == "postgresql":
+        editor.execute("CREATE SEQUENCE changes_commit_order")
+        editor.execute(
+            """CREATE TABLE changes_ticket (
+                feed text, commit_order bigint, id bigint NOT NULL, queued timestamptz,
+                PRIMARY KEY (feed, commit_order))"""
+        )
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("changes", "0005_confirmations"),
+    ]
+
+    operations = [
+        migrations.RunPython(create_tickets, drop_tickets),
+        # On SQLite, Django would copy the whole table to add this column.
+        migrations.RunSQL(
+            "ALTER TABLE changes_outbox ADD COLUMN ticket bigint DEFAULT 0 NOT NULL",
+            "ALTER TABLE changes_outbox DROP COLUMN ticket",
+            state_operations=[
+                migrations.AddField(
+                    model_name="outboxrow",
+                    name="ticket",
+                    field=models.BigIntegerField(db_default=0),
+                ),
+                migrations.AlterField(
+                    model_name="outboxrow",
+                    name="stamp",
+                    field=models.CharField(db_column="stamp", max_length=16),
+                ),
+                migrations.RenameField("outboxrow", "stamp", "schema_hash"),
+            ],
+        ),
+        migrations.RemoveIndex(model_name="outboxrow", name="outbox_feed"),
+        migrations.AddIndex(
+            model_name="outboxrow",
+            index=models.Index(fields=["feed", "ticket", "id"], name="outbox_feed"),
+        ),
+        migrations.AddField(
+            model_name="head",
+            name="watermark",
+            field=models.JSONField(null=True),
+        ),
+        migrations.RunPython(migrations.RunPython.noop, drop_triggers),
+    ]

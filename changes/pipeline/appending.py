@@ -1,0 +1,60 @@
+"""Stores what a batch came to: events, latest descriptions, and requests for later batches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import count
+
+from django.conf import settings
+from django.db import connection
+from django.db.models import Min
+
+from changes.capture import outbox
+from changes.feeds import Feed
+from changes.models import Description, Event, Rewrite, ScopeEntry
+from changes.pipeline import latest
+from changes.pipeline.batches import Result
+from changes.pipeline.describing import NewEvent
+from changes.pipeline.latest import Latest
+from changes.utils.statements import Statements
+
+
+def append(
+    feed: Feed, result: Result, slots: Sequence[tuple[int, int]], statements: Statements
+) -> None:
+    """`slots` has a position and a tag for each event."""
+    on_sqlite, rows, entries, positions = connection.vendor == "sqlite", [], [], {}
+    for (position, tag), (label, event) in zip(slots, result.events, strict=True):
+        values = _for_sqlite(event) if on_sqlite else event
+        rows.append((position, tag, feed.name, label, *values))
+        entries += [(key, position) for key in event.scope_keys.split()]
+        positions[event.uid] = position
+    columns = ("position", "tag", "feed", "record_type", *NewEvent._fields)
+    statements.insert(Event._meta.db_table, columns, rows)
+    statements.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
+
+    early_places = _early_places(feed)
+    for part in result.sources:
+        placed = {row_id: _placed(it, positions, early_places) for row_id, it in part.new.items()}
+        latest.save(part.source, part.old, placed, statements)
+        outbox.request(part.source, part.requests or ())
+        if part.needs_repair:
+            Rewrite.note(part.source.label)
+
+
+def _placed(it: Latest | None, positions: Mapping[str, int], early: Iterator[int]) -> Latest | None:
+    if not (it and it.payload and it.place is None):
+        return it
+    return it._replace(place=positions[it.event_uid] if it.event_uid else next(early))
+
+
+def _early_places(feed: Feed) -> Iterator[int]:
+    """For records that are older than the snapshot, and join it without an event."""
+    lowest = Description.objects.filter(feed=feed.name, place__lt=0).aggregate(at=Min("place"))
+    yield from count((lowest["at"] or 0) - 1, -1)
+
+
+def _for_sqlite(event: NewEvent) -> NewEvent:
+    """It keeps a time without its zone."""
+    zone = connection.timezone if settings.USE_TZ else None
+    at = datetime.fromisoformat(event.occurred_at).astimezone(zone).replace(tzinfo=None)
+    return event._replace(occurred_at=str(at))

@@ -1,0 +1,165 @@
+"""Loads each write from the row that its trigger copied."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from django.core.exceptions import ObjectDoesNotExist
+from django.db import Error
+from django.db.models import Model
+
+from changes.capture import images, keys, outbox
+from changes.capture.outbox import Operation, Write
+from changes.capture.tables import Capture
+from changes.feeds import Source
+from changes.pipeline import comparing, describing
+from changes.pipeline.describing import Described, NoTombstone, attempt
+from changes.pipeline.latest import Latest, NoDigest
+from changes.pipeline.loading import Changed, Deleted, Indexed, Outcome, Skipped
+from changes.utils.rows import fetch_related
+
+
+@dataclass(frozen=True, slots=True)
+class ImageWrite:
+    """One write, with its record as it was before and after."""
+
+    capture: Capture
+    index: int
+    write: Write
+    row_id: str
+    old: Model | images.Unreadable | None
+    new: Model | images.Unreadable | None
+    # If a signal has described it already, or `describe_ahead`.
+    described: Described | None
+    # It may have been recorded after a later write to the same row.
+    is_unsure: bool
+    # Whether every record that readers hold has a latest description.
+    knows_all: bool
+
+    @property
+    def source(self) -> Source:
+        return self.capture.source
+
+    @property
+    def is_deletion(self) -> bool:
+        return self.write.operation == Operation.DELETE
+
+    def follow_ups(self, *, was_described: bool, done: int) -> Sequence[str]:
+        return [Operation.COMPARE] if self.is_unsure and was_described else ()
+
+    def describe(self, last: Latest | None) -> Outcome:
+        is_update = self.write.operation == Operation.UPDATE
+        if is_update and last and last.digest == NoDigest.UNANNOUNCED and self.new is not None:
+            creation = self.write._replace(operation=Operation.INSERT)
+            return replace(self, write=creation, described=None).describe(None)
+        if self.described:
+            return Changed(self.described, self._held_by_readers(last))
+        if self.is_deletion and last and last.can_be_deleted:
+            return Deleted(last)
+        skipped = Skipped(is_creation=self.write.operation == Operation.INSERT)
+        try:
+            described = self.describe_images()
+        except Error:
+            raise
+        except Exception as error:
+            # What it read may have gone since. That is no loss if readers never heard of the
+            # record, or if a later write says how things stand.
+            has_vanished = isinstance(error, ObjectDoesNotExist) or not self._exists()
+            is_unknown = self.is_deletion and self.knows_all and not last
+            if has_vanished and (is_unknown or self._is_superseded()):
+                return skipped
+            raise
+        if self.mixes_states() and self._is_superseded():
+            return skipped
+        return Changed(described, self._held_by_readers(last))
+
+    def describe_images(self) -> Described:
+        old = self.old if self.is_deletion or self.capture.needs_old else None
+        return describing.describe_write(self.source, self.write, _sound(old), _sound(self.new))
+
+    def mixes_states(self) -> bool:
+        """Whether a field was read from the stored row, which an old scope must not see."""
+        return bool(self.source.feed.scopes) and any(
+            isinstance(record, Model) and images.was_completed(self.capture, record)
+            for record in (self.old, self.new)
+        )
+
+    def _held_by_readers(self, last: Latest | None) -> Latest | None:
+        """The latest description or, where none was kept, one made from the old image."""
+        source, old = self.source, self.old
+        can_move = source.feed.scopes or source.key != "pk"
+        if self.write.operation != Operation.UPDATE or not can_move:
+            return last
+        if last and last.can_be_deleted:
+            return last
+        if old is None and not (last or self.knows_all or source.append_only):
+            raise comparing.Undeletable("It was updated before migrate had described it.")
+
+        def describe_old() -> Latest | None:
+            if not isinstance(old, Model):
+                return last
+            found = last or comparing.following(None, describing.describe(source, old, "created"))
+            tombstone = describing.tombstone_of(source, old)
+            is_mixed = images.was_completed(self.capture, old)
+            return found and found._replace(tombstone=NoTombstone.FAILED if is_mixed else tombstone)
+
+        return attempt(describe_old, last)
+
+    def _exists(self) -> bool:
+        key = keys.parse(self.source.model, self.row_id)
+        return not key or keys.having(self.source.records(), [key]).exists()
+
+    def _is_superseded(self) -> bool:
+        row_key = self.write.row_key
+        pending = outbox.pending_states(self.source, [row_key], self.capture.schema_hash)
+        return any(id > self.write.id for id in pending[row_key])
+
+
+def can_load(capture: Capture, write: Write) -> bool:
+    """`capture` is that of the source's own table."""
+    is_readable = write.schema_hash == capture.schema_hash or bool(write.described)
+    return capture.is_whole and not write.link and is_readable
+
+
+def load(
+    capture: Capture, writes: Sequence[Indexed], ahead: Mapping[Write, Described], knows_all: bool
+) -> list[ImageWrite]:
+    source = capture.source
+    described = {n: ahead.get(w) or Described.loads(w.described) for n, w in writes}
+    readable = [(n, write) for n, write in writes if write.schema_hash == capture.schema_hash]
+    olds = _records(capture, {n: write.old_image for n, write in readable})
+    news = _records(capture, {n: write.new_image for n, write in readable if not described[n]})
+    sound = [record for record in news.values() if isinstance(record, Model)]
+    attempt(lambda: fetch_related(sound, source.select_related), None)
+
+    def row_id(index: int, write: Write) -> str:
+        if early := described[index]:
+            return early.row_id
+        if isinstance(record := news.get(index, olds.get(index)), Model):
+            return keys.row_id_of(source.model, record)
+        key = keys.parse(source.model, write.row_key)
+        return keys.row_id(source.model, key) if key else write.row_key
+
+    ids = {index: row_id(index, write) for index, write in writes}
+    # One statement that deletes a key and writes it again may be recorded in either order.
+    revived = keys.stored(source, [ids[n] for n, w in writes if w.operation == Operation.DELETE])
+    return [
+        ImageWrite(
+            *(capture, n, write, ids[n], olds.get(n), news.get(n), described[n]),
+            is_unsure=write.unsure or ids[n] in revived,
+            knows_all=knows_all,
+        )
+        for n, write in writes
+    ]
+
+
+def _records(
+    capture: Capture, texts: Mapping[int, images.Image]
+) -> dict[int, Model | images.Unreadable]:
+    present = {index: text for index, text in texts.items() if text}
+    return dict(zip(present, images.records(capture, list(present.values())), strict=True))
+
+
+def _sound(record: Model | images.Unreadable | None) -> Model | None:
+    if isinstance(record, images.Unreadable):
+        raise record
+    return record

@@ -1,0 +1,208 @@
+"""Loads records as they are now stored, for writes whose images do not hold the whole record."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from django.db import DataError, Error
+from django.db.models import Model
+
+from changes.capture import images, keys, outbox
+from changes.capture.keys import Key
+from changes.capture.outbox import CHANGES, Operation, Write
+from changes.capture.tables import Capture, captures
+from changes.feeds import Source
+from changes.pipeline import describing, tracing
+from changes.pipeline.describing import Described, attempt
+from changes.pipeline.history import announced
+from changes.pipeline.latest import Latest, NoDigest
+from changes.pipeline.loading import (
+    Changed,
+    Deleted,
+    Failed,
+    Indexed,
+    Loaded,
+    Outcome,
+    Skipped,
+    Unchanged,
+)
+from changes.pipeline.tracing import Touch
+
+
+@dataclass(frozen=True, slots=True)
+class StoredWrite:
+    """Writes to one record that are described together, from the record as it is stored."""
+
+    source: Source
+    row_id: str
+    index: int
+    write: Write
+    touches: Sequence[Touch]
+    record: Model | images.Unreadable | None
+    # The stored record shows a write that comes later, and must not overtake it.
+    is_early: bool
+    # Looked up only for a baseline.
+    has_event: bool
+    # Whether every record that readers hold has a latest description.
+    knows_all: bool
+    # See `load`.
+    indexes: Mapping[int, int]
+
+    @property
+    def is_deletion(self) -> bool:
+        return self.record is None
+
+    @property
+    def operations(self) -> set[str]:
+        return {touch.operation for touch in self.touches}
+
+    def follow_ups(self, *, was_described: bool, done: int) -> Sequence[str]:
+        left = () if was_described else self.touches
+        return sorted({touch.operation for touch in left if touch.index < done})
+
+    def describe(self, last: Latest | None) -> Outcome:
+        try:
+            return self._describe(last)
+        except Error:
+            raise
+        except Exception:
+            # Nothing is locked, so the record may have changed between two queries.
+            [again] = _load(self.source, [self.touches], self.indexes, self.knows_all)
+            return again._describe(last)
+
+    def _describe(self, last: Latest | None) -> Outcome:
+        record, operations = self.record, self.operations
+        if self.is_early:
+            is_creation = Operation.INSERT in operations and not last
+            return Skipped(sorted(operations - CHANGES.keys()), is_creation)
+        if record is None:
+            return self._describe_deletion(last) if last else Skipped()
+        if isinstance(record, images.Unreadable):
+            raise record
+
+        record_id = describing.record_id_of(self.source, record)
+        is_new = not last or last.record_id != record_id or last.digest == NoDigest.UNANNOUNCED
+        if operations & CHANGES.keys():
+            is_new &= self.knows_all or bool(last) or Operation.INSERT in operations
+            return Changed(self._ask(record, None if is_new else self._previous(record)), last)
+        if Operation.BASELINE in operations and not self.has_event:
+            return Changed(self._ask(record), last)
+        if self.source.append_only:
+            return Skipped()
+        if Operation.COMPARE in operations:
+            return Changed(self._ask(record), last) if is_new else self._compare(record, last)
+        if last:
+            return Skipped()
+        state = attempt(partial(self._ask, record), None)
+        return Unchanged(state) if state else Failed(None, record_id)
+
+    def _describe_deletion(self, last: Latest) -> Outcome:
+        texts = [touch.write.described for touch in self.touches if touch.write.described]
+        by_signal = Described.loads(texts[-1]) if texts else None
+        return Changed(by_signal, last) if by_signal else Deleted(last)
+
+    def _compare(self, record: Model, last: Latest | None) -> Outcome:
+        assert last, "A record with no description is new."
+        ask = partial(self._ask, record)
+        # If it failed before, readers have been told to resync for it already.
+        state = attempt(ask, None) if last.digest == NoDigest.FAILED else ask()
+        if state is None:
+            return Skipped()
+        if state.digest == last.digest:
+            return Unchanged(state)
+        update = ask(record)
+        return Changed(update if update.event else state, last)
+
+    def _ask(self, record: Model, previous: Model | None = None) -> Described:
+        change = "created" if previous is None else "updated"
+        return describing.describe(self.source, record, change, previous, self.write.time)
+
+    def _previous(self, record: Model) -> Model:
+        """The record with the earliest old value of each field that was written."""
+        old = {name: v for touch in reversed(self.touches) for name, v in touch.old.items()}
+        if not old:
+            return record
+        previous = copy.copy(record)
+        previous._state.fields_cache = {}
+        vars(previous).update(old)
+        return previous
+
+
+def load(
+    source: Source, writes: Sequence[Indexed], indexes: Mapping[int, int], knows_all: bool
+) -> Loaded:
+    """`indexes` has the index of each of the source's writes in the batch, by outbox id."""
+    traced = tracing.trace(source, writes)
+    groups = _grouped(traced.touches, one_write_each=captures(source)[""].is_whole)
+    return Loaded(_load(source, groups, indexes, knows_all), traced.overflow, traced.is_whole)
+
+
+def _grouped(touches: Sequence[Touch], *, one_write_each: bool) -> list[list[Touch]]:
+    """Each record's touches, or one group for each of its writes, with the requests beside it."""
+    by_record: dict[str, list[list[Touch]]] = defaultdict(lambda: [[]])
+    for touch in sorted(touches, key=lambda touch: touch.index):
+        groups = by_record[touch.row_id]
+        is_write = one_write_each and touch.operation in CHANGES
+        if is_write and any(other.operation in CHANGES for other in groups[-1]):
+            groups.append([])
+        groups[-1].append(touch)
+    return [group for groups in by_record.values() for group in groups]
+
+
+def _load(
+    source: Source, groups: Sequence[Sequence[Touch]], indexes: Mapping[int, int], knows_all: bool
+) -> list[StoredWrite]:
+    own = captures(source)[""]
+    wanted = {first.row_id: first.key for first, *_ in groups if first.key}
+    records = _read(source, list(wanted.values()))
+    # After the records, so that this covers every write that they show.
+    pending = _pending(own, wanted)
+    baselined = {
+        touch.row_id: attempt(partial(describing.record_id_of, source, record), "")
+        for touch in chain(*groups)
+        if touch.operation == Operation.BASELINE
+        and isinstance(record := records.get(touch.row_id), Model)
+    }
+    with_events = announced(source, baselined.values()) if baselined else set()
+
+    def loaded(touches: Sequence[Touch]) -> StoredWrite:
+        # Writes with images of their own may lie between these, and must come first.
+        at = touches[-1] if own.is_whole else touches[0]
+        others = pending.get(at.row_id, ())
+        is_early = any(indexes.get(id, at.index) >= at.index for id in others)
+        only_asked = all(touch.operation not in CHANGES for touch in touches)
+        return StoredWrite(
+            *(source, at.row_id, at.index, at.write, touches, records.get(at.row_id)),
+            # A baseline waits for earlier writes too, since one of them may announce the record.
+            is_early=is_early or bool(others and only_asked and at.row_id in baselined),
+            has_event=baselined.get(at.row_id) in with_events,
+            knows_all=knows_all,
+            indexes=indexes,
+        )
+
+    return list(map(loaded, groups))
+
+
+def _read(source: Source, wanted: Sequence[Key]) -> dict[str, Model | images.Unreadable]:
+    """By row id. A value that Django cannot read spoils only its own record."""
+    try:
+        records = keys.having(source.records().order_by(), wanted)
+        return {keys.row_id_of(source.model, record): record for record in records}
+    except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, DataError):
+            raise
+        if len(wanted) == 1:
+            return {keys.row_id(source.model, wanted[0]): images.Unreadable(error)}
+        return {row_id: it for key in wanted for row_id, it in _read(source, [key]).items()}
+
+
+def _pending(own: Capture, records: Mapping[str, Key]) -> dict[str, Collection[int]]:
+    """By row id, the outbox ids of the writes that will be described from their images."""
+    if not (own.is_whole and records):
+        return {}
+    row_ids = {keys.row_key(own.model, key): row_id for row_id, key in records.items()}
+    pending = outbox.pending_states(own.source, row_ids, own.schema_hash)
+    return {row_ids[row_key]: ids for row_key, ids in pending.items()}

@@ -1,0 +1,90 @@
+"""Reads and writes each record's latest description."""
+
+from collections.abc import Collection, Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from django.db import connection
+
+from changes.feeds import Source
+from changes.models import Description, SnapshotEntry
+from changes.pipeline.describing import NoTombstone
+from changes.utils import sql
+from changes.utils.among import AMONG, as_json
+from changes.utils.statements import Statements
+
+COLUMNS = ("record_id", "scope_keys", "digest", "deletion", "place", "audience", "payload")
+
+
+class NoDigest(StrEnum):
+    """Stored in place of a digest. It matches no state, so the record is sent again."""
+
+    # It could not be described.
+    FAILED = ""
+    # Another record's deletion took its key from readers.
+    LOST = "lost"
+    # Its creation was skipped, so its next write is described as one.
+    UNANNOUNCED = "unannounced"
+
+
+class Latest(NamedTuple):
+    """What readers were last told of a record: the `COLUMNS` of a `Description`."""
+
+    record_id: str
+    scope_keys: str
+    digest: str
+    tombstone: str
+    place: int | None = None
+    audience: str = ""
+    payload: str = ""
+    # Not stored. Until the batch is appended, the id of the event whose position is its place.
+    event_uid: str = ""
+
+    @property
+    def can_be_deleted(self) -> bool:
+        # A snapshot's readers get a bare deletion if need be.
+        return self.tombstone != NoTombstone.FAILED or bool(self.payload)
+
+
+def load(source: Source, row_ids: Collection[str]) -> dict[str, Latest]:
+    if source.append_only or not row_ids:
+        return {}
+    rows = sql.run(
+        f"SELECT row_id, {', '.join(COLUMNS)} FROM changes_description {_these()}",
+        [source.feed.name, source.name, as_json(row_ids)],
+    )
+    return {row_id: Latest(*rest) for row_id, *rest in rows}
+
+
+def save(
+    source: Source,
+    old: Mapping[str, Latest],
+    new: Mapping[str, Latest | None],
+    statements: Statements,
+) -> None:
+    """Replace these records' descriptions, and their entries in the snapshot's scopes."""
+    names = (source.feed.name, source.name)
+    if gone := [row_id for row_id, latest in new.items() if not latest]:
+        statements.add(f"DELETE FROM changes_description {_these()}", *names, as_json(gone))
+    assignments = ", ".join(f"{name} = excluded.{name}" for name in COLUMNS)
+    statements.insert(
+        Description._meta.db_table,
+        ("feed", "source", "row_id", *COLUMNS),
+        [(*names, row_id, *latest[: len(COLUMNS)]) for row_id, latest in new.items() if latest],
+        f"ON CONFLICT (feed, source, row_id) DO UPDATE SET {assignments}",
+    )
+    before = {entry for row_id in new for entry in _entries(old.get(row_id))}
+    after = {entry for latest in new.values() for entry in _entries(latest)}
+    table = SnapshotEntry._meta.db_table
+    statements.delete(table, ("key", "place"), list(before - after))
+    statements.insert(table, ("key", "place", "feed"), [(*e, names[0]) for e in after - before])
+
+
+def _entries(latest: Latest | None) -> list[tuple[str, int]]:
+    if not latest or latest.place is None:
+        return []
+    return [(key, latest.place) for key in latest.scope_keys.split()]
+
+
+def _these() -> str:
+    return f"WHERE feed = %s AND source = %s AND row_id {AMONG[connection.vendor]}"

@@ -1,0 +1,95 @@
+"""What both loaders give, and what describing a loaded write can come to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from changes.capture.outbox import Request, Write
+from changes.feeds import Source
+from changes.pipeline.describing import Described
+from changes.pipeline.latest import Latest
+
+# A write, after its index in the batch.
+Indexed = tuple[int, Write]
+
+
+@dataclass(frozen=True, slots=True)
+class Changed:
+    """The function has described the write."""
+
+    described: Described
+    # What readers hold of the record.
+    before: Latest | None
+
+
+@dataclass(frozen=True, slots=True)
+class Unchanged:
+    """Readers need no news of the record, but its description is to be kept."""
+
+    described: Described
+
+
+@dataclass(frozen=True, slots=True)
+class Deleted:
+    """The record is gone, and its tombstone is to be sent."""
+
+    before: Latest
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """There is nothing to say, or a later write will say it."""
+
+    # Operations to request again, for a later batch.
+    retry: Sequence[str] = ()
+    is_creation: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The record could not be read, or the function raised."""
+
+    # None if readers have missed nothing by it.
+    error: Exception | None
+    record_id: str
+
+
+Outcome = Changed | Unchanged | Deleted | Skipped | Failed
+
+
+class LoadedWrite(Protocol):
+    """A write, or several to one record, with what is needed to describe it."""
+
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def row_id(self) -> str: ...
+
+    @property
+    def index(self) -> int:
+        """Where in the batch its events belong."""
+
+    @property
+    def write(self) -> Write:
+        """The one at that index."""
+
+    @property
+    def is_deletion(self) -> bool: ...
+
+    def describe(self, last: Latest | None) -> Outcome:
+        """Raises a database error, or what the function raises."""
+
+    def follow_ups(self, *, was_described: bool, done: int) -> Sequence[str]:
+        """The operations to request for its record, when the batch ends after `done` writes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """One source's part of a batch."""
+
+    writes: Sequence[LoadedWrite]
+    # For related rows that touch too many records for a batch: an index, and a request for each.
+    overflow: Sequence[tuple[int, Iterator[Request]]] = ()
+    # False if a row could not be traced to its record, so that only a repair will do.
+    is_traced: bool = True

@@ -1,0 +1,25 @@
+"""`announce()`: events for writes that `untracked()` hid."""
+
+from collections.abc import Sequence
+
+from django.db import connection
+from django.db.models import Model
+
+from changes.capture.outbox import OPERATIONS
+from changes.capture.tables import sources_of
+from changes.errors import UntrackedWrite
+from changes.pipeline import announcing
+from changes.pipeline.describing import project_defaults
+from changes.utils.chunks import chunks
+
+
+@project_defaults()
+def announce(records: Sequence[Model], change: str) -> None:
+    """Tell readers of records of one model that this transaction wrote inside `untracked()`."""
+    if change not in OPERATIONS:
+        raise ValueError(f"The change {change!r} is not one of {list(OPERATIONS)}.")
+    if not connection.in_atomic_block:
+        raise UntrackedWrite("Announce records inside the transaction that writes them.")
+    for chunk in chunks(records):
+        for source in sources_of(type(chunk[0])):
+            announcing.record(source, chunk, change)
