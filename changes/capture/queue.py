@@ -78,7 +78,8 @@ def first(feed: str) -> tuple[int, int] | None:
     """The id and time of the next write."""
     rows = f"SELECT * {ROWS.format(0)} LIMIT 1"
     rows = _in_commit_order("JOIN") if connection.vendor == "postgresql" else rows
-    found = sql.run(f"SELECT id, written FROM ({rows}) AS next", {"feed": feed, "most": 1})
+    with sql.unserialized():
+        found = sql.run(f"SELECT id, written FROM ({rows}) AS next", {"feed": feed, "most": 1})
     return next(iter(found), None)
 
 

@@ -70,10 +70,11 @@ def _put_back_tickets() -> None:
     """Without them, a record's writes may be numbered out of order, which only a repair mends."""
     if connection.vendor == "sqlite":
         return
-    with transaction.atomic():
+    with sql.short_transaction(sql.IDLE_SECONDS):
         were_missing = not tickets.is_installed() and tickets.install()
         for feed in registry.values():
             if queue.recover_stranded(feed.name) or were_missing:
                 logger.error("The feed %s had writes whose commit order was lost.", feed.name)
+                Head.objects.filter(feed=feed.name).update(watermark=None)
                 for source in feed.sources:
                     Rewrite.note(source.label)

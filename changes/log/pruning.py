@@ -6,14 +6,17 @@ from itertools import chain
 from django.db import transaction
 
 from changes.feeds import Feed, registry
-from changes.log import reading
+from changes.log import numbering, reading
 from changes.models import Event, Head, ScopeEntry
 from changes.recovery import epochs
 from changes.utils.chunks import CHUNK
 
 
 def prune(feed: Feed) -> Iterator[int]:
-    """Delete in short transactions, yielding the size of each."""
+    """Number the feed's backlog, then delete in short transactions, yielding the size of each."""
+    # With no reader and no upkeep, nothing else empties the outbox.
+    while numbering.try_number(feed):
+        pass
     floor = reading.peek(feed).floor
     expired = Event.objects.filter(feed=feed.name, position__lte=floor).order_by("position")
     while expired.exists():

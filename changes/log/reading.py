@@ -137,7 +137,7 @@ def peek(
         "limit": limit + looks_ahead if limit else 0,
         "retention": feed.retention // timedelta(microseconds=1) if feed.retention else None,
     }
-    with connection.cursor() as db:
+    with sql.unserialized(), connection.cursor() as db:
         shape = (bool(feed.retention), bool(key), in_snapshot, extras)
         db.execute(_statement(db.db.vendor, *shape), params)
         if (row := db.fetchone()) is None:

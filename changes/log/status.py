@@ -24,7 +24,8 @@ def count(rows: QuerySet[Any]) -> int:
 
 
 def backlog_of(feed: Feed) -> int:
-    return count(OutboxRow.objects.filter(feed=feed.name))
+    with sql.unserialized():
+        return count(OutboxRow.objects.filter(feed=feed.name))
 
 
 def served(with_tests: bool) -> list[str]:

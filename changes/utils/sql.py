@@ -1,7 +1,8 @@
 """The few things that SQLite and PostgreSQL do differently."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 from django.db import connection, transaction
@@ -63,6 +64,22 @@ def short_transaction(timeout: float, *, one_snapshot: bool = False) -> Iterator
     with transaction.atomic():
         run(start)
         yield
+
+
+def unserialized() -> AbstractContextManager[None]:
+    """For a lone read of what writers append. If it were SERIALIZABLE, it could make them fail."""
+    is_needed = _is_serializable_by_default() and connection.get_autocommit()
+    return short_transaction(IDLE_SECONDS) if is_needed else nullcontext()
+
+
+@cache
+def _is_serializable_by_default() -> bool:
+    if connection.vendor == "sqlite":
+        return False
+    # On the driver's own cursor, so that a project's counts of queries do not depend on the cache.
+    with connection.cursor() as cursor, connection.wrap_database_errors:
+        cursor.cursor.execute("SHOW default_transaction_isolation")
+        return bool(cursor.fetchone()[0] == "serializable")
 
 
 def limit_idleness() -> None:

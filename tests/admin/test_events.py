@@ -9,6 +9,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from changes.feeds import Change, registry
+from changes.log import numbering
 from changes.models import Event
 from changes.recovery import epochs
 from changes.webhooks.models import Webhook
@@ -182,14 +183,17 @@ def test_a_bare_cursor_shows_its_scope_its_lag_and_who_ended_its_epoch(admin_cli
     assert f"Ended By test, at {ended:%F %T} UTC Reason drill" in look_up(admin_client, scoped)
 
 
-def test_the_status_page_shows_heads_backlog_and_activity(admin_client):
+def test_the_status_page_shows_heads_backlog_and_activity(admin_client, monkeypatch):
+    read_all()
+    monkeypatch.setattr(numbering, "BATCH", 2)
     Event.objects.filter(type="note").update(position=F("position") - 2 * 3600 * 10**6)
     events.append(
-        registry["notes"].sources[0], [("x", Change("note", {"id": "x"}, audience="private"))]
+        registry["notes"].sources[0],
+        [(id, Change("note", {"id": id}, audience="private")) for id in "xyz"],
     )
     panel = admin_client.get("/admin/").context["panels"][0]
     assert (panel["status"].backlog, panel["status"].oldest.type) == (1, "note")
-    assert panel["status"].head == read_all()[0][-1]["sequence"]
+    assert panel["status"].head == Event.objects.get(record_id="y").position
     assert [count for _, count in panel["hours"] if count][0] == 3  # noqa: RUF015
 
 

@@ -6,6 +6,8 @@ from django.db import connection
 from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from changes.utils.sql import run
+from tests.changes import describing
+from tests.shop.models import Upload
 from tests.support.api import postgres_only, sqlite_only
 
 pytestmark = pytest.mark.django_db
@@ -50,3 +52,14 @@ def test_an_unfit_isolation_level(monkeypatch):
     monkeypatch.delitem(options, "isolation_level")
     run("SET LOCAL default_transaction_isolation = 'repeatable read'")
     assert "ALTER ROLE" in hints()["changes.W003"]
+
+
+@pytest.mark.parametrize(
+    ("in_transaction", "id"), [(False, "changes.E004"), (True, "changes.W005")]
+)
+def test_a_tracked_view(declare, monkeypatch, in_transaction, id):
+    run("ALTER TABLE shop_upload RENAME TO uploads")
+    run("CREATE VIEW shop_upload AS SELECT * FROM uploads")
+    monkeypatch.setattr(Upload._meta, "managed", False)
+    declare(Upload, describing.fields(), in_transaction=in_transaction)
+    assert list(hints()) == [id]

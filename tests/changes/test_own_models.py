@@ -7,8 +7,10 @@ import sys
 from contextlib import closing
 
 import httpx
+import psycopg
 import pytest
 
+from tests.support.api import postgres_only
 from tests.support.environment import clean_environment
 from tests.support.node import MANAGE
 from tests.support.project import manual
@@ -145,6 +147,73 @@ def test_the_engine_and_describe_functions_read_the_primary(shop):
     epochs, *events = shop.python(EVENTS)
     assert (epochs, events.count(["first", 2])) == (1, 4)
     assert "agree" in shop.run("verify_feed", "--repair").stdout
+
+
+TRANSLATED = """
+from django.utils import timezone
+from django.utils.translation import gettext_lazy
+for in_transaction in (False, True):
+    @orders.track(Order, in_transaction=in_transaction)
+    def translated(order, change):
+        return Change("word", {"word": gettext_lazy("Yes"), "zone": timezone.get_current_timezone_name()})
+"""
+IN_GERMAN = """
+from django.utils import timezone, translation
+from shop.models import Order
+translation.activate("de"), timezone.activate("Europe/Berlin")
+Order.objects.create(customer_id=1)
+"""
+
+
+def test_a_function_sees_the_default_language_and_time_zone_whoever_numbers(shop):
+    shop.append("shop/feeds.py", TRANSLATED)
+    shop.configure("LANGUAGE_CODE = 'fr'")
+    shop.run("migrate")
+    _, *events = shop.python(IN_GERMAN + EVENTS)
+    assert [event for event in events if isinstance(event[0], str)] == [["Oui", "UTC"]] * 6
+
+
+POLL_BESIDE_A_WRITER = """
+import psycopg
+from django.db import connection
+from changes.log.reading import read
+from shop.feeds import orders
+with psycopg.connect(%r) as writer:
+    writer.execute("UPDATE shop_order SET status = 'paid'")
+    read(orders, None, limit=5)
+    locks = "SELECT count(*) FROM pg_locks JOIN pg_class ON oid = relation WHERE mode = 'SIReadLock'"
+    here = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+    print(writer.execute(f"{locks} AND {here} AND relname ~ 'ticket|outbox'").fetchone()[0])
+"""
+
+
+@postgres_only
+def test_no_reader_can_fail_a_writer_on_a_server_that_is_serializable_by_default(shop):
+    with psycopg.connect(url := shop.database_url, autocommit=True) as database:
+        name = database.info.dbname
+        database.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
+    assert shop.python(POLL_BESIDE_A_WRITER % url) == 0
+
+
+UNTOUCHED = """
+import json
+from django.db import connection, models
+from django.db.backends.utils import CursorWrapper
+from django.db.models.deletion import Collector
+from shop.models import Order
+Order.objects.update(status="paid")
+methods = [Order.save_base, Order._save_table, Collector.delete, CursorWrapper.execute]
+signals = [models.signals.post_save, models.signals.pre_delete, models.signals.post_delete]
+print(json.dumps([
+    *connection.execute_wrappers,
+    *(method.__name__ for method in methods if "changes" in method.__code__.co_filename.split("/")[-3:]),
+    *(str(signal) for signal in signals if signal.has_listeners(Order)),
+]))
+"""
+
+
+def test_a_default_feed_adds_no_signal_wrapper_or_patch(shop):
+    assert shop.python(UNTOUCHED) == []
 
 
 ITS_OWN_TESTS = """

@@ -3,9 +3,11 @@ import asyncio
 import pytest
 from django.db import connections
 
+from changes.models import Event
 from changes.views.waiting import Hold, Watcher
 from tests.changes.reading import read
 from tests.factories import OrderFactory
+from tests.support.databases import another_program
 
 
 def hold():
@@ -33,3 +35,20 @@ def test_an_event_between_a_readers_page_and_its_wait_still_wakes_it():
         assert asyncio.run(wait()) is False
     finally:
         watcher.thread.submit(connections.close_all).result()
+
+
+@pytest.mark.django_db(transaction=True)
+def test_it_numbers_another_programs_write_and_wakes_those_who_wait():
+    OrderFactory()
+    caught_up, watcher = hold(), Watcher()
+
+    async def wait():
+        with watcher.watch(caught_up) as woken:
+            await asyncio.to_thread(another_program, "UPDATE shop_order SET total = 9")
+            await asyncio.wait_for(woken, 10)
+
+    try:
+        asyncio.run(wait())
+    finally:
+        watcher.thread.submit(connections.close_all).result()
+    assert Event.objects.latest("position").type == "order.updated"

@@ -7,10 +7,9 @@ from tests.support.waiting import eventually
 
 DIE_BEFORE_NUMBERING = """
 import os, signal
-from changes.log import numbering
 from notes import accounts, actions
-numbering.try_number = lambda feed: os.kill(os.getpid(), signal.SIGKILL)
 actions.publish(accounts.register()[0], body="last words")
+os.kill(os.getpid(), signal.SIGKILL)
 """
 
 

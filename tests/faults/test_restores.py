@@ -118,6 +118,7 @@ def test_a_reader_of_a_lost_history_gets_410(make_node, tmp_path, method, hours_
             f"UPDATE changes_head SET reserved = {int((time.time() + 3600 * hours_ahead) * 1e6)}"
         )
         node.python(WRITE_BOTH_FEEDS % 2)
+        heads(node)
         next(steps := stack.enter_context(closing(method(node, tmp_path, server))))
         backed_up = positions(node)
         node.python(WRITE_BOTH_FEEDS % 5)

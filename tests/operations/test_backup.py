@@ -30,8 +30,10 @@ def test_a_backup_taken_under_load_restores_whole_into_either_database(make_node
         target = make_node(database_url, FEEDSITE_URL=source.url)
         target.run("restore", file, "--no-input")
         target.start().run("verify_feed")
-        restored, original = (node.items(limit=500)[0] for node in (target, source))
-        # Each writer may have had one event committed but not yet numbered.
+        restored, original = (
+            [item["id"] for item in node.items(limit=500)[0]] for node in (target, source)
+        )
+        # Each writer's last commit may have overlapped the backup's start.
         assert restored[:-3] == original[: len(restored) - 3]
         for path in [f"/notes/{note['id']}" for note in acknowledged]:
             assert ok(target.get(path)) == ok(source.get(path))

@@ -82,6 +82,7 @@ DAMAGE = {
 @pytest.mark.parametrize("finding", DAMAGE)
 def test_verify_feed_finds_damage(finding):
     demo.load()
+    run("prune")
     with untracked():
         DAMAGE[finding]()
     with pytest.raises(CommandError, match="Problems found"):

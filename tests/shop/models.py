@@ -112,6 +112,45 @@ class Span(models.Model):
     state = models.TextField(default="")
 
 
+class BaseCart(models.Model):
+    status = models.TextField(default="cart")
+
+    class Meta:
+        abstract = True
+
+
+class BaseItem(models.Model):
+    status = models.TextField(default="cart")
+    count = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        abstract = True
+
+
+class Cart(BaseCart):
+    pass
+
+
+class Item(BaseItem):
+    cart = models.ForeignKey(Cart, models.CASCADE, related_name="items")
+
+
+# The same two, never tracked.
+
+
+class TwinCart(BaseCart):
+    pass
+
+
+class TwinItem(BaseItem):
+    cart = models.ForeignKey(TwinCart, models.CASCADE, related_name="items")
+
+
+class Upload(models.Model):
+    status = models.TextField(default="new")
+    content = models.BinaryField()
+
+
 class Shouted(models.TextField):
     def from_db_value(self, value, *args):
         return value and value.upper()

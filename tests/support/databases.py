@@ -26,13 +26,17 @@ def new_database(server_url, template_url=None):
             admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
-def another_program(statement):
-    """Runs it on the test database, over a connection that Django knows nothing of."""
+def another_connection():
+    """To the test database, in autocommit mode. Django knows nothing of it."""
     name = connection.settings_dict["NAME"]
     if POSTGRES_URL:
         other = psycopg.connect(POSTGRES_URL, dbname=name, autocommit=True)
     else:
         other = sqlite3.connect(name, timeout=30, isolation_level=None)
         other.execute("PRAGMA foreign_keys = on")
-    with closing(other), connection.wrap_database_errors:
+    return closing(other)
+
+
+def another_program(statement):
+    with another_connection() as other, connection.wrap_database_errors:
         other.execute(statement)

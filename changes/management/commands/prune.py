@@ -1,7 +1,6 @@
 from typing import Any
 
 from changes.feeds import registry
-from changes.log import numbering
 from changes.log.pruning import prune
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
@@ -12,13 +11,10 @@ class Command(BaseCommand):
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():
-            # With no reader and no upkeep, nothing else empties the outbox.
-            while numbering.try_number(feed):
-                pass
+            total = 0
+            with progress(f"Pruning {feed.name}") as advance:
+                for count in prune(feed):
+                    total += count
+                    advance(count)
             if feed.retention:
-                total = 0
-                with progress(f"Pruning {feed.name}") as advance:
-                    for count in prune(feed):
-                        total += count
-                        advance(count)
                 self.stdout.write(f"{feed.name}: deleted {total} expired events.")

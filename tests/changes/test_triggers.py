@@ -1,0 +1,154 @@
+"""What PostgreSQL's triggers record of tables and statements of every shape."""
+
+import pytest
+from django.db.models import F
+
+from changes import install
+from changes.capture import triggers
+from changes.install import reconciling
+from changes.models import OutboxRow
+from changes.utils.sql import run
+from tests.changes import describing
+from tests.changes.reading import Reader
+from tests.shop.models import Upload
+from tests.support.api import postgres_only
+
+pytestmark = [pytest.mark.django_db, postgres_only]
+
+SHAPES = {
+    "plain": "SELECT",
+    "partitioned": """DROP TABLE shop_upload;
+        CREATE TABLE shop_upload (id bigint PRIMARY KEY, status text, content bytea)
+            PARTITION BY RANGE (id);
+        CREATE TABLE low PARTITION OF shop_upload FOR VALUES FROM (0) TO (10);
+        CREATE TABLE high PARTITION OF shop_upload DEFAULT""",
+    "no primary key": "ALTER TABLE shop_upload DROP CONSTRAINT shop_upload_pkey",
+}
+
+
+@pytest.fixture
+def watch(declare):
+    def watch(shape="plain", **options):
+        run(SHAPES.get(shape, shape))
+        reader = Reader(declare(Upload, describing.fields("status"), exact=True, **options))
+        Upload.objects.bulk_create([Upload(pk=1), Upload(pk=2)])
+        return reader.skip()
+
+    return watch
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("role", ["origin", "replica"])
+def test_each_write_gives_one_event(watch, shape, role):
+    reader = watch(shape, fields=["status"])
+    run(f"SET LOCAL session_replication_role = {role}")
+    Upload.objects.filter(pk=1).update(status="done")
+    Upload.objects.update(content=b"not a listed field")
+    Upload.objects.filter(pk=2).update(id=20)
+    Upload.objects.filter(pk=1).delete()
+    run("TRUNCATE shop_upload")
+    told = [("updated", "1"), ("deleted", "2"), ("created", "20"), ("deleted", "1")]
+    assert reader.told("id") == [*told, ("deleted", "20")]
+
+
+def test_a_partition_that_is_written_directly(watch):
+    reader = watch("partitioned")
+    run("UPDATE low SET status = 'done' WHERE id = 1")
+    assert reader.told("id", "status") == [("updated", "1", "done")]
+
+
+def test_a_table_that_becomes_a_partition_is_watched_by_row(watch):
+    reader = watch()
+    run("""CREATE TABLE parent (LIKE shop_upload) PARTITION BY RANGE (id);
+        ALTER TABLE parent ATTACH PARTITION shop_upload DEFAULT;
+        UPDATE parent SET status = 'unseen' WHERE id = 1""")
+    reconciling.heal()
+    run("UPDATE parent SET status = 'seen' WHERE id = 2")
+    assert reader.told("status") == [("updated", "unseen"), ("updated", "seen")]
+
+
+def test_triggers_that_were_all_enabled_again_record_a_write_once(watch):
+    reader = watch()
+    run("ALTER TABLE shop_upload DISABLE TRIGGER ALL; ALTER TABLE shop_upload ENABLE TRIGGER ALL")
+    Upload.objects.filter(pk=1).update(status="done")
+    assert reader.told() == [("updated",)]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        """WITH gone AS (DELETE FROM shop_upload WHERE id = 1 RETURNING *)
+        INSERT INTO shop_upload SELECT id, 'again', content FROM gone LIMIT 1""",
+        "UPDATE shop_upload SET id = id - 1, status = id",
+    ],
+)
+@pytest.mark.parametrize("shape", ["plain", "partitioned"])
+def test_a_statement_that_frees_a_key_and_takes_it_again(watch, shape, statement):
+    reader = watch(shape)
+    run(statement)
+    stored = {str(upload.pk): upload.status for upload in Upload.objects.all()}
+    assert {id: data["status"] for id, data in reader.skip().copy.items()} == stored
+
+
+def test_the_write_of_a_projects_own_trigger_follows_its_cause(watch):
+    reader = watch("""CREATE FUNCTION own() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            UPDATE shop_upload SET status = 'checked' WHERE id = NEW.id; RETURN NULL; END $$;
+        CREATE TRIGGER own AFTER INSERT ON shop_upload FOR EACH ROW EXECUTE FUNCTION own()""")
+    Upload.objects.create(pk=3)
+    assert reader.told("status") == [("created", "new"), ("updated", "checked")]
+
+
+@pytest.mark.parametrize("shape", ["plain", "partitioned"])
+@pytest.mark.parametrize("column", ["status", "id"])
+def test_a_column_that_is_renamed_by_hand_fails_no_write(watch, shape, column):
+    reader, names = watch(shape), {"id": "id", "status": "status", column: "other"}
+    run(f"ALTER TABLE shop_upload RENAME {column} TO other")
+    run("INSERT INTO shop_upload VALUES (3, 'new', 'secret')")
+    run("UPDATE shop_upload SET {status} = 'done' WHERE {id} = 1".format(**names))
+    run("DELETE FROM shop_upload WHERE {id} = 2".format(**names))
+    assert b"secret".hex() not in str(list(OutboxRow.objects.values()))
+    run(f"ALTER TABLE shop_upload RENAME other TO {column}")
+    reader.skip()
+    reconciling.heal()
+    assert {id: it["status"] for id, it in reader.skip().copy.items()} == {"1": "done", "3": "new"}
+
+
+@pytest.mark.parametrize("shape", ["plain", "partitioned"])
+def test_a_column_that_is_not_listed_is_never_read(watch, shape):
+    reader = watch(shape, fields=["status"])
+    run("ALTER TABLE shop_upload ALTER content SET STORAGE EXTERNAL")
+    Upload.objects.update(content=bytes(100_000))
+    fetched = """SELECT sum(pg_stat_get_xact_blocks_fetched(reltoastrelid)) FROM pg_class
+        WHERE relname IN ('shop_upload', 'low')"""
+    before = run(fetched)
+    Upload.objects.update(status="done")
+    assert run(fetched) == before != [(0,)]
+    assert reader.told("status") == [("updated", "done")] * 2
+
+
+@pytest.mark.parametrize("takes_previous", [False, True])
+def test_the_old_row_is_copied_only_for_a_function_that_takes_it(declare, takes_previous):
+    describe = describing.fields("status")
+    declare(Upload, (lambda it, change, previous: None) if takes_previous else describe)
+    Upload.objects.create().save()
+    assert bool(OutboxRow.objects.get(operation="update").old_image) == takes_previous
+
+
+def test_a_statement_that_writes_no_row_takes_no_ticket(watch):
+    watch()
+    Upload.objects.filter(pk=9).update(status=F("status"))
+    assert run("SELECT count(*) FROM changes_ticket WHERE feed LIKE 'feed%'") == [(0,)]
+
+
+def test_new_triggers_replace_those_that_were_firing_without_a_repair(watch, monkeypatch):
+    reader = watch("no primary key")
+    run("ALTER TABLE shop_upload ADD PRIMARY KEY (id)")
+    monkeypatch.setattr(reconciling, "repair", pytest.fail)
+    assert "out of date" in run_check()
+    install.after_migrate("default")
+    Upload.objects.filter(pk=1).update(status="done")
+    assert (run_check(), reader.told("status")) == ("", [("updated", "done")])
+
+
+def run_check():
+    return " ".join(triggers.faults())
