@@ -19,6 +19,7 @@ SECTIONS = (
     "peers",
     "release",
     "tracking",
+    "writers",
     "waiters",
     "snapshot",
     "copies",

@@ -19,16 +19,17 @@ class Base(models.Model):
 
 class Untracked(Base): pass
 class Order(Base): pass
+class Signalled(Base): pass
 class SimpleHistory(Base):
     history = HistoricalRecords()
 if connection.vendor == "postgresql":
-    @pghistory.track()
+    @pghistory.track(pghistory.InsertEvent(), pghistory.UpdateEvent(), pghistory.DeleteEvent())
     class PgHistory(Base): pass
 """
 FEED = """# shop/feeds.py
 from rest_framework.permissions import AllowAny
 from changes.feeds import Change, Feed
-from shop.models import Order
+from shop.models import Order, Signalled
 
 orders = Feed("orders", scopes=["customer"], permission_classes=[AllowAny])
 
@@ -36,6 +37,8 @@ orders = Feed("orders", scopes=["customer"], permission_classes=[AllowAny])
 def describe(order, change):
     data = {"id": order.pk, "status": order.status, "total": order.total}
     return Change(f"order.{change}", data, scopes={"customer": [order.customer]})
+
+orders.track(Signalled, in_transaction=True)(describe)
 """
 URLS = """# mysite/urls.py
 from shop.feeds import orders
@@ -58,6 +61,7 @@ COSTS = """
 import json, statistics, time
 from django.db import transaction
 from changes.log.numbering import number_all
+from changes.models import OutboxRow
 from shop import feeds, models
 
 def each(times, write):
@@ -71,18 +75,22 @@ def in_one_transaction(write):
         return each(300, write)
 
 found, values = {}, map(str, range(10**9))
-names = [n for n in ("Untracked", "Order", "PgHistory", "SimpleHistory") if hasattr(models, n)]
+names = ["Untracked", "Order", "Signalled", "PgHistory", "SimpleHistory"]
 for round in range(%d):
-    for name in names:
+    for name in filter(models.__dict__.get, names):
         model = getattr(models, name)
         if not round:
             model.objects.bulk_create(model(customer=n %% 100) for n in range(10_000))
-        record = model.objects.first()
+        record, made = model.objects.first(), []
         def save():
             record.status = next(values)
             record.save()
         cases = {
             "save(), committed": lambda: each(300, save),
+            "create(), committed": lambda: each(
+                300, lambda: made.append(model.objects.create(customer=1))
+            ),
+            "delete(), committed": lambda: each(300, lambda: made.pop().delete()),
             "save() in an open transaction": lambda: in_one_transaction(save),
             "update() of one row, committed": lambda: each(
                 300, lambda: model.objects.filter(pk=record.pk).update(status=next(values))
@@ -92,8 +100,12 @@ for round in range(%d):
             ),
         }
         for case, measure in cases.items():
-            number_all(feeds.orders)
             found.setdefault(case, {}).setdefault(name, []).append(measure())
+            count = OutboxRow.objects.count()
+            numbered = each(1, lambda: number_all(feeds.orders))
+            if name == "Order" and case.startswith(("save(), ", "update() of 10,000")):
+                later = found.setdefault(f"numbering one event of {case.split(', ')[0]}", {})
+                later.setdefault(name, []).append(numbered / count)
 if hasattr(models, "PgHistory"):
     assert models.PgHistoryEvent.objects.count() > 10_000
 medians = {c: {n: statistics.median(ms) for n, ms in by.items()} for c, by in found.items()}
@@ -129,7 +141,12 @@ assert served == count
 memory = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 print(json.dumps([written, time.perf_counter() - started, memory]))
 """
-LABELS = {"Order": "feed", "PgHistory": "pghistory", "SimpleHistory": "simple-history"}
+LABELS = {
+    "Order": "feed",
+    "Signalled": "in_transaction",
+    "PgHistory": "pghistory",
+    "SimpleHistory": "simple-history",
+}
 
 
 def project(bench, python, url, rows=0):
@@ -142,14 +159,23 @@ def project(bench, python, url, rows=0):
     return made
 
 
+def costs(bench, python, name, url):
+    for case, times in project(bench, python, url).python(COSTS % bench.scaled(7)).items():
+        each = [f"{LABELS.get(model, 'untracked')} {ms:.2f}" for model, ms in times.items()]
+        peer = "PgHistory" if url else "Untracked"
+        ratio = f": {times['Order'] / times[peer]:.2f} times {peer}" if peer in times else ""
+        say(f"{name}: {case}", f"{', '.join(each)} ms{ratio}")
+
+
+def environment(bench):
+    packages = [*PEERS, "./changes", "psycopg[binary,pool]", "uvicorn"]
+    return bench.environment("peers", *packages) / "python"
+
+
 def run(bench):
-    python = bench.environment("peers", *PEERS, "./changes", "psycopg[binary]") / "python"
+    python = environment(bench)
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        for case, costs in (
-            project(bench, python, database()).python(COSTS % bench.scaled(3)).items()
-        ):
-            each = [f"{LABELS.get(model, 'untracked')} {ms:.2f}" for model, ms in costs.items()]
-            say(f"{name}: {case}", f"{', '.join(each)} ms")
+        costs(bench, python, name, database())
         times = []
         for rows in (bench.scaled(100_000), bench.scaled(1_000_000)):
             written, served, memory = project(bench, python, database(), rows).python(SERVE)
