@@ -96,6 +96,7 @@ def having(records: QuerySet[Any], keys: Collection[Key]) -> QuerySet[Any]:
 
 def stored(source: Source, row_ids: Iterable[str]) -> set[str]:
     """Those of these row ids that the table holds."""
-    wanted = list(filter(None, (parse(source.model, text) for text in row_ids)))
+    if not (wanted := list(filter(None, (parse(source.model, text) for text in row_ids)))):
+        return set()
     found = having(source.records().order_by(), wanted).values_list(*columns(source.model))
-    return {row_id(source.model, key) for key in found} if wanted else set()
+    return {row_id(source.model, key) for key in found}

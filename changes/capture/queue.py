@@ -17,17 +17,17 @@ from changes.capture.outbox import FIELDS, Write
 from changes.utils import sql
 
 BATCH_BYTES = 4 * 1024 * 1024
-# A range and not `=`, so that PostgreSQL cannot choose to walk other rows by id.
-ROWS = """FROM changes_outbox WHERE feed = %(feed)s AND ticket BETWEEN {0} AND {0}
-    ORDER BY ticket, id"""
-TICKETS = "FROM changes_ticket WHERE feed = %(feed)s AND commit_order > {} ORDER BY commit_order"
-CLEARED = f"(SELECT {watermark.CLEARED} FROM changes_head WHERE feed = %(feed)s)"
-_HAS_ROWS = f"(SELECT id {ROWS.format(0)} LIMIT 1) IS NOT NULL"
+SQLITE_ROWS = "FROM changes_outbox WHERE feed = %(feed)s AND ticket = 0 ORDER BY id"
 # For a query of changes_head.
 HAS_BACKLOG = {
-    "sqlite": _HAS_ROWS,
-    "postgresql": f"""((SELECT id {TICKETS.format(watermark.CLEARED)} LIMIT 1) IS NOT NULL
-        OR {_HAS_ROWS})""",
+    "postgresql": f"{watermark.LAST_TICKET} IS NOT NULL",
+    "sqlite": f"EXISTS (SELECT 1 {SQLITE_ROWS})",
+}
+NEXT_WRITES = {
+    "postgresql": f"""SELECT * FROM changes_next_writes(%(feed)s,
+        (SELECT {watermark.CLEARED} FROM changes_head WHERE feed = %(feed)s),
+        %(most)s, %(bytes)s)""",
+    "sqlite": f"SELECT 0, {FIELDS['sqlite']} {SQLITE_ROWS} LIMIT %(most)s",
 }
 
 
@@ -51,14 +51,7 @@ class Batch:
 
 
 def next_batch(feed: str, most: int) -> Batch:
-    statement = f"SELECT 0, {FIELDS['sqlite']} {ROWS.format(0)} LIMIT %(most)s"
-    if connection.vendor == "postgresql":
-        # It sends a whole result at once, so the cut by size must be made there.
-        size = "octet_length(old_image) + octet_length(new_image) + octet_length(described)"
-        statement = f"""SELECT commit_order, {FIELDS["postgresql"]} FROM (
-            SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW) AS before
-            FROM ({_in_commit_order("LEFT JOIN")}) AS next
-        ) AS sized WHERE coalesce(before, 0) < %(bytes)s ORDER BY commit_order, id"""
+    statement = NEXT_WRITES[connection.vendor]
     writes, tickets, count, size_read = list[Write](), dict[int, int](), 0, 0
     with connection.cursor() as cursor:
         cursor.execute(statement, {"feed": feed, "most": most, "bytes": BATCH_BYTES})
@@ -72,27 +65,6 @@ def next_batch(feed: str, most: int) -> Batch:
                 break
     # PostgreSQL cut the batch by bytes, but len() counts characters, of up to four bytes each.
     return Batch(writes, tickets, count == most or size_read * 4 >= BATCH_BYTES)
-
-
-def first(feed: str) -> tuple[int, int] | None:
-    """The id and time of the next write."""
-    rows = f"SELECT * {ROWS.format(0)} LIMIT 1"
-    rows = _in_commit_order("JOIN") if connection.vendor == "postgresql" else rows
-    with sql.unserialized():
-        found = sql.run(f"SELECT id, written FROM ({rows}) AS next", {"feed": feed, "most": 1})
-    return next(iter(found), None)
-
-
-def _in_commit_order(join: str) -> str:
-    # The lateral join reads ticket by ticket, and stops at the limit. An ORDER BY around it could
-    # sort the whole backlog, as could a limit that the planner can see.
-    limit = "LIMIT (SELECT %(most)s::bigint)"
-    return f"""(SELECT 0 AS commit_order, * {ROWS.format(0)} {limit})
-        UNION ALL (
-            SELECT next.commit_order, write.*
-            FROM (SELECT id, commit_order {TICKETS.format(CLEARED)} OFFSET 0) AS next
-            {join} LATERAL (SELECT * {ROWS.format("next.id")} {limit}) AS write ON true {limit}
-        ) {limit}"""
 
 
 def recover_stranded(feed: str) -> bool:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 # sequence may be behind the watermark, and after numbering inside a longer transaction.
 IS_VALID = "changes_head.xmin::text = watermark->>'xmin'"
 CLEARED = f"CASE WHEN {IS_VALID} THEN (watermark->>'cleared')::bigint ELSE 0 END"
-# Selected with the head's lock, as the arguments of `advance`.
+LAST_TICKET = f"changes_last_ticket(%(feed)s, {CLEARED})"
+# Selected with the head's lock: the watermark, and the fields of a `Sighting`.
 COLUMNS = f"""CASE WHEN {IS_VALID} THEN watermark::text END,
-    (SELECT max(commit_order) FROM changes_ticket WHERE feed = %(feed)s),
-    pg_current_xact_id()::text::bigint, pg_snapshot_xmin(pg_current_snapshot())::text::bigint"""
+    {LAST_TICKET}, pg_current_xact_id()::text::bigint,
+    pg_snapshot_xmin(pg_current_snapshot())::text::bigint"""
 
 
 class Watermark(NamedTuple):
@@ -30,7 +31,7 @@ class Watermark(NamedTuple):
 class Sighting(NamedTuple):
     """How things stood when a batch locked the head."""
 
-    last_ticket: int | None
+    last_ticket: int
     xact: int
     oldest_open_xact: int
 
@@ -38,7 +39,7 @@ class Sighting(NamedTuple):
 def advance(mark: Watermark, seen: Sighting, first_left: int | None) -> Watermark:
     """The watermark after a batch. `first_left` is the first ticket that it did not finish."""
     settled, candidate = mark.cleared, mark.candidate
-    latest = (seen.last_ticket or 0, seen.xact)
+    latest = (seen.last_ticket, seen.xact)
     if seen.oldest_open_xact >= seen.xact:
         settled, candidate = latest[0], None
     elif candidate and candidate[1] < seen.oldest_open_xact:

@@ -71,7 +71,7 @@ def _put_back_tickets() -> None:
     if connection.vendor == "sqlite":
         return
     with sql.short_transaction(sql.IDLE_SECONDS):
-        were_missing = not tickets.is_installed() and tickets.install()
+        were_missing = tickets.install()
         for feed in registry.values():
             if queue.recover_stranded(feed.name) or were_missing:
                 logger.error("The feed %s had writes whose commit order was lost.", feed.name)

@@ -41,10 +41,12 @@ def is_stuck(feed: Feed) -> bool:
 
 def _oldest(feed: Feed) -> tuple[int, bool]:
     """The next write's id, and whether both it and the head are old."""
-    if not (first := queue.first(feed.name)):
-        return 0, False
+    with sql.unserialized():
+        # More than one, since a ticket whose rows are gone takes up a place.
+        if not (writes := queue.next_batch(feed.name, 20).writes):
+            return 0, False
     query = f"SELECT position, {sql.CLOCK[connection.vendor]} FROM changes_head WHERE feed = %s"
     [(position, clock)] = sql.run(query, [feed.name])
     # A time in the future says nothing: the clock has been set back.
-    ages = (clock - first[1], clock - position)
-    return first[0], not any(-SECOND < age < STUCK_SECONDS * SECOND for age in ages)
+    ages = (clock - writes[0].written, clock - position)
+    return writes[0].id, not any(-SECOND < age < STUCK_SECONDS * SECOND for age in ages)

@@ -48,7 +48,7 @@ class LockedHead(NamedTuple):
     clock: int
     watermark: str | None = None
     # The fields of a `Sighting`, on PostgreSQL.
-    last_ticket: int | None = None
+    last_ticket: int = 0
     xact: int = 0
     oldest_open_xact: int = 0
 

@@ -10,7 +10,8 @@ def drop_tickets(apps: Any, editor: Any) -> None:
     if editor.connection.vendor == "postgresql":
         editor.execute("DROP TABLE IF EXISTS changes_ticket")
         editor.execute("DROP SEQUENCE IF EXISTS changes_commit_order")
-        editor.execute("DROP FUNCTION IF EXISTS changes_take_ticket, changes_commit")
+        for name in ("take_ticket", "commit", "last_ticket", "next_writes"):
+            editor.execute(f"DROP FUNCTION IF EXISTS changes_{name}")
 
 
 def create_tickets(apps: Any, editor: Any) -> None:

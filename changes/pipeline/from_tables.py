@@ -157,7 +157,7 @@ def _load(
 ) -> list[StoredWrite]:
     own = captures(source)[""]
     wanted = {first.row_id: first.key for first, *_ in groups if first.key}
-    records = _read(source, list(wanted.values()))
+    records = _read(source, list(wanted.values())) if wanted else {}
     # After the records, so that this covers every write that they show.
     pending = _pending(own, wanted)
     baselined = {

@@ -49,10 +49,15 @@ class Latest(NamedTuple):
 def load(source: Source, row_ids: Collection[str]) -> dict[str, Latest]:
     if source.append_only or not row_ids:
         return {}
-    rows = sql.run(
-        f"SELECT row_id, {', '.join(COLUMNS)} FROM changes_description {_these()}",
-        [source.feed.name, source.name, as_json(row_ids)],
-    )
+    columns = f"SELECT row_id, {', '.join(COLUMNS)} FROM changes_description"
+    query = f"{columns} {_these()}"
+    if connection.vendor == "postgresql":
+        # Key by key, or until it has statistics PostgreSQL may read all the source's descriptions.
+        query = f"""SELECT found.* FROM (SELECT %s AS feed, %s AS source) AS given,
+            json_array_elements_text(%s) AS wanted, LATERAL ({columns}
+                WHERE feed = given.feed AND source = given.source AND row_id = wanted LIMIT 1
+            ) AS found"""
+    rows = sql.run(query, [source.feed.name, source.name, as_json(row_ids)])
     return {row_id: Latest(*rest) for row_id, *rest in rows}
 
 

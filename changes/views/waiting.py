@@ -6,6 +6,7 @@ commits, LISTEN fails silently under a transaction pooler, and SQLite has neithe
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 MAX_WAIT = 50
 SCAN_SECONDS, LEAST_SECONDS = 0.025, 0.005
+# After news, more is likely: for so long, scans come every `LEAST_SECONDS`.
+BUSY_SECONDS = 0.1
 SCAN_ROWS = 5000
 # A server that can hold requests puts a Slot under this key of the ASGI scope.
 SLOT = "changes.slot"
@@ -113,7 +116,7 @@ class Watcher:
 
     async def run(self) -> None:
         # An event belongs to one loop, and a project's tests may use several.
-        last, self.nudged = News(), asyncio.Event()
+        last, self.nudged, busy_until = News(), asyncio.Event(), 0.0
         while self.waiters:
             newcomers, self.newcomers = self.newcomers, {}
             self.nudged.clear()
@@ -130,7 +133,11 @@ class Watcher:
             else:
                 self.deliver(news, newcomers, last)
                 last = news
+            if last.latest:
+                busy_until = time.monotonic() + BUSY_SECONDS
             await asyncio.sleep(LEAST_SECONDS)
+            if time.monotonic() < busy_until:
+                continue
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.nudged.wait(), SCAN_SECONDS - LEAST_SECONDS)
 

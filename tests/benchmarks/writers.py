@@ -43,8 +43,8 @@ def rate(model, pool, pause, writers, seconds):
 """
 WRITE = "from shop.writing import rate; print(rate({!r}, **{!r}))"
 LOADS = {
+    "processes, 30 ms between writes": {"pool": "Process", "pause": 0.03},
     "threads, flat out": {"pool": "Thread", "pause": 0},
-    "processes, 10 ms between writes": {"pool": "Process", "pause": 0.01},
     "processes, flat out": {"pool": "Process", "pause": 0},
 }
 
@@ -81,6 +81,8 @@ def run(bench):
             writing = in_thread(project.python, WRITE.format("Order", load))
             delays, rate = follow(http, cursor, writing), writing.result()
             assert len(delays) == round(rate * load["seconds"])
+            # The first tenth is when the writers start, and connect.
+            del delays[: len(delays) // 10]
             median, slow = statistics.median(delays), statistics.quantiles(delays, n=100)[98]
             rates = f"{rate:,.0f}/s, {rate / untracked:.0%} of {untracked:,.0f} untracked"
             say(f"{WRITERS} {name}", f"{rates}; delivery {median:.0f} and {slow:.0f} ms")

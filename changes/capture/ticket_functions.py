@@ -1,0 +1,118 @@
+"""The PL/pgSQL functions behind `tickets`: two for writers, and two for numbering and polls."""
+
+from changes.utils.sql import literal
+
+# Names the setting that holds the open ticket's id until the transaction ends. It cannot have a -.
+SETTING = "'changes.ticket_' || translate({feed}, '-', '$')"
+# A queue's statistics are always out of date. Left to them, the planner may read or sort a whole
+# backlog, or all its deleted rows, where one index has the order.
+BY_INDEX = """LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off
+    SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+    SET max_parallel_workers_per_gather = 0"""
+
+
+def definitions(schema: str) -> dict[str, tuple[str, str]]:
+    """By name, each function's signature and body."""
+    return {
+        "changes_take_ticket": _take_ticket(schema),
+        "changes_commit": _commit(schema),
+        "changes_last_ticket": _last_ticket(schema),
+        "changes_next_writes": _next_writes(schema),
+    }
+
+
+def _take_ticket(schema: str) -> tuple[str, str]:
+    """The id of this transaction's ticket for a feed."""
+    body = f"""
+    DECLARE setting text := {SETTING.format(feed="$1")};
+        ticket bigint := nullif(current_setting(setting, true), '');
+    BEGIN
+        IF ticket IS NULL THEN
+            -- The watermark relies on a transaction having its id before its ticket.
+            ticket := pg_current_xact_id()::text;
+            ticket := set_config(setting, {_draw(schema)}::text, true);
+            INSERT INTO {schema}.changes_ticket VALUES ($1, ticket, ticket, statement_timestamp());
+        END IF;
+        RETURN ticket;
+    END"""
+    return "(text) RETURNS bigint LANGUAGE plpgsql", body
+
+
+def _commit(schema: str) -> tuple[str, str]:
+    """The deferred trigger that gives a ticket its final commit order."""
+    # Under SERIALIZABLE, a scan of the table would make concurrent writers fail each other.
+    signature = """() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
+        SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_tidscan = on"""
+    update = f"UPDATE {schema}.changes_ticket SET commit_order = latest"
+    body = rf"""
+    DECLARE latest bigint := {_draw(schema)}; setting text;
+    BEGIN
+        -- SET CONSTRAINTS ALL IMMEDIATE fires this before the commit, so it queues itself again.
+        IF pg_trigger_depth() > 1 OR (NEW.queued != statement_timestamp()
+                AND current_query() !~* '^\s*(COMMIT|END)\M') THEN
+            SET CONSTRAINTS {schema}.changes_commit DEFERRED;
+            {update}, queued = statement_timestamp() WHERE ctid = NEW.ctid;
+            RETURN NULL;
+        END IF;
+        -- If nobody has drawn a number since this ticket's, it is in commit order already.
+        IF latest != NEW.commit_order + 1 THEN
+            {update}, queued = NULL WHERE ctid = NEW.ctid;
+        END IF;
+        -- Another deferred trigger may still write, and that needs a later ticket.
+        setting := set_config({SETTING.format(feed="NEW.feed")}, '', true);
+        RETURN NULL;
+    END"""
+    return signature, body
+
+
+def _last_ticket(schema: str) -> tuple[str, str]:
+    """A feed's highest commit order. Zero if its rows have no ticket, and null if it has none."""
+    body = f"""BEGIN RETURN coalesce(
+        (SELECT commit_order {_tickets(schema)} DESC LIMIT 1),
+        (SELECT ticket {_rows(schema, "0")} LIMIT 1));
+    END"""
+    return f"(text, cleared bigint) RETURNS bigint {BY_INDEX}", body
+
+
+def _next_writes(schema: str) -> tuple[str, str]:
+    """A feed's next writes, each after its commit order. A ticket with no rows gives nulls."""
+    signature = f"""(text, cleared bigint, most bigint, bytes bigint) RETURNS TABLE (
+        commit_order bigint, id bigint, source text, link text, operation varchar, row_key text,
+        old_image text, new_image text, stamp varchar, unsure boolean, described text,
+        written bigint) {BY_INDEX}"""
+    lengths = " + ".join(f"octet_length({it})" for it in ("old_image", "new_image", "described"))
+    size = f"coalesce({lengths}, 0)"
+    # The lateral join reads ticket by ticket, in order, and stops at the limit.
+    body = f"""#variable_conflict use_column
+    BEGIN RETURN QUERY
+        SELECT commit_order, id, source, link, operation::varchar, row_key, old_image, new_image,
+            stamp::varchar, unsure, described, written
+        FROM (
+            SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - {size} AS bytes_before
+            FROM (
+                SELECT next.commit_order, write.* FROM (
+                    SELECT 0::bigint AS id, 0::bigint AS commit_order
+                    UNION ALL (SELECT id, commit_order {_tickets(schema)})
+                ) AS next LEFT JOIN LATERAL (
+                    SELECT * {_rows(schema, "next.id")} LIMIT most
+                ) AS write ON true
+                WHERE next.id != 0 OR write.id IS NOT NULL LIMIT most
+            ) AS counted
+        ) AS sized WHERE bytes_before < bytes;
+    END"""
+    return signature, body
+
+
+def _draw(schema: str) -> str:
+    return f"nextval({literal(f'{schema}.changes_commit_order')})"
+
+
+def _tickets(schema: str) -> str:
+    where = "WHERE feed = $1 AND commit_order > cleared"
+    return f"FROM {schema}.changes_ticket {where} ORDER BY commit_order"
+
+
+def _rows(schema: str, ticket: str) -> str:
+    # A range and not `=`, so that the primary key cannot give the order.
+    where = f"WHERE feed = $1 AND ticket BETWEEN {ticket} AND {ticket}"
+    return f"FROM {schema}.changes_outbox {where} ORDER BY ticket, id"
