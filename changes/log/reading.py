@@ -84,6 +84,7 @@ def read(
     scope_key: str | None = None,
     limit: int,
     extras: bool = False,
+    is_woken: bool = False,
 ) -> Page:
     """Up to `limit` rows after the cursor, or after the floor. A limit of 0 finds the head.
 
@@ -94,6 +95,10 @@ def read(
         epochs.serve_test_events(False)
         page = peek(feed, cursor, scope_key, limit, extras)
     if not page.backlog or page.has_more:
+        return page
+    if is_woken and page.events:
+        # The news that it waited for need not wait for later writes.
+        page.has_more = True
         return page
     try:
         # Writes that have committed since this read began can wait.

@@ -46,6 +46,8 @@ class Query:
     # Zero unless the client asked to wait and the server can hold its request.
     wait: int = 0
     is_stream: bool = False
+    # The server is reading on for a client that it held.
+    is_woken: bool = False
 
 
 class FeedView(APIView):
@@ -78,6 +80,7 @@ class FeedView(APIView):
         query = self.parse_query(request)
         if not self.slot:
             query.wait = 0
+        query.is_woken = bool(self.slot and self.slot.is_reread)
         if query.is_stream and (last_id := request.META.get("HTTP_LAST_EVENT_ID")):
             query.params[self.cursor_param] = last_id
         page = self.read(query)
@@ -112,11 +115,10 @@ class FeedView(APIView):
 
     def as_stream(self, query: Query, page: Page) -> Response:
         next_cursor = self.cursor_text(query, page.cursor)
-        is_reread = self.slot and self.slot.is_reread
         if page.events:
             ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
             text = frames.events(zip([*ids, next_cursor], self.each_item(page), strict=True))
-        elif is_reread or next_cursor != query.params.get(self.cursor_param):
+        elif query.is_woken or next_cursor != query.params.get(self.cursor_param):
             # On a re-read, the server drops it if the client has this cursor already.
             text = frames.checkpoint(next_cursor)
         else:
@@ -124,7 +126,7 @@ class FeedView(APIView):
         if not self.slot:
             # The stream ends with this page, so the client's reconnecting is its polling.
             text = frames.retry(0.1 if page.has_more else POLL_SECONDS) + text
-        elif not is_reread:
+        elif not query.is_woken:
             text = frames.retry(1) + text
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         # Like a page's, this response leads to its view, so a server can free both at once.
@@ -158,7 +160,12 @@ class FeedView(APIView):
         from_now = not cursor and self.cursor_param in query.params
         limit = 0 if from_now else query.limit
         page = reading.read(
-            self.feed, cursor, scope_key=query.scope_key, limit=limit, extras=extras
+            self.feed,
+            cursor,
+            scope_key=query.scope_key,
+            limit=limit,
+            extras=extras,
+            is_woken=query.is_woken,
         )
         if page.expiry:
             resync = self.resync_body(query, self.cursor_text(query, page.cursor))

@@ -12,6 +12,7 @@ from changes.log.reading import Expiry
 from changes.models import Epoch, Event, Head, OutboxRow, ScopeEntry
 from tests.changes.reading import Reader, ids, read, verify
 from tests.factories import CustomerFactory, OrderFactory
+from tests.shop.feeds import orders
 from tests.shop.models import Order, Tag
 from tests.support.api import get, ok, refused
 
@@ -105,3 +106,13 @@ def test_a_write_that_only_other_code_can_describe_is_kept(stuck):
     assert reading.read(reader.feed, None, limit=5).has_more
     reader.feed.sources = sources
     assert reader.told("id")[-1] == ("updated", "second")
+
+
+def test_a_woken_reader_gets_its_news_at_once_and_is_told_of_later_writes():
+    first, cursor = OrderFactory(), None
+    numbering.number_all(orders)
+    second = OrderFactory()
+    for order, has_more in [(first, True), (second, False)]:
+        page = reading.read(orders, cursor, limit=5, is_woken=True)
+        assert (ids(page), page.has_more) == ([order.pk], has_more)
+        cursor = page.cursor

@@ -1,4 +1,4 @@
-"""Records what a release stores: `python -m tests.upgrade.record CHECKOUT format1`.
+"""Records what a release stores: `python -m tests.upgrade.record CHECKOUT format2`.
 
 CHECKOUT is a clone at that release, after `make test`.
 """
@@ -19,12 +19,24 @@ from tests.support.postgres import cluster
 from tests.support.programs import program
 from tests.support.project import Project
 
-DIES_BEFORE_NUMBERING = "from changes import numbering; numbering.try_number = lambda feed: None\n"
-LAST_NODE_WRITES = """
+# Each release's names. Its last writes are left unnumbered, as if their writer had died.
+IMPORTS = {
+    "format1": """
+from changes import numbering
 from feedsite.directory import claims
+from feedsite.directory.claims import add_organization
+""",
+    "format2": """
+from changes.log import numbering
+from feedsite.directory.actions import claims
+from feedsite.directory.actions.organizations import add as add_organization
+""",
+}
+DIES_BEFORE_NUMBERING = "numbering.try_number = lambda feed: None\n"
+LAST_NODE_WRITES = """
 from notes import accounts, actions
 actions.publish(accounts.register()[0], body="unnumbered", topic="dns")
-org = claims.add_organization("Late").pk
+org = add_organization("Late").pk
 claims.verify(claims.claim(org, "late.example").pk, operator_reason="A record.")
 """
 FIRST_ORDERS = """
@@ -38,7 +50,31 @@ for name in ("first", "second"):
 paths = ("/orders/changes?limit=9", "/orders/changes?customer=1")
 print(json.dumps({path: client.get(path).json()["next_cursor"] for path in paths}))
 """
-LAST_ORDER = "from shop.models import Order; Order.objects.create(customer_id=1)"
+LAST_ORDERS = {
+    "format1": """
+from changes import numbering
+numbering.try_number = lambda feed: None
+from shop.models import Order
+Order.objects.create(customer_id=1)
+""",
+    # Every kind of outbox row: described by a signal, with images alone, and announced.
+    "format2": """
+from changes.log import numbering
+numbering.try_number = lambda feed: None
+from django.db import connection, transaction
+from changes.guard import untracked
+from changes.tracking import announce
+from shop.models import Order
+Order.objects.create(customer_id=1)
+Order.objects.filter(pk=3).update(status="paid")
+Order.objects.filter(pk=3).update(status="moved", customer=2)
+with transaction.atomic(), untracked():
+    Order.objects.filter(pk=1).update(status="announced")
+    announce(list(Order.objects.filter(pk=1)), "updated")
+Order.objects.get(pk=1).delete()
+connection.cursor().execute("DELETE FROM shop_order WHERE id = 2")
+""",
+}
 # The tests must pass for longer than the page's 30 days.
 KEPT_LONG = "orders.retention = timedelta(days=36500)"
 READERS = {"/changes": "since", "/changes?topic=dns": "since", "/v1/changes": "cursor"}
@@ -51,7 +87,7 @@ def dump(url, sqlite_file, target):
         shutil.copyfile(sqlite_file, target)
 
 
-def record_node(checkout, url, work, out):
+def record_node(checkout, name, url, work, out):
     node = Node(work / "node", url, FEEDSITE_RETENTION_DAYS=36500)
     node.manage = [checkout / ".venv/bin/python", checkout / "manage.py"]
     node.start("--demo")
@@ -60,14 +96,14 @@ def record_node(checkout, url, work, out):
         node.run("follow", f"{node.url}/changes", "--once", "--state", out / "follower.json")
         facts = {"url": node.url, "auth": auth, "items": node.items()[0], "epoch": node.epoch()}
         facts["cursors"] = {
-            f"{path}{'&' if '?' in path else '?'}{name}=": node.get(path).json()["next_cursor"]
-            for path, name in READERS.items()
+            f"{path}{'&' if '?' in path else '?'}{param}=": node.get(path).json()["next_cursor"]
+            for path, param in READERS.items()
         }
         node.stop()
     finally:
         node.kill()
-    node.python(DIES_BEFORE_NUMBERING + LAST_NODE_WRITES)
-    # On PostgreSQL this stopped the feed for good.
+    node.python(IMPORTS[name] + DIES_BEFORE_NUMBERING + LAST_NODE_WRITES)
+    # In format 1 on PostgreSQL, this stopped the feed for good.
     long = secrets.token_hex(3000)
     node.sql(
         f"UPDATE changes_event SET subject = '{long}' WHERE position IS NULL AND feed = 'notes'"
@@ -79,7 +115,7 @@ def record_node(checkout, url, work, out):
     return facts
 
 
-def record_project(checkout, url, work, out):
+def record_project(checkout, name, url, work, out):
     page = (checkout / "docs/own-models.md").read_text()
     blocks = re.findall(r"^```python\n(# .*?)^```", page, re.MULTILINE | re.DOTALL)
     blocks.append(f"# shop/feeds.py\n{KEPT_LONG}")
@@ -87,28 +123,31 @@ def record_project(checkout, url, work, out):
     project.run("makemigrations", "shop")
     project.run("migrate")
     cursors = project.python(FIRST_ORDERS)
-    project.python(DIES_BEFORE_NUMBERING + LAST_ORDER)
+    project.python(LAST_ORDERS[name])
     dump(url, project.folder / "db.sqlite3", out / "project")
     return {"blocks": blocks, "order_cursors": cursors}
 
 
-def record(checkout, server_url, target):
+def record(checkout, name, server_url, target):
     with tempfile.TemporaryDirectory() as folder:
         work, out = Path(folder), Path(folder, "out")
         out.mkdir()
         facts = {}
         for part in (record_node, record_project):
             with new_database(server_url) as url:
-                facts |= part(checkout, url, work, out)
+                facts |= part(checkout, name, url, work, out)
         (out / "facts.json").write_text(json.dumps(facts, indent=1))
         with tarfile.open(target, "w:xz") as archive:
-            archive.add(
-                out, ".", filter=lambda member: member.replace(uname="", gname="", deep=False)
-            )
+            archive.add(out, ".", filter=without_owner)
+
+
+def without_owner(member):
+    member.uname = member.gname = ""
+    return member
 
 
 if __name__ == "__main__":
     checkout, name = Path(sys.argv[1]).resolve(), sys.argv[2]
     with cluster() as server:
         for kind, url in [("sqlite", None), ("postgresql", server.url)]:
-            record(checkout, url, Path(__file__).with_name(f"{name}-{kind}.tar.xz"))
+            record(checkout, name, url, Path(__file__).with_name(f"{name}-{kind}.tar.xz"))

@@ -1,4 +1,7 @@
-"""What commit a959641 stored opens whole. `record.py` made the archives from that commit."""
+"""What each release stored opens whole. `record.py` made the archives.
+
+Format 1 is from commit a959641, and format 2 from commit 19d6892.
+"""
 
 import json
 import shutil
@@ -15,14 +18,23 @@ from tests.support.programs import program
 KIND = "postgresql" if POSTGRES_URL else "sqlite"
 
 
-def unpack(kind, folder):
-    shutil.unpack_archive(Path(__file__).with_name(f"format1-{kind}.tar.xz"), folder)
+def only(format):
+    return pytest.mark.parametrize("format", [format])
+
+
+def unpack(format, kind, folder):
+    shutil.unpack_archive(Path(__file__).with_name(f"{format}-{kind}.tar.xz"), folder)
     return SimpleNamespace(folder=folder, **json.loads((folder / "facts.json").read_text()))
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    return unpack(KIND, tmp_path_factory.mktemp("format1"))
+@pytest.fixture(params=["format1", "format2"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def old(format, tmp_path_factory):
+    return unpack(format, KIND, tmp_path_factory.mktemp(format))
 
 
 def load(dump, url, sqlite_file, *options):
@@ -81,8 +93,8 @@ def test_cursors_and_a_follower_go_on_with_no_new_epoch(released, old, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_a_backup_from_either_database_restores(make_node, tmp_path, kind):
-    old = unpack(kind, tmp_path / "old")
+def test_a_backup_from_either_database_restores(make_node, tmp_path, format, kind):
+    old = unpack(format, kind, tmp_path / "old")
     node = make_node(empty=True, FEEDSITE_URL=old.url, FEEDSITE_RETENTION_DAYS=36500)
     node.run("restore", old.folder / "backup", "--no-input")
     is_whole(node.start(), old)
@@ -134,6 +146,7 @@ def released_project(project, old):
     return project
 
 
+@only("format1")
 def test_the_released_manuals_project_keeps_working(released_project, old):
     released_project.run("migrate")
     assert released_project.python(READ_ON % old.order_cursors) == [
@@ -144,7 +157,49 @@ def test_the_released_manuals_project_keeps_working(released_project, old):
     released_project.run("verify_feed")
 
 
+@only("format1")
 def test_a_data_migration_in_the_upgrade_itself_tells_readers_to_resync(released_project, old):
     released_project.append("shop/migrations/0002_rewrite.py", REWRITE)
     released_project.run("migrate")
     assert released_project.python(READ_ON % old.order_cursors) == [2, [], []]
+
+
+READ_STATUSES = """
+import json
+from django.contrib.auth.models import User
+from django.test import Client
+from changes.models import Epoch
+from shop.models import Order
+Order.objects.update(status="upgraded")
+(client := Client()).force_login(User.objects.first())
+pages = [client.get(f"{path}&cursor={cursor}").json() for path, cursor in %r.items()]
+told = [["{change} {data[id]} {data[status]}".format(**e) for e in page["events"]] for page in pages]
+print(json.dumps([Epoch.objects.count(), *told]))
+"""
+# Old triggers go on writing between the engine's migration and the end of `migrate`.
+MEANWHILE = """
+from django.db import migrations
+class Migration(migrations.Migration):
+    dependencies = [("shop", "0001_initial"), ("changes", "0006_commit_order")]
+    operations = [migrations.RunSQL("UPDATE shop_order SET status = 'migrated'")]
+"""
+NO_REPAIR = "from changes.install import reconciling; reconciling.repair = None"
+
+
+@only("format2")
+def test_an_outbox_with_every_kind_of_row_upgrades_with_nothing_lost(released_project, old):
+    released_project.append("shop/migrations/0002_meanwhile.py", MEANWHILE)
+    released_project.append("shop/feeds.py", NO_REPAIR)
+    released_project.run("migrate")
+    cursors = {path.replace("limit=9", "limit=99"): it for path, it in old.order_cursors.items()}
+    first, gone = (
+        ["created 3 new", "updated 3 paid"],
+        ["updated 1 announced", "deleted 1 announced"],
+    )
+    later = ["deleted 2 new", "updated 3 migrated", "updated 3 upgraded"]
+    assert released_project.python(READ_STATUSES % cursors) == [
+        1,
+        [*first, "updated 3 moved", *gone, *later],
+        [*first, "deleted 3 paid", *gone],
+    ]
+    released_project.run("verify_feed")
