@@ -21,13 +21,18 @@ COLUMNS = (
 )
 # SQLite has one writer at a time, so it need not tell them apart.
 XACT = {"postgresql": "pg_current_xact_id()::text::bigint", "sqlite": "0"}
-# The columns of a `Write`.
+# The columns of a `Write`, with their types on PostgreSQL.
+WRITE_COLUMNS = {
+    "id": "bigint",
+    **dict.fromkeys(["source", "link", "operation", "row_key", "old_image", "new_image"], "text"),
+    "stamp": "text",
+    "unsure": "boolean",
+    "described": "text",
+    **dict.fromkeys(["written", "ticket"], "bigint"),
+}
 FIELDS = {
-    vendor: f"id, source, link, operation, row_key, {images}, stamp, unsure, described, written"
-    for vendor, images in [
-        ("postgresql", "old_image, new_image"),
-        ("sqlite", "CAST(old_image AS BLOB), CAST(new_image AS BLOB)"),
-    ]
+    "postgresql": ", ".join(WRITE_COLUMNS),
+    "sqlite": ", ".join(f"CAST({n} AS BLOB)" if "image" in n else n for n in WRITE_COLUMNS),
 }
 
 
@@ -64,6 +69,8 @@ class Write(NamedTuple):
     unsure: bool
     described: str
     written: int
+    # The same for one transaction's writes. Zero if it is not known, as on SQLite.
+    ticket: int
 
     @property
     def time(self) -> datetime:

@@ -1,8 +1,9 @@
 """The PL/pgSQL functions behind `tickets`: two for writers, and two for numbering and polls."""
 
+from changes.capture.outbox import WRITE_COLUMNS
 from changes.utils.sql import literal
 
-# Names the setting that holds the open ticket's id until the transaction ends. It cannot have a -.
+# The setting that holds the open ticket's id. A setting's name cannot contain a hyphen.
 SETTING = "'changes.ticket_' || translate({feed}, '-', '$')"
 # A queue's statistics are always out of date. Left to them, the planner may read or sort a whole
 # backlog, or all its deleted rows, where one index has the order.
@@ -48,8 +49,12 @@ def _commit(schema: str) -> tuple[str, str]:
     DECLARE latest bigint := {_draw(schema)}; setting text;
     BEGIN
         -- SET CONSTRAINTS ALL IMMEDIATE fires this before the commit, so it queues itself again.
-        IF pg_trigger_depth() > 1 OR (NEW.queued != statement_timestamp()
-                AND current_query() !~* '^\s*(COMMIT|END)\M') THEN
+        -- That is so inside the write's own trigger, in a later statement, or later in its message.
+        IF pg_trigger_depth() > 1 OR (CASE WHEN NEW.queued != statement_timestamp()
+            THEN current_query() !~* '^\s*(COMMIT|END)\M'
+            ELSE NEW.commit_order = NEW.id AND strpos(current_query(), ';') > 0
+                AND current_query() ~* 'SET\s+CONSTRAINTS' END)
+        THEN
             SET CONSTRAINTS {schema}.changes_commit DEFERRED;
             {update}, queued = statement_timestamp() WHERE ctid = NEW.ctid;
             RETURN NULL;
@@ -76,17 +81,15 @@ def _last_ticket(schema: str) -> tuple[str, str]:
 
 def _next_writes(schema: str) -> tuple[str, str]:
     """A feed's next writes, each after its commit order. A ticket with no rows gives nulls."""
-    signature = f"""(text, cleared bigint, most bigint, bytes bigint) RETURNS TABLE (
-        commit_order bigint, id bigint, source text, link text, operation varchar, row_key text,
-        old_image text, new_image text, stamp varchar, unsure boolean, described text,
-        written bigint) {BY_INDEX}"""
+    typed = ", ".join(f"{name} {type}" for name, type in WRITE_COLUMNS.items())
+    signature = f"""(text, cleared bigint, most bigint, bytes bigint)
+        RETURNS TABLE (commit_order bigint, {typed}) {BY_INDEX}"""
     lengths = " + ".join(f"octet_length({it})" for it in ("old_image", "new_image", "described"))
     size = f"coalesce({lengths}, 0)"
     # The lateral join reads ticket by ticket, in order, and stops at the limit.
     body = f"""#variable_conflict use_column
     BEGIN RETURN QUERY
-        SELECT commit_order, id, source, link, operation::varchar, row_key, old_image, new_image,
-            stamp::varchar, unsure, described, written
+        SELECT commit_order, {", ".join(f"{name}::{type}" for name, type in WRITE_COLUMNS.items())}
         FROM (
             SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - {size} AS bytes_before
             FROM (

@@ -7,8 +7,9 @@ passes a ticket only once every transaction that was open when it was seen has e
 
 from typing import NamedTuple
 
-# The row's xmin is the transaction that last wrote it. It differs in a copy of the database, whose
-# sequence may be behind the watermark, and after numbering inside a longer transaction.
+# A watermark counts only while the head's row is the very one that its batch wrote. So it is
+# ignored in a copy of the database, whose sequence may be behind, and after numbering inside a
+# longer transaction, whose id is too old to show who else was open.
 IS_VALID = "changes_head.xmin::text = watermark->>'xmin'"
 CLEARED = f"CASE WHEN {IS_VALID} THEN (watermark->>'cleared')::bigint ELSE 0 END"
 LAST_TICKET = f"changes_last_ticket(%(feed)s, {CLEARED})"

@@ -14,6 +14,9 @@ from changes.utils.ids import digest
 
 logger = logging.getLogger(__name__)
 
+# Of what the engine stores. A process of another format leaves the triggers alone.
+FORMAT = 3
+
 
 def install_triggers(unmigrated_apps: Collection[str]) -> None:
     """Touches no table whose triggers are right."""
@@ -56,7 +59,7 @@ def form_of(source: Source) -> str:
         (c.name, c.table, c.schema_hash, columns_digest(c.watched))
         for c in captures(source).values()
     ]
-    return digest(tables, source.key, sorted(source.feed.scopes), source.append_only)
+    return f"{FORMAT}:{digest(tables, source.key, sorted(source.feed.scopes), source.append_only)}"
 
 
 def _install(capture: Capture, schema_hash: str, head: Head) -> None:

@@ -27,12 +27,27 @@ def create_tickets(apps: Any, editor: Any) -> None:
         )
 
 
+def mark_forms(apps: Any, editor: Any) -> None:
+    """As `form_of` now spells them. An older upkeep then leaves the new triggers alone."""
+    heads = apps.get_model("changes", "Head").objects.using(editor.connection.alias)
+    for feed, sources in heads.filter(sources__isnull=False).values_list("feed", "sources"):
+        marked = {name: form and f"3:{form.rpartition(':')[2]}" for name, form in sources.items()}
+        heads.filter(feed=feed).update(sources=marked)
+
+
 class Migration(migrations.Migration):
     dependencies = [
         ("changes", "0005_confirmations"),
     ]
 
     operations = [
+        # Readers lock the head before the outbox, and the other order could deadlock with them.
+        migrations.AddField(
+            model_name="head",
+            name="watermark",
+            field=models.JSONField(null=True),
+        ),
+        migrations.RunPython(mark_forms, migrations.RunPython.noop),
         migrations.RunPython(create_tickets, drop_tickets),
         # On SQLite, Django would copy the whole table to add this column.
         migrations.RunSQL(
@@ -56,11 +71,6 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="outboxrow",
             index=models.Index(fields=["feed", "ticket", "id"], name="outbox_feed"),
-        ),
-        migrations.AddField(
-            model_name="head",
-            name="watermark",
-            field=models.JSONField(null=True),
         ),
         migrations.RunPython(migrations.RunPython.noop, drop_triggers),
     ]

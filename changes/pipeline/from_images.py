@@ -55,7 +55,7 @@ class ImageWrite:
             return Changed(self.described, self._held_by_readers(last))
         if self.is_deletion and last and last.can_be_deleted:
             return Deleted(last)
-        skipped = Skipped(is_creation=self.write.operation == Operation.INSERT)
+        skipped = Skipped(is_creation=self.write.operation == Operation.INSERT and not last)
         try:
             described = self.describe_images()
         except Error:

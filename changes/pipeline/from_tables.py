@@ -1,9 +1,8 @@
 """Loads records as they are now stored, for writes whose images do not hold the whole record."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -44,11 +43,13 @@ class StoredWrite:
     record: Model | images.Unreadable | None
     # The stored record shows a write that comes later, and must not overtake it.
     is_early: bool
+    # No later write in the batch touches the record.
+    is_last: bool
     # Looked up only for a baseline.
     has_event: bool
     # Whether every record that readers hold has a latest description.
     knows_all: bool
-    # See `load`.
+    # By outbox id, the index of each of the source's writes in the batch.
     indexes: Mapping[int, int]
 
     @property
@@ -71,7 +72,7 @@ class StoredWrite:
         except Exception:
             # Nothing is locked, so the record may have changed between two queries.
             [again] = _load(self.source, [self.touches], self.indexes, self.knows_all)
-            return again._describe(last)
+            return replace(again, is_last=self.is_last)._describe(last)
 
     def _describe(self, last: Latest | None) -> Outcome:
         record, operations = self.record, self.operations
@@ -79,7 +80,7 @@ class StoredWrite:
             is_creation = Operation.INSERT in operations and not last
             return Skipped(sorted(operations - CHANGES.keys()), is_creation)
         if record is None:
-            return self._describe_deletion(last) if last else Skipped()
+            return self._describe_deletion(last) if last and self.is_last else Skipped()
         if isinstance(record, images.Unreadable):
             raise record
 
@@ -137,19 +138,28 @@ def load(
     """`indexes` has the index of each of the source's writes in the batch, by outbox id."""
     traced = tracing.trace(source, writes)
     groups = _grouped(traced.touches, one_write_each=captures(source)[""].is_whole)
-    return Loaded(_load(source, groups, indexes, knows_all), traced.overflow, traced.is_whole)
+    return Loaded(_load(source, groups, indexes, knows_all), traced.overflow, traced.is_traced)
 
 
 def _grouped(touches: Sequence[Touch], *, one_write_each: bool) -> list[list[Touch]]:
-    """Each record's touches, or one group for each of its writes, with the requests beside it."""
-    by_record: dict[str, list[list[Touch]]] = defaultdict(lambda: [[]])
+    """The touches that are described together: each write's, or each transaction's to a record."""
+    groups: list[list[Touch]] = []
+    last_group: dict[str, list[Touch]] = {}
+
+    def belongs(touch: Touch, group: list[Touch]) -> bool:
+        if not (touch.operation in CHANGES and any(it.operation in CHANGES for it in group)):
+            return True
+        if one_write_each or touch.write.ticket != group[-1].write.ticket:
+            return False
+        # With no ticket to tell transactions apart, a group ends where a later one has begun.
+        return bool(touch.write.ticket) or group[0].index == groups[-1][0].index
+
     for touch in sorted(touches, key=lambda touch: touch.index):
-        groups = by_record[touch.row_id]
-        is_write = one_write_each and touch.operation in CHANGES
-        if is_write and any(other.operation in CHANGES for other in groups[-1]):
-            groups.append([])
-        groups[-1].append(touch)
-    return [group for groups in by_record.values() for group in groups]
+        if not ((group := last_group.get(touch.row_id)) and belongs(touch, group)):
+            groups.append(group := [])
+        group.append(touch)
+        last_group[touch.row_id] = group
+    return groups
 
 
 def _load(
@@ -167,6 +177,7 @@ def _load(
         and isinstance(record := records.get(touch.row_id), Model)
     }
     with_events = announced(source, baselined.values()) if baselined else set()
+    last_groups = {touches[0].row_id: touches for touches in groups}
 
     def loaded(touches: Sequence[Touch]) -> StoredWrite:
         # Writes with images of their own may lie between these, and must come first.
@@ -178,6 +189,7 @@ def _load(
             *(source, at.row_id, at.index, at.write, touches, records.get(at.row_id)),
             # A baseline waits for earlier writes too, since one of them may announce the record.
             is_early=is_early or bool(others and only_asked and at.row_id in baselined),
+            is_last=touches is last_groups[at.row_id],
             has_event=baselined.get(at.row_id) in with_events,
             knows_all=knows_all,
             indexes=indexes,

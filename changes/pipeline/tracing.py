@@ -1,7 +1,7 @@
 """Finds the records that outbox rows are about, through related tables if need be."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -21,6 +21,8 @@ from changes.utils.chunks import CHUNK
 
 # If a table's writes in one batch touch more records than this, those wait for later batches.
 MOST_TOUCHED = 3000
+# The indexes of the first and the last write that lead to a row.
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +41,12 @@ class Touch:
 
 @dataclass(frozen=True, slots=True)
 class Traced:
-    """See `Loaded`."""
+    """The records that some writes touch, and requests for those that a batch has no room for."""
 
     touches: Sequence[Touch] = ()
     overflow: Sequence[tuple[int, Iterator[Request]]] = ()
-    is_whole: bool = False
+    # False if some write could not be traced to its records.
+    is_traced: bool = False
 
 
 def trace(source: Source, writes: Sequence[Indexed]) -> Traced:
@@ -61,7 +64,7 @@ def trace(source: Source, writes: Sequence[Indexed]) -> Traced:
     return Traced(
         [touch for part in parts for touch in part.touches],
         [requests for part in parts for requests in part.overflow],
-        all(part.is_whole for part in parts),
+        all(part.is_traced for part in parts),
     )
 
 
@@ -75,52 +78,53 @@ def _trace_own(capture: Capture, writes: Sequence[Indexed]) -> Traced:
         if key or write.operation == Operation.COMPARE:
             row_id = keys.row_id(model, key) if key else write.row_key
             touches.append(Touch(n, write, row_id, key, write.operation, olds.get(n, {})))
-    return Traced(touches, is_whole=len(touches) == len(writes))
+    return Traced(touches, is_traced=len(touches) == len(writes))
 
 
 def _trace_related(capture: Capture, writes: Sequence[Indexed]) -> Traced:
     model, by_index = capture.source.model, dict(writes)
     imaged = [(n, w, image) for n, w in writes for image in (w.old_image, w.new_image) if image]
     found = _columns(capture, imaged, [capture.anchor])
-    is_whole = all(value for _, value in found) and len(dict(found)) == len(writes)
-    # SQLite lets another program store a foreign key that is no key at all.
-    anchors = {
-        value: index
-        for index, value in reversed(found)
-        if value and attempt(partial(capture.anchor.get_prep_value, value[0]), None) is not None
-    }
+    is_traced = all(value for _, value in found) and len(dict(found)) == len(writes)
+    anchors: dict[Key, Span] = {}
+    for index, value in found:
+        # SQLite lets another program store a foreign key that is no key at all.
+        if value and attempt(partial(capture.anchor.get_prep_value, value[0]), None) is not None:
+            _widen(anchors, value, (index, index))
     if (touched := _follow(capture, anchors)) is None:
-        return Traced((), [(writes[0][0], _request_all(capture, anchors))], is_whole)
+        return Traced((), [(writes[0][0], _request_all(capture, anchors))], is_traced)
     olds = _old_values(capture, writes) if capture.is_parent else {}
     touches = [
         Touch(n, by_index[n], keys.row_id(model, key), key, Operation.UPDATE, olds.get(n, {}))
-        for key, n in touched.items()
+        for key, span in touched.items()
+        for n in set(span)
     ]
-    return Traced(touches, is_whole=is_whole)
+    return Traced(touches, is_traced=is_traced)
 
 
-def _follow(capture: Capture, anchors: Mapping[Key, int]) -> Mapping[Key, int] | None:
-    """The key of each record that the anchors lead to, with the first write that leads there.
-
-    None if there are too many.
-    """
-    reached, first = anchors, min(anchors.values(), default=0)
+def _follow(capture: Capture, anchors: Mapping[Key, Span]) -> Mapping[Key, Span] | None:
+    """The key of each record that the anchors lead to, or None if there are too many."""
+    reached, any_span = anchors, min(anchors.values(), default=(0, 0))
     for step, hop in enumerate(capture.hops, 1):
         onward = keys.columns(capture.source.model) if step == len(capture.hops) else [hop[2]]
         rows = _joined(hop, [value for (value,) in reached]).order_by(*onward)
         joined = list(rows.values_list(F(hop[1]), *onward)[: MOST_TOUCHED + 1])
         if len(joined) > MOST_TOUCHED:
             return None
-        following: dict[Key, int] = {}
+        following: dict[Key, Span] = {}
         for value, *key in joined:
             # A column that ignores case may match a value that Python finds different.
-            index = reached.get((value,), first)
-            following[tuple(key)] = min(index, following.get(tuple(key), index))
+            _widen(following, tuple(key), reached.get((value,), any_span))
         reached = following
     return reached
 
 
-def _request_all(capture: Capture, anchors: Mapping[Key, int]) -> Iterator[Request]:
+def _widen(spans: dict[Key, Span], key: Key, span: Span) -> None:
+    first, last = spans.get(key, span)
+    spans[key] = min(first, span[0]), max(last, span[1])
+
+
+def _request_all(capture: Capture, anchors: Iterable[Key]) -> Iterator[Request]:
     model, values = capture.source.model, [value for (value,) in anchors]
     rows = _joined(capture.hops[0], values)
     for before, hop in pairwise(capture.hops):

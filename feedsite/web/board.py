@@ -27,7 +27,7 @@ class Home(APIView):
     def get(self, request: Request) -> HttpResponse:
         # Before the notes, so that the stream misses none.
         view = notes_feed.view(feed=notes_feed)
-        since = view.cursor_text(view.query_of(""), reading.peek(notes_feed).end)
+        since = view.cursor_text(view.query_of(""), reading.catch_up(notes_feed).end)
         notes = Note.objects.filter(is_withdrawn=False).select_related("account")
         return pages.render(
             "home.html",

@@ -113,6 +113,15 @@ def test_a_transaction_takes_its_place_when_it_commits(pks, reader, before, afte
 
 
 @postgres_only
+def test_constraints_that_are_checked_in_the_writes_own_message_do_not_place_it(pks, reader):
+    with another_connection() as first:
+        first.execute(f"BEGIN; {UPDATE.format(1, pks[0])}; {IMMEDIATE}")
+        another_program(f"{UPDATE.format(9, pks[1])}; {IMMEDIATE}")
+        first.execute("COMMIT")
+    assert totals(reader) == [9, 1]
+
+
+@postgres_only
 def test_a_transaction_that_reads_its_own_feed_keeps_each_records_order(pks, reader):
     with transaction.atomic():
         save(pks[0], 1)
@@ -132,7 +141,21 @@ def test_records_that_related_rows_touch_keep_the_order_of_those_writes(declare)
     Line.objects.filter(pk=lines[3].pk).update(quantity=2)
     Product.objects.filter(pk=lines[0].product_id).update(name="renamed")
     invoices[1].save()
-    assert [id for _, id in reader.told("id")] == [invoices[n].pk for n in (2, 3, 0, 1)]
+    Line.objects.filter(pk=lines[3].pk).update(quantity=3)
+    invoices[0].save()
+    invoices[1].save()
+    invoices[0].lines.update(quantity=4)
+    pks = [invoices[n].pk for n in (2, 3, 0, 1, 3, 0, 1, 0)]
+    assert [id for _, id in reader.told("id")] == pks
+
+
+def test_a_record_that_is_read_from_its_tables_is_deleted_in_its_turn(declare):
+    reader = Reader(declare(Invoice, describing.invoice, **describing.INVOICE))
+    first, second = (Invoice.objects.create(customer=CustomerFactory()) for _ in range(2))
+    reader.skip()
+    first.save(), second.save()
+    Invoice.objects.filter(pk=first.pk).delete()
+    assert reader.told("id") == [("updated", second.pk), ("deleted", first.pk)]
 
 
 @postgres_only

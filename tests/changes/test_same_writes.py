@@ -158,10 +158,15 @@ def test_random_concurrent_transactions_end_as_they_do_untracked(readers, level)
 
 @postgres_only
 def test_serializable_writers_of_different_rows_all_commit(readers):
-    writes = [(who, 5, who + 1) for who in range(3)]
-    script = [*[(who, "begin", 0) for who in range(3)], *writes]
-    logs, rows = play((Cart, Item), "SERIALIZABLE", script)
-    assert [row["count"] for row in rows[1]] == [2, 2, 2], logs
+    # With these statistics, the planner would rather scan the tickets than fetch one.
+    run("VACUUM ANALYZE changes_ticket")
+    with another_connection() as first, another_connection() as second:
+        for writer in (first, second):
+            writer.execute("BEGIN ISOLATION LEVEL SERIALIZABLE")
+            writer.execute("INSERT INTO shop_cart (status) VALUES ('cart')")
+        for writer in (first, second):
+            writer.execute("COMMIT")
+    assert readers[1].told() == [("created",)] * 2
 
 
 @postgres_only

@@ -90,6 +90,32 @@ def test_a_statement_that_frees_a_key_and_takes_it_again(watch, shape, statement
     assert {id: data["status"] for id, data in reader.skip().copy.items()} == stored
 
 
+@pytest.mark.parametrize("second", ["SET NULL", "CASCADE"])
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_foreign_keys_whose_actions_write_a_row_twice(watch, second, is_added_later):
+    keys = f"""CREATE TABLE one (id text PRIMARY KEY); INSERT INTO one VALUES ('new'), ('other');
+        ALTER TABLE shop_upload ALTER status DROP NOT NULL,
+            ADD FOREIGN KEY (status) REFERENCES one ON DELETE SET NULL,
+            ADD other text DEFAULT 'other' REFERENCES one ON DELETE {second}"""
+    reader = watch("plain" if is_added_later else keys)
+    if is_added_later:
+        run(keys)
+        reconciling.heal()
+    run("DELETE FROM one")
+    last = "deleted" if second == "CASCADE" else "updated"
+    told = [(change, status) for change, id, status in reader.told("id", "status") if id == "1"]
+    assert told == [("updated", None), (last, None)]
+
+
+@pytest.mark.parametrize("shape", ["plain", "partitioned"])
+def test_a_column_whose_type_is_changed_by_hand_fails_no_write(watch, shape):
+    reader = watch(shape)
+    Upload.objects.filter(pk=1).update(status="before")
+    run("ALTER TABLE shop_upload ALTER status TYPE varchar(50)")
+    Upload.objects.filter(pk=2).update(status="after")
+    assert reader.told("status") == [("updated", "before"), ("updated", "after")]
+
+
 def test_the_write_of_a_projects_own_trigger_follows_its_cause(watch):
     reader = watch("""CREATE FUNCTION own() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             UPDATE shop_upload SET status = 'checked' WHERE id = NEW.id; RETURN NULL; END $$;

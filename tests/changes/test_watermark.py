@@ -14,6 +14,12 @@ from tests.support.project import Project, manual
 
 pytestmark = [pytest.mark.django_db(transaction=True), postgres_only]
 
+# As if it had stalled while committing: its ticket is final, and not yet visible.
+STALLED_COMMIT = """BEGIN; UPDATE shop_order SET total = 1;
+    DELETE FROM changes_ticket;
+    INSERT INTO changes_ticket SELECT feed, nextval('changes_commit_order'), ticket
+    FROM changes_outbox"""
+
 
 def test_it_passes_a_ticket_only_after_the_transactions_that_could_hold_a_lower_one():
     mark, cleared = Watermark(), []
@@ -27,8 +33,7 @@ def test_it_passes_a_ticket_only_after_the_transactions_that_could_hold_a_lower_
 def test_a_commit_that_stalls_after_taking_its_place_is_still_served():
     order, reader = OrderFactory(), Reader().skip()
     with another_connection() as slow:
-        # In one message, this makes the ticket final as a commit would.
-        slow.execute("BEGIN; UPDATE shop_order SET total = 1; SET CONSTRAINTS ALL IMMEDIATE")
+        slow.execute(STALLED_COMMIT)
         for _ in range(4):
             OrderFactory()
             assert reader.told() == [("created",)]
@@ -50,7 +55,7 @@ def test_numbering_inside_an_older_transaction_does_not_move_it():
     with another_connection() as slow:
         with transaction.atomic():
             sql.run("SELECT pg_current_xact_id()")
-            slow.execute("BEGIN; UPDATE shop_order SET total = 1; SET CONSTRAINTS ALL IMMEDIATE")
+            slow.execute(STALLED_COMMIT)
             OrderFactory()
             assert reader.told() == [("created",)]
         slow.execute("COMMIT")

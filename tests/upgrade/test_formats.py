@@ -173,7 +173,7 @@ from shop.models import Order
 Order.objects.update(status="upgraded")
 (client := Client()).force_login(User.objects.first())
 pages = [client.get(f"{path}&cursor={cursor}").json() for path, cursor in %r.items()]
-told = [["{change} {data[id]} {data[status]}".format(**e) for e in page["events"]] for page in pages]
+told = [["{change} {data[id]} {data[status]}".format(**e) for e in it["events"]] for it in pages]
 print(json.dumps([Epoch.objects.count(), *told]))
 """
 # Old triggers go on writing between the engine's migration and the end of `migrate`.

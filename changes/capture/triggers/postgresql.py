@@ -56,7 +56,7 @@ def storage(table: str) -> object:
 
 
 def is_firing(capture: Capture) -> bool:
-    return _has(capture, BY_ROW) or (_has(capture, BY_STATEMENT) and _stands_alone(capture))
+    return _has(capture, BY_ROW) or _has(capture, _layout(capture))
 
 
 def can_install() -> bool:
@@ -92,34 +92,28 @@ def install(capture: Capture, schema_hash: str) -> None:
 
 
 def _layout(capture: Capture) -> Layout:
-    """Statement triggers are much faster, so they are used wherever they do as well."""
-    [(has_key, has_row_triggers)] = run(
-        """SELECT EXISTS (
-            SELECT FROM pg_constraint WHERE conrelid = to_regclass(%(table)s) AND contype = 'p'
+    """Statement triggers are faster in bulk, but would miss or misorder some tables' writes."""
+    [obstacles] = run(
+        """SELECT
+            -- A statement fires the statement triggers of only the table that it names.
+            relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE it.oid IN (inhrelid, inhparent)),
+            -- Old and new rows are paired by their key, so it must be unique.
+            NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = it.oid AND contype = 'p'
                 AND conkey <@ ARRAY (SELECT attnum FROM pg_attribute
-                    WHERE attrelid = conrelid AND attname = ANY (%(key)s) AND attnotnull)
-        ), EXISTS (
-            SELECT FROM pg_trigger WHERE tgrelid = to_regclass(%(table)s)
-                AND tgtype & 3 = 1 AND NOT tgisinternal AND tgname !~ '^0_changes_'
-        )""",
+                    WHERE attrelid = it.oid AND attname = ANY (%(key)s))),
+            -- Foreign keys' actions may write a row twice, and are reported together in any order.
+            EXISTS (SELECT FROM pg_constraint WHERE conrelid = it.oid AND contype = 'f'
+                AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))),
+            -- The project's AFTER triggers for each row would have their writes recorded first.
+            EXISTS (SELECT FROM pg_trigger WHERE tgrelid = it.oid AND tgtype & 3 = 1
+                AND NOT tgisinternal AND tgname !~ '^0_changes_')
+        FROM pg_class AS it WHERE oid = %(table)s::regclass""",
         {
             "table": connection.ops.quote_name(capture.table),
             "key": [field.column for field in capture.key_fields],
         },
     )
-    # Old and new rows are paired by their key. And the project's own AFTER triggers for each row
-    # fire before any for the statement, so their writes would be recorded before their cause.
-    is_fit = has_key and not has_row_triggers and _stands_alone(capture)
-    return BY_STATEMENT if is_fit else BY_ROW
-
-
-def _stands_alone(capture: Capture) -> bool:
-    """A statement fires the statement triggers of the one table that it names."""
-    return not run(
-        """SELECT 1 FROM pg_class WHERE oid = to_regclass(%s) AND (relkind = 'p'
-            OR EXISTS (SELECT FROM pg_inherits WHERE pg_class.oid IN (inhrelid, inhparent)))""",
-        [connection.ops.quote_name(capture.table)],
-    )
+    return BY_ROW if any(obstacles) else BY_STATEMENT
 
 
 def _has(capture: Capture, layout: Layout) -> bool:

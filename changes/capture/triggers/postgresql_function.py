@@ -35,15 +35,19 @@ class Function:
         same_key = f"{self.key('OLD')} = {self.key('NEW')}"
         # Each raises if its column is missing, and reads only the catalog's cache.
         probes = [f"has_column_privilege(TG_RELID, {literal(c)}, 'SELECT')" for c in self.copied]
+        # This raises if a column's type is not the one that the session's plans were made for.
+        quoted = map(connection.ops.quote_name, self.copied)
+        typed = " AND ".join([*(f"num_nulls(OLD.{c}, NEW.{c}) >= 0" for c in quoted), "true"])
         truncated = f"{self.delete('old_row')} FROM "
         return f"""
         DECLARE fits boolean;
         BEGIN
             IF current_setting('{FLAG}', true) = 'on' THEN RETURN NULL; END IF;
-            -- A column that was renamed or dropped by hand must fail no write.
+            -- A column that was renamed, dropped or given another type by hand must fail no write.
             BEGIN
                 fits := {" AND ".join([*probes, str(self.has_key)])};
-            EXCEPTION WHEN undefined_column THEN
+                IF fits AND TG_LEVEL = 'ROW' THEN fits := {typed}; END IF;
+            EXCEPTION WHEN undefined_column OR datatype_mismatch THEN
                 fits := false;
             END;
             IF NOT fits THEN
