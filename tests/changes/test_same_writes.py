@@ -74,7 +74,7 @@ class Session:
             with connection.execute_wrapper(self.note):
                 self.log.append(self.do(step, n))
         except Exception as error:
-            self.log.append(type(error.__cause__ or error))
+            self.log.append(type(error.__cause__ or error).__name__)
             self.transaction.__exit__(type(error), error, None)
 
     def do(self, step, n):
@@ -150,7 +150,7 @@ def test_random_concurrent_transactions_end_as_they_do_untracked(readers, level)
         for log, twin_log in zip(logs, twin_logs, strict=True):
             assert log == twin_log
         assert rows == twin_rows
-        outcomes |= {entry.__name__ for log in logs for entry in log if isinstance(entry, type)}
+        outcomes |= {entry for log in logs for entry in log if isinstance(entry, str)}
         assert sorted(readers[0].skip().copy) == sorted(str(row["id"]) for row in rows[1])
     assert verify() == []
     assert level in (None, "READ COMMITTED") or "SerializationFailure" in outcomes
