@@ -107,11 +107,11 @@ def _not_a_table(capture: Capture) -> Iterator[CheckMessage]:
     hint = "Track the model whose table holds the rows."
     if capture.source.in_transaction:
         message = f"{capture.table} is not a table, so only save() and delete() give events."
-        yield Warning(message, hint, capture.model, "changes.W005")
+        yield Warning(message, hint, capture.model, id="changes.W005")
     elif capture.link or capture.table not in connection.introspection.table_names(None, True):
         message = f"{capture.table} is not a table, so no write to it gives an event."
-        yield Warning(message, hint, capture.model, "changes.W005")
+        yield Warning(message, hint, capture.model, id="changes.W005")
     else:
         message = f"{capture.table} is a view, so no write to it would give an event."
         hint += " For events from save() and delete() alone, add in_transaction=True."
-        yield Error(message, hint, capture.model, "changes.E004")
+        yield Error(message, hint, capture.model, id="changes.E004")

@@ -12,7 +12,7 @@ from changes.log import backlog, numbering
 from changes.log.repairing import Fault, findings
 from changes.models import Event, Head, ScopeEntry
 from changes.pipeline import batches
-from changes.pipeline.describing import fit_id
+from changes.pipeline.describing import fit_id, project_defaults
 from changes.pipeline.history import announced
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
@@ -97,6 +97,7 @@ def _count_gone(source: Source) -> int:
     return events.values("record_id").distinct().count() - stored
 
 
+@project_defaults()
 def _pending_rows(source: Source) -> set[str]:
     """The records that have events still to come."""
     found: set[str] = set()
