@@ -34,6 +34,9 @@ BATCH = 1000
 SECONDS = 0.5
 # How long background work, and a reader, waits for the head.
 TIMEOUT, READER_TIMEOUT = 2.0, 0.05
+# A batch gives way and tries again well before PostgreSQL looks for a deadlock, which might end a
+# migration or a restore instead.
+LOCK_SECONDS = 0.25
 
 
 class LockedHead(NamedTuple):
@@ -55,12 +58,12 @@ class LockedHead(NamedTuple):
 
 def number(feed: Feed, timeout: float = TIMEOUT) -> bool:
     """Number one batch, waiting only so long for the head. Returns whether there may be more."""
-    if connection.vendor == "sqlite" and not connection.in_atomic_block:
+    if connection.vendor == "sqlite":
         return _number_on_sqlite(feed, timeout)
     deadline = time.monotonic() + timeout
     while True:
         try:
-            return _number(feed, deadline - time.monotonic(), {})
+            return _number(feed, min(deadline - time.monotonic(), LOCK_SECONDS), {})
         except OperationalError as error:
             if not sql.lost_race(error) or time.monotonic() > deadline:
                 raise
@@ -78,7 +81,7 @@ def try_number(feed: Feed, timeout: float = TIMEOUT) -> bool:
         return number(feed, timeout)
     except Error as error:
         # With so short a timeout, it is usual to find another process at work.
-        if not (timeout <= READER_TIMEOUT and sql.timed_out(error)):
+        if not (timeout <= READER_TIMEOUT and sql.lost_race(error)):
             _warn(feed.name, error)
         return False
 
@@ -90,6 +93,8 @@ def _warn(feed: str, error: Error) -> None:
 
 def _number_on_sqlite(feed: Feed, timeout: float) -> bool:
     """The head's lock stops every writer there, so this describes what it can before taking it."""
+    if connection.in_atomic_block:
+        return _number(feed, timeout, {})
     if not (writes := queue.next_batch(feed.name, BATCH).writes):
         return False
     ahead = batches.describe_ahead(feed, writes, SECONDS)

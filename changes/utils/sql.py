@@ -93,18 +93,10 @@ def limit_idleness() -> None:
 
 
 def lost_race(error: Exception) -> bool:
-    """Whether a row that the transaction waited for had changed since its snapshot."""
-    return _code_of(error) == "40001"
-
-
-def timed_out(error: Exception) -> bool:
-    """Whether a `short_transaction` gave up waiting for a lock."""
-    return _code_of(error) in ("55P03", "40001", "SQLITE_BUSY", "SQLITE_BUSY_SNAPSHOT")
-
-
-def _code_of(error: Exception) -> str | None:
+    """Whether a `short_transaction` failed only because another had, or had changed, its rows."""
     names = ("sqlstate", "pgcode", "sqlite_errorname")
-    return next(filter(None, (getattr(error.__cause__, name, None) for name in names)), None)
+    codes = {getattr(error.__cause__, name, None) for name in names}
+    return bool(codes & {"55P03", "40001", "SQLITE_BUSY", "SQLITE_BUSY_SNAPSHOT"})
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import random
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
@@ -199,3 +200,25 @@ def test_a_transaction_that_has_written_can_flush(readers):
     Cart.objects.create(pk=5)
     connection.check_constraints()
     assert readers[1].told("id") == [("created", 5)]
+
+
+@postgres_only
+def test_numbering_gives_way_to_a_transaction_that_locks_its_tables(declare):
+    def describe(cart, change):
+        while waits:
+            Cart.objects.count()
+            waits.pop().set()
+            eventually(blocked_on_a_lock)
+        return Change(change, {"id": cart.pk, "items": Item.objects.count()})
+
+    waits, has_read = [], threading.Event()
+    reader = Reader(declare(Cart, describe))
+    Cart.objects.create()
+    waits.append(has_read)
+    with another_connection() as migration:
+        migration.execute("BEGIN; LOCK shop_item")
+        numbered = in_thread(numbering.number_all, reader.feed)
+        assert has_read.wait(20)
+        migration.execute("LOCK shop_cart; COMMIT")
+    numbered.result(20)
+    assert reader.told() == [("created",)]
