@@ -1,7 +1,7 @@
 """Loads each write from the row that its trigger copied."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import Error
@@ -47,10 +47,10 @@ class ImageWrite:
         return [Operation.COMPARE] if self.is_unsure and was_described else ()
 
     def describe(self, last: Latest | None) -> Outcome:
-        is_update = self.write.operation == Operation.UPDATE
-        if is_update and last and last.digest == NoDigest.UNANNOUNCED and self.new is not None:
-            creation = self.write._replace(operation=Operation.INSERT)
-            return replace(self, write=creation, described=None).describe(None)
+        is_update = self.write.operation == Operation.UPDATE and not self.write.described
+        if is_update and last and last.digest == NoDigest.UNANNOUNCED:
+            creation = (self.index, self.write._replace(operation=Operation.INSERT))
+            return load(self.capture, [creation], {}, self.knows_all)[0].describe(None)
         if self.described:
             return Changed(self.described, self._held_by_readers(last))
         if self.is_deletion and last and last.can_be_deleted:

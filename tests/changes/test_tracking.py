@@ -159,6 +159,7 @@ def test_a_write_whose_relation_has_gone_since_gives_way_to_the_next():
     assert reader.told("id", "total") == [("updated", order.pk, 2)]
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_creation_whose_relation_has_gone_since_is_told_by_the_next_write():
     order = OrderFactory()
     passing, order.customer = order.customer, CustomerFactory(name="stays")
