@@ -70,10 +70,8 @@ def next_batch(feed: str, most: int) -> Batch:
 def recover_stranded(feed: str) -> bool:
     """Queue the rows that no search would find, because their tickets or the sequence were lost.
 
-    Returns whether there were any. Their commit order is unknown.
+    Returns whether there were any. Their commit order is unknown. For PostgreSQL only.
     """
-    if connection.vendor == "sqlite":
-        return False
     return bool(
         sql.run(
             f"""WITH stranded AS (

@@ -25,8 +25,6 @@ def schema() -> str:
 
 def is_installed() -> bool:
     """Whether commits are being put in order."""
-    if connection.vendor == "sqlite":
-        return True
     trigger = """SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass('changes_ticket')
         AND tgname = 'changes_commit' AND tgenabled = 'A'"""
     return bool(run(trigger))

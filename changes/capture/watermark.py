@@ -7,6 +7,8 @@ passes a ticket only once every transaction that was open when it was seen has e
 
 from typing import NamedTuple
 
+from changes.capture.outbox import XACT
+
 # A watermark counts only while the head's row is the very one that its batch wrote. So it is
 # ignored in a copy of the database, whose sequence may be behind, and after numbering inside a
 # longer transaction, whose id is too old to show who else was open.
@@ -15,7 +17,7 @@ CLEARED = f"CASE WHEN {IS_VALID} THEN (watermark->>'cleared')::bigint ELSE 0 END
 LAST_TICKET = f"changes_last_ticket(%(feed)s, {CLEARED})"
 # Selected with the head's lock: the watermark, and the fields of a `Sighting`.
 COLUMNS = f"""CASE WHEN {IS_VALID} THEN watermark::text END,
-    {LAST_TICKET}, pg_current_xact_id()::text::bigint,
+    {LAST_TICKET}, {XACT["postgresql"]},
     pg_snapshot_xmin(pg_current_snapshot())::text::bigint"""
 
 
