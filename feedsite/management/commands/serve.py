@@ -49,6 +49,8 @@ class Command(BaseCommand):
             if password := startup.create_first_operator():
                 self.say(f"Created the operator admin. Password, shown once: {password}")
             if with_demo := options["demo"] and demo.load():
+                # Or the first reader could find a worker still numbering them, and get none.
+                upkeep.number_backlogs()
                 self.say("Loaded the demo records.")
         # A connection must not be shared with forked workers.
         connections.close_all()
