@@ -5,6 +5,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, models
 from django.db.models import Q
 
+from changes.utils.fields import UncheckedJSONField
 from changes.utils.times import time_of
 
 NUMBERED = Q(position__isnull=False)
@@ -70,14 +71,20 @@ class Head(models.Model):
     reserved = models.BigIntegerField(default=0)
     # The sources whose existing records the feed knows, each with its `installing.form_of`, or ""
     # if it is no longer tracked. Null if the feed's events were stored before it had triggers.
-    sources = models.JSONField(null=True, default=dict)
+    sources = UncheckedJSONField(null=True, default=dict)
     # A migrate counts as running until this time, in microseconds. A flag would outlive a crash.
     migrating_until = models.BigIntegerField(db_default=0)
     snapshot = models.SmallIntegerField(choices=Snapshot, db_default=0)
     # If the feed ends in extra events, the position before them. Other readers stop there.
     extras_after = models.BigIntegerField(null=True)
     # See `changes.capture.watermark`.
-    watermark = models.JSONField(null=True)
+    watermark = UncheckedJSONField(null=True)
+    # Which code may describe its writes. See `changes.pipeline.deploys`.
+    deploy = UncheckedJSONField(null=True)
+    # When a held record is next due to be retried. Null if none is held.
+    retry_at = models.BigIntegerField(null=True)
+    # When held writes were last dropped, with a new epoch.
+    dropped_at = models.BigIntegerField(null=True)
 
     objects: "models.Manager[Head]" = Primary()
 
@@ -94,6 +101,9 @@ class Rewrite(models.Model):
     label = models.CharField(max_length=150, primary_key=True)
     # New with each note, so that a repair under way does not clear a later one.
     token = models.CharField(max_length=16, db_default="")
+    # How many records its repair has compared, and when it last said so.
+    compared = models.BigIntegerField(null=True)
+    reported_at = models.BigIntegerField(null=True)
 
     objects: "models.Manager[Rewrite]" = Primary()
 
@@ -108,9 +118,24 @@ class Rewrite(models.Model):
         cls.objects.bulk_create(
             [cls(label, new_token())],
             update_conflicts=True,
-            update_fields=["token"],
+            update_fields=["token", "compared", "reported_at"],
             unique_fields=["label"],
         )
+
+
+class Fingerprint(models.Model):
+    """How a watched table stood when it was last looked at. See `changes.install.drift`."""
+
+    capture = models.CharField(max_length=24, primary_key=True)
+    value = UncheckedJSONField()
+
+    objects: "models.Manager[Fingerprint]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.capture
 
 
 class Event(models.Model):
@@ -206,6 +231,7 @@ class OutboxRow(models.Model):
     xact = models.BigIntegerField()
     written = models.BigIntegerField()
     # See `changes.capture.tickets`. Rows with none are numbered first, in the order of their ids.
+    # Below zero, the row waits for the `HeldRecord` whose id that is.
     ticket = models.BigIntegerField(db_default=0)
 
     objects: "models.Manager[OutboxRow]" = Primary()
@@ -223,6 +249,32 @@ class OutboxRow(models.Model):
 
     def __str__(self) -> str:
         return f"{self.operation} of {self.source} {self.row_key}"
+
+
+class HeldRecord(models.Model):
+    """A record that could not be described. Times are the database's, in microseconds."""
+
+    # See `changes.pipeline.holds.id_of`.
+    id = models.BigIntegerField(primary_key=True)
+    feed = models.CharField(max_length=40)
+    source = models.TextField("model")
+    row_id = models.TextField("key")
+    error = models.TextField()
+    since = models.BigIntegerField()
+    retry_at = models.BigIntegerField()
+    # The function ran out of time, so its retries are given longer.
+    is_slow = models.BooleanField()
+    # It has been held so long that a snapshot's readers have lost it.
+    is_deleted = models.BooleanField()
+
+    objects: "models.Manager[HeldRecord]" = Primary()
+
+    class Meta:
+        default_permissions = ("view", "change")
+        indexes = (models.Index(fields=["feed", "retry_at"], name="heldrecord_due"),)
+
+    def __str__(self) -> str:
+        return f"{self.source} {self.row_id[:200]!r}"
 
 
 class Description(models.Model):
