@@ -69,7 +69,7 @@ class Head(models.Model):
     pruned_tag = models.BigIntegerField(db_default=0)
     # A history lost to a restore may have used positions up to here.
     reserved = models.BigIntegerField(default=0)
-    # The sources whose existing records the feed knows, each with its `installing.form_of`, or ""
+    # The sources whose existing records the feed knows, each with its `tables.form_of`, or ""
     # if it is no longer tracked. Null if the feed's events were stored before it had triggers.
     sources = UncheckedJSONField(null=True, default=dict)
     # A migrate counts as running until this time, in microseconds. A flag would outlive a crash.

@@ -17,6 +17,8 @@ from changes.utils.ids import digest
 Hop = tuple[type[Model], str, str]
 # The schema hash of images from a table that may not match its model. Only their keys are read.
 UNFIT = "unfit"
+# Of what the engine stores. A process of another format leaves the triggers alone.
+FORMAT = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,15 @@ def captures(source: Source) -> dict[str, Capture]:
     for path in paths:
         found += _related(source, path)
     return {capture.link: capture for capture in found}
+
+
+def form_of(source: Source) -> str:
+    """Changes with whatever in a declaration bears on its triggers or its descriptions."""
+    tables = [
+        (c.name, c.table, c.schema_hash, columns_digest(c.watched))
+        for c in captures(source).values()
+    ]
+    return f"{FORMAT}:{digest(tables, source.key, sorted(source.feed.scopes), source.append_only)}"
 
 
 def sources_of(model: type[Model]) -> list[Source]:

@@ -6,16 +6,12 @@ from collections.abc import Collection
 from django.db import connection, transaction
 
 from changes.capture import queue, tickets, triggers
-from changes.capture.tables import UNFIT, Capture, captures, columns_digest
-from changes.feeds import Source, registry
+from changes.capture.tables import UNFIT, Capture, form_of
+from changes.feeds import registry
 from changes.models import Head, Rewrite
 from changes.utils import sql
-from changes.utils.ids import digest
 
 logger = logging.getLogger(__name__)
-
-# Of what the engine stores. A process of another format leaves the triggers alone.
-FORMAT = 3
 
 
 def install_triggers(unmigrated_apps: Collection[str]) -> None:
@@ -51,15 +47,6 @@ def put_back_triggers() -> bool:
                 _install(capture, capture.schema_hash, head)
     _put_back_tickets()
     return True
-
-
-def form_of(source: Source) -> str:
-    """Changes with whatever in a declaration bears on its triggers or its descriptions."""
-    tables = [
-        (c.name, c.table, c.schema_hash, columns_digest(c.watched))
-        for c in captures(source).values()
-    ]
-    return f"{FORMAT}:{digest(tables, source.key, sorted(source.feed.scopes), source.append_only)}"
 
 
 def _install(capture: Capture, schema_hash: str, head: Head) -> None:

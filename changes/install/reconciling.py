@@ -5,9 +5,9 @@ from collections import deque
 from django.db import connection, transaction
 
 from changes.capture import triggers
-from changes.capture.tables import captures
+from changes.capture.tables import captures, form_of
 from changes.feeds import Feed, Source, registry
-from changes.install.installing import form_of, put_back_triggers
+from changes.install.installing import put_back_triggers
 from changes.log import numbering
 from changes.log.baseline import baseline
 from changes.log.repairing import repair
