@@ -17,6 +17,8 @@ from django.urls import ResolverMatch
 from django.utils.module_loading import import_string
 
 from changes.models import Audience, Event
+from changes.utils.ids import digest
+from changes.utils.syntax import syntax_digest
 
 Describe = Callable[..., "Change | None"]
 D = TypeVar("D", bound=Describe)
@@ -58,6 +60,8 @@ class Source:
     exact: bool
     append_only: bool
     in_transaction: bool
+    # Of the function's text and its `version`.
+    function_digest: str
 
     @cached_property
     def label(self) -> str:
@@ -146,6 +150,7 @@ class Feed:
         exact: bool = False,
         append_only: bool = False,
         in_transaction: bool = False,
+        version: int | str = 1,
     ) -> Callable[[D], D]:
         """Decorate the function that describes a "created", "updated" or "deleted" record.
 
@@ -174,6 +179,7 @@ class Feed:
                 # A snapshot needs every record's latest description.
                 append_only=append_only and not self.snapshot,
                 in_transaction=in_transaction,
+                function_digest=digest(syntax_digest(describe), str(version)),
             )
             declared.send(Feed, source=source)
             self.sources.append(source)

@@ -79,7 +79,10 @@ class Head(models.Model):
     extras_after = models.BigIntegerField(null=True)
     # See `changes.capture.watermark`.
     watermark = UncheckedJSONField(null=True)
-    # Which code may describe its writes. See `changes.pipeline.deploys`.
+    # The code that is in charge, when earlier code may take over unless this one shows itself, and
+    # what else is known of each. See `changes.pipeline.deploys`.
+    code = models.CharField(max_length=16, db_default="")
+    yield_at = models.BigIntegerField(null=True)
     deploy = UncheckedJSONField(null=True)
     # When a held record is next due to be retried. Null if none is held.
     retry_at = models.BigIntegerField(null=True)
@@ -98,7 +101,8 @@ class Head(models.Model):
 class Rewrite(models.Model):
     """This tracked model's rows may have changed unseen, and readers are still to be told."""
 
-    label = models.CharField(max_length=150, primary_key=True)
+    # The model's label and, if only one feed is concerned, "@" and its name.
+    label = models.CharField(max_length=200, primary_key=True)
     # New with each note, so that a repair under way does not clear a later one.
     token = models.CharField(max_length=16, db_default="")
     # How many records its repair has compared, and when it last said so.
@@ -114,13 +118,20 @@ class Rewrite(models.Model):
         return self.label
 
     @classmethod
-    def note(cls, label: str) -> None:
+    def note(cls, label: str, feed: str = "") -> None:
         cls.objects.bulk_create(
-            [cls(label, new_token())],
+            [cls(f"{label}@{feed}" if feed else label, new_token())],
             update_conflicts=True,
             update_fields=["token", "compared", "reported_at"],
             unique_fields=["label"],
         )
+
+    @property
+    def model_label(self) -> str:
+        return self.label.partition("@")[0]
+
+    def covers(self, label: str, feed: str) -> bool:
+        return self.label in (label, f"{label}@{feed}")
 
 
 class Fingerprint(models.Model):
@@ -231,7 +242,7 @@ class OutboxRow(models.Model):
     xact = models.BigIntegerField()
     written = models.BigIntegerField()
     # See `changes.capture.tickets`. Rows with none are numbered first, in the order of their ids.
-    # Below zero, the row waits for the `HeldRecord` whose id that is.
+    # A held write has the negated id of its `HeldRecord`.
     ticket = models.BigIntegerField(db_default=0)
 
     objects: "models.Manager[OutboxRow]" = Primary()
@@ -262,10 +273,10 @@ class HeldRecord(models.Model):
     error = models.TextField()
     since = models.BigIntegerField()
     retry_at = models.BigIntegerField()
-    # The function ran out of time, so its retries are given longer.
-    is_slow = models.BooleanField()
-    # It has been held so long that a snapshot's readers have lost it.
-    is_deleted = models.BooleanField()
+    # How often it has held up a batch by running out of time. If it has, retries get longer.
+    timeouts = models.SmallIntegerField()
+    # Once readers have been told, by a deletion or an epoch: the last outbox id that this covers.
+    given_up_through = models.BigIntegerField(null=True)
 
     objects: "models.Manager[HeldRecord]" = Primary()
 

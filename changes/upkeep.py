@@ -9,8 +9,8 @@ from changes import scheduling
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
-from changes.install import reconciling
-from changes.log import numbering, pruning, reading
+from changes.install import healing
+from changes.log import attending, numbering, pruning, reading
 from changes.recovery import epochs, witness
 
 
@@ -31,7 +31,9 @@ def number_backlogs() -> None:
 
 
 def _number_some(feed: Feed) -> bool:
-    return reading.peek(feed).backlog and numbering.try_number(feed)
+    if (page := reading.peek(feed)).needs_attention:
+        attending.start(feed)
+    return page.backlog and numbering.try_number(feed)
 
 
 def finish() -> None:
@@ -52,6 +54,7 @@ def start() -> threading.Event:
     """Run these jobs and those of other apps, until the returned event is set."""
     scheduling.every(0.25, witness.check)
     scheduling.every(0.25, number_backlogs)
-    scheduling.every(5, reconciling.heal)
+    scheduling.every(5, healing.check_tables)
+    scheduling.every(2, healing.repair_noted)
     scheduling.every(60, pruning.prune_all)
     return scheduling.start()

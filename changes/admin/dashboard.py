@@ -5,9 +5,9 @@ from django.http import HttpRequest
 
 from changes.feeds import Feed, registry
 from changes.log import status
-from changes.models import Epoch
+from changes.models import Epoch, HeldRecord
 
-EPOCHS_SHOWN = 5
+EPOCHS_SHOWN, HELD_SHOWN = 5, 3
 
 
 def dashboard(request: HttpRequest) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def _panel(feed: Feed) -> dict[str, Any]:
     return {
         "status": standing,
         "retention_days": feed.retention and f"{feed.retention / timedelta(days=1):g}",
+        "held": HeldRecord.objects.filter(feed=feed.name).order_by("retry_at")[:HELD_SHOWN],
         "hours": hours,
         "peak": max(count for _, count in hours),
     }

@@ -19,6 +19,7 @@ from changes.feeds import registry
 from changes.log import reading, status
 from changes.models import Audience, Event
 from changes.pipeline.describing import fit
+from changes.utils.json import from_exact_json, to_exact_json
 
 
 @admin.register(Event)
@@ -109,7 +110,7 @@ class EventAdmin(RecordAdmin):
         text = f"[{event.payload}]"
         if feed := registry.get(event.feed):
             text = feed.view(feed=feed).items([(event.position or 0, event.payload)])
-        return verbatim(orjson.dumps(orjson.loads(text)[0], option=orjson.OPT_INDENT_2).decode())
+        return verbatim(to_exact_json(from_exact_json(text)[0], orjson.OPT_INDENT_2).decode())
 
     def buttons(self, request: HttpRequest, record: Any = None) -> list[tuple[str, str]]:
         pages = [("Status", "admin:changes_status"), ("Look up a cursor", "admin:changes_cursor")]

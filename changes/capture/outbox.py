@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
+from functools import cache
 from typing import NamedTuple
 
 from django.db import connection
@@ -15,6 +16,7 @@ from changes.utils.chunks import chunks
 from changes.utils.statements import Statements
 from changes.utils.times import time_of
 
+BATCH_BYTES = 4 * 1024 * 1024
 COLUMNS = (
     "feed, source, link, operation, row_key, old_image, new_image, stamp, unsure, described,"
     " xact, written"
@@ -69,12 +71,16 @@ class Write(NamedTuple):
     unsure: bool
     described: str
     written: int
-    # The same for one transaction's writes. Zero if it is not known, as on SQLite.
+    # The same for one transaction's writes. Zero if it is not known, and below if it is held.
     ticket: int
 
     @property
     def time(self) -> datetime:
         return time_of(self.written)
+
+    @property
+    def size(self) -> int:
+        return len(self.old_image) + len(self.new_image) + len(self.described)
 
 
 class Request(NamedTuple):
@@ -100,7 +106,7 @@ def own(source: Source, row_keys: Collection[str], most: int | None = None) -> l
     Touching another transaction's would keep them from numbering until this one ends.
     """
     rows = sql.run(
-        f"SELECT {FIELDS[connection.vendor]} {_of_rows()} AND described = ''"
+        f"SELECT {FIELDS[connection.vendor]} {_of_rows()} AND described = '' AND ticket >= 0"
         f" AND stamp != '' AND xact = {XACT[connection.vendor]}"
         f" ORDER BY id DESC {f'LIMIT {most:d}' if most else ''}",
         [as_json(row_keys), source.feed.name, source.name],
@@ -110,36 +116,55 @@ def own(source: Source, row_keys: Collection[str], most: int | None = None) -> l
 
 def pending_states(
     source: Source, row_keys: Collection[str], schema_hash: str
-) -> dict[str, set[int]]:
-    """For each row, the ids of its writes that have an image or a description of their own."""
-    found = defaultdict(set)
-    for row_key, id in sql.run(
-        f"SELECT row_key, id {_of_rows()} AND (stamp = %s OR described != '')",
+) -> dict[str, dict[int, bool]]:
+    """For each row, its writes that have an image or a description: by id, whether it is held."""
+    found = defaultdict[str, dict[int, bool]](dict)
+    for row_key, id, ticket in sql.run(
+        f"SELECT row_key, id, ticket {_of_rows()} AND (stamp = %s OR described != '')",
         [as_json(row_keys), source.feed.name, source.name, schema_hash],
     ):
-        found[row_key].add(id)
+        found[row_key][id] = ticket < 0
     return found
+
+
+@cache
+def _schema() -> str:
+    """The outbox's schema and a dot, for a writer whose search_path may leave that out.
+
+    Empty if several schemas have an outbox, since only the search_path can choose then.
+    """
+    if connection.vendor == "sqlite":
+        return ""
+    query = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE relname = 'changes_outbox'"
+    schemas = sql.run_uncounted(query)
+    return f"{schemas[0][0]}.".replace("%", "%%") if len(schemas) == 1 else ""
 
 
 def _of_rows() -> str:
     # `|| ''` leaves only the index on row_key, whatever the statistics say of the feed's size.
     return (
-        f"FROM changes_outbox WHERE row_key {AMONG[connection.vendor]} AND feed || '' = %s"
-        " AND source = %s AND link = '' AND operation != 'conflict'"
+        f"FROM {_schema()}changes_outbox WHERE row_key {AMONG[connection.vendor]}"
+        " AND feed || '' = %s AND source = %s AND link = '' AND operation != 'conflict'"
     )
 
 
 def attach(write: Write, described: str) -> None:
-    sql.run("UPDATE changes_outbox SET described = %s WHERE id = %s", [described, write.id])
+    statement = f"UPDATE {_schema()}changes_outbox SET described = %s WHERE id = %s"
+    sql.run(statement, [described, write.id])
 
 
-def add(source: Source, rows: Iterable[tuple[str, str, str]]) -> None:
+def detach(ids: Collection[int]) -> None:
+    sql.run_each("UPDATE changes_outbox SET described = '' WHERE id = %s", [[id] for id in ids])
+
+
+def add(source: Source, rows: Iterable[tuple[str, str, str]], held_by: int = 0) -> None:
     """Add rows with no image: each an operation, a key, and a description or ""."""
     feed, vendor = sql.literal(source.feed.name), connection.vendor
-    ticket = f"(SELECT changes_take_ticket({feed}))" if vendor == "postgresql" else "0"
+    needs_ticket = vendor == "postgresql" and not held_by
+    ticket = f"(SELECT {_schema()}changes_take_ticket({feed}))" if needs_ticket else -held_by
     for chunk in chunks(rows, 300):
         sql.run(
-            f"""INSERT INTO changes_outbox ({COLUMNS}, ticket)
+            f"""INSERT INTO {_schema()}changes_outbox ({COLUMNS}, ticket)
             SELECT {feed}, %s, '', column1, column2, '', '', '', false, column3,
                 {XACT[vendor]}, {sql.CLOCK[vendor]}, {ticket}
             FROM (VALUES {", ".join(["(%s, %s, %s)"] * len(chunk))}) AS given""",
@@ -147,8 +172,26 @@ def add(source: Source, rows: Iterable[tuple[str, str, str]]) -> None:
         )
 
 
-def request(source: Source, requests: Iterable[Request]) -> None:
-    add(source, ((operation, row_id, "") for operation, row_id in requests))
+def request(source: Source, requests: Iterable[Request], held_by: int = 0) -> None:
+    add(source, ((operation, row_id, "") for operation, row_id in requests), held_by)
+
+
+def held(feed: str, hold_id: int, most: int, newest_first: bool) -> list[Write]:
+    """The writes that wait for one `HeldRecord`."""
+    query = f"""SELECT {FIELDS[connection.vendor]} FROM changes_outbox
+        WHERE feed = %s AND ticket = %s ORDER BY id {"DESC" * newest_first} LIMIT %s"""
+    return list(map(Write._make, sql.run(query, [feed, -hold_id, most])))
+
+
+def hold(pairs: Sequence[tuple[int, int]]) -> None:
+    """Take writes out of the queue. Each pair is the ids of a `HeldRecord` and of a write."""
+    sql.run_each("UPDATE changes_outbox SET ticket = %s WHERE id = %s", [(-a, b) for a, b in pairs])
+
+
+def drop_held(feed: str, pairs: Sequence[tuple[int, int]]) -> None:
+    """Each pair is a `HeldRecord`'s id, and the id of the first write that it keeps."""
+    statement = "DELETE FROM changes_outbox WHERE feed = %s AND ticket = %s AND id < %s"
+    sql.run_each(statement, [(feed, -hold_id, id) for hold_id, id in pairs])
 
 
 def remove(writes: Sequence[Write], statements: Statements) -> None:

@@ -13,10 +13,9 @@ from django.db.models.expressions import RawSQL
 from django.db.models.functions import RowNumber
 
 from changes.capture import watermark
-from changes.capture.outbox import FIELDS, Write
+from changes.capture.outbox import BATCH_BYTES, FIELDS, Write
 from changes.utils import sql
 
-BATCH_BYTES = 4 * 1024 * 1024
 SQLITE_ROWS = "FROM changes_outbox WHERE feed = %(feed)s AND ticket = 0 ORDER BY id"
 # For a query of changes_head.
 HAS_BACKLOG = {
@@ -59,7 +58,7 @@ def next_batch(feed: str, most: int) -> Batch:
             # A ticket outlives its rows if a batch ended just there, or they were flushed.
             if row[0] is not None:
                 writes.append(write := Write._make(row))
-                size_read += len(write.old_image) + len(write.new_image) + len(write.described)
+                size_read += write.size
             tickets[commit_order] = len(writes)
             if size_read >= BATCH_BYTES:
                 break
@@ -75,7 +74,7 @@ def recover_stranded(feed: str) -> bool:
     return bool(
         sql.run(
             f"""WITH stranded AS (
-                UPDATE changes_outbox SET ticket = 0 WHERE feed = %(feed)s
+                UPDATE changes_outbox SET ticket = 0 WHERE feed = %(feed)s AND ticket > 0
                     AND NOT (SELECT {HAS_BACKLOG["postgresql"]} FROM changes_head
                         WHERE feed = %(feed)s)
                 RETURNING id

@@ -15,6 +15,7 @@ from changes.models import (
     Epoch,
     Event,
     Head,
+    HeldRecord,
     OutboxRow,
     ScopeEntry,
     SnapshotEntry,
@@ -28,6 +29,7 @@ _reloading = ContextVar("changes_reloading", default=False)
 @receiver(signals.pre_save, sender=Epoch)
 @receiver(signals.pre_save, sender=Event)
 @receiver(signals.pre_save, sender=Head)
+@receiver(signals.pre_save, sender=HeldRecord)
 @receiver(signals.pre_save, sender=OutboxRow)
 @receiver(signals.pre_save, sender=TakeBack)
 def refuse_fixture(sender: Any, raw: bool = False, **kwargs: Any) -> None:

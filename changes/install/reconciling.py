@@ -2,17 +2,25 @@
 
 from collections import deque
 
-from django.db import connection, transaction
+from django.db import transaction
 
-from changes.capture import triggers
-from changes.capture.tables import captures, form_of
-from changes.feeds import Feed, Source, registry
-from changes.install.installing import put_back_triggers
-from changes.log import numbering
+from changes.capture.tables import form_of
+from changes.feeds import Feed, registry
+from changes.install.healing import has_table, repair_noted
+from changes.log import numbering, retrying
 from changes.log.baseline import baseline
 from changes.log.repairing import repair
-from changes.models import Description, Head, OutboxRow, Rewrite, Snapshot, SnapshotEntry
-from changes.recovery import epochs, restoring
+from changes.models import (
+    Description,
+    Head,
+    HeldRecord,
+    OutboxRow,
+    Rewrite,
+    Snapshot,
+    SnapshotEntry,
+)
+from changes.pipeline import deploys, holds
+from changes.recovery import epochs
 
 
 def reconcile() -> None:
@@ -22,9 +30,8 @@ def reconcile() -> None:
     """
     for feed in registry.values():
         known = Head.objects.get(feed=feed.name).sources
-        forms = {source.name: form_of(source) for source in feed.sources if _exists(source)}
-        _switch_snapshot(feed)
-        _drop_untracked(feed, known or {})
+        forms = {source.name: form_of(source) for source in feed.sources if has_table(source)}
+        _install(feed, known or {})
         if known is None:
             _take_over(feed)
         for source in feed.sources:
@@ -33,55 +40,44 @@ def reconcile() -> None:
             if source.name not in known:
                 deque(baseline(source), 0)
             elif known[source.name] != forms[source.name]:
-                Rewrite.note(source.label)
+                Rewrite.note(source.label, feed.name)
         # A source that is no longer tracked keeps its name, and is compared if it comes back.
         if (sources := dict.fromkeys(known or (), "") | forms) != known:
             Head.objects.filter(feed=feed.name).update(sources=sources)
         numbering.number_all(feed)
+        if (held := HeldRecord.objects.filter(feed=feed.name)).exists():
+            retrying.make_due(held)
+            retrying.retry_due(feed, with_slow=False)
         _fill_snapshot(feed, is_new=known == {})
-    _repair_rewritten()
+    repair_noted(wait_for_others=False)
 
 
-def heal() -> None:
-    """Put back lost triggers, and repair the sources that may have missed writes."""
-    # A dump brings its own triggers, last of all.
-    if not restoring.is_under_way() and put_back_triggers():
-        _repair_rewritten()
-
-
-def _repair_rewritten() -> None:
-    for label, token in Rewrite.objects.values_list("label", "token"):
-        for feed in registry.values():
-            for source in feed.sources:
-                if source.label == label and _exists(source):
-                    _repair(source)
-        Rewrite.objects.filter(label=label, token=token).delete()
-
-
-def _repair(source: Source) -> None:
-    # With neither descriptions nor all events, there is nothing to compare the records with.
-    if source.append_only and Head.objects.get(feed=source.feed.name).pruned:
-        _resync(source.feed, f"{source.label} may have been written without events.")
-    else:
-        repair(source)
+@transaction.atomic
+def _install(feed: Feed, known: dict[str, str]) -> None:
+    """From here on, only code with this declaration describes the feed's writes."""
+    epochs.lock_heads(feed.name)
+    _switch_snapshot(feed)
+    _drop_untracked(feed, known)
+    deploys.install(feed)
 
 
 def _switch_snapshot(feed: Feed) -> None:
     head = Head.objects.filter(feed=feed.name)
     if feed.snapshot == (head.get().snapshot != Snapshot.OFF):
         return
-    with transaction.atomic():
-        head.update(snapshot=Snapshot.FILLING if feed.snapshot else Snapshot.OFF)
-        SnapshotEntry.objects.filter(feed=feed.name).delete()
-        shown = Description.objects.filter(feed=feed.name, place__isnull=False)
-        shown.update(place=None, audience="", payload="")
+    head.update(snapshot=Snapshot.FILLING if feed.snapshot else Snapshot.OFF)
+    SnapshotEntry.objects.filter(feed=feed.name).delete()
+    shown = Description.objects.filter(feed=feed.name, place__isnull=False)
+    shown.update(place=None, audience="", payload="")
+    # Whatever readers were told of these, it was not what the other kind of feed tells.
+    HeldRecord.objects.filter(feed=feed.name).update(given_up_through=None)
 
 
 def _fill_snapshot(feed: Feed, *, is_new: bool) -> None:
     filling = Head.objects.filter(feed=feed.name, snapshot=Snapshot.FILLING)
     if filling.exists():
         # A new feed's baseline has done it.
-        for source in () if is_new else filter(_exists, feed.sources):
+        for source in () if is_new else filter(has_table, feed.sources):
             deque(baseline(source, silently=True), 0)
             repair(source)
         filling.update(snapshot=Snapshot.WHOLE)
@@ -92,11 +88,10 @@ def _take_over(feed: Feed) -> None:
     labels = Rewrite.objects.filter(label__in=[source.label for source in feed.sources])
     if rewritten := ", ".join(labels.order_by("label").values_list("label", flat=True)):
         _resync(feed, f"A migration changed {rewritten} without events.")
-    for source in filter(_exists, feed.sources):
+    for source in filter(has_table, feed.sources):
         deque(baseline(source, silently=True), 0)
 
 
-@transaction.atomic
 def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
     tracked = {source.name for source in feed.sources}
     dropped = sorted(name for name, form in known.items() if form and name not in tracked)
@@ -113,6 +108,8 @@ def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
             feed, f"{lost.source} is no longer tracked, and had writes that were not yet events."
         )
     pending.delete()
+    if HeldRecord.objects.filter(feed=feed.name).exclude(source__in=tracked).delete()[0]:
+        holds.schedule(feed.name)
 
 
 def _forget(feed: Feed, sources: list[str]) -> None:
@@ -123,11 +120,3 @@ def _forget(feed: Feed, sources: list[str]) -> None:
 
 def _resync(feed: Feed, reason: str) -> None:
     epochs.rotate(by="migrate", reason=reason, feed=feed.name)
-
-
-def _exists(source: Source) -> bool:
-    """As a table or a view. An unmanaged model may be neither, as in a test database."""
-    own = captures(source)[""]
-    return triggers.has_table(own) or own.table in connection.introspection.table_names(
-        include_views=True
-    )

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from changes.capture import keys, outbox
+from changes.capture import outbox
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Source
 from changes.log import numbering
-from changes.pipeline import describing, latest
+from changes.pipeline import describing, latest, stored
 from changes.pipeline.history import announced
 from changes.utils import sql
-from changes.utils.chunks import in_chunks
 from changes.utils.primary import reading_primary
 
 
@@ -22,8 +21,8 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
     if silently and source.append_only:
         return
     sql.expect_bulk_work()
-    for chunk in in_chunks(source.records()):
-        ids = {keys.row_id_of(source.model, record): record_id(source, record) for record in chunk}
+    for chunk in stored.in_chunks(source):
+        ids = {row_id: record_id(source, record) for row_id, record in chunk.items()}
         known = latest.load(source, ids)
         unheard = set() if silently else set(ids.values()) - announced(source, ids.values())
         ask(

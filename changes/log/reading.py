@@ -18,16 +18,22 @@ from changes.capture import queue
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed
-from changes.log import backlog, numbering
+from changes.log import attending, backlog, numbering
 from changes.log.cursors import SNAPSHOT, Cursor
 from changes.models import Event, Head, Snapshot
+from changes.pipeline import deploys
 from changes.recovery import epochs, restoring
 from changes.utils import sql
+from changes.utils.chunks import fitting
 
 # Which events readers get, given a column serves_test_events from their epoch.
 SERVED = "audience = 'public' OR (audience = 'test' AND serves_test_events)"
 EXTRA = "audience = 'extra'"
 MAX_LIMIT = 500
+# Of a page's stored events. It leaves room within 2 MB for what a view adds.
+PAGE_BYTES = 1_900_000
+# How long a reader waits for the retries that it has set off.
+RETRY_SECONDS = 0.2
 
 
 class Expiry(StrEnum):
@@ -48,6 +54,8 @@ class Page:
     cursor: Cursor
     # Whether the outbox holds committed writes.
     backlog: bool
+    # See `changes.log.attending`.
+    needs_attention: bool
     serves_test_events: bool
     # Pairs of position and stored JSON, without the hidden ones. In a snapshot, of place and JSON.
     events: list[tuple[int, str]] = field(default_factory=list)
@@ -94,6 +102,8 @@ def read(
     if page.serves_test_events and not conf.SERVE_TEST_EVENTS:
         epochs.serve_test_events(False)
         page = peek(feed, cursor, scope_key, limit, extras)
+    if page.needs_attention and not page.has_more and attending.start(feed, RETRY_SECONDS):
+        page = peek(feed, cursor, scope_key, limit, extras)
     if not page.backlog or page.has_more:
         return page
     if is_woken and page.events:
@@ -115,7 +125,9 @@ def read(
 
 def catch_up(feed: Feed) -> Page:
     """Where the feed stands, after numbering a batch if it has a backlog and its head is free."""
-    if not (page := peek(feed)).backlog:
+    if (page := peek(feed)).needs_attention:
+        attending.start(feed)
+    if not page.backlog:
         return page
     numbering.try_number(feed, numbering.READER_TIMEOUT)
     return peek(feed)
@@ -127,8 +139,14 @@ def peek(
     key: str | None = None,
     limit: int = 0,
     extras: bool = False,
+    largest: int = 0,
 ) -> Page:
-    """What has been numbered so far, which is not all that a reader is owed."""
+    """What has been numbered so far, which is not all that a reader is owed.
+
+    The database sends only the size of an event that is over `largest` bytes, by default its share
+    of a page. The page is then read again, with as many events as fit.
+    """
+    given = cursor
     place = cursor.place if cursor else None
     in_snapshot, cursor = place is not None, None if cursor == SNAPSHOT else cursor
     # In a scope or a snapshot, only a further row tells whether there is more.
@@ -140,6 +158,8 @@ def peek(
         "place": place,
         "key": key,
         "limit": limit + looks_ahead if limit else 0,
+        "largest": largest or PAGE_BYTES // max(limit, 1),
+        "code": deploys.code_of(feed).whole,
         "retention": feed.retention // timedelta(microseconds=1) if feed.retention else None,
     }
     with sql.unserialized(), connection.cursor() as db:
@@ -158,6 +178,10 @@ def peek(
     if in_snapshot and snapshot != Snapshot.WHOLE:
         raise RetryLater("The feed's snapshot is not ready. manage.py migrate makes it.", seconds=5)
     places, tags, payloads = _columns(text)
+    if text and "\n#" in text and any(it.startswith("#") for it in payloads[:limit]):
+        sizes = [int(it[1:]) if it.startswith("#") else len(it.encode()) for it in payloads[:limit]]
+        count = fitting(sizes, PAGE_BYTES)
+        return peek(feed, given, key, count, extras, max(sizes[:count]))
     page.has_more = len(places) > limit if looks_ahead else bool(places) and places[-1] < last
     del places[limit:]
     page.events = list(compress(zip(places, payloads, strict=False), payloads))
@@ -227,12 +251,13 @@ def _statement(vendor: str, expiring: bool, scoped: bool, in_snapshot: bool, ext
             EXISTS (SELECT 1 {EVENTS} AND position = %(after)s AND tag = %(tag)s)
                 OR (head.pruned = %(after)s AND head.pruned_tag = %(tag)s),
             {restoring.IS_WHOLE[vendor]}, head.snapshot,
-            head.backlog, head.serves_test_events,
+            head.backlog, head.needs_attention, head.serves_test_events,
             (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
         FROM (
             SELECT position, tag, pruned, pruned_tag, snapshot, {last} AS last, {floor} AS floor,
                 (SELECT serves_test_events {epoch}) AS serves_test_events,
-                {queue.HAS_BACKLOG[vendor]} AS backlog
+                {queue.HAS_BACKLOG[vendor]} AS backlog,
+                {attending.IS_DUE[vendor]} AS needs_attention
             FROM changes_head WHERE feed = %(feed)s LIMIT 1
         ) AS head"""
 
@@ -266,4 +291,6 @@ def _descriptions(scoped: bool) -> str:
 
 def _item(position: str, tag: str, served: str) -> str:
     """Compact JSON holds no line break, so lines keep positions, tags and payloads apart."""
-    return f"{position} || '\n' || {tag} || '\n' || CASE WHEN {served} THEN payload ELSE '' END"
+    size = sql.BYTES_OF[connection.vendor].format("payload")
+    return f"""{position} || '\n' || {tag} || '\n' || CASE WHEN NOT ({served}) THEN ''
+        WHEN {size} > %(largest)s THEN '#' || {size} ELSE payload END"""

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
-import orjson
-from django.db import Error
+from django.db import connection
 
-from changes.capture import keys
+from changes.capture import images, keys
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
 from changes.log.baseline import ask, record_id
 from changes.models import Description, Head
-from changes.pipeline import describing, latest
+from changes.pipeline import describing, latest, stored, supervising
 from changes.pipeline.history import events_of
 from changes.pipeline.latest import Latest
 from changes.utils import sql
-from changes.utils.chunks import CHUNK, Advance, in_chunks
-from changes.utils.json import to_json
+from changes.utils.chunks import CHUNK, Advance, chunks
+from changes.utils.json import from_exact_json, to_exact_json
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
 
@@ -27,6 +26,7 @@ class Fault(Enum):
     UNANNOUNCED = "has no event. Run baseline {feed}."
     DIFFERENT = "differs from its latest event."
     UNLISTED = "is missing from the snapshot."
+    LISTED = "is in the snapshot, though its function now hides it."
     GONE = "has events but is gone."
     # Readers cannot tell yet.
     OLD_DELETION = "would be deleted with an outdated event."
@@ -42,7 +42,7 @@ class Finding(NamedTuple):
 def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
     """For a chunk of records at a time."""
     has_all_events = not Head.objects.get(feed=source.feed.name).pruned
-    for chunk in in_chunks(source.records()):
+    for chunk in stored.in_chunks(source):
         yield _compare(source, chunk, has_all_events)
         advance(len(chunk))
     known = Description.objects.filter(feed=source.feed.name, source=source.name).order_by("row_id")
@@ -56,21 +56,26 @@ def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
 def repair(source: Source, advance: Advance = lambda count: None) -> None:
     sql.expect_bulk_work()
     for found in findings(source, advance):
-        ask(source, [Request(_remedy(it.fault), it.row_id) for it in found])
+        # On SQLite, writers wait while these are described.
+        for some in chunks(found, 100 if connection.vendor == "sqlite" else CHUNK):
+            ask(source, [Request(_remedy(it.fault), it.row_id) for it in some])
 
 
 def _remedy(fault: Fault) -> Operation:
     return Operation.BASELINE if fault is Fault.UNANNOUNCED else Operation.COMPARE
 
 
-def _compare(source: Source, records: list[Any], has_all_events: bool) -> list[Finding]:
-    ids = {keys.row_id_of(source.model, r): (record_id(source, r), r) for r in records}
+def _compare(source: Source, records: stored.Records, has_all_events: bool) -> list[Finding]:
+    ids = {row_id: record_id(source, record) for row_id, record in records.items()}
     known = latest.load(source, ids)
     columns = ("position", *(LAST_EVENT if source.append_only else ()))
-    events = events_of(source, [id for id, _ in ids.values()], *columns)
+    events = events_of(source, ids.values(), *columns)
     last_events = {id: rest for id, _, *rest in sorted(events)}
 
-    def fault_of(row_id: str, id: str, record: Any) -> Fault | None:
+    def fault_of(row_id: str) -> Fault | None:
+        id, record = ids[row_id], records[row_id]
+        if isinstance(record, images.Unreadable):
+            raise record
         state = source.describe(record, "created")
         if state and has_all_events and id not in last_events:
             return Fault.UNANNOUNCED
@@ -81,32 +86,32 @@ def _compare(source: Source, records: list[Any], has_all_events: bool) -> list[F
         return None
 
     found = []
-    with describing.project_defaults():
-        for row_id, (id, record) in ids.items():
-            try:
-                if fault := fault_of(row_id, id, record):
-                    found.append(Finding(fault, row_id, id))
-            except Error:
-                raise
-            except Exception as error:
-                found.append(Finding(Fault.UNDESCRIBABLE, row_id, id, ascii(error)[:300]))
+
+    def collect(row_id: str, result: Fault | BaseException | None) -> None:
+        if isinstance(result, BaseException):
+            found.append(Finding(Fault.UNDESCRIBABLE, row_id, ids[row_id], ascii(result)[:300]))
+        elif result:
+            found.append(Finding(result, row_id, ids[row_id]))
+
+    supervising.call_each(iter(ids), fault_of, collect, supervising.LONG_SECONDS)
     return found
 
 
 def _against_description(
     source: Source, record: Any, state: Change | None, id: str, last: Latest | None
 ) -> Fault | None:
+    is_shown = bool(state and state.audience in describing.SHOWN)
+    if source.feed.snapshot and is_shown != bool(last and last.payload):
+        return Fault.UNLISTED if is_shown else Fault.LISTED
     if last is None:
         return Fault.DIFFERENT if state else None
     if (last.record_id, last.digest) != (id, describing.digest(source.feed, state)):
         return Fault.DIFFERENT
-    if source.feed.snapshot and state and state.audience in describing.SHOWN and not last.payload:
-        return Fault.UNLISTED
     return Fault.OLD_DELETION if last.tombstone != describing.tombstone_of(source, record) else None
 
 
 def _matches_event(source: Source, state: Change, *event: Any) -> bool:
     uid, at, scope_keys, payload = event
-    expected = to_json(source.feed.view.payload(uid, state.occurred_at or at, state))
+    expected = to_exact_json(source.feed.view.payload(uid, state.occurred_at or at, state))
     same_scopes = scope_keys.split() == source.feed.scope_keys(state)
-    return bool(same_scopes and orjson.loads(payload) == orjson.loads(expected))
+    return bool(same_scopes and from_exact_json(payload) == from_exact_json(expected.decode()))

@@ -6,14 +6,15 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-import orjson
 from django.db.models import QuerySet
 
 from changes.feeds import Feed
 from changes.log import reading
-from changes.models import Audience, Event, OutboxRow, ScopeEntry
+from changes.models import Audience, Event, Head, HeldRecord, OutboxRow, Rewrite, ScopeEntry
+from changes.pipeline import deploys
 from changes.recovery import positions
 from changes.utils import sql
+from changes.utils.json import from_exact_json
 from changes.utils.times import HOUR, time_of
 
 MOST_COUNTED = 10_000
@@ -25,7 +26,17 @@ def count(rows: QuerySet[Any]) -> int:
 
 def backlog_of(feed: Feed) -> int:
     with sql.unserialized():
-        return count(OutboxRow.objects.filter(feed=feed.name))
+        return count(OutboxRow.objects.filter(feed=feed.name, ticket__gte=0))
+
+
+def held_in(feed: Feed) -> int:
+    return count(HeldRecord.objects.filter(feed=feed.name))
+
+
+def repairs_of(feed: Feed) -> list[Rewrite]:
+    """Those that are asked for or under way."""
+    notes = Rewrite.objects.order_by("label")
+    return [it for it in notes if any(it.covers(s.label, feed.name) for s in feed.sources)]
 
 
 def served(with_tests: bool) -> list[str]:
@@ -62,6 +73,10 @@ class FeedStatus:
     oldest: Event | None
     backlog: int
     is_ahead: bool
+    held: int
+    repairs: list[Rewrite]
+    # Why this process numbers nothing.
+    outdated: str | None
 
 
 def feed_status(feed: Feed) -> FeedStatus:
@@ -70,7 +85,12 @@ def feed_status(feed: Feed) -> FeedStatus:
     kept = events.filter(position__gt=page.floor).order_by("position")
     oldest = unread(feed.name, None, page.floor, served(page.serves_test_events)).first()
     ahead = positions.is_ahead(page.head, sql.clock())
-    return FeedStatus(feed, page.epoch, page.head, kept.last(), oldest, backlog_of(feed), ahead)
+    return FeedStatus(
+        *(feed, page.epoch, page.head, kept.last(), oldest, backlog_of(feed), ahead),
+        held=held_in(feed),
+        repairs=repairs_of(feed),
+        outdated=deploys.why_outdated(Head.objects.get(feed=feed.name), feed),
+    )
 
 
 def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
@@ -92,4 +112,4 @@ def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
     """The latest events as clients see them."""
     events = unread(feed.name, None, reading.catch_up(feed).floor, [Audience.PUBLIC]).reverse()
     rows = list(events.values_list("position", "payload")[:most])
-    return list(orjson.loads(feed.view(feed=feed).items(rows)))
+    return list(from_exact_json(feed.view(feed=feed).items(rows)))

@@ -8,14 +8,15 @@ from django.db.models import Max
 
 from changes.capture import outbox, triggers
 from changes.feeds import Feed, Source, registry
-from changes.log import backlog, numbering
+from changes.log import attending, backlog, numbering
 from changes.log.repairing import Fault, findings
-from changes.models import Event, Head, ScopeEntry
-from changes.pipeline import batches
+from changes.models import Event, Head, HeldRecord, Rewrite, ScopeEntry
+from changes.pipeline import batches, deploys
 from changes.pipeline.describing import fit_id, project_defaults
 from changes.pipeline.history import announced
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
+from changes.utils.times import format_time, time_of
 
 
 def problems(advance: Advance) -> Iterator[str]:
@@ -34,17 +35,27 @@ def problems(advance: Advance) -> Iterator[str]:
             if feed.name not in heads:
                 yield f"{feed.name}: the feed has no head. Run migrate."
                 continue
+            yield from _check_held(feed)
+            if reason := deploys.why_outdated(heads[feed.name], feed):
+                yield f"{feed.name}: this code cannot check its records. {reason}"
+                continue
             for source in feed.sources:
                 yield from _check_records(source, advance)
 
 
 def _check_backlog(feed: Feed) -> Iterator[str]:
     try:
+        attending.attend(feed, with_slow=False)
         numbering.number_all(feed, numbering.TIMEOUT)
     except DatabaseError as error:
         if backlog.is_stuck(feed):
             cause = " ".join(str(error).split())
             yield f"{feed.name}: its backlog has not moved for {backlog.STUCK_SECONDS} s: {cause}"
+
+
+def _check_held(feed: Feed) -> Iterator[str]:
+    for held in HeldRecord.objects.filter(feed=feed.name).order_by("since").iterator(CHUNK):
+        yield f"{feed.name}: {held} is held since {format_time(time_of(held.since))}: {held.error}"
 
 
 def _check_head(head: Head) -> Iterator[str]:
@@ -77,8 +88,10 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
 
 def _check_records(source: Source, advance: Advance) -> Iterator[str]:
     feed = source.feed.name
-    reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED, Fault.UNLISTED}
-    reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact else set()
+    reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED, Fault.UNLISTED, Fault.LISTED}
+    reported |= {Fault.GONE} if source.feed.snapshot else set()
+    awaits_repair = any(it.covers(source.label, feed) for it in Rewrite.objects.all())
+    reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact or awaits_repair else set()
     pending = _pending_rows(source)
     for found in findings(source, advance):
         for fault, row_id, record_id, error in found:

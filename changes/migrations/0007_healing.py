@@ -43,6 +43,21 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="head",
+            name="code",
+            field=models.CharField(db_default="", max_length=16),
+        ),
+        migrations.AddField(
+            model_name="head",
+            name="yield_at",
+            field=models.BigIntegerField(null=True),
+        ),
+        migrations.AlterField(
+            model_name="rewrite",
+            name="label",
+            field=models.CharField(max_length=200, primary_key=True, serialize=False),
+        ),
+        migrations.AddField(
+            model_name="head",
             name="deploy",
             field=changes.utils.fields.UncheckedJSONField(null=True),
         ),
@@ -86,8 +101,8 @@ class Migration(migrations.Migration):
                 ("error", models.TextField()),
                 ("since", models.BigIntegerField()),
                 ("retry_at", models.BigIntegerField()),
-                ("is_slow", models.BooleanField()),
-                ("is_deleted", models.BooleanField()),
+                ("timeouts", models.SmallIntegerField()),
+                ("given_up_through", models.BigIntegerField(null=True)),
             ],
             options={
                 "default_permissions": ("view", "change"),

@@ -8,7 +8,7 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Request
 from changes.capture.tables import captures
 from changes.feeds import Source
-from changes.pipeline import describing
+from changes.pipeline import deploys, describing
 from changes.utils.rows import fetch_related
 
 
@@ -38,6 +38,7 @@ def _unrecorded(source: Source, given: dict[str, Model], change: str) -> Iterato
     written = [w for w in last.values() if w.new_image and w.schema_hash == capture.schema_hash]
     copies = images.read(capture, [write.new_image for write in written])
     copied = {write.row_key: values for write, values in zip(written, copies, strict=True)}
+    code = deploys.code_of(source.feed).whole
 
     for row_key, instance in given.items():
         record = stored.get(row_key, instance if change == "deleted" else None)
@@ -49,4 +50,4 @@ def _unrecorded(source: Source, given: dict[str, Model], change: str) -> Iterato
             is_recorded = copied.get(row_key) == [getattr(record, n) for n in capture.attnames]
         if not is_recorded:
             previous = record if change == "updated" else None
-            yield row_key, describing.describe(source, record, change, previous).dumps()
+            yield row_key, describing.describe(source, record, change, previous).dumps(code)

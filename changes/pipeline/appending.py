@@ -38,7 +38,7 @@ def append(
         latest.save(part.source, part.old, placed, statements)
         outbox.request(part.source, part.requests or ())
         if part.needs_repair:
-            Rewrite.note(part.source.label)
+            Rewrite.note(part.source.label, feed.name)
 
 
 def _placed(it: Latest | None, positions: Mapping[str, int], early: Iterator[int]) -> Latest | None:

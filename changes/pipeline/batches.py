@@ -2,21 +2,27 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
-from django.db import DatabaseError, Error
+from django.db import DatabaseError
 
 from changes.capture import keys
 from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import captures
 from changes.feeds import Feed, Source
-from changes.pipeline import from_images, from_tables, latest
-from changes.pipeline.comparing import Effect, compare
+from changes.pipeline import comparing, from_images, from_tables, holds, latest, supervising
+from changes.pipeline.comparing import Effect
 from changes.pipeline.describing import Described, NewEvent, attempt, project_defaults
+from changes.pipeline.from_images import Ahead, ImageWrite
+from changes.pipeline.holds import Holds, Verdict
 from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loading import Failed, Indexed, Loaded, LoadedWrite, Skipped
+from changes.pipeline.loading import Indexed, Loaded, LoadedWrite, Skipped
+from changes.utils.times import time_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +45,7 @@ class Result:
     # Each after the label of its record's model.
     events: Sequence[tuple[str, NewEvent]]
     sources: Sequence[SourceResult]
-    # The name of each record that could not be described, with the error.
-    failures: Sequence[tuple[str, Exception]]
+    holds: Holds
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,54 +54,77 @@ class Step:
 
     write: LoadedWrite
     effect: Effect
-    retry: Sequence[str] = ()
+    skipped: Skipped | None = None
+    is_held: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A batch that has been described. It holds good while the `old` descriptions are unchanged."""
+
+    done: int
+    loaded: Mapping[Source, Loaded]
+    steps: Sequence[Step]
+    old: Mapping[Source, Mapping[str, Latest]]
+    current: Mapping[Source, Mapping[str, Latest | None]]
+    holds: Holds
+
+    def is_outdated(self) -> bool:
+        return self.old != _latest_of(self.loaded)
 
 
 @project_defaults()
-def process(
-    feed: Feed,
-    writes: Sequence[Write],
-    ahead: Mapping[Write, Described],
+def load_all(
+    feed: Feed, writes: Sequence[Write], ahead: Ahead, *, knows_all: bool
+) -> dict[Source, Loaded]:
+    """`knows_all` says whether every record that readers hold has a latest description."""
+    groups = _by_source(feed, writes)
+    return {source: load(source, group, ahead, knows_all) for source, group in groups.items()}
+
+
+def writes_of(loaded: Mapping[Source, Loaded]) -> list[LoadedWrite]:
+    return sorted(chain(*(it.writes for it in loaded.values())), key=lambda it: it.index)
+
+
+def describe(
+    loaded: Mapping[Source, Loaded],
+    count: int,
+    held: Holds,
     *,
     seconds: float,
-    knows_all: bool,
+    seconds_each: float,
     is_filling: bool,
-) -> Result:
-    """Work out the events of these writes, or of as many as `seconds` allow.
-
-    The caller holds the lock of the feed's head, so no latest description changes meanwhile.
-    `knows_all` says whether every record that readers hold has one.
-    """
-    deadline = time.monotonic() + seconds
-    groups = _by_source(feed, writes)
-    loaded = {source: load(source, group, ahead, knows_all) for source, group in groups.items()}
-    old = {s: latest.load(s, {write.row_id for write in it.writes}) for s, it in loaded.items()}
+) -> Draft:
+    """Work out the events of a batch of `count` writes, or of as many as `seconds` allow."""
+    old, writes, steps = _latest_of(loaded), writes_of(loaded), list[Step]()
     current: dict[Source, dict[str, Latest | None]] = {s: dict(it) for s, it in old.items()}
 
-    steps, done = list[Step](), len(writes)
-    for write in sorted(chain(*(it.writes for it in loaded.values())), key=lambda it: it.index):
-        if steps and time.monotonic() > deadline:
-            done = steps[-1].write.index + 1
-            break
-        steps.append(step := _step(write, current[write.source].get(write.row_id), is_filling))
+    def call(write: LoadedWrite) -> Step | None:
+        if held.must_wait(write):
+            return None
+        outcome = write.describe(last := current[write.source].get(write.row_id))
+        skipped = outcome if isinstance(outcome, Skipped) else None
+        return Step(write, comparing.compare(write, last, outcome, is_filling), skipped)
+
+    def collect(write: LoadedWrite, result: Step | BaseException | None) -> None:
+        steps.append(step := _settle(write, current[write.source].get(write.row_id), result, held))
         if not (write.source.append_only or keys.is_too_long(write.row_id)):
             current[write.source][write.row_id] = step.effect.latest
 
-    return Result(
-        done,
-        [(it.write.source.label, event) for it in steps for event, _ in it.effect.events],
-        [_sum_up(s, loaded[s], steps, done, old[s], current[s]) for s in loaded],
-        [
-            (f"{it.write.source.label} {it.write.row_id[:200]!r}", it.effect.error)
-            for it in steps
-            if it.effect.error
-        ],
-    )
+    limit = None if all(write.is_described for write in writes) else seconds_each
+    supervising.call_each(_within(seconds, writes), call, collect, limit)
+    done = steps[-1].write.index + 1 if len(steps) < len(writes) else count
+    return Draft(done, loaded, steps, old, current, held)
 
 
-def load(
-    source: Source, writes: Sequence[Indexed], ahead: Mapping[Write, Described], knows_all: bool
-) -> Loaded:
+@project_defaults()
+def sum_up(draft: Draft) -> Result:
+    """The caller holds the lock of the feed's head, so no latest description changes meanwhile."""
+    events = [(it.write.source.label, event) for it in draft.steps for event, _ in it.effect.events]
+    return Result(draft.done, events, [_sum_up(s, draft) for s in draft.loaded], draft.holds)
+
+
+def load(source: Source, writes: Sequence[Indexed], ahead: Ahead, knows_all: bool) -> Loaded:
     """Give each write to the loader that can describe it."""
     own, knows_all = captures(source)[""], knows_all and not source.append_only
     imaged, others = list[Indexed](), list[Indexed]()
@@ -108,20 +136,38 @@ def load(
 
 
 @project_defaults()
-def describe_ahead(feed: Feed, writes: Sequence[Write], seconds: float) -> dict[Write, Described]:
+def describe_ahead(feed: Feed, writes: Sequence[Write], seconds: float) -> Ahead:
     """Describe the writes that have a whole image. That depends on no order, and needs no lock."""
-    found: dict[Write, Described] = {}
-    deadline = time.monotonic() + seconds
+    loaded = list[ImageWrite]()
     written = [write for write in writes if write.new_image and not write.described]
     for source, group in _by_source(feed, written).items():
         own = captures(source)[""]
         imaged = [(index, write) for index, write in group if from_images.can_load(own, write)]
-        for write in from_images.load(own, imaged, {}, knows_all=False):
-            if time.monotonic() > deadline:
-                return found
-            if (described := attempt(write.describe_images, None)) and not write.mixes_states():
-                found[write.write] = described
+        loaded += from_images.load(own, imaged, {}, knows_all=False)
+    held = Holds(feed, holds.stored(feed, loaded), now=0)
+    found: dict[Write, Described | BaseException] = {}
+
+    def collect(write: ImageWrite, result: Described | BaseException) -> None:
+        if isinstance(result, BaseException) or not write.mixes_states():
+            found[write.write] = result
+
+    if free := [write for write in loaded if not held.must_wait(write)]:
+        calls = _within(seconds, free)
+        supervising.call_each(calls, ImageWrite.describe_images, collect, supervising.SECONDS)
     return found
+
+
+def _within(seconds: float, items: Iterable[T]) -> Iterator[T]:
+    """As many as there is time for, but at least one."""
+    deadline = time.monotonic() + seconds
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            return
+
+
+def _latest_of(loaded: Mapping[Source, Loaded]) -> dict[Source, dict[str, Latest]]:
+    return {s: latest.load(s, {write.row_id for write in it.writes}) for s, it in loaded.items()}
 
 
 def _by_source(feed: Feed, writes: Sequence[Write]) -> dict[Source, list[Indexed]]:
@@ -138,31 +184,38 @@ def _by_source(feed: Feed, writes: Sequence[Write]) -> dict[Source, list[Indexed
     return groups
 
 
-def _step(write: LoadedWrite, last: Latest | None, is_filling: bool) -> Step:
-    try:
-        outcome = write.describe(last)
-        retry = outcome.retry if isinstance(outcome, Skipped) else ()
-        return Step(write, compare(write, last, outcome, is_filling), retry)
-    except Error:
-        raise
-    except Exception as error:
-        return Step(write, compare(write, last, Failed(error, write.row_id), is_filling))
+def _settle(
+    write: LoadedWrite, last: Latest | None, result: Step | BaseException | None, held: Holds
+) -> Step:
+    """Tell the holds how a write went, and let them say what becomes of one that failed."""
+    if result is None:
+        held.wait(write)
+        return Step(write, Effect((), last), is_held=True)
+    if isinstance(result, BaseException):
+        error, without_it = result, Step(write, comparing.of_dropped(write, last))
+    elif result.effect.error:
+        error, without_it = result.effect.error, result
+    else:
+        if not result.skipped:
+            held.succeed(write)
+        return result
+    verdict = Verdict.DROP if write.is_dispensable(last) else held.fail(write, error)
+    if verdict is Verdict.DROP:
+        return without_it
+    if verdict is Verdict.DELETE:
+        return Step(write, comparing.of_overdue(write, last, time_of(held.now)), is_held=True)
+    return Step(write, comparing.of_held(write, last), is_held=True)
 
 
-def _sum_up(
-    source: Source,
-    loaded: Loaded,
-    steps: Sequence[Step],
-    done: int,
-    old: Mapping[str, Latest],
-    current: Mapping[str, Latest | None],
-) -> SourceResult:
-    steps = [step for step in steps if step.write.source is source]
-    described = {id(step.write) for step in steps}
-    requests = [Request(it, step.write.row_id) for step in steps for it in step.retry]
+def _sum_up(source: Source, draft: Draft) -> SourceResult:
+    loaded, old, current = draft.loaded[source], draft.old[source], draft.current[source]
+    steps, done = [step for step in draft.steps if step.write.source is source], draft.done
+    is_held = {id(step.write): step.is_held for step in steps}
+    requests = [Request(o, it.write.row_id) for it in steps if it.skipped for o in it.skipped.retry]
     for write in loaded.writes:
-        operations = write.follow_ups(was_described=id(write) in described, done=done)
-        requests += [Request(operation, write.row_id) for operation in operations]
+        if not is_held.get(id(write)):
+            operations = write.follow_ups(was_described=id(write) in is_held, done=done)
+            requests += [Request(operation, write.row_id) for operation in operations]
 
     holders, deleted_ids = _holders_of_deleted_keys(source, steps)
     old = latest.load(source, holders) | dict(old)

@@ -12,7 +12,6 @@ from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import (
     Changed,
     Deleted,
-    Failed,
     LoadedWrite,
     Outcome,
     Skipped,
@@ -32,7 +31,7 @@ class Effect:
     # Each with its change: "created", "updated" or "deleted".
     events: Sequence[tuple[NewEvent, str]]
     latest: Latest | None
-    # Why readers must resync.
+    # Why these events are not all that readers need.
     error: Exception | None = None
 
 
@@ -40,6 +39,8 @@ def compare(write: LoadedWrite, last: Latest | None, outcome: Outcome, is_fillin
     """`is_filling`: nobody has read the snapshot yet, so records may join it without an event."""
     source, at = write.source, write.write.time
     match outcome:
+        case Changed(described) if described.error:
+            raise described.error
         case Changed(described, before):
             changed = _changed_in_snapshot if source.feed.snapshot else _changed
             return changed(source, before, described, at)
@@ -48,12 +49,30 @@ def compare(write: LoadedWrite, last: Latest | None, outcome: Outcome, is_fillin
         case Unchanged(described):
             return _unchanged(source, last, described, at, is_filling)
         case Skipped(is_creation=True):
-            return Effect((), Latest(write.row_id, "", NoDigest.UNANNOUNCED, NoTombstone.NONE))
-        case Failed(error, record_id):
-            known = last or Latest(record_id, "", "", NoTombstone.FAILED)
-            unknown = Latest(known.record_id, known.scope_keys, NoDigest.FAILED, known.tombstone)
-            return Effect((), None if write.is_deletion else unknown, error)
+            return Effect((), _unannounced(write))
     return Effect((), last)
+
+
+def of_held(write: LoadedWrite, last: Latest | None) -> Effect:
+    """The write waits. On a snapshot feed a later one may go first, and then be the creation."""
+    return Effect((), last or (_unannounced(write) if write.source.feed.snapshot else None))
+
+
+def of_overdue(write: LoadedWrite, last: Latest | None, at: datetime) -> Effect:
+    """The write goes on waiting, and a snapshot's readers lose the record meanwhile."""
+    events = _deletion(write.source, last, at) if last and last.payload else ()
+    return Effect(events, _unannounced(write))
+
+
+def of_dropped(write: LoadedWrite, last: Latest | None) -> Effect:
+    """The write gives no event, so the record's state is no longer known."""
+    known = last or Latest(write.row_id, "", "", NoTombstone.FAILED)
+    unknown = Latest(known.record_id, known.scope_keys, NoDigest.FAILED, known.tombstone)
+    return Effect((), None if write.is_deletion else unknown)
+
+
+def _unannounced(write: LoadedWrite) -> Latest:
+    return Latest(write.row_id, "", NoDigest.UNANNOUNCED, NoTombstone.NONE)
 
 
 def following(last: Latest | None, new: Described) -> Latest | None:
@@ -82,7 +101,7 @@ def _changed_in_snapshot(
     source: Source, last: Latest | None, new: Described, at: datetime
 ) -> Effect:
     """The events that keep a reader's copy right, whatever the function left out."""
-    if keys.is_too_long(new.row_id):
+    if keys.is_too_long(new.row_id) and new.change != "deleted":
         raise ValueError(f"On a snapshot feed, a key has at most {keys.LONGEST_ROW_ID} bytes.")
     held = last if last and last.payload else None
     hidden = new.event and not new.event.is_shown

@@ -19,7 +19,7 @@ from changes.capture.outbox import CHANGES, Write
 from changes.feeds import Change, Feed, Source
 from changes.models import Audience
 from changes.utils.ids import new_id
-from changes.utils.json import to_json
+from changes.utils.json import from_exact_json, to_exact_json
 from changes.utils.primary import reading_primary
 from changes.utils.times import UNIX_EPOCH
 
@@ -75,16 +75,27 @@ class Described:
     tombstone: str = NoTombstone.NONE
     # The record as if it were new, where readers may see that but get no event of this write.
     state: NewEvent | None = None
+    # What the function raised when it was asked for the state, if readers depend on that.
+    error: Exception | None = None
 
-    def dumps(self) -> str:
-        return orjson.dumps([getattr(self, name) for name in self.__slots__], tuple).decode()
+    def dumps(self, code: str) -> str:
+        """A digest of the code that described it, and JSON. Empty if it must be described again."""
+        if self.error:
+            return ""
+        values = [getattr(self, name) for name in self.__slots__[:-1]]
+        return code + orjson.dumps(values, tuple).decode()
+
+    @staticmethod
+    def code_in(text: str) -> str:
+        return text[: max(0, text.find("["))]
 
     @classmethod
     def loads(cls, text: str) -> "Described | None":
         """None for an outbox row that no signal has described."""
         if not text:
             return None
-        change, row_id, record_id, event, scope_keys, digest, tombstone, state = orjson.loads(text)
+        values = orjson.loads(text.removeprefix(cls.code_in(text)))
+        change, row_id, record_id, event, scope_keys, digest, tombstone, state = values
         event, state = (it and NewEvent(*it) for it in (event, state))
         return cls(change, row_id, record_id, event, scope_keys, digest, tombstone, state)
 
@@ -127,8 +138,17 @@ def describe(
             new_event(feed, record_id, state, at) if state and is_untold else None,
         )
 
-    scopes, state_digest, state = attempt(describe_state, (scope_keys, "", None))
-    return Described(*names, event, scopes, state_digest, tombstone_of(source, record), state)
+    scopes, state_digest, state, error = scope_keys, "", None, None
+    try:
+        scopes, state_digest, state = describe_state()
+    except Error:
+        raise
+    except Exception as raised:
+        # Only the state shows whether readers are to keep a record that gives them no event.
+        is_needed = (feed.snapshot or feed.scopes) and not (event and event.is_shown)
+        error = raised if is_needed else None
+    tombstone = tombstone_of(source, record)
+    return Described(*names, event, scopes, state_digest, tombstone, state, error)
 
 
 def describe_write(source: Source, write: Write, old: Model | None, new: Model | None) -> Described:
@@ -173,7 +193,7 @@ def new_event(feed: Feed, record_id: str, change: Change, at: datetime) -> NewEv
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
     uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
     # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
-    payload = to_json(feed.view.payload(uid, at, change)).translate(NO_BREAKS).decode()
+    payload = to_exact_json(feed.view.payload(uid, at, change)).translate(NO_BREAKS).decode()
     subject = fit(str(next(iter(change.subject.values()), "")))
     found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
     kind = (fit(str(change.type), 100), str(change.audience))
@@ -187,7 +207,7 @@ def digest(feed: Feed, state: Change | None) -> str:
         feed.scope_keys(state),
         state.audience,
     )
-    return hashlib.blake2b(to_json(told, orjson.OPT_SORT_KEYS), digest_size=16).hexdigest()
+    return hashlib.blake2b(to_exact_json(told, orjson.OPT_SORT_KEYS), digest_size=16).hexdigest()
 
 
 def tombstone_of(source: Source, record: Model) -> str:
@@ -198,7 +218,7 @@ def tombstone_of(source: Source, record: Model) -> str:
             return NoTombstone.NONE
         scope_keys = " ".join(source.feed.scope_keys(change))
         parts = (change.type, change.data, change.subject, change.audience, scope_keys)
-        return to_json(parts).decode()
+        return to_exact_json(parts).decode()
 
     return attempt(dump, NoTombstone.FAILED)
 
@@ -206,6 +226,6 @@ def tombstone_of(source: Source, record: Model) -> str:
 def tombstone_event(feed: Feed, record_id: str, tombstone: str, at: datetime) -> NewEvent | None:
     if tombstone in (NoTombstone.NONE, NoTombstone.FAILED):
         return None
-    type, data, subject, audience, scope_keys = orjson.loads(tombstone)
+    type, data, subject, audience, scope_keys = from_exact_json(tombstone)
     change = Change(type, data, subject, audience=audience)
     return new_event(feed, record_id, change, at)._replace(scope_keys=scope_keys)

@@ -15,7 +15,11 @@ from changes.pipeline import comparing, describing
 from changes.pipeline.describing import Described, NoTombstone, attempt
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import Changed, Deleted, Indexed, Outcome, Skipped
+from changes.pipeline.supervising import TooSlow
 from changes.utils.rows import fetch_related
+
+# What was learnt of some writes before the head was locked.
+Ahead = Mapping[Write, Described | BaseException]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class ImageWrite:
     new: Model | images.Unreadable | None
     # If a signal has described it already, or `describe_ahead`.
     described: Described | None
+    # What `describe_ahead` met instead.
+    error: BaseException | None
     # It may have been recorded after a later write to the same row.
     is_unsure: bool
     # Whether every record that readers hold has a latest description.
@@ -40,6 +46,17 @@ class ImageWrite:
         return self.capture.source
 
     @property
+    def writes(self) -> Sequence[Indexed]:
+        return [(self.index, self.write)]
+
+    @property
+    def is_described(self) -> bool:
+        return bool(self.described) and self.write.operation == Operation.INSERT
+
+    def is_dispensable(self, last: Latest | None) -> bool:
+        return False
+
+    @property
     def is_deletion(self) -> bool:
         return self.write.operation == Operation.DELETE
 
@@ -48,7 +65,7 @@ class ImageWrite:
 
     def describe(self, last: Latest | None) -> Outcome:
         is_update = self.write.operation == Operation.UPDATE and not self.write.described
-        if is_update and last and last.digest == NoDigest.UNANNOUNCED:
+        if is_update and not self.error and last and last.digest == NoDigest.UNANNOUNCED:
             creation = (self.index, self.write._replace(operation=Operation.INSERT))
             return load(self.capture, [creation], {}, self.knows_all)[0].describe(None)
         if self.described:
@@ -58,7 +75,7 @@ class ImageWrite:
         skipped = Skipped(is_creation=self.write.operation == Operation.INSERT and not last)
         try:
             described = self.describe_images()
-        except Error:
+        except (Error, TooSlow):
             raise
         except Exception as error:
             # What it read may have gone since. That is no loss if readers never heard of the
@@ -73,6 +90,8 @@ class ImageWrite:
         return Changed(described, self._held_by_readers(last))
 
     def describe_images(self) -> Described:
+        if self.error:
+            raise self.error
         old = self.old if self.is_deletion or self.capture.needs_old else None
         return describing.describe_write(self.source, self.write, _sound(old), _sound(self.new))
 
@@ -121,19 +140,21 @@ def can_load(capture: Capture, write: Write) -> bool:
 
 
 def load(
-    capture: Capture, writes: Sequence[Indexed], ahead: Mapping[Write, Described], knows_all: bool
+    capture: Capture, writes: Sequence[Indexed], ahead: Ahead, knows_all: bool
 ) -> list[ImageWrite]:
     source = capture.source
-    described = {n: ahead.get(w) or Described.loads(w.described) for n, w in writes}
+    early = {n: ahead.get(w) or Described.loads(w.described) for n, w in writes}
+    described = {n: it for n, it in early.items() if isinstance(it, Described)}
+    errors = {n: it for n, it in early.items() if isinstance(it, BaseException)}
     readable = [(n, write) for n, write in writes if write.schema_hash == capture.schema_hash]
     olds = _records(capture, {n: write.old_image for n, write in readable})
-    news = _records(capture, {n: write.new_image for n, write in readable if not described[n]})
+    news = _records(capture, {n: write.new_image for n, write in readable if n not in described})
     sound = [record for record in news.values() if isinstance(record, Model)]
     attempt(lambda: fetch_related(sound, source.select_related), None)
 
     def row_id(index: int, write: Write) -> str:
-        if early := described[index]:
-            return early.row_id
+        if index in described:
+            return described[index].row_id
         if isinstance(record := news.get(index, olds.get(index)), Model):
             return keys.row_id_of(source.model, record)
         key = keys.parse(source.model, write.row_key)
@@ -144,7 +165,7 @@ def load(
     revived = keys.stored(source, [ids[n] for n, w in writes if w.operation == Operation.DELETE])
     return [
         ImageWrite(
-            *(capture, n, write, ids[n], olds.get(n), news.get(n), described[n]),
+            *(capture, n, write, ids[n], olds.get(n), news.get(n), described.get(n), errors.get(n)),
             is_unsure=write.unsure or ids[n] in revived,
             knows_all=knows_all,
         )

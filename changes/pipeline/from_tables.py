@@ -1,12 +1,12 @@
 """Loads records as they are now stored, for writes whose images do not hold the whole record."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from django.db import DataError, Error
+from django.db import Error
 from django.db.models import Model
 
 from changes.capture import images, keys, outbox
@@ -14,14 +14,13 @@ from changes.capture.keys import Key
 from changes.capture.outbox import CHANGES, Operation, Write
 from changes.capture.tables import Capture, captures
 from changes.feeds import Source
-from changes.pipeline import describing, tracing
+from changes.pipeline import describing, stored, tracing
 from changes.pipeline.describing import Described, attempt
 from changes.pipeline.history import announced
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import (
     Changed,
     Deleted,
-    Failed,
     Indexed,
     Loaded,
     Outcome,
@@ -55,6 +54,19 @@ class StoredWrite:
     @property
     def is_deletion(self) -> bool:
         return self.record is None
+
+    @property
+    def writes(self) -> Sequence[Indexed]:
+        return [(touch.index, touch.write) for touch in self.touches]
+
+    @property
+    def is_described(self) -> bool:
+        return False
+
+    def is_dispensable(self, last: Latest | None) -> bool:
+        # If it failed before, readers have been told to resync for it already.
+        has_failed = last and last.digest == NoDigest.FAILED and not self.source.feed.snapshot
+        return self.operations <= {Operation.FILL, *[Operation.COMPARE] * bool(has_failed)}
 
     @property
     def operations(self) -> set[str]:
@@ -95,10 +107,7 @@ class StoredWrite:
             return Skipped()
         if Operation.COMPARE in operations:
             return Changed(self._ask(record), last) if is_new else self._compare(record, last)
-        if last:
-            return Skipped()
-        state = attempt(partial(self._ask, record), None)
-        return Unchanged(state) if state else Failed(None, record_id)
+        return Skipped() if last else Unchanged(self._ask(record))
 
     def _describe_deletion(self, last: Latest) -> Outcome:
         texts = [touch.write.described for touch in self.touches if touch.write.described]
@@ -107,14 +116,9 @@ class StoredWrite:
 
     def _compare(self, record: Model, last: Latest | None) -> Outcome:
         assert last, "A record with no description is new."
-        ask = partial(self._ask, record)
-        # If it failed before, readers have been told to resync for it already.
-        state = attempt(ask, None) if last.digest == NoDigest.FAILED else ask()
-        if state is None:
-            return Skipped()
-        if state.digest == last.digest:
+        if (state := self._ask(record)).digest == last.digest:
             return Unchanged(state)
-        update = ask(record)
+        update = self._ask(record, record)
         return Changed(update if update.event else state, last)
 
     def _ask(self, record: Model, previous: Model | None = None) -> Described:
@@ -167,7 +171,7 @@ def _load(
 ) -> list[StoredWrite]:
     own = captures(source)[""]
     wanted = {first.row_id: first.key for first, *_ in groups if first.key}
-    records = _read(source, list(wanted.values())) if wanted else {}
+    records = stored.read(source, list(wanted.values())) if wanted else {}
     # After the records, so that this covers every write that they show.
     pending = _pending(own, wanted)
     baselined = {
@@ -182,7 +186,12 @@ def _load(
     def loaded(touches: Sequence[Touch]) -> StoredWrite:
         # Writes with images of their own may lie between these, and must come first.
         at = touches[-1] if own.is_whole else touches[0]
-        others = pending.get(at.row_id, ())
+        # An earlier write that is held gives way to this one, or makes it wait.
+        others = [
+            id
+            for id, is_held in pending.get(at.row_id, {}).items()
+            if not (is_held and id < at.write.id)
+        ]
         is_early = any(indexes.get(id, at.index) >= at.index for id in others)
         only_asked = all(touch.operation not in CHANGES for touch in touches)
         return StoredWrite(
@@ -198,21 +207,8 @@ def _load(
     return list(map(loaded, groups))
 
 
-def _read(source: Source, wanted: Sequence[Key]) -> dict[str, Model | images.Unreadable]:
-    """By row id. A value that Django cannot read spoils only its own record."""
-    try:
-        records = keys.having(source.records().order_by(), wanted)
-        return {keys.row_id_of(source.model, record): record for record in records}
-    except Exception as error:
-        if isinstance(error, Error) and not isinstance(error, DataError):
-            raise
-        if len(wanted) == 1:
-            return {keys.row_id(source.model, wanted[0]): images.Unreadable(error)}
-        return {row_id: it for key in wanted for row_id, it in _read(source, [key]).items()}
-
-
-def _pending(own: Capture, records: Mapping[str, Key]) -> dict[str, Collection[int]]:
-    """By row id, the outbox ids of the writes that will be described from their images."""
+def _pending(own: Capture, records: Mapping[str, Key]) -> dict[str, dict[int, bool]]:
+    """By row id, the `outbox.pending_states`: writes that will be described from their images."""
     if not (own.is_whole and records):
         return {}
     row_ids = {keys.row_key(own.model, key): row_id for row_id, key in records.items()}

@@ -45,16 +45,7 @@ class Skipped:
     is_creation: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Failed:
-    """The record could not be read, or the function raised."""
-
-    # None if readers have missed nothing by it.
-    error: Exception | None
-    record_id: str
-
-
-Outcome = Changed | Unchanged | Deleted | Skipped | Failed
+Outcome = Changed | Unchanged | Deleted | Skipped
 
 
 class LoadedWrite(Protocol):
@@ -75,7 +66,18 @@ class LoadedWrite(Protocol):
         """The one at that index."""
 
     @property
+    def writes(self) -> Sequence[Indexed]:
+        """All that it stands for."""
+
+    @property
     def is_deletion(self) -> bool: ...
+
+    @property
+    def is_described(self) -> bool:
+        """Whether `describe` is sure not to call the project's function."""
+
+    def is_dispensable(self, last: Latest | None) -> bool:
+        """Whether readers miss nothing if it cannot be described."""
 
     def describe(self, last: Latest | None) -> Outcome:
         """Raises a database error, or what the function raises."""

@@ -12,8 +12,8 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Write
 from changes.capture.tables import captures, sources_of
 from changes.feeds import Source, concrete, declared
-from changes.pipeline import announcing, describing, saves
-from changes.pipeline.describing import attempt, project_defaults
+from changes.pipeline import announcing, deploys, describing, saves
+from changes.pipeline.describing import Described, attempt, project_defaults
 from changes.utils.rows import fetch_related
 
 # A key in an instance's `_state`, from pre_delete to post_delete.
@@ -89,7 +89,11 @@ def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> 
     fetch_related([new], source.select_related)
     described = describing.describe_write(source, write, old[0] if old else None, new)
     if is_latest or not any(images.was_completed(capture, record) for record in records):
-        outbox.attach(write, described.dumps())
+        outbox.attach(write, _dumps(source, described))
+
+
+def _dumps(source: Source, described: Described) -> str:
+    return described.dumps(deploys.code_of(source.feed).whole)
 
 
 def _sources(sender: type[Model]) -> list[Source]:
@@ -113,7 +117,7 @@ def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)
                 described = describing.describe(source, record, "deleted")
-                deletions[source.feed.name, source.name] = (row_key, described.dumps())
+                deletions[source.feed.name, source.name] = (row_key, _dumps(source, described))
 
 
 def _deleted(sender: type[Model], instance: Model, **kwargs: Any) -> None:

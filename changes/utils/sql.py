@@ -1,6 +1,6 @@
 """The few things that SQLite and PostgreSQL do differently."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -13,6 +13,7 @@ CLOCK = {
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS integer)",
 }
 IDLE_SECONDS = 10
+BYTES_OF = {"postgresql": "octet_length({})", "sqlite": "length(CAST({} AS blob))"}
 JOIN_TEXT = {"postgresql": "string_agg", "sqlite": "group_concat"}
 LOCK_ROW = {"postgresql": "FOR NO KEY UPDATE", "sqlite": ""}
 
@@ -21,6 +22,19 @@ def run(statement: str, params: Any = None) -> list[Any]:
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
         return cursor.fetchall() if cursor.description else []
+
+
+def run_each(statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    if rows:
+        with connection.cursor() as cursor:
+            cursor.executemany(statement, rows)
+
+
+def run_uncounted(query: str) -> list[Any]:
+    """For a query whose answer is cached, so that a project's counts of queries stay the same."""
+    with connection.cursor() as cursor, connection.wrap_database_errors:
+        cursor.cursor.execute(query)
+        return list(cursor.fetchall())
 
 
 def literal(text: str) -> str:
@@ -76,10 +90,7 @@ def unserialized() -> AbstractContextManager[None]:
 def _is_serializable_by_default() -> bool:
     if connection.vendor == "sqlite":
         return False
-    # On the driver's own cursor, so that a project's counts of queries do not depend on the cache.
-    with connection.cursor() as cursor, connection.wrap_database_errors:
-        cursor.cursor.execute("SHOW default_transaction_isolation")
-        return bool(cursor.fetchone()[0] == "serializable")
+    return run_uncounted("SHOW default_transaction_isolation") == [("serializable",)]
 
 
 def limit_idleness() -> None:
@@ -102,23 +113,43 @@ def lost_race(error: Exception) -> bool:
 @contextmanager
 def snapshot() -> Iterator[None]:
     """Every read inside sees the database at one moment, and holds up no writer."""
-    if connection.vendor == "postgresql":
-        tables = quoted_tables()
-        with transaction.atomic(durable=True), connection.cursor() as cursor:
-            cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            # An export may wait for its pipe, and nobody waits for it.
-            cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-            # A snapshot does not survive TRUNCATE: unlocked, a restore would empty what it reads.
-            cursor.execute(f"LOCK TABLE {tables} IN ACCESS SHARE MODE")
+    if connection.vendor == "sqlite":
+        with _deferred_transaction():
             yield
         return
-    # atomic() would begin IMMEDIATE, which takes the write lock.
-    with connection.cursor() as cursor:
-        cursor.execute("BEGIN DEFERRED")
-        try:
+    tables = quoted_tables()
+    with transaction.atomic(durable=True), connection.cursor() as cursor:
+        cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        # An export may wait for its pipe, and nobody waits for it.
+        cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+        # A snapshot does not survive TRUNCATE: unlocked, a restore would empty what it reads.
+        cursor.execute(f"LOCK TABLE {tables} IN ACCESS SHARE MODE")
+        yield
+
+
+@contextmanager
+def short_snapshot(timeout: float, idle_seconds: float) -> Iterator[None]:
+    """Like `snapshot`, for a few rows. It waits only so long for a lock, or for its process."""
+    if connection.vendor == "sqlite":
+        with _deferred_transaction():
             yield
-        finally:
-            cursor.execute("ROLLBACK")
+        return
+    with short_transaction(timeout, one_snapshot=True):
+        run(f"SET LOCAL idle_in_transaction_session_timeout = {round(idle_seconds * 1000)}")
+        yield
+
+
+@contextmanager
+def _deferred_transaction() -> Iterator[None]:
+    """On SQLite, atomic() would begin IMMEDIATE, which takes the write lock."""
+    database: Any = connection
+    database.ensure_connection()
+    usual, database.transaction_mode = database.transaction_mode, "DEFERRED"
+    try:
+        with transaction.atomic():
+            yield
+    finally:
+        database.transaction_mode = usual
 
 
 def quoted_tables() -> str:

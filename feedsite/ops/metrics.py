@@ -23,7 +23,7 @@ from prometheus_client.registry import Collector
 
 from changes.feeds import registry
 from changes.log import reading
-from changes.log.status import backlog_of
+from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
 from changes.utils.files import replacing
 from changes.utils.times import SECOND
@@ -101,11 +101,15 @@ class Feeds(Collector):
         by_feed = ["feed"]
         head = GaugeMetricFamily("feedsite_head_seconds", "The head, as a time.", labels=by_feed)
         backlog = GaugeMetricFamily("feedsite_backlog", "Writes not yet numbered.", labels=by_feed)
+        held = GaugeMetricFamily("feedsite_held_records", "Not describable.", labels=by_feed)
+        repairs = GaugeMetricFamily("feedsite_repairs", "Repairs not yet ended.", labels=by_feed)
         for name, feed in registry.items():
             head.add_metric([name], reading.peek(feed).head / SECOND)
             backlog.add_metric([name], backlog_of(feed))
+            held.add_metric([name], held_in(feed))
+            repairs.add_metric([name], len(repairs_of(feed)))
         started = Epoch.objects.latest().started_at.timestamp()
-        yield from (head, backlog)
+        yield from (head, backlog, held, repairs)
         yield GaugeMetricFamily("feedsite_epoch_start_seconds", "When the epoch began.", started)
 
 

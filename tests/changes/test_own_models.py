@@ -131,11 +131,11 @@ def with_name(order, change):
 """
 KEEPS_UP = """
 from changes import upkeep
-from changes.install import reconciling
+from changes.install import healing
 from shop.models import Order
 Order.objects.update(status="paid")
 Order.objects.create(customer_id=1).delete()
-upkeep.prepare(), upkeep.prepare(), reconciling.heal()
+upkeep.prepare(), upkeep.prepare(), healing.heal()
 """
 
 

@@ -1,16 +1,19 @@
 from typing import Any
 
 from changes.feeds import registry
+from changes.install import healing
+from changes.log import attending
 from changes.log.pruning import prune
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
 
 
 class Command(BaseCommand):
-    help = "Number waiting writes, and delete the events that retention no longer serves."
+    help = "For cron: number waiting writes, delete expired events, and heal as upkeep does."
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():
+            attending.attend(feed)
             total = 0
             with progress(f"Pruning {feed.name}") as advance:
                 for count in prune(feed):
@@ -18,3 +21,4 @@ class Command(BaseCommand):
                     advance(count)
             if feed.retention:
                 self.stdout.write(f"{feed.name}: deleted {total} expired events.")
+        healing.heal()

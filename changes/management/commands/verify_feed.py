@@ -11,12 +11,13 @@ from changes.log.verifying import problems
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
 from changes.models import Event, Head
+from changes.pipeline import deploys
 
 SHOWN = 100
 
 
 class Command(BaseCommand):
-    help = "Exit 1 if records, events, scopes and heads disagree."
+    help = "Exit 1 if records, events, scopes and heads disagree, or a record is held."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
@@ -40,6 +41,10 @@ class Command(BaseCommand):
     def repair(self) -> None:
         if unmigrated_apps():
             raise Refusal("Some migrations are not applied. Run migrate first.")
+        for feed in registry.values():
+            head = Head.objects.filter(feed=feed.name).first()
+            if reason := head and deploys.why_outdated(head, feed):
+                raise Refusal(f"This code cannot repair the feed {feed.name}. {reason}")
         starts = dict(Head.objects.values_list("feed", "position"))
         after_migrate(DEFAULT_DB_ALIAS)
         for feed in registry.values():

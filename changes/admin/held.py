@@ -1,0 +1,86 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, Subquery
+from django.http import HttpRequest
+
+from changes.admin.declaring import Done, Verb
+from changes.admin.markup import many, moment, short, verbatim
+from changes.admin.searching import Term
+from changes.admin.verbs import VerbAdmin
+from changes.feeds import registry
+from changes.log import retrying, status
+from changes.models import HeldRecord, OutboxRow
+from changes.utils.times import time_of
+
+
+class FeedFilter(admin.SimpleListFilter):
+    title = parameter_name = "feed"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(name, name) for name in registry]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        name = (self.value() or "").replace("\0", "")
+        return queryset.filter(feed=name) if name else queryset
+
+
+@admin.register(HeldRecord)
+class HeldRecordAdmin(VerbAdmin):
+    list_display = ("record", "feed", "cause", "held_since", "readers")
+    fields = ("feed", "source", "row_id", "whole_error", "held_since", "writes", "due", "readers")
+    list_filter = (FeedFilter,)
+    search_fields = ("source", "row_id", "error")
+    search_help_text = "A key, or part of a model's name or an error."
+    ordering = ("-since", "-pk")
+    order_in_words = "last held first"
+
+    def whole_matches(self, term: Term) -> list[Q]:
+        return []
+
+    def older_than(self, key: str) -> Q:
+        return ~self.as_new_as(int(key))
+
+    def as_new_as(self, key: Any) -> Q:
+        since = Subquery(HeldRecord.objects.filter(pk=key).values("since"))
+        return Q(since__gt=since) | Q(since=since, pk__gte=key)
+
+    def record(self, held: HeldRecord) -> str:
+        return short(str(held))
+
+    @admin.display(description="error")
+    def cause(self, held: HeldRecord) -> str:
+        return short(held.error)
+
+    @admin.display(description="error")
+    def whole_error(self, held: HeldRecord) -> str:
+        return verbatim(held.error)
+
+    def held_since(self, held: HeldRecord) -> str:
+        return moment(time_of(held.since))
+
+    @admin.display(description="held writes")
+    def writes(self, held: HeldRecord) -> int:
+        return status.count(OutboxRow.objects.filter(feed=held.feed, ticket=-held.pk))
+
+    @admin.display(description="next retry")
+    def due(self, held: HeldRecord) -> str:
+        return moment(time_of(held.retry_at))
+
+    def readers(self, held: HeldRecord) -> str:
+        if not held.given_up_through:
+            return "Not told yet"
+        has_snapshot = held.feed in registry and registry[held.feed].snapshot
+        return "It has left the snapshot" if has_snapshot else "Told to resync"
+
+    @Verb("Retry now", when=lambda held: True, many=True)
+    def retry(self, request: HttpRequest, records: list[HeldRecord]) -> Done:
+        """Each is tried again at once, and leaves the list if it can be described."""
+        count = retrying.make_due(HeldRecord.objects.filter(pk__in=[it.pk for it in records]))
+        return Done(f"{many(count, 'record')} will be retried in a moment.")
+
+    @Verb("Retry all now")
+    def retry_all(self, request: HttpRequest) -> Done:
+        """Every held record is tried again at once. Each that can be described leaves the list."""
+        count = retrying.make_due(HeldRecord.objects.all())
+        return Done(f"{many(count, 'record')} will be retried in a moment.")

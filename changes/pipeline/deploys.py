@@ -1,0 +1,153 @@
+"""Decides which code may describe a feed's writes, while two releases of a project are running.
+
+One version of the code is in charge of each feed. Any other leaves the feed's writes in the outbox.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from django.db import DatabaseError
+
+from changes.capture.tables import form_of
+from changes.feeds import Feed, Source
+from changes.models import Head, HeldRecord, OutboxRow, Rewrite
+from changes.pipeline import holds
+from changes.utils import sql
+from changes.utils.ids import digest
+from changes.utils.times import SECOND
+
+logger = logging.getLogger(__name__)
+
+# Earlier code takes over when the code in charge has not shown itself for so long: since it was
+# last seen serving, or since its `migrate`, which may run well before a roll-out.
+GONE_AFTER, ROLL_OUT = 60 * SECOND, 600 * SECOND
+MOST_SEEN = 100
+
+
+class Outdated(DatabaseError):
+    """Other code is in charge of the feed."""
+
+
+class Code(NamedTuple):
+    """Digests of a feed as this process declares it."""
+
+    whole: str
+    declaration: str
+    # By source.
+    functions: dict[str, str]
+
+
+@dataclass
+class Deploy:
+    """Stored in `Head.deploy`."""
+
+    # The one that `migrate` installed.
+    declaration: str = ""
+    # Those of the code in charge.
+    functions: dict[str, str] = field(default_factory=dict)
+    # Each `Code.whole` that has been in charge, the newest last.
+    seen: list[str] = field(default_factory=list)
+
+
+def code_of(feed: Feed) -> Code:
+    return _code(tuple(feed.sources), tuple(feed.scopes), feed.snapshot)
+
+
+@cache
+def _code(sources: tuple[Source, ...], scopes: tuple[str, ...], snapshot: bool) -> Code:
+    declaration = digest(sorted((source.name, form_of(source)) for source in sources), snapshot)
+    functions = {source.name: source.function_digest for source in sources}
+    return Code(digest(declaration, sorted(functions.items())), declaration, functions)
+
+
+def is_in_charge(feed: Feed, code: str) -> bool:
+    """`code` is that of the feed's head. It is empty until `migrate` has ended once."""
+    return code in ("", code_of(feed).whole)
+
+
+def why_outdated(head: Head, feed: Feed) -> str | None:
+    """None if this code is in charge, or is newer than the code that is."""
+    deploy, code = _deploy(head), code_of(feed)
+    if is_in_charge(feed, head.code):
+        return None
+    if deploy.declaration != code.declaration:
+        return (
+            "migrate installed other columns or another declaration than this code has. "
+            "Start the code that has them, or run manage.py migrate with this code."
+        )
+    if code.whole in deploy.seen[: deploy.seen.index(head.code)]:
+        return (
+            "A newer function than this code's is in charge. This code takes over when that has "
+            "gone, or at once if you run manage.py migrate with it."
+        )
+    return None
+
+
+def earlier_codes(feed: Feed) -> Sequence[str]:
+    """Those that have been in charge, apart from this one."""
+    seen = _deploy(Head.objects.get(feed=feed.name)).seen
+    return [code for code in seen if code != code_of(feed).whole]
+
+
+# The callers of the rest have locked the head.
+
+
+def take_over(feed: Feed) -> None:
+    """For code that is not in charge. Raises Outdated unless it is newer."""
+    if reason := why_outdated(head := Head.objects.get(feed=feed.name), feed):
+        raise Outdated(reason)
+    _put_in_charge(head, feed, yield_at=None)
+
+
+def install(feed: Feed) -> None:
+    """`migrate` makes its own code the newest."""
+    head, code = Head.objects.get(feed=feed.name), code_of(feed)
+    deploy = _deploy(head)
+    if deploy.seen[-1:] != [code.whole] or head.code != code.whole:
+        deploy.seen = [it for it in deploy.seen if it != code.whole]
+        head.deploy = asdict(deploy)
+        _put_in_charge(head, feed, yield_at=sql.clock() + ROLL_OUT if head.code else None)
+
+
+def check_in(feed: Feed) -> bool:
+    """Show that this code is running, and take over if its turn has come. True if in charge."""
+    head, now = Head.objects.get(feed=feed.name), sql.clock()
+    stored = Head.objects.filter(feed=feed.name)
+    if is_in_charge(feed, head.code):
+        stored.filter(yield_at__isnull=False).update(yield_at=None)
+        return True
+    if _deploy(head).declaration != code_of(feed).declaration:
+        return False
+    if why_outdated(head, feed):
+        # A time too far ahead says nothing: the clock has been set back.
+        if head.yield_at is None or head.yield_at > now + ROLL_OUT:
+            stored.update(yield_at=now + GONE_AFTER)
+            return False
+        if now < head.yield_at:
+            return False
+    _put_in_charge(head, feed, yield_at=None)
+    return True
+
+
+def _put_in_charge(head: Head, feed: Feed, *, yield_at: int | None) -> None:
+    before, code = _deploy(head), code_of(feed)
+    for source in feed.sources:
+        has_changed = before.functions.get(source.name) not in (None, source.function_digest)
+        # Their events cannot be changed, and a repair would start an epoch.
+        if has_changed and not (source.append_only and head.pruned):
+            logger.warning("The feed %s has another function for %s.", feed.name, source.name)
+            Rewrite.note(source.label, feed.name)
+    seen = before.seen if code.whole in before.seen else [*before.seen, code.whole][-MOST_SEEN:]
+    deploy = asdict(Deploy(code.declaration, code.functions, seen))
+    Head.objects.filter(feed=feed.name).update(code=code.whole, deploy=deploy, yield_at=yield_at)
+    # A signal of the earlier code may have described them.
+    OutboxRow.objects.filter(feed=feed.name, ticket__lt=0).update(described="")
+    HeldRecord.objects.filter(feed=feed.name).update(retry_at=sql.clock(), timeouts=0)
+    holds.schedule(feed.name)
+
+
+def _deploy(head: Head) -> Deploy:
+    return Deploy(**head.deploy or {})

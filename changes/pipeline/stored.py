@@ -1,0 +1,51 @@
+"""Reads a source's stored records."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from django.db import DataError, Error
+from django.db.models import Model
+
+from changes.capture import images, keys
+from changes.capture.keys import Key
+from changes.feeds import Source
+from changes.utils import chunks
+
+# By row id, each a model instance or `images.Unreadable`.
+Records = dict[str, Any]
+
+
+def read(source: Source, wanted: Sequence[Key]) -> Records:
+    """A value that Django cannot read spoils only its own record."""
+    found = _try_reading(source, keys.having(source.records().order_by(), wanted))
+    if not isinstance(found, images.Unreadable):
+        return found
+    if len(wanted) == 1:
+        return {keys.row_id(source.model, wanted[0]): found}
+    return {row_id: it for key in wanted for row_id, it in read(source, [key]).items()}
+
+
+def in_chunks(source: Source) -> Iterator[Records]:
+    """All of a source's records by primary key, with no cursor open between two chunks."""
+    remaining = source.records()
+    while True:
+        found = _try_reading(source, remaining[: chunks.CHUNK])
+        if isinstance(found, images.Unreadable):
+            wanted = list(remaining.values_list(*keys.columns(source.model))[: chunks.CHUNK])
+            found = read(source, wanted)
+        else:
+            wanted = [keys.key_of(source.model, it) for it in list(found.values())[-1:]]
+        if not wanted:
+            return
+        yield found
+        last = wanted[-1]
+        remaining = source.records().filter(pk__gt=last if len(last) > 1 else last[0])
+
+
+def _try_reading(source: Source, records: Iterable[Model]) -> Records | images.Unreadable:
+    try:
+        return {keys.row_id_of(source.model, record): record for record in records}
+    except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, DataError):
+            raise
+        return images.Unreadable(error)

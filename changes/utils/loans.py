@@ -1,0 +1,78 @@
+"""Lets another thread work in this thread's transaction, until that is taken away from it."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from django.db import DatabaseError, Error
+
+SAVEPOINT = "changes_loan"
+CANCEL_SECONDS = 2
+
+
+class Loan:
+    """One database connection. Its owner must leave it alone until `end` or `revoke`."""
+
+    def __init__(self, database: Any) -> None:
+        database.inc_thread_sharing()
+        self.database = database
+        # The same driver connection, with transaction state that the borrower cannot spoil.
+        self.lent = copy.copy(database)
+        for name in ("savepoint_ids", "atomic_blocks", "run_on_commit"):
+            setattr(self.lent, name, list(getattr(database, name)))
+        self.lent.execute_wrappers = [self._execute, *database.execute_wrappers]
+        self.in_transaction = not database.get_autocommit()
+        # Reentrant, since a project's execute wrapper may run queries of its own.
+        self.querying = threading.RLock()
+        self.has_savepoint = self.has_failed = self.is_revoked = False
+
+    def recover(self, *, has_raised: bool) -> None:
+        """Make the transaction usable after a failed query. Raises if the connection is lost."""
+        if self.has_savepoint and (has_raised or self.has_failed or self.lent.needs_rollback):
+            self._run(f"ROLLBACK TO SAVEPOINT {SAVEPOINT}")
+            self.has_failed = self.lent.needs_rollback = False
+
+    def end(self) -> None:
+        self.database.dec_thread_sharing()
+
+    def revoke(self) -> None:
+        """The borrower's queries fail from now on, and the owner may go on."""
+        self.is_revoked = True
+        if not self.in_transaction:
+            # It may be in a transaction of the borrower's own, so the owner takes a new one.
+            self.database.connection = None
+            return
+        while not self.querying.acquire(timeout=0.05):
+            self._cancel_query()
+        self.lent.connection = None
+        self.querying.release()
+        self.recover(has_raised=True)
+
+    def _execute(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+        with self.querying:
+            if self.is_revoked:
+                raise DatabaseError("This thread has run out of time, and lost its connection.")
+            if self.in_transaction and not self.has_savepoint:
+                self._run(f"SAVEPOINT {SAVEPOINT}")
+                self.has_savepoint = True
+            try:
+                return execute(*arguments)
+            except Error:
+                self.has_failed = True
+                raise
+
+    def _run(self, statement: str) -> None:
+        # On the driver's own cursor, which neither wrappers nor counts of queries see.
+        with self.database.cursor() as cursor, self.database.wrap_database_errors:
+            cursor.cursor.execute(statement)
+
+    def _cancel_query(self) -> None:
+        driver = self.database.connection
+        with self.database.wrap_database_errors:
+            if self.database.vendor == "sqlite":
+                driver.interrupt()
+            elif hasattr(driver, "cancel_safe"):
+                driver.cancel_safe(timeout=CANCEL_SECONDS)
+            elif hasattr(driver, "cancel"):
+                driver.cancel()
