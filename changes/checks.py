@@ -17,7 +17,6 @@ from changes.models import Head
 from changes.utils import sql
 
 OLDEST_SQLITE = (3, 35)
-ISOLATION = "Under this isolation level, the trigger for TRUNCATE can miss rows."
 
 
 @checks.register()
@@ -25,8 +24,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     if connection.vendor not in ("sqlite", "postgresql"):
         hint = "Make one of them the default database."
         return [Error("Change feeds need SQLite or PostgreSQL.", hint, id="changes.E001")]
-    options = connection.settings_dict["OPTIONS"]
-    engine = _sqlite(options) if connection.vendor == "sqlite" else _postgresql(options)
+    is_sqlite = connection.vendor == "sqlite"
+    engine = _sqlite(connection.settings_dict["OPTIONS"]) if is_sqlite else ()
     return [*engine, *_routing(), *_state_folder()]
 
 
@@ -34,7 +33,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 def check_database(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
     if DEFAULT_DB_ALIAS not in (databases or ()) or connection.vendor not in sql.CLOCK:
         return []
-    return [*_server_isolation(), *_triggers()]
+    return list(_triggers())
 
 
 def _sqlite(options: dict[str, Any]) -> Iterator[CheckMessage]:
@@ -47,28 +46,6 @@ def _sqlite(options: dict[str, Any]) -> Iterator[CheckMessage]:
             "Add 'transaction_mode': 'IMMEDIATE' to the database's OPTIONS.",
             id="changes.W001",
         )
-
-
-def _postgresql(options: dict[str, Any]) -> Iterator[CheckMessage]:
-    # Imported here, since it needs a PostgreSQL driver.
-    from django.db.backends.postgresql.psycopg_any import IsolationLevel
-
-    level = options.get("isolation_level")
-    if level in (IsolationLevel.REPEATABLE_READ, IsolationLevel.SERIALIZABLE):
-        hint = "Remove 'isolation_level' from the database's OPTIONS, to use READ COMMITTED."
-        yield Warning(ISOLATION, hint, id="changes.W003")
-
-
-def _server_isolation() -> Iterator[CheckMessage]:
-    options = connection.settings_dict["OPTIONS"]
-    if connection.vendor == "postgresql" and "isolation_level" not in options:
-        [(level,)] = sql.run("SHOW default_transaction_isolation")
-        if not level.startswith("read "):
-            hint = (
-                f"The server's default is {level}. Run: ALTER ROLE CURRENT_USER SET "
-                "default_transaction_isolation = 'read committed'"
-            )
-            yield Warning(ISOLATION, hint, id="changes.W003")
 
 
 def _routing() -> Iterator[CheckMessage]:
@@ -106,7 +83,9 @@ def _triggers() -> Iterator[CheckMessage]:
 def _not_a_table(capture: Capture) -> Iterator[CheckMessage]:
     hint = "Track the model whose table holds the rows."
     if capture.source.in_transaction:
-        message = f"{capture.table} is not a table, so only save() and delete() give events."
+        message = (
+            f"{capture.table} is not a table, so only save() and delete() give events at once."
+        )
         yield Warning(message, hint, capture.model, id="changes.W005")
     elif capture.link or capture.table not in connection.introspection.table_names(None, True):
         message = f"{capture.table} is not a table, so no write to it gives an event."

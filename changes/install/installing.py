@@ -8,6 +8,7 @@ from django.db import connection, transaction
 from changes.capture import queue, tickets, triggers
 from changes.capture.tables import UNFIT, Capture, form_of
 from changes.feeds import registry
+from changes.install import drift
 from changes.models import Head, Rewrite
 from changes.utils import sql
 
@@ -28,10 +29,12 @@ def install_triggers(unmigrated_apps: Collection[str]) -> None:
         if not any(backend.is_current(capture, one) for one in {capture.schema_hash, schema_hash}):
             with transaction.atomic():
                 _install(capture, schema_hash, heads[capture.source.feed.name])
+    drift.forget_undeclared()
+    drift.note_changes()
 
 
 def put_back_triggers() -> bool:
-    """Those dropped or disabled since `migrate`. Returns False while other code is in charge."""
+    """Also looks for drift. Returns False while other code is in charge."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
     for capture in triggers.declared():
         source, head = capture.source, heads.get(capture.source.feed.name)
@@ -41,18 +44,20 @@ def put_back_triggers() -> bool:
             continue
         if head.sources.get(source.name) != form_of(source):
             return False
-        if not triggers.backend().is_firing(capture):
-            logger.error("The triggers on %s were missing or disabled.", capture.table)
+        if not triggers.backend().is_in_place(capture):
             with sql.short_transaction(1):
                 _install(capture, capture.schema_hash, head)
     _put_back_tickets()
+    drift.note_changes()
     return True
 
 
 def _install(capture: Capture, schema_hash: str, head: Head) -> None:
     was_firing = triggers.backend().is_firing(capture)
-    triggers.backend().install(capture, schema_hash)
+    with drift.replacing_triggers(capture):
+        triggers.backend().install(capture, schema_hash)
     if capture.source.name in (head.sources or ()) and not was_firing:
+        logger.error("The triggers on %s were missing or disabled.", capture.table)
         Rewrite.note(capture.source.label)
 
 

@@ -3,12 +3,11 @@
 import pytest
 from django.core.checks import run_checks
 from django.db import connection
-from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.shop.models import Upload
-from tests.support.api import postgres_only, sqlite_only
+from tests.support.api import sqlite_only
 
 pytestmark = pytest.mark.django_db
 
@@ -42,16 +41,6 @@ def test_an_unfit_sqlite(monkeypatch):
     monkeypatch.delitem(connection.settings_dict["OPTIONS"], "transaction_mode")
     assert "Upgrade SQLite" in hints()["changes.E002"]
     assert "IMMEDIATE" in hints()["changes.W001"]
-
-
-@postgres_only
-def test_an_unfit_isolation_level(monkeypatch):
-    options = connection.settings_dict["OPTIONS"]
-    monkeypatch.setitem(options, "isolation_level", IsolationLevel.SERIALIZABLE)
-    assert "Remove 'isolation_level'" in hints()["changes.W003"]
-    monkeypatch.delitem(options, "isolation_level")
-    run("SET LOCAL default_transaction_isolation = 'repeatable read'")
-    assert "ALTER ROLE" in hints()["changes.W003"]
 
 
 @pytest.mark.parametrize(

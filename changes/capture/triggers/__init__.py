@@ -10,6 +10,7 @@ from changes.capture import tickets
 from changes.capture.tables import Capture, captures
 from changes.capture.triggers import postgresql, sqlite
 from changes.feeds import registry
+from changes.models import Fingerprint
 
 
 class Backend(Protocol):
@@ -23,6 +24,9 @@ class Backend(Protocol):
 
     def is_firing(self, capture: Capture) -> bool:
         """Whether its triggers see every write, whatever they copy of it."""
+
+    def is_in_place(self, capture: Capture) -> bool:
+        """Whether they are also of the kind, and on the tables, that `install` would choose."""
 
     def can_install(self) -> bool:
         """Whether all that the triggers write to is there. During a migration it may not be."""
@@ -71,3 +75,5 @@ def lifted() -> Iterator[None]:
     yield
     for capture in current:
         backend().install(capture, capture.schema_hash)
+    # The new files and triggers are no sign of drift.
+    Fingerprint.objects.all().delete()

@@ -12,6 +12,9 @@ from changes.utils.sql import run
 # Each trigger by the end of its name: when it fires, and its `pg_trigger.tgenabled`.
 Layout = dict[str, tuple[str, str]]
 
+# A trigger: its table, the end of its name, and its `tgenabled`.
+Placed = tuple[str, str, str]
+
 ROWS = "AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW"
 # A is ALWAYS: also under the session_replication_role that bulk loaders set.
 BY_ROW: Layout = {"rows": (ROWS, "A"), "truncate": ("BEFORE TRUNCATE ON {}", "A")}
@@ -56,7 +59,17 @@ def storage(table: str) -> object:
 
 
 def is_firing(capture: Capture) -> bool:
-    return _has(capture, BY_ROW) or _has(capture, _layout(capture))
+    found, children = _found(capture), _children(capture)
+    if capture.source.append_only:
+        # Only rows that a child has brought matter, and `drift` looks for those.
+        found, children = {it for it in found if it[0] == _table(capture)}, {}
+    layouts = (BY_ROW, _layout(capture, children))
+    return any(found == _wanted(capture, layout, children).keys() for layout in layouts)
+
+
+def is_in_place(capture: Capture) -> bool:
+    children = _children(capture)
+    return _found(capture) == _wanted(capture, _layout(capture, children), children).keys()
 
 
 def can_install() -> bool:
@@ -65,38 +78,86 @@ def can_install() -> bool:
 
 def is_current(capture: Capture, schema_hash: str) -> bool:
     is_same = tickets.function_body(capture.name) == _body(capture, schema_hash)
-    return is_same and _has(capture, _layout(capture))
+    return is_same and is_in_place(capture)
 
 
 def install(capture: Capture, schema_hash: str) -> None:
-    """Locks the table only if its triggers are not the right ones."""
-    function = f"{tickets.schema()}.{capture.name}()"
-    table, layout = connection.ops.quote_name(capture.table), _layout(capture)
-    if not (is_there := _has(capture, layout)):
+    """Locks only the tables whose triggers are not the right ones."""
+    function, children = f"{tickets.schema()}.{capture.name}()", _children(capture)
+    wanted, found = _wanted(capture, _layout(capture, children), children), _found(capture)
+    if any(table == _table(capture) for table, _, _ in found ^ wanted.keys()):
         drop(capture.name)
+        found = set()
     body = _body(capture, schema_hash)
     run(f"CREATE OR REPLACE FUNCTION {function} {OPTIONS} AS $body${body}$body$")
-    if is_there:
+    if found == wanted.keys():
         return
     # Otherwise any role could attach it to a table of its own, and forge events.
     run(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC")
     # A table with foreign keys still to be checked cannot be altered.
     run("SET CONSTRAINTS ALL IMMEDIATE")
-    for suffix, (event, enabled) in layout.items():
-        # Triggers fire in the order of their names, and this one should see a write first.
-        trigger = f'"0_{capture.name}_{suffix}"'
-        run(f"CREATE TRIGGER {trigger} {event.format(table)} EXECUTE FUNCTION {function}")
-        if enabled in ENABLE:
-            run(f"ALTER TABLE {table} {ENABLE[enabled]} TRIGGER {trigger}")
+    for table, suffix, _ in found - wanted.keys():
+        run(f"DROP TRIGGER {_trigger(capture, suffix)} ON {table}")
+    for (table, suffix, enabled), event in wanted.items():
+        if (table, suffix, enabled) not in found:
+            trigger = _trigger(capture, suffix)
+            run(f"CREATE TRIGGER {trigger} {event.format(table)} EXECUTE FUNCTION {function}")
+            if enabled in ENABLE:
+                run(f"ALTER TABLE {table} {ENABLE[enabled]} TRIGGER {trigger}")
     run("SET CONSTRAINTS ALL DEFERRED")
 
 
-def _layout(capture: Capture) -> Layout:
+def _trigger(capture: Capture, suffix: str) -> str:
+    # Triggers fire in the order of their names, and this one should see a write first.
+    return f'"0_{capture.name}_{suffix}"'
+
+
+def _table(capture: Capture) -> str:
+    """Its name, as the catalog's queries here spell it."""
+    query = "SELECT to_regclass(%s)::text"
+    return str(run(query, [connection.ops.quote_name(capture.table)])[0][0])
+
+
+def _children(capture: Capture) -> dict[str, Layout]:
+    """The tables that inherit from it. Unlike partitions, they get no trigger by themselves."""
+    rows = run(
+        """WITH RECURSIVE tree (oid) AS (
+            SELECT inhrelid FROM pg_inherits WHERE inhparent = to_regclass(%s)
+            UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid
+        ) SELECT oid::regclass::text, relkind = 'f' FROM tree JOIN pg_class USING (oid)
+        WHERE NOT relispartition AND relpersistence != 't' ORDER BY oid""",
+        [connection.ops.quote_name(capture.table)],
+    )
+    # Before PostgreSQL 16, a foreign table can have no trigger for TRUNCATE.
+    return {name: {"rows": BY_ROW["rows"]} if is_foreign else BY_ROW for name, is_foreign in rows}
+
+
+def _wanted(capture: Capture, layout: Layout, children: dict[str, Layout]) -> dict[Placed, str]:
+    """Each trigger, and when it fires."""
+    return {
+        (table, suffix, enabled): event
+        for table, triggers in ({_table(capture): layout} | children).items()
+        for suffix, (event, enabled) in triggers.items()
+    }
+
+
+def _found(capture: Capture) -> set[Placed]:
+    # A partition's copy of the row trigger can be disabled alone. It counts as the table's own.
+    rows = run(
+        """SELECT DISTINCT CASE WHEN tgparentid = 0 THEN tgrelid ELSE to_regclass(%s) END
+                ::regclass::text, split_part(tgname, '_', 4), tgenabled::text
+        FROM pg_trigger WHERE tgfoid = to_regproc(%s)""",
+        [connection.ops.quote_name(capture.table), f"{tickets.schema()}.{capture.name}"],
+    )
+    return set(rows)
+
+
+def _layout(capture: Capture, children: dict[str, Layout]) -> Layout:
     """Statement triggers are faster in bulk, but would miss or misorder some tables' writes."""
     [obstacles] = run(
         """SELECT
             -- A statement fires the statement triggers of only the table that it names.
-            relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE it.oid IN (inhrelid, inhparent)),
+            relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE inhrelid = it.oid),
             -- Old and new rows are paired by their key, so it must be unique.
             NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = it.oid AND contype = 'p'
                 AND conkey <@ ARRAY (SELECT attnum FROM pg_attribute
@@ -113,19 +174,9 @@ def _layout(capture: Capture) -> Layout:
             "key": [field.column for field in capture.key_fields],
         },
     )
-    return BY_ROW if any(obstacles) else BY_STATEMENT
-
-
-def _has(capture: Capture, layout: Layout) -> bool:
-    # A partition has a copy of the row trigger, which can be disabled alone.
-    found = run(
-        """SELECT DISTINCT split_part(tgname, '_', 4), tgenabled::text,
-            bool_or(tgrelid = to_regclass(%s)) OVER (PARTITION BY tgname)
-        FROM pg_trigger WHERE tgfoid = to_regproc(%s)""",
-        [connection.ops.quote_name(capture.table), f"{tickets.schema()}.{capture.name}"],
-    )
-    return set(found) == {(suffix, enabled, True) for suffix, (_, enabled) in layout.items()}
+    return BY_ROW if children or any(obstacles) else BY_STATEMENT
 
 
 def _body(capture: Capture, schema_hash: str) -> str:
-    return Function(capture, schema_hash, tickets.schema(), columns(capture.table)).body()
+    present, has_children = columns(capture.table), bool(_children(capture))
+    return Function(capture, schema_hash, tickets.schema(), present, has_children).body()

@@ -21,6 +21,9 @@ from changes.utils.sql import literal
 OPTIONS = """RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
     SET search_path = pg_catalog, pg_temp SET extra_float_digits = 3
     SET DateStyle = ISO SET IntervalStyle = postgres"""
+# A child has a trigger of its own, and a partition has none.
+TRUNCATED = """CASE WHEN pg_partition_root(TG_RELID) IS NULL THEN 'ONLY ' ELSE '' END
+    || TG_RELID::regclass"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Function:
     schema: str
     # The table's columns. In the middle of a migration, some of the model's may be missing.
     present: dict[str, Any]
+    # Whether other tables inherit from it.
+    has_children: bool
 
     def body(self) -> str:
         same_key = f"{self.key('OLD')} = {self.key('NEW')}"
@@ -53,7 +58,7 @@ class Function:
             IF NOT fits THEN
                 {self.copy_keys_only()}
             ELSIF TG_OP = 'TRUNCATE' THEN
-                EXECUTE {literal(truncated)} || TG_RELID::regclass || ' AS old_row';
+                EXECUTE {literal(truncated)} || {TRUNCATED} || ' AS old_row';
             ELSIF TG_LEVEL = 'STATEMENT' THEN
                 IF TG_OP = 'UPDATE' THEN {self.update_all()};
                 ELSIF TG_OP = 'INSERT' THEN {self.insert("new_row")} FROM new_rows AS new_row;
@@ -107,7 +112,7 @@ class Function:
         start = f"{append} FROM (SELECT DISTINCT {keys} AS keys FROM ("
         end = ") AS written, to_jsonb(written.*) AS whole) AS images"
         return f"""EXECUTE {literal(start)} || CASE
-                    WHEN TG_OP = 'TRUNCATE' THEN 'TABLE ' || TG_RELID::regclass
+                    WHEN TG_OP = 'TRUNCATE' THEN 'TABLE ' || {TRUNCATED}
                     ELSE concat_ws(' UNION ALL ',
                         CASE WHEN TG_OP = 'INSERT' THEN NULL
                             WHEN TG_LEVEL = 'ROW' THEN 'SELECT ($1).*' ELSE 'TABLE old_rows' END,
@@ -121,6 +126,9 @@ class Function:
         names = ", ".join(map(literal, (source.feed.name, source.name, self.capture.link)))
         # A write made by another trigger may be recorded before the one that set it off.
         unsure = "pg_trigger_depth() > 1"
+        if self.has_children:
+            # No key is unique across them, so a row may have been copied before it was deleted.
+            unsure += f" OR {operation} = 'delete'"
         # As a subquery it runs once, and not at all for a statement that wrote no row.
         ticket = f"(SELECT {self.schema}.changes_take_ticket({literal(source.feed.name)}))"
         return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket)

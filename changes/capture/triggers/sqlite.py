@@ -48,6 +48,10 @@ def is_firing(capture: Capture) -> bool:
     )
 
 
+def is_in_place(capture: Capture) -> bool:
+    return is_firing(capture)
+
+
 def can_install() -> bool:
     return bool(columns("changes_outbox"))
 

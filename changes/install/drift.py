@@ -1,0 +1,136 @@
+"""Notices that a watched table has changed in a way that fires no trigger, and asks for a repair.
+
+Examples are a partition that was dropped or attached, values that ALTER TABLE rewrote, and triggers
+that were off for a while. Each leaves a trace in the catalog, so no row has to be read.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import OperationalError
+
+from changes.capture import triggers
+from changes.capture.tables import Capture, captures
+from changes.feeds import Source
+from changes.install import fingerprints
+from changes.install.fingerprints import Shape
+from changes.models import Fingerprint, Head, Rewrite
+from changes.utils import sql
+from changes.utils.times import SECOND
+
+# A repair reads the whole view, so a busy one is not repaired more often than this.
+VIEW_SECONDS = 30
+
+
+def note_changes() -> None:
+    """Ask for a repair of each source that has drifted. It writes only if something has changed."""
+    stored = dict(Fingerprint.objects.values_list("capture", "value"))
+    for capture in triggers.declared():
+        if _is_outdated(stored.get(capture.name), fingerprints.take(capture)):
+            try:
+                with sql.short_transaction(1):
+                    _note(capture, _locked(capture))
+            except OperationalError as error:
+                # The old fingerprint stays, so the next check sees the same change.
+                if not sql.lost_race(error):
+                    raise
+
+
+def has_changed(source: Source) -> bool:
+    """Whether a table has drifted, and no repair has been asked for yet. Never true of a view."""
+    for capture in captures(source).values():
+        stored = Fingerprint.objects.filter(capture=capture.name).first()
+        new = fingerprints.take(capture)
+        if stored and new and "view" not in new and _needs_repair(capture, stored.value, new):
+            return True
+    return False
+
+
+def forget_undeclared() -> None:
+    """For `migrate` alone: during a deploy, an `upkeep` may not know of every capture."""
+    gone = Fingerprint.objects.exclude(capture__in=[it.name for it in triggers.declared()])
+    if gone.exists():
+        gone.delete()
+
+
+@contextmanager
+def replacing_triggers(capture: Capture) -> Iterator[None]:
+    """Keeps the triggers that are installed inside from counting as drift. Needs a transaction."""
+    old, before = _locked(capture), _triggers(fingerprints.take(capture))
+    yield
+    after = _triggers(fingerprints.take(capture))
+    for oid, table in (old or {}).get("tables", {}).items():
+        if oid in after and table["triggers"] == before.get(oid):
+            table["triggers"] = after[oid]
+    _note(capture, old)
+
+
+def _triggers(shape: Shape | None) -> dict[str, str | None]:
+    return {oid: table["triggers"] for oid, table in (shape or {}).get("tables", {}).items()}
+
+
+def _locked(capture: Capture) -> Shape | None:
+    """The stored fingerprint. With the lock, two hosts do not both note one change."""
+    stored = Fingerprint.objects.select_for_update().filter(capture=capture.name).first()
+    return stored.value if stored else None
+
+
+def _note(capture: Capture, old: Shape | None) -> None:
+    new = fingerprints.take(capture)
+    if new is None or ("view" in new and not _is_outdated(old, new)):
+        return
+    if old and _needs_repair(capture, old, new):
+        Rewrite.note(capture.source.label)
+    if "view" in new:
+        new["at"] = sql.clock()
+    Fingerprint.objects.bulk_create(
+        [Fingerprint(capture.name, new)],
+        update_conflicts=True,
+        update_fields=["value"],
+        unique_fields=["capture"],
+    )
+
+
+def _is_outdated(old: Shape | None, new: Shape | None) -> bool:
+    if old and new and "view" in old and "view" in new:
+        may_differ = new["view"] is None or new["view"] != old["view"]
+        return may_differ and abs(sql.clock() - old["at"]) >= VIEW_SECONDS * SECOND
+    return new is not None and old != new
+
+
+def _needs_repair(capture: Capture, old: Shape, new: Shape) -> bool:
+    source = capture.source
+    if "view" in old or "view" in new:
+        # There a repair is a new epoch, and every save() would start one.
+        return not (source.append_only and Head.objects.get(feed=source.feed.name).pruned)
+    # An append_only record never changes or goes, so only added rows matter.
+    if not source.append_only and _may_have_lost_or_changed_rows(old, new):
+        return True
+    return any(fingerprints.may_hold_unseen_rows(capture, oid) for oid in _unwatched(old, new))
+
+
+def _may_have_lost_or_changed_rows(old: Shape, new: Shape) -> bool:
+    before, after = old["tables"], new["tables"]
+    return (
+        (old["columns"], old["catalog"], old["losses"])
+        != (new["columns"], new["catalog"], new["losses"])
+        or any(
+            oid not in after or {**after[oid], "name": table["name"]} != table
+            for oid, table in before.items()
+        )
+        # A new partition that was written and then truncated.
+        or any(after[oid]["file"] not in (0, int(oid)) for oid in after.keys() - before.keys())
+    )
+
+
+def _unwatched(old: Shape, new: Shape) -> list[str]:
+    """The tables that our triggers may not have watched all the time."""
+    if old["catalog"] != new["catalog"]:
+        names = {table["name"] for table in old["tables"].values()}
+        return [oid for oid, table in new["tables"].items() if table["name"] not in names]
+    watched = {(oid, it["attached"], it["triggers"]) for oid, it in old["tables"].items()}
+    return [
+        oid
+        for oid, it in new["tables"].items()
+        if (oid, it["attached"], it["triggers"]) not in watched
+    ]
