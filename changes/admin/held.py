@@ -5,6 +5,7 @@ from django.db.models import Q, Subquery
 from django.http import HttpRequest
 
 from changes.admin.declaring import Done, Verb
+from changes.admin.event_filters import FeedFilter
 from changes.admin.markup import many, moment, short, verbatim
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
@@ -12,17 +13,6 @@ from changes.feeds import registry
 from changes.log import retrying, status
 from changes.models import HeldRecord, OutboxRow
 from changes.utils.times import time_of
-
-
-class FeedFilter(admin.SimpleListFilter):
-    title = parameter_name = "feed"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(name, name) for name in registry]
-
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        name = (self.value() or "").replace("\0", "")
-        return queryset.filter(feed=name) if name else queryset
 
 
 @admin.register(HeldRecord)

@@ -5,7 +5,7 @@ from django.db.models import F
 
 from changes import install
 from changes.capture import triggers
-from changes.install import reconciling
+from changes.install import healing
 from changes.models import OutboxRow
 from changes.utils.sql import run
 from tests.changes import describing
@@ -62,7 +62,7 @@ def test_a_table_that_becomes_a_partition_is_watched_by_row(watch):
     run("""CREATE TABLE parent (LIKE shop_upload) PARTITION BY RANGE (id);
         ALTER TABLE parent ATTACH PARTITION shop_upload DEFAULT;
         UPDATE parent SET status = 'unseen' WHERE id = 1""")
-    reconciling.heal()
+    healing.heal()
     run("UPDATE parent SET status = 'seen' WHERE id = 2")
     assert reader.told("status") == [("updated", "unseen"), ("updated", "seen")]
 
@@ -100,7 +100,7 @@ def test_foreign_keys_whose_actions_write_a_row_twice(watch, second, is_added_la
     reader = watch("plain" if is_added_later else keys)
     if is_added_later:
         run(keys)
-        reconciling.heal()
+        healing.heal()
     run("DELETE FROM one")
     last = "deleted" if second == "CASCADE" else "updated"
     told = [(change, status) for change, id, status in reader.told("id", "status") if id == "1"]
@@ -135,7 +135,7 @@ def test_a_column_that_is_renamed_by_hand_fails_no_write(watch, shape, column):
     assert b"secret".hex() not in str(list(OutboxRow.objects.values()))
     run(f"ALTER TABLE shop_upload RENAME other TO {column}")
     reader.skip()
-    reconciling.heal()
+    healing.heal()
     assert {id: it["status"] for id, it in reader.skip().copy.items()} == {"1": "done", "3": "new"}
 
 
@@ -169,7 +169,7 @@ def test_a_statement_that_writes_no_row_takes_no_ticket(watch):
 def test_new_triggers_replace_those_that_were_firing_without_a_repair(watch, monkeypatch):
     reader = watch("no primary key")
     run("ALTER TABLE shop_upload ADD PRIMARY KEY (id)")
-    monkeypatch.setattr(reconciling, "repair", pytest.fail)
+    monkeypatch.setattr(healing, "repair", pytest.fail)
     assert "out of date" in run_check()
     install.after_migrate("default")
     Upload.objects.filter(pk=1).update(status="done")
