@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
+from changes.log import attending
 from feedsite.web import throttling
 from feedsite.web.counters import Counters
 from tests.support.databases import new_database
@@ -33,6 +34,17 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Long tests, and those that mostly wait, would leave the processor idle at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("soak", "webhooks"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A retry that a test has set off must not meet the flush after it."""
+    try:
+        return (yield)
+    finally:
+        for thread in attending._threads.values():
+            thread.join(30)
+        attending._paused_until.clear()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from django.db import DatabaseError
 
-from changes.capture.tables import form_of
+from changes.capture.tables import captures, form_of
 from changes.feeds import Feed, Source
 from changes.models import Head, HeldRecord, OutboxRow, Rewrite
 from changes.pipeline import holds
@@ -58,7 +58,11 @@ def code_of(feed: Feed) -> Code:
 
 @cache
 def _code(sources: tuple[Source, ...], scopes: tuple[str, ...], snapshot: bool) -> Code:
-    declaration = digest(sorted((source.name, form_of(source)) for source in sources), snapshot)
+    forms = [
+        (it.name, form_of(it), [(c.filtered, c.copies_old) for c in captures(it).values()])
+        for it in sources
+    ]
+    declaration = digest(sorted(forms), snapshot)
     functions = {source.name: source.function_digest for source in sources}
     return Code(digest(declaration, sorted(functions.items())), declaration, functions)
 

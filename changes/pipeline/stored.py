@@ -46,6 +46,11 @@ def _try_reading(source: Source, records: Iterable[Model]) -> Records | images.U
     try:
         return {keys.row_id_of(source.model, record): record for record in records}
     except Exception as error:
-        if isinstance(error, Error) and not isinstance(error, DataError):
+        if isinstance(error, Error) and not _is_bad_value(error):
             raise
         return images.Unreadable(error)
+
+
+def _is_bad_value(error: Error) -> bool:
+    # SQLite's driver has no class of its own for text that is not UTF-8.
+    return isinstance(error, DataError) or str(error).startswith("Could not decode to UTF-8")

@@ -31,7 +31,7 @@ class Loan:
         """Make the transaction usable after a failed query. Raises if the connection is lost."""
         if self.has_savepoint and (has_raised or self.has_failed or self.lent.needs_rollback):
             self._run(f"ROLLBACK TO SAVEPOINT {SAVEPOINT}")
-            self.has_failed = self.lent.needs_rollback = False
+        self.has_failed = self.lent.needs_rollback = False
 
     def end(self) -> None:
         self.database.dec_thread_sharing()
@@ -39,15 +39,15 @@ class Loan:
     def revoke(self) -> None:
         """The borrower's queries fail from now on, and the owner may go on."""
         self.is_revoked = True
-        if not self.in_transaction:
-            # It may be in a transaction of the borrower's own, so the owner takes a new one.
-            self.database.connection = None
-            return
         while not self.querying.acquire(timeout=0.05):
             self._cancel_query()
         self.lent.connection = None
         self.querying.release()
-        self.recover(has_raised=True)
+        if self.in_transaction:
+            self.recover(has_raised=True)
+        else:
+            # It may be in a transaction of the borrower's own.
+            self.database.close()
 
     def _execute(self, execute: Callable[..., Any], *arguments: Any) -> Any:
         with self.querying:

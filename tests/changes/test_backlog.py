@@ -1,4 +1,4 @@
-"""Backlogs, and records that cannot be described."""
+"""Backlogs that are worked off, and those that are stuck."""
 
 import pytest
 from django.db import OperationalError
@@ -7,10 +7,9 @@ from django.db.models import F
 from changes.capture import queue
 from changes.errors import RetryLater
 from changes.feeds import Change
-from changes.log import backlog, numbering, reading, verifying
-from changes.log.reading import Expiry
+from changes.log import backlog, heads, numbering, reading, verifying
 from changes.models import Epoch, Event, Head, OutboxRow, ScopeEntry
-from tests.changes.reading import Reader, ids, read, verify
+from tests.changes.reading import Reader, ids, read
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.feeds import orders
 from tests.shop.models import Order, Tag
@@ -38,36 +37,19 @@ def test_a_request_numbers_a_share_and_pages_say_has_more(monkeypatch, module, b
     assert Reader().told("id") == [("created", order.pk) for order in made]
 
 
-def test_records_that_cannot_be_described_end_their_feeds_epoch_once(caplog):
-    first, *_, last = many(4)
-    cursor, others = read().cursor, ok(get("/changes"))
-    Order.objects.update(total=F("id") - last.pk)
-    assert read(cursor).expiry is Expiry.EPOCH
-    assert ok(get("/changes")) == others
-    [epoch] = Epoch.objects.filter(feed="orders")
-    assert f"shop.order '{first.pk}' and 2 more could not be described" in epoch.reason
-    assert "A total cannot be negative" in caplog.text
-    assert ids(read())[-1] == last.pk
-
-    assert len(verify("--repair")) == 3
-    reader = Reader().skip()
-    Order.objects.filter(pk=first.pk).update(total=1)
-    assert reader.told("id") == [("updated", first.pk)]
-    assert Epoch.objects.count() == 2
-
-
 @pytest.fixture
 def stuck(declare, monkeypatch):
-    """A feed whose function meets a database error, until the list is emptied."""
-    errors = []
+    """A feed whose events cannot be stored, until the list is emptied."""
+    errors, append = [], heads.append
 
-    def describe(tag, change):
+    def failing_append(*arguments):
         for error in errors:
             raise error
-        return Change(change, {"id": tag.name})
+        append(*arguments)
 
+    monkeypatch.setattr(heads, "append", failing_append)
     monkeypatch.setattr(backlog, "_stuck", {})
-    reader = Reader(declare(Tag, describe))
+    reader = Reader(declare(Tag, lambda tag, change: Change(change, {"id": tag.name})))
     Tag.objects.create(name="first")
     numbering.number_all(reader.feed)
     errors.append(OperationalError("the disk is away"))

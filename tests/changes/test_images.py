@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from psycopg.types.range import Range
 
 from changes.feeds import Change
-from changes.models import Epoch
 from changes.utils.sql import run
-from tests.changes.reading import Reader
+from tests.changes.reading import Reader, verify
 from tests.shop.models import FIELD_TYPES, Specimen, Team
 from tests.support.api import postgres_only, sqlite_only
 
@@ -112,19 +111,22 @@ def test_a_writers_session_settings_do_not_change_the_image(described):
 
 @sqlite_only
 @pytest.mark.parametrize("garbage", ["uuid = 'none'", "char = CAST(x'ff' AS text)"])
-def test_a_value_that_django_cannot_read_ends_the_epoch_and_not_the_feed(declare, garbage):
+def test_a_value_that_django_cannot_read_holds_its_record_and_stops_no_repair(declare, garbage):
     feed = declare(Specimen, lambda record, change: Change(change, {"id": record.pk}))
     bad = Specimen.objects.create()
     run(f"UPDATE shop_specimen SET {garbage}")
     good = Specimen.objects.create()
     assert Reader(feed).told("id") == [("created", bad.pk), ("created", good.pk)]
-    assert f"shop.specimen '{bad.pk}'" in Epoch.objects.latest().reason
+    [problem] = verify("--repair")
+    assert f"shop.specimen '{bad.pk}' is held" in problem
 
 
 @postgres_only
-def test_a_time_that_python_cannot_hold_ends_the_epoch_and_not_the_feed(declare):
-    feed = declare(Specimen, lambda record, change: Change(change, {"id": record.pk}))
+def test_a_time_that_python_cannot_hold_holds_its_record_and_stops_no_repair(declare):
+    feed = declare(Specimen, lambda it, change: Change(change, {"id": it.pk}), snapshot=True)
     Specimen.objects.create()
     run("UPDATE shop_specimen SET datetime = 'infinity'")
+    [problem] = verify("--repair")
+    assert "is held" in problem
     run("UPDATE shop_specimen SET datetime = NULL")
-    assert (Reader(feed).told(), Epoch.objects.count()) == ([("created",), ("updated",)], 2)
+    assert (Reader(feed).told(), verify()) == ([("created",), ("updated",)], [])

@@ -132,7 +132,7 @@ def test_a_record_that_a_later_migration_makes_describable_starts_no_epoch(decla
     valid.clear()
     looks = RunPython(lambda *_: pages.append(reading.read(reader.feed, reader.cursor, limit=1)))
     migrate([update("Tag", name="new")], [looks], [RunPython(lambda *_: valid.append(True))])
-    assert [(page.expiry, page.has_more) for page in pages] == [(None, True)]
+    assert [(page.expiry, page.has_more) for page in pages] == [(None, False)]
     assert reader.told() == [("updated",)]
 
 
@@ -303,7 +303,7 @@ def test_missed_writes_that_cannot_be_told_from_expired_ones_end_the_epoch(decla
 
 def test_a_repair_does_not_clear_a_note_made_while_it_ran(monkeypatch):
     Rewrite.note("shop.order")
-    monkeypatch.setattr(healing, "repair", lambda source: Rewrite.note("shop.order"))
+    monkeypatch.setattr(healing, "repair", lambda *_: Rewrite.note("shop.order"))
     healing.heal()
     assert Rewrite.objects.exists()
 

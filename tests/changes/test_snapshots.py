@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from changes import install
 from changes.feeds import Change
+from changes.guard import untracked
 from changes.log import numbering, pruning
 from changes.models import Epoch, Event, Head, Snapshot, SnapshotEntry
+from changes.utils.sql import run
 from feedsite.web.errors import REQUEST_ID
 from tests.changes.reading import verify
 from tests.shop.models import Ticket
@@ -170,7 +172,7 @@ def test_turning_it_on_fills_it_without_events_and_off_drops_it(declare):
     # As a worker with the code from before would.
     feed.snapshot = False
     Ticket.objects.update(hours=1)
-    with pytest.raises(DatabaseError, match="has a snapshot"):
+    with pytest.raises(DatabaseError, match="another declaration"):
         numbering.number(feed)
     install.after_migrate("default")
     assert len(ask(feed, cursor=cursor)[1]["events"]) == 2
@@ -180,13 +182,24 @@ def test_turning_it_on_fills_it_without_events_and_off_drops_it(declare):
     )
 
 
-def test_a_record_that_cannot_be_described_is_left_out_until_it_can(declare):
+def test_a_record_that_could_never_be_described_joins_when_it_can(declare):
+    broken, _ = Ticket.objects.bulk_create(Ticket(code=s, status=s) for s in ("broken", "open"))
+    (copy := Copy(declare(Ticket, describe, **SCOPES))).catch_up()
+    assert (len(copy.records), len(verify())) == (1, 1)
+    Ticket.objects.filter(pk=broken.pk).update(status="open")
+    assert (copy.catch_up(), len(copy.records), copy.resyncs) == (tables(), 2, 0)
+
+
+def test_verify_feed_finds_what_a_snapshot_has_too_many_or_too_few_of(declare):
     feed = declare(Ticket, describe, **SCOPES)
-    first, _ = Ticket.objects.bulk_create(Ticket(code=n, text="a") for n in range(2))
-    (copy := Copy(feed, group="a")).catch_up()
-    for status, count in [("broken", 1), ("open", 2)]:
-        Ticket.objects.filter(pk=first.pk).update(status=status)
-        assert (copy.catch_up(), len(copy.records), copy.resyncs) == (tables(), count, 1)
+    gone, hidden = Ticket.objects.bulk_create(Ticket(code=n) for n in range(2))
+    numbering.number_all(feed)
+    with untracked():
+        run("DELETE FROM shop_ticket WHERE id = %s", [gone.pk])
+        Ticket.objects.update(status="none")
+        [new] = Ticket.objects.bulk_create([Ticket(code="new")])
+    assert [line.split()[2] for line in verify()] == [str(it.pk) for it in (hidden, new, gone)]
+    assert verify("--repair") == []
 
 
 def test_a_copy_stays_right_though_the_function_describes_only_creations(declare):

@@ -1,0 +1,53 @@
+import pytest
+
+from changes.admin.held import HeldRecordAdmin
+from changes.log import numbering
+from changes.models import HeldRecord, Rewrite
+from feedsite.ops import metrics
+from tests.admin.forms import list_url, page_url, words
+from tests.changes.reading import history
+from tests.factories import OrderFactory
+from tests.shop.feeds import orders
+from tests.shop.models import Order
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.fixture
+def bad():
+    made = OrderFactory.create_batch(3, total=-1)
+    numbering.number_all(orders)
+    return made
+
+
+def test_held_records_and_repairs_are_on_the_status_page_and_in_the_metrics(bad, admin_client):
+    Rewrite.note("shop.order", "orders")
+    Rewrite.objects.update(compared=12_000)
+    text = words(admin_client.get("/admin/"))
+    assert "Held records 3 Show them" in text
+    assert f"shop.order '{bad[0].pk}' ValueError('A total cannot be negative.')" in text
+    assert "Repair of shop.order 12,000 records compared" in text
+    samples = {
+        (s.name, *s.labels.values()): s.value for f in metrics.Feeds().collect() for s in f.samples
+    }
+    assert [samples["feedsite_held_records", feed] for feed in ("orders", "notes")] == [3, 0]
+    assert (samples["feedsite_repairs", "orders"], samples["feedsite_backlog", "orders"]) == (1, 0)
+
+
+def test_the_list_pages_and_searches(bad, admin_client, monkeypatch):
+    monkeypatch.setattr(HeldRecordAdmin, "list_per_page", 2)
+    url = list_url(HeldRecord)
+    first = admin_client.get(url, {"feed": "orders", "q": "negative"}).context["cl"]
+    second = admin_client.get(url + first.older_url).context["cl"]
+    found = [int(held.row_id) for held in (*first.result_list, *second.result_list)]
+    assert sorted(found) == [order.pk for order in bad]
+    assert "Held writes 1" in words(admin_client.get(page_url(first.result_list[0])))
+
+
+def test_retry_now_makes_just_those_records_due(bad, do, monkeypatch):
+    monkeypatch.setattr(Order, "total", property(lambda it: 1, lambda it, value: None))
+    HeldRecord.objects.update(retry_at=HeldRecord.objects.first().since + 200 * 10**6)
+    assert "1 record will be retried" in do([HeldRecord.objects.get(row_id=bad[1].pk)], "retry")
+    assert history() == [("order.created", bad[1].pk)]
+    assert "2 records will be retried" in do(HeldRecord, "retry_all")
+    assert (len(history()), HeldRecord.objects.count()) == (3, 0)
