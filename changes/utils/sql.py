@@ -48,13 +48,13 @@ def clock() -> int:
 
 @contextmanager
 def sqlite_timeout(seconds: float) -> Iterator[None]:
-    with connection.cursor() as cursor:
-        usual = cursor.execute("PRAGMA busy_timeout").fetchone()[0]
-        cursor.execute(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
-        try:
-            yield
-        finally:
-            cursor.execute(f"PRAGMA busy_timeout = {usual}")
+    [(usual,)] = run("PRAGMA busy_timeout")
+    run(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
+    try:
+        yield
+    finally:
+        # On the driver's own cursor, which works in a transaction that is to be rolled back.
+        run_uncounted(f"PRAGMA busy_timeout = {usual}")
 
 
 @contextmanager

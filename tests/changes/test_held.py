@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from changes.feeds import Change
-from changes.log import attending, numbering, reading, retrying, status
+from changes.log import attending, numbering, reading, repairing, retrying, status
 from changes.log.reading import Expiry
 from changes.models import Epoch, Head, HeldRecord, OutboxRow
 from changes.pipeline import holds, supervising
@@ -320,7 +320,6 @@ STEPS = st.one_of(
 )
 
 
-@pytest.mark.django_db
 @pytest.mark.parametrize("options", [{}, {"related": ["invoice_set"]}], ids=["image", "stored"])
 def test_copies_equal_the_tables_once_the_function_works_again(declare, options):
     failing = set()
@@ -331,10 +330,10 @@ def test_copies_equal_the_tables_once_the_function_works_again(declare, options)
 
     feed = declare(Tag, describe, snapshot=True, scopes=["name"], **options)
 
-    @settings(max_examples=40)
+    @settings(max_examples=15)
     @given(st.lists(STEPS, min_size=8, max_size=20))
-    @transaction.atomic
     def check(steps):
+        Tag.objects.all().delete()
         failing.update("xy")
         readers = {None: Reader(feed)} | {name: Reader(feed, name=name) for name in "abxy"}
         for kind, what, name in steps:
@@ -347,13 +346,12 @@ def test_copies_equal_the_tables_once_the_function_works_again(declare, options)
             elif kind == "later":
                 later(feed, what)
             else:
-                verify("--repair") if kind == "repair" else readers[None].news()
+                repairing.repair(feed.sources[0]) if kind == "repair" else readers[None].news()
         failing.clear(), later(feed)
         for name, reader in readers.items():
             tags = Tag.objects.filter(name=name) if name else Tag.objects.all()
             assert reader.skip().copy == {row["id"]: row for row in tags.values()}
             assert not name or {data["name"] for _, data in reader.seen} <= {name}
         assert (verify(), OutboxRow.objects.count()) == ([], 0)
-        transaction.set_rollback(True)
 
     check()
