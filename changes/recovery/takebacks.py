@@ -6,9 +6,10 @@ Actions note it in the database, and each host copies those notes to its state f
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS
-from django.db.models import Exists, Model, OuterRef, Q, QuerySet
+from django.db.models import Exists, Expression, Model, OuterRef, Q, QuerySet
 
 from changes.conf import conf
 from changes.models import TakeBack
@@ -46,9 +47,20 @@ class Kind:
     field: str | None = None
     # Whether the same key in another node's database is another record.
     is_local: bool = False
+    # What `key` is computed from, if it is not a field.
+    key_expression: Expression | None = None
+    # Names a record for people, if its key does not.
+    caption: Callable[[Any], str] | None = None
 
     def __post_init__(self) -> None:
         registry[self.name] = self
+
+    def records(self, using: str = DEFAULT_DB_ALIAS) -> QuerySet[Any]:
+        rows = self.model._base_manager.using(using)
+        return rows.annotate(**{self.key: self.key_expression}) if self.key_expression else rows
+
+    def name_of(self, record: Model) -> str:
+        return self.caption(record) if self.caption else str(getattr(record, self.key))
 
 
 def note(kind: str, records: Iterable[object]) -> None:
@@ -120,7 +132,7 @@ class Loss:
 def exposed(subjects: set[Subject], using: str = DEFAULT_DB_ALIAS) -> Iterator[tuple[Kind, Model]]:
     """Each record is read when its turn comes, since an earlier one may have taken it along."""
     for kind in registry.values():
-        records = kind.model._base_manager.using(using).filter(kind.exposed)
+        records = kind.records(using).filter(kind.exposed)
         for chunk in chunks(sorted(id for name, id in subjects if name == kind.name)):
             for pk in list(
                 records.filter(**{f"{kind.key}__in": chunk}).values_list("pk", flat=True)
@@ -134,7 +146,7 @@ def carry_over(lost: list[Entry]) -> None:
     loss.adopt()
     for kind, record in exposed(loss.subjects):
         kind.repeat(record, None)
-        logger.warning("Carried over the %s of %r.", kind.noun, getattr(record, kind.key))
+        logger.warning("Carried over the %s of %r.", kind.noun, kind.name_of(record))
 
 
 def uphold(kind: str, records: Collection[str]) -> None:

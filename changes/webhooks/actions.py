@@ -9,7 +9,7 @@ from django.db import transaction
 from changes.errors import Refusal, no_such_feed
 from changes.feeds import registry
 from changes.log import reading
-from changes.recovery import takebacks
+from changes.recovery import identity, takebacks
 from changes.utils import sql
 from changes.utils.ids import new_id
 from changes.utils.text import one_line
@@ -40,6 +40,7 @@ def add(feed: str, url: str, *, scope: str = "", from_start: bool = False) -> We
     start = reading.oldest(found) if from_start else reading.read(found, None, limit=0).cursor
     webhook.cursor = webhook.previous_cursor = view.cursor_text(query, start)
     webhook.position, webhook.scope_key = start.position, query.scope_key
+    webhook.identity, webhook.sequence = identity.present(), start.position
     webhook.save(force_insert=True)
     return webhook
 
@@ -54,11 +55,11 @@ def pause(id: str, reason: str) -> Webhook:
 
 @transaction.atomic
 def resume(id: str) -> Webhook:
-    """It goes on where it stopped, at once."""
+    """It goes on where it stopped, at once. It also makes this database the real one for it."""
     if not (webhook := _lock(id)).secret:
         raise Refusal(f"A restore has lost the secret of {id}. Roll its secret first.")
     takebacks.reverse(PAUSE, id)
-    return _change(webhook, paused="", failures=0, retry_at=0)
+    return _change(webhook, paused="", failures=0, retry_at=0, identity=identity.present())
 
 
 @transaction.atomic

@@ -43,7 +43,7 @@ class WebhookAdmin(VerbAdmin):
             return "Nothing is sent, since its feed is no longer declared."
         if webhook.state == "failing":
             return f"Failing. The next try is at {time_of(webhook.retry_at):%H:%M:%S} UTC."
-        return f"Paused: {webhook.paused}" if webhook.paused else "Active"
+        return f"Paused: {webhook.paused_because}" if webhook.paused_because else "Active"
 
     def lag(self, webhook: Webhook) -> str:
         events, seconds = status.lag(webhook)
@@ -62,7 +62,7 @@ class WebhookAdmin(VerbAdmin):
         return webhook.url
 
     def fingerprint(self, webhook: Webhook | None) -> object:
-        return webhook and (webhook.rolled_at, webhook.paused)
+        return webhook and (webhook.rolled_at, webhook.paused_because)
 
     def standing(self, webhook: Webhook | None) -> str:
         return (
@@ -82,7 +82,7 @@ class WebhookAdmin(VerbAdmin):
         webhook = actions.add(feed, url, scope=scope, from_start=from_start)
         return Done(f"Added the webhook {webhook}.", webhook, (SECRET, webhook.secret))
 
-    @Verb("Pause", when=lambda webhook: not webhook.paused)
+    @Verb("Pause", when=lambda webhook: not webhook.paused_because)
     def pause(self, request: HttpRequest, webhook: Webhook) -> Done:
         """Nothing more is sent. The webhook keeps its place in the feed."""
         actions.pause(webhook.pk, f"{request.user.get_username()} paused it.")
@@ -90,7 +90,10 @@ class WebhookAdmin(VerbAdmin):
 
     @Verb("Resume", when=lambda webhook: webhook.state in ("paused", "failing"))
     def resume(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """Sending goes on at once, from where it stopped."""
+        """Sending goes on at once, from where it stopped.
+
+        In a copy of the database, the receiver then gets the copy's events as if they were real.
+        """
         actions.resume(webhook.pk)
         return Done(f"Resumed the webhook {webhook}.")
 

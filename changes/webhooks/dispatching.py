@@ -15,6 +15,7 @@ from changes.errors import RetryLater
 from changes.models import new_token
 from changes.utils.rarely import rarely
 from changes.webhooks import leases
+from changes.webhooks.copies import Adopter
 from changes.webhooks.leases import Lease
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def run(stop: threading.Event) -> None:
 class Dispatcher:
     def __init__(self, database: ThreadPoolExecutor) -> None:
         self.database, self.holder = database, new_token()
+        self.adopter = Adopter()
         self.tasks: dict[str, asyncio.Task[None]] = {}
 
     @cached_property
@@ -58,8 +60,9 @@ class Dispatcher:
                 if self.tasks and time.monotonic() - renewed_at > RENEW_SECONDS:
                     await self.call(leases.renew, self.holder, list(self.tasks))
                     renewed_at = time.monotonic()
-                for id in await self.call(leases.due, self.holder, list(self.tasks)):
-                    self.tasks[id] = asyncio.create_task(self.deliver(id))
+                if await self.call(self.adopter.check):
+                    for id in await self.call(leases.due, self.holder, list(self.tasks)):
+                        self.tasks[id] = asyncio.create_task(self.deliver(id))
             except (Error, RetryLater) as error:
                 _warn(error)
             await asyncio.sleep(POLL_SECONDS)

@@ -14,7 +14,7 @@ from changes.errors import Refusal, RetryLater
 from changes.feeds import registry
 from changes.log import cursors, reading
 from changes.models import ScopeEntry
-from changes.recovery import witness
+from changes.recovery import epochs, identity, witness
 from changes.utils import sql
 from changes.utils.times import DAY, SECOND
 from changes.webhooks import actions, messages
@@ -62,7 +62,8 @@ def _free(holder: str, now: int) -> QuerySet[Webhook]:
     # A time too far ahead says nothing: the clock has been set back.
     is_held = ~Q(holder__in=["", holder]) & Q(held_at__range=(now - LEASE, now + LEASE))
     is_waiting = Q(retry_at__gt=now, held_at__lt=now + LEASE)
-    return Webhook.objects.filter(paused="", feed__in=list(registry)).exclude(is_held | is_waiting)
+    active = Webhook.objects.filter(paused="", identity__in=identity.accepted())
+    return active.filter(feed__in=list(registry)).exclude(is_held | is_waiting)
 
 
 def renew(holder: str, ids: Collection[str]) -> None:
@@ -92,30 +93,33 @@ class Lease:
         return [it.secret, it.old_secret] if is_recent else [it.secret]
 
     def next_messages(self) -> list[Message]:
-        if self.webhook.owed:
-            return [Message.loads(self.webhook.owed)]
+        it = self.webhook
+        # An order from an earlier epoch gives way to a new one: a restore may have brought it back.
+        if it.owed and cursors.decode(it.cursor)[0].epoch == epochs.current(it.feed).token:
+            return [Message.loads(it.owed, it.sequence)]
         try:
-            found, cursor = messages.after(self.webhook)
+            found, cursor = messages.after(it)
         except RetryLater:
             return []
         except Error:
             raise
         except Exception as error:
             if not isinstance(error, Refusal):
-                logger.exception("The feed's view failed for the webhook %s.", self.webhook)
+                logger.exception("The feed's view failed for the webhook %s.", it)
             self._fail("", Outcome(error=f"The feed cannot be read: {ascii(str(error))[:300]}"))
             return []
         if not found:
             self._move(cursor)
         elif found[0].is_resync:
-            self._move(cursor, owed=found[0].dumps())
+            self._move(cursor, owed=found[0].dumps(), sequence=found[0].sequence)
         return found
 
     def record(self, message: Message, outcome: Outcome) -> None:
         if not 200 <= outcome.status < 300:
             return self._fail(message.type, outcome)
         done = {"previous_cursor": message.cursor, "owed": "", "failures": 0, "retry_at": 0}
-        self._move(message.cursor, attempts=self._attempts(message.type, outcome), **done)
+        attempts = self._attempts(message.type, outcome)
+        self._move(message.cursor, sequence=message.sequence, attempts=attempts, **done)
 
     @transaction.atomic
     def _fail(self, type: str, outcome: Outcome) -> None:

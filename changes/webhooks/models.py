@@ -1,3 +1,4 @@
+from functools import cached_property
 from urllib.parse import urlencode
 
 from django.db import models
@@ -5,6 +6,13 @@ from django.utils import timezone
 
 from changes.feeds import registry
 from changes.models import Primary
+from changes.recovery.identity import accepted
+from changes.utils.fields import UncheckedJSONField
+
+COPIED = (
+    "This database is a copy of the one where the webhook ran, or SECRET_KEY differs."
+    " Resume the webhook only if this is now the real database."
+)
 
 
 class Webhook(models.Model):
@@ -17,8 +25,10 @@ class Webhook(models.Model):
     scope_value = models.TextField(blank=True)
     scope_key = models.UUIDField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
-    # Why nothing is sent. Empty while it is active.
+    # Why an operator or its failures paused it. Empty if neither did.
     paused = models.TextField(blank=True)
+    # The database where it may send. See `changes.recovery.identity`.
+    identity = models.CharField(max_length=32, db_default="")
 
     # Empty if a restore has lost it.
     secret = models.CharField(max_length=60, blank=True)
@@ -33,6 +43,8 @@ class Webhook(models.Model):
     previous_cursor = models.TextField()
     # An order to resync that goes before any event. Stored, so that each retry says the same.
     owed = models.TextField(blank=True)
+    # That order's sequence, or else that of the last message that the receiver took.
+    sequence = models.BigIntegerField(db_default=0)
 
     # The worker that is sending, and when it last said so.
     holder = models.CharField(max_length=16, blank=True)
@@ -44,7 +56,7 @@ class Webhook(models.Model):
     retry_at = models.BigIntegerField(default=0)
     last_error = models.TextField(blank=True)
     # Newest first, each as its time, the message's type, the outcome and its milliseconds.
-    attempts = models.JSONField(default=list)
+    attempts = UncheckedJSONField(default=list)
 
     objects: "models.Manager[Webhook]" = Primary()
 
@@ -59,7 +71,17 @@ class Webhook(models.Model):
     def state(self) -> str:
         if self.feed not in registry:
             return "no feed"
-        return "paused" if self.paused else "failing" if self.failures else "active"
+        return "paused" if self.paused_because else "failing" if self.failures else "active"
+
+    @property
+    def paused_because(self) -> str:
+        """Empty unless it is paused. A copy says so first, since `resume` would end both pauses."""
+        copied = COPIED if self.identity not in self._accepted_identities else ""
+        return f"{copied} {self.paused}".strip()
+
+    @cached_property
+    def _accepted_identities(self) -> list[str]:
+        return accepted()
 
     @property
     def scope_query(self) -> str:

@@ -33,7 +33,7 @@ def show(webhook: Webhook) -> dict[str, Any]:
         "url": webhook.url,
         "scope": {webhook.scope: webhook.scope_value} if webhook.scope else None,
         "state": webhook.state,
-        "paused_because": webhook.paused or None,
+        "paused_because": webhook.paused_because or None,
         "cursor": webhook.cursor,
         "lag_events": behind.events,
         "lag_seconds": behind.seconds,

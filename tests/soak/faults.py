@@ -110,8 +110,11 @@ class Faults:
         self.pause()
         node.kill()
         old = History(node.sql)
-        shutil.rmtree(node.data)
-        shutil.copytree(copy, node.data)
+        # In place, since a machine's snapshot keeps its inodes.
+        for path in sorted(node.data.rglob("*"), reverse=True):
+            if not (copy / path.relative_to(node.data)).exists():
+                path.rmdir() if path.is_dir() else path.unlink()
+        shutil.copytree(copy, node.data, dirs_exist_ok=True)
         self.site.shift_clock(round(began - time.time()))
         self.checker.restored(old, History(node.sql), with_data_folder=True)
 

@@ -5,16 +5,15 @@ import os
 import random
 import signal
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import pairwise
 
-import pytest
 import standardwebhooks
 
 from tests.changes.test_own_models import BEFORE_THE_FEED
 from tests.faults.test_takebacks import snapshot
 from tests.support.project import manual
-from tests.support.receiver import LOOPBACK, Receiver
+from tests.support.receiver import LOOPBACK
 from tests.support.waiting import eventually
 
 ADD = """
@@ -27,12 +26,6 @@ from notes import accounts, actions
 author = accounts.register()[0]
 [actions.publish(author, body="text") for _ in range(400)]
 """
-
-
-@pytest.fixture
-def receiver():
-    with ExitStack() as stack:
-        yield lambda *script, **options: stack.enter_context(Receiver(*script, **options))
 
 
 def add(node, *receivers):
@@ -65,7 +58,7 @@ def test_bad_receivers_lose_nothing_and_delay_no_other(make_node, receiver):
 
     assert good.has(node.items(topic="t")[0])
     first = verified(good.taken[0], added["secret"])
-    assert first.keys() == {"type", "timestamp", "data", "cursor", "previous_cursor"}
+    assert first.keys() == {"type", "sequence", "timestamp", "data", "cursor", "previous_cursor"}
     assert good.taken[0]["path"] == "/hook;a=1?b=2"
     assert (first["type"], first["timestamp"]) == ("note", items[0]["occurred_at"])
     assert node.items(topic="t", since=first["cursor"])[0] == items[2:]
@@ -157,6 +150,7 @@ def test_after_a_restore_receivers_are_told_to_resync_and_what_was_ended_stays_s
 
     node.stop(), put_back(), node.start()
     eventually(lambda: len(kept.taken) == 3)
+    assert all(a["sequence"] < b["sequence"] for a, b in pairwise(kept.taken))
     assert [it["state"] for it in node.webhook("list")["webhooks"]] == [
         "active",
         "paused",

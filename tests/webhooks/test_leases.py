@@ -3,22 +3,15 @@
 import pytest
 
 from changes.errors import Refusal, UntrackedWrite
+from changes.utils import sql
 from changes.utils.times import DAY, SECOND
 from changes.webhooks import actions, leases
 from changes.webhooks.leases import Lease
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from notes.api.feed_view import NotesFeedView
-from tests.support.api import identities
-
-URL = "http://127.0.0.1:9/never-sent"
-
-
-@pytest.fixture
-def webhook(alice, settings):
-    settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
-    alice.post(), identities()
-    return actions.add("notes", URL, from_start=True)
+from tests.support.environment import POSTGRES_URL
+from tests.webhooks.conftest import URL
 
 
 def attempt(webhook, outcome):
@@ -82,3 +75,9 @@ def test_a_webhook_that_can_never_send_does_not_look_active(webhook, monkeypatch
     assert Webhook(feed="renamed").state == "no feed"
     with pytest.raises(UntrackedWrite, match="--exclude changes_webhooks"):
         webhook.save_base(raw=True)
+
+
+@pytest.mark.skipif(bool(POSTGRES_URL), reason="needs SQLite")
+def test_its_table_calls_no_function_that_an_untrusted_schema_forbids(db):
+    [(table,)] = sql.run("SELECT sql FROM sqlite_master WHERE name = 'changes_webhook'")
+    assert "JSON_VALID" not in table

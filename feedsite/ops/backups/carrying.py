@@ -6,7 +6,7 @@ from typing import Any
 
 from changes.conf import conf
 from changes.models import Epoch, TakeBack
-from changes.recovery import journal, takebacks
+from changes.recovery import identity, journal, takebacks
 from changes.recovery.journal import Entry
 from changes.recovery.takebacks import Kind
 from changes.utils.chunks import in_chunks
@@ -46,6 +46,7 @@ class Carrying:
         self.resumed = [
             it for it in now if then.get(it.pk) and not it.paused and (PAUSE, it.pk) not in newer
         ]
+        self.replaced_webhooks = now
 
     def __iter__(self) -> Iterator[str]:
         for kind, record in takebacks.exposed(self.subjects, self.restored):
@@ -55,14 +56,25 @@ class Carrying:
     def carry_over(self) -> Iterator[str]:
         self.loss.adopt()
         for kind, record in takebacks.exposed(self.subjects):
-            records = kind.model._base_manager.using(self.replaced).filter(kind.taken)
+            records = kind.records(self.replaced).filter(kind.taken)
             before = records.filter(**{kind.key: getattr(record, kind.key)}).first()
             kind.repeat(record, before if self.is_same_node or not kind.is_local else None)
             yield _words(kind, record)
         Webhook.objects.bulk_create(self.added)
         for webhook in self.resumed:
             resume(webhook.pk)
+            # That was no operator's word that this database is the real one.
+            Webhook.objects.filter(pk=webhook.pk).update(identity=webhook.identity)
+        self._keep_identities_and_sequences()
         yield from self._webhooks()
+
+    def _keep_identities_and_sequences(self) -> None:
+        """A webhook that could send here still can, and one that was a copy's stays so."""
+        accepted = identity.accepted()
+        for it in self.replaced_webhooks:
+            restored = Webhook.objects.filter(pk=it.pk, url=it.url)
+            restored.exclude(identity__in=accepted).update(identity=it.identity)
+            restored.filter(sequence__lt=it.sequence).update(sequence=it.sequence)
 
     def _webhooks(self) -> list[str]:
         changes = {"addition": self.added, "resumption": self.resumed}
@@ -74,12 +86,13 @@ class Carrying:
         found = takebacks.exposed(self.subjects)
         undone = {(kind.name, str(getattr(record, kind.key))) for kind, record in found}
         takebacks.cancel(entry for entry in self.loss.standing if entry.subject in undone)
+        self._keep_identities_and_sequences()
 
     def _differing(self, kind: Kind) -> Iterator[str]:
         """By state, which also finds what no action noted, such as a change by SQL."""
         if kind.is_local and not self.is_same_node:
             return
-        now, then = (kind.model._base_manager.using(a) for a in (self.replaced, self.restored))
+        now, then = kind.records(self.replaced), kind.records(self.restored)
         columns = (kind.key, kind.field or kind.key)
         for chunk in in_chunks(now.filter(kind.taken).values_list("pk", *columns), itemgetter(0)):
             values = {key: value for _, key, value in chunk}
@@ -93,4 +106,4 @@ def _entries(alias: str) -> Iterator[Entry]:
 
 
 def _words(kind: Kind, record: Any) -> str:
-    return f"{kind.noun} of {getattr(record, kind.key)}"
+    return f"{kind.noun} of {kind.name_of(record)}"

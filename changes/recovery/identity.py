@@ -1,0 +1,158 @@
+"""Tells the database where something was started from a copy of it.
+
+An identity is a digest of `SECRET_KEY` and of what a dump or a copied file does not take along.
+A restore or a failover changes it too, and only a host's state folder tells those from a copy.
+"""
+
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import orjson
+from django.conf import settings
+from django.db import connection
+from django.utils.crypto import salted_hmac
+
+from changes.conf import conf
+from changes.utils import sql
+from changes.utils.files import replacing
+from changes.utils.ids import digest
+from changes.utils.rarely import rarely
+
+logger = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+# Waits are counted in looks, so that neither a frozen process nor a step of the clock cuts them.
+# During the first, a slow worker may still mark the identity that has just been replaced.
+SLACK_LOOKS, WAIT_LOOKS = 2, 6
+
+DATABASE = """
+    SELECT oid, current_setting('port'), has_function_privilege('pg_control_system()', 'EXECUTE')
+        AND has_function_privilege('pg_control_checkpoint()', 'EXECUTE')
+        AND has_function_privilege('pg_control_recovery()', 'EXECUTE')
+    FROM pg_database WHERE datname = current_database()"""
+# Until the first checkpoint after a promotion, only the second has the new timeline.
+CLUSTER = """
+    SELECT system_identifier, greatest(timeline_id, min_recovery_end_timeline)
+    FROM pg_control_system(), pg_control_checkpoint(), pg_control_recovery()"""
+
+
+def present() -> str:
+    return accepted()[0]
+
+
+def accepted() -> list[str]:
+    """The present identity, and then the same under each of `SECRET_KEY_FALLBACKS`."""
+    facts = repr(_postgresql_facts() if connection.vendor == "postgresql" else _sqlite_facts())
+    return [
+        salted_hmac("changes.identity", facts, key, algorithm="sha256").hexdigest()[:32]
+        for key in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
+    ]
+
+
+def _postgresql_facts() -> list[object]:
+    # Every role may call those functions, unless an administrator has revoked that.
+    [(oid, port, may_call)] = sql.run(DATABASE)
+    return [oid, port, *(sql.run(CLUSTER)[0] if may_call else ())]
+
+
+def _sqlite_facts() -> list[object]:
+    # A database in memory has no file.
+    if file := sql.run("PRAGMA database_list")[0][2]:
+        with suppress(FileNotFoundError):
+            return _place(Path(file))
+    return [file]
+
+
+def _place(path: Path) -> list[object]:
+    # Not the device's number, which may change when the machine restarts.
+    return [str(path.resolve()), path.stat().st_ino]
+
+
+class Succession:
+    """Finds the identities that the present one has replaced, as the state folder saw it.
+
+    Each identity has a marker there, which is touched at each look. The others have been replaced
+    if none of their markers has been touched since the present one was first seen. If one has, two
+    databases ran side by side, and this may be a copy of that one or of one that it had replaced.
+    """
+
+    def __init__(self) -> None:
+        self.identity, self.looks = "", 0
+        # The time of each marker when the present identity was first seen. Only equality counts.
+        self.earlier: dict[str, int] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it is too soon to say that the others belong to another database."""
+        return 0 < self.looks <= WAIT_LOOKS
+
+    def look(self, identities: list[str], stored: Collection[str]) -> set[str]:
+        """Those of `stored` that are now to become the present identity.
+
+        `identities` is what `accepted` gave. Call it every `LOOK_SECONDS`, for as long as anything
+        is stored, even with nothing to send.
+        """
+        identity, *fallbacks = identities
+        if identity != self.identity:
+            self.identity, self.looks = identity, 0
+        found = set(fallbacks).intersection(stored)
+        if not conf.STATE_DIR:
+            return found
+        try:
+            self._mark()
+            if not self.is_waiting:
+                seen = {other for other in stored if _marker(other).name in self.earlier}
+                if seen and _times_of_others(_marker(identity)) == self.earlier:
+                    found |= seen
+            for other in found:
+                # Should that one return, as an inode may, it is then seen for the first time.
+                _marker(other).with_suffix(".first").unlink(missing_ok=True)
+        except OSError as error:
+            self.looks = 0
+            _warn(error)
+        return found
+
+    def _mark(self) -> None:
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        marker = _marker(self.identity)
+        marker.touch(mode=0o600)
+        if self.looks == SLACK_LOOKS:
+            self.earlier = _at_first_sight(marker)
+        self.looks += 1
+
+
+def _folder() -> Path:
+    assert conf.STATE_DIR
+    return Path(conf.STATE_DIR)
+
+
+def _marker(identity: str) -> Path:
+    """It is named for the folder too, so that a copy of the folder has witnessed nothing."""
+    return _folder() / f"{digest(identity, *_place(_folder()))}.identity"
+
+
+def _times_of_others(marker: Path) -> dict[str, int]:
+    others = set(marker.parent.glob("*.identity")) - {marker}
+    return {other.name: other.stat().st_mtime_ns for other in others}
+
+
+def _at_first_sight(marker: Path) -> dict[str, int]:
+    """The times of the other markers when this one was new. They are saved if that is now."""
+    path = marker.with_suffix(".first")
+    try:
+        return dict(orjson.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        return {}
+    except FileNotFoundError:
+        times = _times_of_others(marker)
+    # A full disk may have room for a marker, which is empty, and not for this.
+    with suppress(OSError), replacing(path) as draft:
+        draft.write_bytes(orjson.dumps(times))
+    return times
+
+
+@rarely
+def _warn(error: OSError) -> None:
+    logger.error("Cannot write to the state folder, so a failover will look like a copy: %s", error)
