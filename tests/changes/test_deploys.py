@@ -19,7 +19,13 @@ from changes.utils.times import SECOND
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
 
-pytestmark = pytest.mark.django_db
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture(autouse=True)
+def no_thread_outlives_its_code(monkeypatch):
+    monkeypatch.setattr(reading, "RETRY_SECONDS", 30)
+    monkeypatch.setattr(attending, "PAUSE_SECONDS", 0)
 
 
 def old(tag, change):
