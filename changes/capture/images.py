@@ -1,5 +1,6 @@
 """Reads the rows that triggers copied, as a query of their table would have given them."""
 
+import json
 import sqlite3
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,7 +11,7 @@ import orjson
 from django.db import DEFAULT_DB_ALIAS, DataError, connection, connections, transaction
 from django.db.models import Model
 
-from changes.capture.tables import Capture
+from changes.capture.tables import Capture, column_of
 from changes.utils import sql
 from changes.utils.rows import Columns
 
@@ -111,7 +112,7 @@ class SQLiteReader:
     def __init__(self, fields: Sequence[Any]) -> None:
         self.needs_savepoint = False
         self.columns = Columns(fields)
-        self.names = [field.column for field in fields]
+        self.names = list(map(column_of, fields))
         # The driver converts by the first word of a column's declared type.
         words = [str(field.db_type(connection)).replace("(", " ").split()[0] for field in fields]
         self.converters = [
@@ -124,7 +125,7 @@ class SQLiteReader:
         return images
 
     def values(self, image: Image) -> list[Any]:
-        row, *rest = orjson.loads(image)
+        row, *rest = _parse(image)
         for part in rest:
             row |= part
         values = [row[name] for name in self.names]
@@ -135,3 +136,11 @@ class SQLiteReader:
             if (value := values[index]) is not None:
                 values[index] = convert(value if type(value) is bytes else str(value).encode())
         return values
+
+
+def _parse(image: Image) -> Any:
+    try:
+        return orjson.loads(image)
+    except orjson.JSONDecodeError:
+        # The triggers do not escape control characters, which only the slower parser allows.
+        return json.loads(image if isinstance(image, str) else image.decode(), strict=False)

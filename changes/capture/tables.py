@@ -87,6 +87,19 @@ class Capture:
         return keys.key_fields(self.model)
 
 
+def column_of(field: Any) -> str:
+    """The name of a field's column, as the database keeps it."""
+    name = str(field.column)
+    # Django leaves a name that is quoted already as it is, and PostgreSQL cuts a long one short.
+    if name.startswith('"') and name.endswith('"'):
+        name = name[1:-1].replace('""', '"')
+    return name if connection.vendor == "sqlite" else name.encode()[:63].decode(errors="ignore")
+
+
+def quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
+
+
 def columns_digest(fields: list[Any]) -> str:
     return digest([(field.column, field.db_type(connection)) for field in fields])
 

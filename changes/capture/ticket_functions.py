@@ -12,6 +12,19 @@ BY_INDEX = """LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan S
     SET max_parallel_workers_per_gather = 0"""
 
 
+def skip_if_replicated(schema: str) -> str:
+    """Ends a trigger in the worker of a subscription that also brings the outbox's rows."""
+    # Only a background worker has no query, so a client's write pays for one comparison.
+    return f"""IF current_query() IS NULL THEN
+            IF EXISTS (
+                SELECT FROM pg_stat_get_subscription(NULL)
+                    JOIN pg_subscription_rel ON srsubid = subid
+                WHERE pid = pg_backend_pid()
+                    AND srrelid = to_regclass({literal(f"{schema}.changes_outbox")}))
+            THEN RETURN NULL; END IF;
+        END IF;"""
+
+
 def definitions(schema: str) -> dict[str, tuple[str, str]]:
     """By name, each function's signature and body."""
     return {
@@ -46,14 +59,16 @@ def _commit(schema: str) -> tuple[str, str]:
         SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_tidscan = on"""
     update = f"UPDATE {schema}.changes_ticket SET commit_order = latest"
     body = rf"""
-    DECLARE latest bigint := {_draw(schema)}; setting text;
+    DECLARE latest bigint; setting text;
     BEGIN
+        {skip_if_replicated(schema)}
+        latest := {_draw(schema)};
         -- SET CONSTRAINTS ALL IMMEDIATE fires this before the commit, so it queues itself again.
         -- That is so inside the write's own trigger, in a later statement, or later in its message.
         IF pg_trigger_depth() > 1 OR (CASE WHEN NEW.queued != statement_timestamp()
-            THEN current_query() !~* '^\s*(COMMIT|END)\M'
+            THEN current_query() !~* E'^\\s*(COMMIT|END)\\M'
             ELSE NEW.commit_order = NEW.id AND strpos(current_query(), ';') > 0
-                AND current_query() ~* 'SET\s+CONSTRAINTS' END)
+                AND current_query() ~* E'SET\\s+CONSTRAINTS' END)
         THEN
             SET CONSTRAINTS {schema}.changes_commit DEFERRED;
             {update}, queued = statement_timestamp() WHERE ctid = NEW.ctid;

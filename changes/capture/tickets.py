@@ -15,6 +15,7 @@ from changes.capture import ticket_functions
 from changes.utils.sql import run
 from changes.utils.statements import Statements
 
+ORDER = "changes_commit_order"
 SCHEMA = "(SELECT relnamespace FROM pg_class WHERE oid = to_regclass('changes_outbox'))"
 
 
@@ -40,18 +41,54 @@ def function_body(name: str) -> str | None:
     return next((body for (body,) in run(query, [name])), None)
 
 
+def dollar_quoted(body: str) -> str:
+    """A name in the body may itself hold a dollar quote."""
+    tag = "$body$"
+    while tag in body:
+        tag = f"{tag[:-1]}_$"
+    return f"{tag}{body}{tag}"
+
+
+def lock_installation() -> None:
+    """Until the transaction ends, another host that would mend the same thing waits."""
+    run("SELECT pg_advisory_xact_lock('changes_outbox'::regclass::integer, 0)")
+
+
+def revoke_from_public() -> None:
+    """Otherwise any role could attach a trigger's function to its own table, and forge events.
+
+    A new function has that right, and so has one from `pg_restore --no-acl`.
+    """
+    query = f"""SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = {SCHEMA}
+        AND proname ~ '^changes_([0-9a-f]{{16}}|commit)$' AND pg_has_role(proowner, 'USAGE')
+        AND has_function_privilege('public', oid, 'EXECUTE')"""
+    if run(query):
+        lock_installation()
+        for (function,) in run(query):
+            run(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC")
+
+
 def install() -> bool:
     """Put back what is missing. Returns whether a ticket may have missed its turn meanwhile."""
+    where = schema()
+    [found] = run("SELECT to_regclass('changes_ticket'), to_regclass(%s)", [ORDER])
+    if not all(found):
+        # As in a test database whose tables were made without migrations.
+        lock_installation()
+        run(f"""CREATE SEQUENCE IF NOT EXISTS {where}.{ORDER};
+            CREATE TABLE IF NOT EXISTS {where}.changes_ticket (
+                feed text, commit_order bigint, id bigint NOT NULL, queued timestamptz,
+                PRIMARY KEY (feed, commit_order))""")
     if not are_functions_current():
-        for name, (signature, body) in ticket_functions.definitions(where := schema()).items():
-            run(f"CREATE OR REPLACE FUNCTION {where}.{name}{signature} AS $body${body}$body$")
-        run(f"REVOKE ALL ON FUNCTION {where}.changes_commit() FROM PUBLIC")
+        for name, (signature, body) in ticket_functions.definitions(where).items():
+            run(f"CREATE OR REPLACE FUNCTION {where}.{name}{signature} AS {dollar_quoted(body)}")
+    revoke_from_public()
     if is_installed():
         return False
     run(f"""DROP TRIGGER IF EXISTS changes_commit ON changes_ticket;
         CREATE CONSTRAINT TRIGGER changes_commit AFTER INSERT OR UPDATE ON changes_ticket
             DEFERRABLE INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.queued IS NOT NULL)
-            EXECUTE FUNCTION {schema()}.changes_commit();
+            EXECUTE FUNCTION {where}.changes_commit();
         ALTER TABLE changes_ticket ENABLE ALWAYS TRIGGER changes_commit""")
     return bool(run("SELECT is_called FROM changes_commit_order")[0][0])
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.apps import apps
+from django.core.management import CommandError
 from django.db import DEFAULT_DB_ALIAS, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
@@ -12,12 +13,14 @@ from changes.conf import conf
 from changes.feeds import registry
 from changes.install import installing, migrating, reconciling
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
+from changes.recovery import restoring
 
 
 def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
         migrating.stop_watching()
-        if plan:
+        _refuse_during_a_load()
+        if plan and not restoring.is_subscriber():
             migrating.watch()
 
 
@@ -25,11 +28,14 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     if using != DEFAULT_DB_ALIAS:
         return
     migrating.stop_watching()
-    if not is_migrated():
+    # A subscriber gets its heads, events and repairs from the publisher.
+    if not is_migrated() or restoring.is_subscriber():
         return
+    _refuse_during_a_load()
     behind = unmigrated_apps()
     _create_heads()
     installing.install_triggers(behind)
+    restoring.mark_whole()
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
     # Describing reads records through today's models, which need today's tables.
     if not behind:
@@ -50,6 +56,14 @@ def unmigrated_apps() -> set[str]:
     executor = MigrationExecutor(connection)
     plan = executor.migration_plan(executor.loader.graph.leaf_nodes())
     return {migration.app_label for migration, _ in plan}
+
+
+def _refuse_during_a_load() -> None:
+    if restoring.is_loading():
+        raise CommandError(
+            "A dump seems to be loading into this database. Run migrate once it has ended, and "
+            "psql and pg_restore have disconnected."
+        )
 
 
 @transaction.atomic

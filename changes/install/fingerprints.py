@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 from django.db import connection
 
 from changes.capture import tickets, triggers
-from changes.capture.tables import Capture
+from changes.capture.tables import Capture, column_of
 from changes.utils.sql import run
 
 
@@ -74,7 +74,7 @@ def take(capture: Capture) -> Shape | None:
     """None if there is no such table or view."""
     if not (columns := triggers.backend().columns(capture.table)):
         return _of_view(capture)
-    forms = [columns.get(field.column) for field in capture.watched]
+    forms = [columns.get(column_of(field)) for field in capture.watched]
     if connection.vendor == "sqlite":
         return Shape(columns=forms, tables={}, catalog="", losses=[])
     rows = run(TABLES, [_quoted(capture), f"{tickets.schema()}.{capture.name}"])

@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from changes.capture import queue, tickets, triggers
 from changes.capture.tables import UNFIT, Capture, form_of
 from changes.feeds import registry
-from changes.install import drift
+from changes.install import drift, sequences
 from changes.models import Head, Rewrite
 from changes.utils import sql
 
@@ -26,7 +26,7 @@ def install_triggers(unmigrated_apps: Collection[str]) -> None:
         # The table may not match its model yet.
         behind = capture.model._meta.app_label in unmigrated_apps
         schema_hash = UNFIT if behind else capture.schema_hash
-        if not any(backend.is_current(capture, one) for one in {capture.schema_hash, schema_hash}):
+        if not _is_current(capture, schema_hash):
             with transaction.atomic():
                 _install(capture, schema_hash, heads[capture.source.feed.name])
     drift.forget_undeclared()
@@ -44,12 +44,18 @@ def put_back_triggers() -> bool:
             continue
         if head.sources.get(source.name) != form_of(source):
             return False
-        if not triggers.backend().is_in_place(capture):
+        # Only `migrate` knows when a table matches its model again, so UNFIT stays.
+        if not _is_current(capture, UNFIT):
             with sql.short_transaction(1):
                 _install(capture, capture.schema_hash, head)
     _put_back_tickets()
     drift.note_changes()
     return True
+
+
+def _is_current(capture: Capture, other_hash: str) -> bool:
+    hashes = dict.fromkeys([capture.schema_hash, other_hash])
+    return any(triggers.backend().is_current(capture, one) for one in hashes)
 
 
 def _install(capture: Capture, schema_hash: str, head: Head) -> None:
@@ -73,3 +79,4 @@ def _put_back_tickets() -> None:
                 Head.objects.filter(feed=feed.name).update(watermark=None)
                 for source in feed.sources:
                     Rewrite.note(source.label)
+    sequences.catch_up()

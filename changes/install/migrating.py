@@ -9,7 +9,7 @@ from django.db import connection, transaction
 
 from changes import guard
 from changes.capture import triggers
-from changes.capture.tables import UNFIT, Capture
+from changes.capture.tables import UNFIT, Capture, column_of
 from changes.models import Head, Rewrite
 from changes.utils.sql import clock, run
 from changes.utils.times import SECOND
@@ -92,7 +92,7 @@ def _shape(capture: Capture) -> Shape:
     # Django remakes a SQLite table under this name, drops the old one, and renames the new.
     columns = backend.columns(capture.table) or backend.columns(f"new__{capture.table}")
     copied, watched = (
-        [columns.get(f.column) for f in fs] for fs in (capture.fields, capture.watched)
+        [columns.get(column_of(f)) for f in fs] for fs in (capture.fields, capture.watched)
     )
     return Shape(copied, watched, backend.storage(capture.table))
 

@@ -8,9 +8,9 @@ drop_triggers = import_module("changes.migrations.0002_outbox").drop_triggers
 
 def drop_tickets(apps: Any, editor: Any) -> None:
     if editor.connection.vendor == "postgresql":
-        editor.execute("DROP TABLE IF EXISTS changes_ticket")
+        editor.execute("DROP TABLE IF EXISTS changes_ticket, changes_loaded")
         editor.execute("DROP SEQUENCE IF EXISTS changes_commit_order")
-        for name in ("take_ticket", "commit", "last_ticket", "next_writes"):
+        for name in ("take_ticket", "commit", "last_ticket", "next_writes", "is_whole"):
             editor.execute(f"DROP FUNCTION IF EXISTS changes_{name}")
 
 

@@ -1,11 +1,12 @@
 """What PostgreSQL's triggers record of tables and statements of every shape."""
 
 import pytest
+from django.db import connection
 from django.db.models import F
 
 from changes import install
 from changes.capture import triggers
-from changes.install import reconciling
+from changes.install import installing, reconciling
 from changes.models import OutboxRow
 from changes.utils.sql import run
 from tests.changes import describing
@@ -174,6 +175,63 @@ def test_new_triggers_replace_those_that_were_firing_without_a_repair(watch, mon
     install.after_migrate("default")
     Upload.objects.filter(pk=1).update(status="done")
     assert (run_check(), reader.told("status")) == ("", [("updated", "done")])
+
+
+def test_a_virtual_column_is_read_from_the_stored_row(watch):
+    if connection.pg_version < 180000:
+        pytest.skip("needs PostgreSQL 18")
+    reader = watch(fields=["status"])
+    run("""ALTER TABLE shop_upload DROP status, ADD base text DEFAULT 'new',
+        ADD status text GENERATED ALWAYS AS (upper(base)) VIRTUAL""")
+    reconciling.heal()
+    reader.skip()
+    Upload.objects.update(content=b"not a listed field")
+    run("UPDATE shop_upload SET base = 'done' WHERE id = 1")
+    assert reader.told("id", "status") == [("updated", "1", "DONE")]
+
+
+def test_a_column_that_was_missing_at_migrate_is_not_read_as_null(watch):
+    reader = watch()
+    run("ALTER TABLE shop_upload RENAME status TO other")
+    installing.install_triggers(())
+    run("ALTER TABLE shop_upload RENAME other TO status")
+    Upload.objects.filter(pk=1).update(status="done")
+    assert reader.told("status") == [("updated", "done")]
+
+
+def test_a_deferred_key_that_is_not_unique_for_a_while(watch):
+    reader = watch("""ALTER TABLE shop_upload DROP CONSTRAINT shop_upload_pkey,
+        ADD PRIMARY KEY (id) DEFERRABLE INITIALLY DEFERRED""")
+    run("INSERT INTO shop_upload VALUES (1, 'twin', '')")
+    run("UPDATE shop_upload SET status = status || '!' WHERE id = 1")
+    assert OutboxRow.objects.filter(operation="update").count() == 2
+    run("DELETE FROM shop_upload WHERE status = 'twin!'")
+    assert reader.skip().copy["1"]["status"] == "new!"
+
+
+def test_merge(watch):
+    if connection.pg_version < 150000:
+        pytest.skip("needs PostgreSQL 15")
+    reader = watch()
+    run("""MERGE INTO shop_upload USING generate_series(1, 3) AS n ON id = n
+        WHEN MATCHED AND n = 1 THEN DELETE WHEN MATCHED THEN UPDATE SET status = 'done'
+        WHEN NOT MATCHED THEN INSERT VALUES (n, 'new', '')""")
+    assert sorted(reader.told("id")) == [("created", "3"), ("deleted", "1"), ("updated", "2")]
+
+
+def test_the_right_to_use_a_triggers_function_is_revoked_again():
+    allowed = """SELECT count(*) FROM pg_proc WHERE prorettype = 'trigger'::regtype
+        AND proname LIKE 'changes%' AND has_function_privilege('public', oid, 'EXECUTE')"""
+    run("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA public TO PUBLIC")
+    assert run(allowed) != [(0,)]
+    reconciling.heal()
+    assert run(allowed) == [(0,)]
+
+
+def test_tables_that_were_made_without_migrations_get_their_tickets(watch):
+    run("DROP TABLE changes_ticket, changes_loaded; DROP SEQUENCE changes_commit_order")
+    run("DROP FUNCTION changes_is_whole")
+    assert list(watch().copy) == ["1", "2"]
 
 
 def run_check():

@@ -151,6 +151,14 @@ class Upload(models.Model):
     content = models.BinaryField()
 
 
+class Oddity(models.Model):
+    id = models.BigAutoField(primary_key=True, db_column="é" * 40)
+    quoted = models.TextField(db_column='"Quoted"', default="")
+
+    class Meta:
+        db_table = "Shop's Oddity"
+
+
 class Shouted(models.TextField):
     def from_db_value(self, value, *args):
         return value and value.upper()

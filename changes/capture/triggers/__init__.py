@@ -25,9 +25,6 @@ class Backend(Protocol):
     def is_firing(self, capture: Capture) -> bool:
         """Whether its triggers see every write, whatever they copy of it."""
 
-    def is_in_place(self, capture: Capture) -> bool:
-        """Whether they are also of the kind, and on the tables, that `install` would choose."""
-
     def can_install(self) -> bool:
         """Whether all that the triggers write to is there. During a migration it may not be."""
 

@@ -5,7 +5,7 @@ from typing import Any
 from django.db import connection
 
 from changes.capture import tickets
-from changes.capture.tables import Capture
+from changes.capture.tables import Capture, column_of
 from changes.capture.triggers.postgresql_function import OPTIONS, Function
 from changes.utils.sql import run
 
@@ -67,18 +67,15 @@ def is_firing(capture: Capture) -> bool:
     return any(found == _wanted(capture, layout, children).keys() for layout in layouts)
 
 
-def is_in_place(capture: Capture) -> bool:
-    children = _children(capture)
-    return _found(capture) == _wanted(capture, _layout(capture, children), children).keys()
-
-
 def can_install() -> bool:
     return "ticket" in columns("changes_outbox") and tickets.is_installed()
 
 
 def is_current(capture: Capture, schema_hash: str) -> bool:
     is_same = tickets.function_body(capture.name) == _body(capture, schema_hash)
-    return is_same and is_in_place(capture)
+    children = _children(capture)
+    wanted = _wanted(capture, _layout(capture, children), children)
+    return is_same and _found(capture) == wanted.keys()
 
 
 def install(capture: Capture, schema_hash: str) -> None:
@@ -89,11 +86,10 @@ def install(capture: Capture, schema_hash: str) -> None:
         drop(capture.name)
         found = set()
     body = _body(capture, schema_hash)
-    run(f"CREATE OR REPLACE FUNCTION {function} {OPTIONS} AS $body${body}$body$")
+    run(f"CREATE OR REPLACE FUNCTION {function} {OPTIONS} AS {tickets.dollar_quoted(body)}")
     if found == wanted.keys():
         return
-    # Otherwise any role could attach it to a table of its own, and forge events.
-    run(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC")
+    tickets.revoke_from_public()
     # A table with foreign keys still to be checked cannot be altered.
     run("SET CONSTRAINTS ALL IMMEDIATE")
     for table, suffix, _ in found - wanted.keys():
@@ -160,6 +156,7 @@ def _layout(capture: Capture, children: dict[str, Layout]) -> Layout:
             relkind = 'p' OR EXISTS (SELECT FROM pg_inherits WHERE inhrelid = it.oid),
             -- Old and new rows are paired by their key, so it must be unique.
             NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = it.oid AND contype = 'p'
+                AND NOT condeferrable
                 AND conkey <@ ARRAY (SELECT attnum FROM pg_attribute
                     WHERE attrelid = it.oid AND attname = ANY (%(key)s))),
             -- Foreign keys' actions may write a row twice, and are reported together in any order.
@@ -171,12 +168,28 @@ def _layout(capture: Capture, children: dict[str, Layout]) -> Layout:
         FROM pg_class AS it WHERE oid = %(table)s::regclass""",
         {
             "table": connection.ops.quote_name(capture.table),
-            "key": [field.column for field in capture.key_fields],
+            "key": list(map(column_of, capture.key_fields)),
         },
     )
     return BY_ROW if children or any(obstacles) else BY_STATEMENT
 
 
 def _body(capture: Capture, schema_hash: str) -> str:
-    present, has_children = columns(capture.table), bool(_children(capture))
-    return Function(capture, schema_hash, tickets.schema(), present, has_children).body()
+    present, virtual = columns(capture.table), _virtual_columns(capture)
+    return Function(capture, schema_hash, tickets.schema(), present, virtual).body()
+
+
+def _virtual_columns(capture: Capture) -> dict[str, list[str]]:
+    """Each generated column that is not stored, with the columns that it is made from."""
+    rows = run(
+        """SELECT attname, ARRAY (
+            SELECT base.attname::text FROM pg_attrdef JOIN pg_depend ON objid = pg_attrdef.oid
+                JOIN pg_attribute AS base ON (base.attrelid, base.attnum) = (refobjid, refobjsubid)
+            WHERE (adrelid, adnum) = (it.attrelid, it.attnum) AND base.attnum != it.attnum
+                AND classid = 'pg_attrdef'::regclass AND refclassid = 'pg_class'::regclass
+            ORDER BY 1)
+        FROM pg_attribute AS it
+        WHERE attrelid = to_regclass(%s) AND attgenerated = 'v' AND NOT attisdropped""",
+        [connection.ops.quote_name(capture.table)],
+    )
+    return dict(rows)

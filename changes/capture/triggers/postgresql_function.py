@@ -5,13 +5,13 @@ The exception is TRUNCATE, whose rows are nowhere else.
 """
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
-
-from django.db import connection
 
 from changes.capture import outbox
 from changes.capture.keys import SEPARATOR
-from changes.capture.tables import UNFIT, Capture
+from changes.capture.tables import UNFIT, Capture, column_of, quoted
+from changes.capture.ticket_functions import skip_if_replicated
 from changes.guard import FLAG
 from changes.utils import sql
 from changes.utils.sql import literal
@@ -33,21 +33,22 @@ class Function:
     schema: str
     # The table's columns. In the middle of a migration, some of the model's may be missing.
     present: dict[str, Any]
-    # Whether other tables inherit from it.
-    has_children: bool
+    # Those that a trigger sees as null, each with the columns that it is made from.
+    virtual: dict[str, list[str]]
 
     def body(self) -> str:
         same_key = f"{self.key('OLD')} = {self.key('NEW')}"
         # Each raises if its column is missing, and reads only the catalog's cache.
-        probes = [f"has_column_privilege(TG_RELID, {literal(c)}, 'SELECT')" for c in self.copied]
+        probes = [f"has_column_privilege(TG_RELID, {literal(c)}, 'SELECT')" for c in self.read]
         # This raises if a column's type is not the one that the session's plans were made for.
-        quoted = map(connection.ops.quote_name, self.copied)
-        typed = " AND ".join([*(f"num_nulls(OLD.{c}, NEW.{c}) >= 0" for c in quoted), "true"])
+        names = map(quoted, self.read)
+        typed = " AND ".join([*(f"num_nulls(OLD.{c}, NEW.{c}) >= 0" for c in names), "true"])
         truncated = f"{self.delete('old_row')} FROM "
         return f"""
         DECLARE fits boolean;
         BEGIN
             IF current_setting('{FLAG}', true) = 'on' THEN RETURN NULL; END IF;
+            {skip_if_replicated(self.schema)}
             -- A column that was renamed, dropped or given another type by hand must fail no write.
             BEGIN
                 fits := {" AND ".join([*probes, str(self.has_key)])};
@@ -105,7 +106,7 @@ class Function:
     def copy_keys_only(self) -> str:
         """Numbering then describes the stored rows, or repairs the source if it finds no key."""
         fields = dict.fromkeys(filter(None, [*self.capture.key_fields, self.capture.anchor]))
-        names = [literal(field.column) for field in fields]
+        names = [literal(column_of(field)) for field in fields]
         keys = f"jsonb_build_object({', '.join(f'{name}, whole->{name}' for name in names)})::text"
         operation = "CASE WHEN $3 = 'INSERT' THEN 'insert' ELSE 'update' END"
         append = self.append(operation, "''", "''", "images.keys", UNFIT)
@@ -126,23 +127,25 @@ class Function:
         names = ", ".join(map(literal, (source.feed.name, source.name, self.capture.link)))
         # A write made by another trigger may be recorded before the one that set it off.
         unsure = "pg_trigger_depth() > 1"
-        if self.has_children:
-            # No key is unique across them, so a row may have been copied before it was deleted.
-            unsure += f" OR {operation} = 'delete'"
         # As a subquery it runs once, and not at all for a statement that wrote no row.
         ticket = f"(SELECT {self.schema}.changes_take_ticket({literal(source.feed.name)}))"
         return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket)
-            SELECT {names}, {operation}, {key}, {old}, {new}, '{schema_hash or self.schema_hash}',
+            SELECT {names}, {operation}, {key}, {old}, {new}, '{schema_hash or self.stamp}',
                 {unsure}, '', {outbox.XACT["postgresql"]}, {sql.CLOCK["postgresql"]}, {ticket}"""
 
     def counts(self, old: str, new: str) -> str:
-        return f"{self.image(old)} != {self.image(new)}" if self.capture.filtered else "true"
+        if not self.capture.filtered:
+            return "true"
+        return f"{self.json(old, self.read)} != {self.json(new, self.read)}"
 
     def image(self, row: str) -> str:
+        return self.json(row, self.copied)
+
+    def json(self, row: str, names: list[str]) -> str:
         """It names each column, so that the others are never read."""
         values = []
-        for name in self.copied:
-            is_garbled, column = self.present[name][0], connection.ops.quote_name(name)
+        for name in names:
+            is_garbled, column = self.present[name][0], quoted(name)
             values.append(f"{row}.{column}{'::text' * is_garbled} AS {column}")
         return f"(SELECT row_to_json(image.*)::text FROM (SELECT {', '.join(values)}) AS image)"
 
@@ -150,13 +153,24 @@ class Function:
         return f'concat_ws({literal(SEPARATOR)}, {self.key_columns(row)}) COLLATE "C"'
 
     def key_columns(self, row: str) -> str:
-        quote = connection.ops.quote_name
-        return ", ".join(f"{row}.{quote(field.column)}" for field in self.capture.key_fields)
+        return ", ".join(f"{row}.{quoted(column_of(f))}" for f in self.capture.key_fields)
 
     @property
     def copied(self) -> list[str]:
-        return [field.column for field in self.capture.fields if field.column in self.present]
+        names = map(column_of, self.capture.fields)
+        return [name for name in names if name in self.present and name not in self.virtual]
+
+    @property
+    def read(self) -> list[str]:
+        """A virtual column changes only with those that it is made from."""
+        bases = (self.virtual.get(column_of(field), ()) for field in self.capture.fields)
+        return list(dict.fromkeys(chain(self.copied, *bases)))
+
+    @property
+    def stamp(self) -> str:
+        """A column that the image lacks would read as null, so the stored row is described."""
+        return self.schema_hash if len(self.copied) == len(self.capture.fields) else UNFIT
 
     @property
     def has_key(self) -> bool:
-        return all(field.column in self.present for field in self.capture.key_fields)
+        return all(column_of(field) in self.copied for field in self.capture.key_fields)

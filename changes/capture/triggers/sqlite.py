@@ -1,15 +1,15 @@
 """Triggers for SQLite. They call no function of ours, so other programs' writes fire them too."""
 
+import json
 from typing import Any
 
 from django.db import connection
 
 from changes.capture import outbox
 from changes.capture.keys import SEPARATOR
-from changes.capture.tables import Capture
+from changes.capture.tables import UNFIT, Capture, column_of
 from changes.capture.triggers.sqlite_conflicts import conflicts
 from changes.utils import sql
-from changes.utils.chunks import chunks
 from changes.utils.sql import literal, run
 
 PATTERN = f"changes_{'[0-9a-f]' * 16}_*"
@@ -42,14 +42,10 @@ def storage(table: str) -> object:
 def is_firing(capture: Capture) -> bool:
     stored, wanted = _stored(f"{capture.name}_*"), Triggers(capture, "")
     # A unique index that is newer than the triggers lets a REPLACE remove rows unseen.
-    clashes, _ = conflicts(capture.table, wanted.present)
+    clashes = conflicts(capture.table, wanted.present).given
     return stored.keys() == wanted.statements().keys() and all(
         clash in stored[f"{capture.name}_noteinsert"] for clash in clashes
     )
-
-
-def is_in_place(capture: Capture) -> bool:
-    return is_firing(capture)
 
 
 def can_install() -> bool:
@@ -73,13 +69,15 @@ def _stored(pattern: str) -> dict[str, str]:
 
 class Triggers:
     def __init__(self, capture: Capture, schema_hash: str) -> None:
-        self.capture, self.schema_hash = capture, schema_hash
+        self.capture = capture
         self.table = connection.ops.quote_name(capture.table)
         # In the middle of a migration, some of the model's columns may be missing.
         self.present = list(columns(capture.table))
         there = {name.lower() for name in self.present}
-        self.copied = [f.column for f in capture.fields if f.column.lower() in there]
-        self.key = [f.column for f in capture.key_fields if f.column in self.copied] or ["rowid"]
+        self.copied = [name for name in map(column_of, capture.fields) if name.lower() in there]
+        # Without all of its columns in the image, the stored row is described.
+        self.schema_hash = schema_hash if len(self.copied) == len(capture.fields) else UNFIT
+        self.key = [n for n in map(column_of, capture.key_fields) if n in self.copied] or ["rowid"]
         self.names = [literal(capture.source.feed.name), literal(capture.source.name)]
         self.names.append(literal(capture.link))
 
@@ -102,7 +100,8 @@ class Triggers:
         any_noted = f"EXISTS (SELECT 1 FROM changes_outbox WHERE {noted})"
         forget = f"DELETE FROM changes_outbox WHERE {noted}"
         confirm = f"UPDATE changes_outbox SET operation = 'delete' WHERE {noted};"
-        clashes, unique = conflicts(self.capture.table, self.present)
+        given, by_default, unique = conflicts(self.capture.table, self.present)
+        clashes = [*given, *by_default]
         others = [f"{clash} AND NOT ({_is(self.key, table, 'OLD')})" for clash in clashes]
         moved = f"NOT ({_same(unique or self.key, 'OLD', 'NEW')})"
 
@@ -151,19 +150,29 @@ class Triggers:
     def image(self, row: str) -> str:
         if not row:
             return "''"
-        members = [f"{literal(name)}, " + _tagged(f'{row}."{name}"') for name in self.copied]
-        # A function takes at most 127 arguments.
-        objects = [f"json_object({', '.join(part)})" for part in chunks(members, 63)]
-        return f"json_array({', '.join(objects) or 'json_object()'})"
+        # By hand, since some versions refuse JSON functions to a writer with trusted_schema off.
+        parts = []
+        for n, name in enumerate(self.copied):
+            parts.append(literal(f"{',' if n else '[{'}{json.dumps(name)}:"))
+            parts.append(_as_json(f'{row}."{name}"'))
+        return _joined([*(parts or ["'[{'"]), "'}]'"])
 
 
-def _tagged(value: str) -> str:
-    # json_object refuses a blob, rounds a real, and embeds text that came from a JSON function.
+def _as_json(value: str) -> str:
+    """Control characters stay as they are. JSON has no blob, and would round a real."""
     return (
-        f"CASE typeof({value}) WHEN 'text' THEN {value} || ''"
-        f" WHEN 'blob' THEN json_array('blob', hex({value}))"
-        f" WHEN 'real' THEN json_array('real', quote({value})) ELSE {value} END"
+        f"CASE typeof({value})"
+        rf""" WHEN 'text' THEN '"' || replace(replace({value}, '\', '\\'), '"', '\"') || '"'"""
+        f""" WHEN 'blob' THEN '["blob","' || hex({value}) || '"]'"""
+        f""" WHEN 'real' THEN '["real","' || quote({value}) || '"]'"""
+        f" ELSE ifnull({value}, 'null') END"
     )
+
+
+def _joined(parts: list[str]) -> str:
+    """In halves. A chain would copy its start again and again, and may be only 1,000 deep."""
+    half = len(parts) // 2
+    return f"({_joined(parts[:half])} || {_joined(parts[half:])})" if half else parts[0]
 
 
 def _is(names: list[str], one: str, other: str, collation: str = "") -> str:

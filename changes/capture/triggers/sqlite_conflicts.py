@@ -1,15 +1,54 @@
 """Which rows of a SQLite table clash with a trigger's NEW row on a unique index."""
 
 import re
+from typing import NamedTuple
 
 from django.db import connection
 from sqlparse import lexer, tokens
 
-from changes.utils.sql import run
+from changes.utils.sql import literal, run
+
+KEYWORDS = re.compile(r"NULL|TRUE|FALSE|CURRENT_(TIME|DATE|TIMESTAMP)", re.IGNORECASE)
 
 
-def conflicts(table: str, columns: list[str]) -> tuple[list[str], list[str]]:
-    """A condition for each unique index, and the columns that those may depend on."""
+class Conflicts(NamedTuple):
+    # A condition for each unique index.
+    given: list[str]
+    # The same, once REPLACE has put its default in place of a NULL that a column refuses.
+    by_default: list[str]
+    # The columns that those may depend on.
+    columns: list[str]
+
+
+def conflicts(table: str, columns: list[str]) -> Conflicts:
+    given, defaults = _conditions(table, columns, {}), _defaults(table)
+    by_default = []
+    for plain, other in zip(given, _conditions(table, columns, defaults), strict=True):
+        if other != plain:
+            nulls = " OR ".join(f'NEW."{n}" IS NULL' for n in _mentioned(list(defaults), plain))
+            by_default.append(f"({nulls}) AND {other}")
+    return Conflicts(given, by_default, _mentioned(columns, " ".join(given)))
+
+
+def _defaults(table: str) -> dict[str, str]:
+    """Of the NOT NULL columns, as expressions."""
+    query = (
+        'SELECT name, dflt_value FROM pragma_table_info(%s) WHERE "notnull" AND dflt_value NOTNULL'
+    )
+    found = {}
+    for name, default in run(query, [table.strip('"')]):
+        # After DEFAULT, and nowhere else, a name stands for a text.
+        if default[0] in '"`[':
+            found[name] = literal(default[1:-1].replace(default[0] * 2, default[0]))
+        elif default.isidentifier() and not KEYWORDS.fullmatch(default):
+            found[name] = literal(default)
+        # A writer that lacks a function could no longer write the table at all.
+        elif not re.search(r"\w\s*\(", re.sub("'[^']*'", "", default)):
+            found[name] = f"({default})"
+    return found
+
+
+def _conditions(table: str, columns: list[str], defaults: dict[str, str]) -> list[str]:
     quote, plain = connection.ops.quote_name, table.strip('"')
     conditions = []
     indexes = run(
@@ -22,15 +61,18 @@ def conflicts(table: str, columns: list[str]) -> tuple[list[str], list[str]]:
         for (key,) in run("SELECT name FROM pragma_table_info(%s) WHERE pk", [plain]):
             conditions.append(f'"{key}" = NEW."{key}" AND NEW."{key}" != -1')
 
+    def new(name: str) -> str:
+        return f'ifnull(NEW."{name}", {defaults[name]})' if name in defaults else f'NEW."{name}"'
+
     def of_new_row(expression: str) -> str:
         named = _mentioned(columns, expression) or columns[:1]
-        row = ", ".join(f'NEW."{name}" AS "{name}"' for name in named)
+        row = ", ".join(f'{new(name)} AS "{name}"' for name in named)
         return f"(SELECT {expression} FROM (SELECT {row}) AS {quote(table)})"
 
     for index, _, definition in indexes:
         terms, where = _split(definition or "")
         parts = [
-            f'"{name}" = NEW."{name}" COLLATE "{collation}"'
+            f'"{name}" = {new(name)} COLLATE "{collation}"'
             if name
             else f'({terms[n]}) = {of_new_row(terms[n])} COLLATE "{collation}"'
             for n, name, collation in run(
@@ -40,7 +82,7 @@ def conflicts(table: str, columns: list[str]) -> tuple[list[str], list[str]]:
         conditions.append(
             " AND ".join([*parts, f"({where})", of_new_row(where)] if where else parts)
         )
-    return conditions, _mentioned(columns, " ".join(conditions))
+    return conditions
 
 
 def _mentioned(columns: list[str], text: str) -> list[str]:

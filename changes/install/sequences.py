@@ -1,0 +1,83 @@
+"""Advances the engine's PostgreSQL sequences when they are behind their tables.
+
+Logical replication copies no sequence, and one can be set back by hand.
+"""
+
+import logging
+
+from django.apps import apps
+from django.db import connection
+
+from changes.capture import tickets, watermark
+from changes.feeds import registry
+from changes.models import Head, OutboxRow, Rewrite
+from changes.utils import sql
+
+logger = logging.getLogger(__name__)
+
+MAY_ADVANCE = "has_sequence_privilege({0}, 'SELECT') AND has_sequence_privilege({0}, 'UPDATE')"
+LAST_DRAWN = "(SELECT last_value - (NOT is_called)::integer FROM {})"
+# For each feed, the highest commit order that still counts, and that it has ever seen.
+COMMIT_ORDERS = f"""SELECT feed, greatest(
+        (SELECT max(commit_order) FROM changes_ticket
+            WHERE feed = changes_head.feed AND commit_order > drawn),
+        CASE WHEN {watermark.IS_VALID} THEN seen END, 0) AS counts, seen, drawn
+    FROM changes_head, {LAST_DRAWN.format(tickets.ORDER)} AS sequence (drawn), greatest(
+        (watermark->>'cleared')::bigint, (watermark->'candidate'->>0)::bigint, 0) AS seen"""
+
+
+def catch_up() -> None:
+    """Also asks for a repair where writes may have been put in the wrong order meanwhile."""
+    # One transaction for each, so that none holds a table while it waits for another.
+    for table, sequence in _id_sequences():
+        with sql.short_transaction(sql.IDLE_SECONDS):
+            _catch_up_ids(table, sequence)
+    if sql.run(f"SELECT {MAY_ADVANCE.format(sql.literal(tickets.ORDER))}")[0][0]:
+        with sql.short_transaction(sql.IDLE_SECONDS):
+            _catch_up_commit_order()
+
+
+def _id_sequences() -> list[tuple[str, str]]:
+    """Those of the engine's apps, with their tables."""
+    ours = [app for app in apps.get_app_configs() if app.name.partition(".")[0] == "changes"]
+    tables = [model._meta.db_table for app in ours for model in app.get_models()]
+    return sql.run(
+        f"""SELECT name, sequence FROM unnest(%s::text[]) AS name
+            JOIN pg_attribute ON attrelid = to_regclass(name) AND attname = 'id',
+            pg_get_serial_sequence(attrelid::regclass::text, attname) AS sequence
+        WHERE {MAY_ADVANCE.format("sequence")}""",
+        [tables],
+    )
+
+
+def _catch_up_ids(table: str, sequence: str) -> None:
+    ahead = f"FROM {connection.ops.quote_name(table)} WHERE id > {LAST_DRAWN.format(sequence)}"
+    [(highest,)] = sql.run(f"SELECT max(id) {ahead}")
+    if highest and _advance(sequence, highest) and table == OutboxRow._meta.db_table:
+        for feed in registry.values():
+            if OutboxRow.objects.filter(feed=feed.name).exists():
+                for source in feed.sources:
+                    Rewrite.note(source.label)
+
+
+def _catch_up_commit_order() -> None:
+    rows = sql.run(f"SELECT * FROM ({COMMIT_ORDERS}) AS feeds WHERE greatest(counts, seen) > drawn")
+    if not rows:
+        return
+    was_used = _advance(tickets.ORDER, max(max(row[1:]) for row in rows))
+    for name, counts, _, drawn in rows:
+        Head.objects.filter(feed=name).update(watermark=None)
+        for source in registry[name].sources if was_used and name in registry else ():
+            # A watermark that is ignored is too slight a sign to risk a new epoch on.
+            if counts > drawn or not source.append_only:
+                Rewrite.note(source.label)
+
+
+def _advance(sequence: str, to: int) -> bool:
+    """Returns whether it may have given out numbers while it was behind."""
+    tickets.lock_installation()
+    behind = f"FROM {sequence} WHERE {LAST_DRAWN.format(sequence)} < %s"
+    rows = sql.run(f"SELECT is_called, setval(%s, %s) {behind}", [sequence, to, to])
+    if rows:
+        logger.warning("The sequence %s was behind its table, and has been advanced.", sequence)
+    return bool(rows and rows[0][0])
