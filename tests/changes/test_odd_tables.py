@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from django.apps import apps
 
 from changes.capture import images, tickets, triggers
 from changes.capture.tables import UNFIT, captures
@@ -58,12 +59,16 @@ def test_a_row_that_replace_removes_by_way_of_a_default(declare, default, indexe
 @sqlite_only
 def test_a_writer_that_does_not_trust_the_schema(declare):
     source = declare(Upload, describing.fields("status")).sources[0]
-    # A JSONField's own check may be refused to such a writer, so the shop's other tables stay out.
-    schema = run("""SELECT sql FROM sqlite_master WHERE sql IS NOT NULL
-        AND (tbl_name GLOB 'changes_*' OR tbl_name = 'shop_upload') ORDER BY type != 'table'""")
+    # A JSONField's own check may be refused to such a writer, so the other apps' tables stay out.
+    tables = {
+        model._meta.db_table for model in [*apps.get_app_config("changes").get_models(), Upload]
+    }
+    entries = run(
+        "SELECT tbl_name, sql FROM sqlite_master WHERE sql NOTNULL ORDER BY type != 'table'"
+    )
     with closing(sqlite3.connect(":memory:")) as other:
         other.execute("PRAGMA trusted_schema = OFF")
-        other.executescript(";".join(statement for (statement,) in schema))
+        other.executescript(";".join(statement for table, statement in entries if table in tables))
         other.execute("INSERT INTO shop_upload VALUES (1, ?, x'00')", [text := 'a\0"\\\n'])
         [(image,)] = other.execute("SELECT CAST(new_image AS blob) FROM changes_outbox")
     assert images.read(captures(source)[""], [image]) == [[1, text, b"\0"]]
