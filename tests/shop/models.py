@@ -156,7 +156,7 @@ class Oddity(models.Model):
     quoted = models.TextField(db_column='"Quoted"', default="")
 
     class Meta:
-        db_table = "Shop's Oddity"
+        db_table = "Shop Oddity"
 
 
 class Shouted(models.TextField):
