@@ -14,7 +14,7 @@ from changes.utils.json import from_exact_json, to_exact_json
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
 
-pytestmark = pytest.mark.django_db
+pytestmark = pytest.mark.django_db(transaction=True)
 
 
 @dataclass
