@@ -55,6 +55,6 @@ def start() -> threading.Event:
     scheduling.every(0.25, witness.check)
     scheduling.every(0.25, number_backlogs)
     scheduling.every(5, healing.check_tables)
-    scheduling.every(2, healing.repair_noted)
+    scheduling.every(5, healing.repair_noted)
     scheduling.every(60, pruning.prune_all)
     return scheduling.start()

@@ -72,12 +72,17 @@ def is_in_charge(feed: Feed, code: str) -> bool:
     return code in ("", code_of(feed).whole)
 
 
+def has_its_declaration(head: Head, feed: Feed) -> bool:
+    """Whether `migrate` has installed this code's columns and declaration, or none yet."""
+    return _deploy(head).declaration in ("", code_of(feed).declaration)
+
+
 def why_outdated(head: Head, feed: Feed) -> str | None:
     """None if this code is in charge, or is newer than the code that is."""
     deploy, code = _deploy(head), code_of(feed)
     if is_in_charge(feed, head.code):
         return None
-    if deploy.declaration != code.declaration:
+    if not has_its_declaration(head, feed):
         return (
             "migrate installed other columns or another declaration than this code has. "
             "Start the code that has them, or run manage.py migrate with this code."
@@ -123,7 +128,7 @@ def check_in(feed: Feed) -> bool:
     if is_in_charge(feed, head.code):
         stored.filter(yield_at__isnull=False).update(yield_at=None)
         return True
-    if _deploy(head).declaration != code_of(feed).declaration:
+    if not has_its_declaration(head, feed):
         return False
     if why_outdated(head, feed):
         # A time too far ahead says nothing: the clock has been set back.

@@ -20,6 +20,7 @@ SECTIONS = (
     "release",
     "tracking",
     "writers",
+    "healing",
     "waiters",
     "snapshot",
     "copies",
