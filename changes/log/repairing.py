@@ -1,5 +1,6 @@
 """Finds the records that readers' copies would get wrong, and appends what mends them."""
 
+import time
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from changes.utils.chunks import CHUNK, Advance, chunks
 from changes.utils.json import from_exact_json, to_exact_json
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
+# On SQLite, writers wait while these are described. They poll for the lock every 25 ms by then.
+SQLITE_CHUNK, SQLITE_PAUSE_SECONDS = 200, 0.03
 
 
 class Fault(Enum):
@@ -55,10 +58,12 @@ def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
 
 def repair(source: Source, advance: Advance = lambda count: None) -> None:
     sql.expect_bulk_work()
+    on_sqlite = connection.vendor == "sqlite"
     for found in findings(source, advance):
-        # On SQLite, writers wait while these are described.
-        for some in chunks(found, 100 if connection.vendor == "sqlite" else CHUNK):
+        for some in chunks(found, SQLITE_CHUNK if on_sqlite else CHUNK):
             ask(source, [Request(_remedy(it.fault), it.row_id) for it in some])
+            if on_sqlite:
+                time.sleep(SQLITE_PAUSE_SECONDS)
 
 
 def _remedy(fault: Fault) -> Operation:
