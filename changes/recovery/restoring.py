@@ -13,7 +13,8 @@ HAS_INDEXES = """to_regclass('event_position') IS NOT NULL
 # it first drops them in reverse. So this key, on an empty table, is there only in between loads.
 MARKER = '"~changes_loaded"'
 LACKS_MARKER = """to_regclass('changes_loaded') IS NOT NULL AND NOT EXISTS (
-    SELECT FROM pg_constraint WHERE conrelid = to_regclass('changes_loaded') AND contype = 'f')"""
+    SELECT FROM pg_constraint
+    WHERE conrelid = (SELECT to_regclass('changes_loaded')) AND contype = 'f')"""
 # Its feeds are the publisher's. Anything that it wrote to their tables would clash with that.
 IS_SUBSCRIBER = """EXISTS (
     SELECT FROM pg_subscription_rel WHERE srrelid = to_regclass('changes_outbox')
