@@ -14,8 +14,7 @@ BY_INDEX = """LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan S
 
 def skip_if_replicated(schema: str) -> str:
     """Ends a trigger in the worker of a subscription that also brings the outbox's rows."""
-    # Only a background worker has no query, so a client's write pays for one comparison.
-    return f"""IF current_query() IS NULL THEN
+    return f"""IF current_setting('session_replication_role') = 'replica' THEN
             IF EXISTS (
                 SELECT FROM pg_stat_get_subscription(NULL)
                     JOIN pg_subscription_rel ON srsubid = subid

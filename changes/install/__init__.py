@@ -13,7 +13,8 @@ from changes.conf import conf
 from changes.feeds import registry
 from changes.install import installing, migrating, reconciling
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
-from changes.recovery import restoring
+from changes.pipeline import deploys
+from changes.recovery import epochs, restoring
 
 
 def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
@@ -34,6 +35,9 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     _refuse_during_a_load()
     behind = unmigrated_apps()
     _create_heads()
+    # First, so that the code it replaces neither describes a write nor puts its triggers back.
+    if not behind:
+        _take_charge()
     installing.install_triggers(behind)
     restoring.mark_whole()
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
@@ -64,6 +68,13 @@ def _refuse_during_a_load() -> None:
             "A dump seems to be loading into this database. Run migrate once it has ended, and "
             "psql and pg_restore have disconnected."
         )
+
+
+@transaction.atomic
+def _take_charge() -> None:
+    epochs.lock_heads()
+    for feed in registry.values():
+        deploys.install(feed)
 
 
 @transaction.atomic

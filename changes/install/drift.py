@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from django.db import OperationalError
 
 from changes.capture import triggers
-from changes.capture.tables import Capture, captures
-from changes.feeds import Source
+from changes.capture.tables import Capture
 from changes.install import fingerprints
 from changes.install.fingerprints import Shape
 from changes.models import Fingerprint, Head, Rewrite
@@ -34,16 +33,6 @@ def note_changes() -> None:
                 # The old fingerprint stays, so the next check sees the same change.
                 if not sql.lost_race(error):
                     raise
-
-
-def has_changed(source: Source) -> bool:
-    """Whether a table has drifted, and no repair has been asked for yet. Never true of a view."""
-    for capture in captures(source).values():
-        stored = Fingerprint.objects.filter(capture=capture.name).first()
-        new = fingerprints.take(capture)
-        if stored and new and "view" not in new and _needs_repair(capture, stored.value, new):
-            return True
-    return False
 
 
 def forget_undeclared() -> None:
@@ -80,7 +69,7 @@ def _note(capture: Capture, old: Shape | None) -> None:
     if new is None or ("view" in new and not _is_outdated(old, new)):
         return
     if old and _needs_repair(capture, old, new):
-        Rewrite.note(capture.source.label)
+        Rewrite.note(capture.source.label, capture.source.feed.name)
     if "view" in new:
         new["at"] = sql.clock()
     Fingerprint.objects.bulk_create(

@@ -40,6 +40,7 @@ def check_tables() -> None:
 
 def repair_noted(*, wait_for_others: bool = True) -> None:
     """A note stays until its repair has ended, so another process takes up one that was cut off."""
+    repaired = set[Source]()
     for note in Rewrite.objects.order_by("label"):
         every = (source for feed in registry.values() for source in feed.sources)
         sources = [source for source in every if note.covers(source.label, source.feed.name)]
@@ -48,7 +49,9 @@ def repair_noted(*, wait_for_others: bool = True) -> None:
             continue
         with _reporting(note) as advance:
             for source in filter(has_table, sources):
-                _repair(source, advance)
+                if source not in repaired:
+                    _repair(source, advance)
+                    repaired.add(source)
         Rewrite.objects.filter(label=note.label, token=note.token).delete()
 
 

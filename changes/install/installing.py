@@ -6,10 +6,12 @@ from collections.abc import Collection
 from django.db import connection, transaction
 
 from changes.capture import queue, tickets, triggers
-from changes.capture.tables import UNFIT, Capture, form_of
+from changes.capture.tables import UNFIT, Capture, captures, form_of
 from changes.feeds import registry
 from changes.install import drift, sequences
 from changes.models import Head, Rewrite
+from changes.pipeline import deploys
+from changes.recovery import epochs
 from changes.utils import sql
 
 logger = logging.getLogger(__name__)
@@ -33,23 +35,36 @@ def install_triggers(unmigrated_apps: Collection[str]) -> None:
     drift.note_changes()
 
 
-def put_back_triggers() -> bool:
-    """Also looks for drift. Returns False while other code is in charge."""
-    heads, clock = Head.objects.in_bulk(), sql.clock()
-    for capture in triggers.declared():
-        source, head = capture.source, heads.get(capture.source.feed.name)
-        if not head or head.sources is None or clock < head.migrating_until:
-            return False
-        if not triggers.has_table(capture):
-            continue
-        if head.sources.get(source.name) != form_of(source):
-            return False
+def put_back_triggers() -> None:
+    """Also looks for drift. It does nothing unless the last `migrate` had this code's tables."""
+    if not is_installed():
+        return
+    for capture in filter(triggers.has_table, triggers.declared()):
         # Only `migrate` knows when a table matches its model again, so UNFIT stays.
         if not _is_current(capture, UNFIT):
             with sql.short_transaction(1):
+                # Or it could undo what another release's `migrate` has just installed.
+                [head] = epochs.lock_heads(capture.source.feed.name)
+                if not is_installed():
+                    return
                 _install(capture, capture.schema_hash, head)
     _put_back_tickets()
     drift.note_changes()
+
+
+def is_installed() -> bool:
+    """Whether `migrate` has ended, and did so with the declarations that this code has."""
+    heads, clock = Head.objects.in_bulk(), sql.clock()
+    for feed in registry.values():
+        head = heads.get(feed.name)
+        if not head or head.sources is None or clock < head.migrating_until:
+            return False
+        if not deploys.has_its_declaration(head, feed):
+            return False
+        for source in feed.sources:
+            is_other = head.sources.get(source.name) != form_of(source)
+            if is_other and triggers.has_table(captures(source)[""]):
+                return False
     return True
 
 
@@ -64,7 +79,7 @@ def _install(capture: Capture, schema_hash: str, head: Head) -> None:
         triggers.backend().install(capture, schema_hash)
     if capture.source.name in (head.sources or ()) and not was_firing:
         logger.error("The triggers on %s were missing or disabled.", capture.table)
-        Rewrite.note(capture.source.label)
+        Rewrite.note(capture.source.label, head.feed)
 
 
 def _put_back_tickets() -> None:
@@ -78,5 +93,5 @@ def _put_back_tickets() -> None:
                 logger.error("The feed %s had writes whose commit order was lost.", feed.name)
                 Head.objects.filter(feed=feed.name).update(watermark=None)
                 for source in feed.sources:
-                    Rewrite.note(source.label)
+                    Rewrite.note(source.label, feed.name)
     sequences.catch_up()

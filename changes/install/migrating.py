@@ -73,7 +73,7 @@ class KeepTriggers:
                 return result
             for capture in self.hashes:
                 if (shape := _shape(capture)) != before[capture]:
-                    Rewrite.note(capture.source.label)
+                    Rewrite.note(capture.source.label, capture.source.feed.name)
                 if changed := shape.copied != before[capture].copied:
                     self.hashes[capture] = UNFIT
                 if (changed or on_sqlite) and triggers.has_table(capture) and backend.can_install():

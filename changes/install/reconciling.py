@@ -10,6 +10,7 @@ from changes.install.healing import has_table, repair_noted
 from changes.log import numbering, retrying
 from changes.log.baseline import baseline
 from changes.log.repairing import repair
+from changes.log.status import repairs_of
 from changes.models import (
     Description,
     Head,
@@ -19,7 +20,7 @@ from changes.models import (
     Snapshot,
     SnapshotEntry,
 )
-from changes.pipeline import deploys, holds
+from changes.pipeline import holds
 from changes.recovery import epochs
 
 
@@ -31,7 +32,7 @@ def reconcile() -> None:
     for feed in registry.values():
         known = Head.objects.get(feed=feed.name).sources
         forms = {source.name: form_of(source) for source in feed.sources if has_table(source)}
-        _install(feed, known or {})
+        _follow_declaration(feed, known or {})
         if known is None:
             _take_over(feed)
         for source in feed.sources:
@@ -53,12 +54,10 @@ def reconcile() -> None:
 
 
 @transaction.atomic
-def _install(feed: Feed, known: dict[str, str]) -> None:
-    """From here on, only code with this declaration describes the feed's writes."""
+def _follow_declaration(feed: Feed, known: dict[str, str]) -> None:
     epochs.lock_heads(feed.name)
     _switch_snapshot(feed)
     _drop_untracked(feed, known)
-    deploys.install(feed)
 
 
 def _switch_snapshot(feed: Feed) -> None:
@@ -85,8 +84,7 @@ def _fill_snapshot(feed: Feed, *, is_new: bool) -> None:
 
 def _take_over(feed: Feed) -> None:
     """For a feed of format 1, which has events but no descriptions."""
-    labels = Rewrite.objects.filter(label__in=[source.label for source in feed.sources])
-    if rewritten := ", ".join(labels.order_by("label").values_list("label", flat=True)):
+    if rewritten := ", ".join(dict.fromkeys(note.model_label for note in repairs_of(feed))):
         _resync(feed, f"A migration changed {rewritten} without events.")
     for source in filter(has_table, feed.sources):
         deque(baseline(source, silently=True), 0)

@@ -57,7 +57,7 @@ def _catch_up_ids(table: str, sequence: str) -> None:
         for feed in registry.values():
             if OutboxRow.objects.filter(feed=feed.name).exists():
                 for source in feed.sources:
-                    Rewrite.note(source.label)
+                    Rewrite.note(source.label, feed.name)
 
 
 def _catch_up_commit_order() -> None:
@@ -70,7 +70,7 @@ def _catch_up_commit_order() -> None:
         for source in registry[name].sources if was_used and name in registry else ():
             # A watermark that is ignored is too slight a sign to risk a new epoch on.
             if counts > drawn or not source.append_only:
-                Rewrite.note(source.label)
+                Rewrite.note(source.label, name)
 
 
 def _advance(sequence: str, to: int) -> bool:

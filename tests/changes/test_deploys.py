@@ -10,9 +10,10 @@ from django.db.models import F
 
 from changes import install
 from changes.feeds import Change, declared
-from changes.install import healing
+from changes.guard import untracked
+from changes.install import healing, reconciling
 from changes.log import attending, numbering, reading
-from changes.models import Epoch, Head, Rewrite
+from changes.models import Epoch, Fingerprint, Head, Rewrite
 from changes.pipeline.deploys import Outdated
 from changes.utils.syntax import syntax_digest
 from changes.utils.times import SECOND
@@ -87,6 +88,34 @@ def test_once_migrate_has_run_older_code_describes_no_write(declare, options, in
         migrate()
         assert fleet.shown() == ["secret", "secret"]
     assert Epoch.objects.count() == 1
+
+
+def test_older_code_does_not_put_its_triggers_back_during_a_migrate(declare, monkeypatch):
+    fleet, reconcile = Fleet(declare), reconciling.reconcile
+
+    def after_an_older_upkeep():
+        with fleet.running(old):
+            healing.heal()
+        with fleet.running(new, fields=["name"]):
+            reconcile()
+
+    monkeypatch.setattr(reconciling, "reconcile", after_an_older_upkeep)
+    with fleet.running(new, fields=["name"]):
+        migrate()
+        assert verify() == []
+
+
+def test_verify_feed_compares_records_that_may_have_drifted(declare):
+    fleet = Fleet(declare)
+    with untracked():
+        Tag.objects.filter(name="plain").update(name="other")
+    assert verify() == []
+    for stored in Fingerprint.objects.all():
+        stored.value["columns"] = []
+        stored.save()
+    assert verify() == [
+        f"{fleet.feed.name}: shop.tag {fleet.plain.pk} differs from its latest event."
+    ]
 
 
 def test_a_new_declaration_waits_for_its_migrate(declare):

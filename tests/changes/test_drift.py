@@ -87,7 +87,6 @@ def asks_for_repair():
 def test_readers_are_brought_level(watch, shape, statements):
     reader = watch(shape)
     apply(statements)
-    assert drift.has_changed(reader.feed.sources[0])
     assert not is_level(reader)
     healing.heal()
     assert is_level(reader)

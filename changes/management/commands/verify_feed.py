@@ -5,7 +5,7 @@ from django.db import DEFAULT_DB_ALIAS
 
 from changes.errors import Refusal
 from changes.feeds import registry
-from changes.install import after_migrate, unmigrated_apps
+from changes.install import after_migrate, drift, installing, unmigrated_apps
 from changes.log import repairing
 from changes.log.verifying import problems
 from changes.management.base import Command as BaseCommand
@@ -29,6 +29,9 @@ class Command(BaseCommand):
     def handle(self, *, repair: bool, **options: Any) -> None:
         if repair:
             self.repair()
+        if installing.is_installed():
+            # A source that awaits a repair is compared record by record.
+            drift.note_changes()
         count = 0
         with progress("Verifying") as advance:
             for count, problem in enumerate(problems(advance), 1):
