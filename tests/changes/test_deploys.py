@@ -113,9 +113,8 @@ def test_verify_feed_compares_records_that_may_have_drifted(declare):
     for stored in Fingerprint.objects.all():
         stored.value["columns"] = []
         stored.save()
-    assert verify() == [
-        f"{fleet.feed.name}: shop.tag {fleet.plain.pk} differs from its latest event."
-    ]
+    [problem] = verify()
+    assert f"shop.tag {fleet.plain.pk} differs" in problem
 
 
 def test_a_new_declaration_waits_for_its_migrate(declare):

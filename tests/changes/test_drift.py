@@ -63,7 +63,8 @@ def is_level(reader):
 
 
 def asks_for_repair():
-    assert installing.put_back_triggers()
+    assert installing.is_installed()
+    installing.put_back_triggers()
     return Rewrite.objects.exists()
 
 

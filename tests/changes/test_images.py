@@ -122,6 +122,7 @@ def test_a_value_that_django_cannot_read_holds_its_record_and_stops_no_repair(de
 
 
 @postgres_only
+@pytest.mark.django_db(transaction=True)
 def test_a_time_that_python_cannot_hold_holds_its_record_and_stops_no_repair(declare):
     feed = declare(Specimen, lambda it, change: Change(change, {"id": it.pk}), snapshot=True)
     Specimen.objects.create()

@@ -11,12 +11,15 @@ from django.db import IntegrityError, transaction
 from django.db.models import signals
 
 from changes.feeds import Change
+from changes.guard import untracked
 from changes.models import OutboxRow
 from changes.pipeline import signals as ours
+from changes.tracking import announce
+from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader
 from tests.factories import CustomerFactory, OrderFactory
-from tests.shop.models import GiftOrder, Order, RushOrder, Team, Ticket
+from tests.shop.models import GiftOrder, Order, RushOrder, Tag, Team, Ticket
 from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
@@ -145,3 +148,17 @@ def test_receivers_that_raise_or_catch_errors_work_as_on_any_model(connect):
             Order(customer=first.customer, total=6).save()
         first.delete()
     assert Reader().told() == [("created",), ("created",), ("deleted",)]
+
+
+@postgres_only
+@pytest.mark.django_db
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_a_writers_search_path_may_leave_out_the_engine(declare, in_transaction):
+    reader = Reader(declare(Tag, describing.fields(), in_transaction=in_transaction))
+    run("CREATE SCHEMA sales; ALTER TABLE shop_tag SET SCHEMA sales; SET search_path = sales")
+    Tag.objects.create()
+    with untracked():
+        announce(Tag.objects.bulk_create([Tag()]), "created")
+    Tag.objects.first().delete()
+    run("SET search_path = public, sales")
+    assert reader.told() == [("created",), ("created",), ("deleted",)]
