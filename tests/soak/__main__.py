@@ -9,9 +9,11 @@ from importlib import import_module
 import django
 
 DATABASES = ("sqlite", "postgresql", "pgbouncer")
+PROJECTS = {"feedsite": "tests.soak.run", "own": "tests.soak.own.run"}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("databases", nargs="*", help=f"any of {', '.join(DATABASES)}; default: all")
+parser.add_argument("--project", choices=PROJECTS, help="default: both")
 parser.add_argument("--faults", type=int, default=100, help="for each; default: %(default)s")
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
 options = parser.parse_args()
@@ -21,9 +23,11 @@ if unknown := set(options.databases) - set(DATABASES):
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
 django.setup()
 failed = False
-for database in options.databases or DATABASES:
-    print(f"{database}, seed {options.seed}", flush=True)
-    problems, summary = import_module("tests.soak.run").soak(database, options.seed, options.faults)
-    print(summary, *problems, "FAILED" if problems else "OK", sep="\n", flush=True)
-    failed |= bool(problems)
+for project in [options.project] if options.project else PROJECTS:
+    soak = import_module(PROJECTS[project]).soak
+    for database in options.databases or DATABASES:
+        print(f"{project}, {database}, seed {options.seed}", flush=True)
+        problems, summary = soak(database, options.seed, options.faults)
+        print(summary, *problems, "FAILED" if problems else "OK", sep="\n", flush=True)
+        failed |= bool(problems)
 sys.exit(failed)

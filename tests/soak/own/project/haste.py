@@ -1,0 +1,33 @@
+"""Shortens the engine's times, so that a fault runs its course in a second or two."""
+
+from changes import scheduling
+from changes.install import healing
+from changes.log import attending, retrying
+from changes.pipeline import deploys, holds, supervising
+from changes.recovery import identity
+from changes.utils.times import SECOND
+from changes.webhooks import dispatching, leases
+
+TIMES = {
+    holds: {"GIVE_UP_AFTER": SECOND, "SHORTEST_DELAY": SECOND // 5},
+    supervising: {"SECONDS": 0.2, "LONG_SECONDS": 0.6, "STOP_SECONDS": 1.0},
+    deploys: {"GONE_AFTER": SECOND, "ROLL_OUT": 2 * SECOND},
+    retrying: {"CLAIM": SECOND, "BETWEEN_EPOCHS": 3 * SECOND},
+    attending: {"PAUSE_SECONDS": 0.2},
+    healing: {"SILENCE": 3 * SECOND // 2},
+    identity: {"LOOK_SECONDS": 0.1},
+    leases: {"LEASE": SECOND},
+    dispatching: {"RENEW_SECONDS": 0.3},
+}
+LONGEST_INTERVAL = 0.7
+
+
+def shorten_times():
+    for module, times in TIMES.items():
+        for name, value in times.items():
+            assert hasattr(module, name), f"{module.__name__} has no {name}"
+            setattr(module, name, value)
+    every = scheduling.every
+    scheduling.every = lambda seconds, job: every(
+        min(seconds, LONGEST_INTERVAL) if seconds < 60 else seconds, job
+    )
