@@ -32,9 +32,10 @@ class Faults:
         self.site, self.dice = site, dice
         # With dice of their own, so that the seed fixes them whichever thread is first.
         self.deploys = Deploys(site, random.Random(dice.random()))
+        self.tables = TableFaults(site.database, dice)
         self.lanes = [Lane(stack, self.deploys.menu), Lane(stack, Copies(site).menu)]
         quick = [self.raise_error, self.fail_query, self.stall, self.kill_upkeep, self.kill_server]
-        quick += TableFaults(site.database, dice).menu
+        quick += self.tables.menu
         self.menu = quick + [fault for lane in self.lanes for fault in lane.menu]
         # The slow ones take most of the processor.
         self.deck = self.menu + quick * (1 if site.database.is_postgresql else 2)
@@ -78,7 +79,7 @@ class Faults:
             "chance": dice.choice([0.3, 1, 1]),
             # Within the short limit, within the long one, or past both.
             "seconds": dice.choice([0.05, 0.4, 0.9]),
-            "until": time.monotonic() + dice.uniform(0.3, 2.5),
+            "until": time.monotonic() + dice.uniform(0.3, 3.5),
         }
         self.site.note(spell)
         self.site.cast([*self.site.spells, spell])

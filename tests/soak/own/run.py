@@ -8,8 +8,8 @@ from tests.soak.own.checker import Checker
 from tests.soak.own.faults import Faults
 from tests.soak.own.site import Site
 
-# Faults between two checks. A short stretch shows what a later deploy's repair would cover up.
-STRETCH = (8, 50)
+# How many faults overlap between two checks.
+STRETCH = (15, 60)
 
 
 def soak(database, seed, count=None):
@@ -37,18 +37,32 @@ def soak(database, seed, count=None):
 
 def _deal(faults, checker, dice, dealt, count):
     """It stops at the first problem, so that the log ends near its cause."""
-    # The first round has each fault once.
-    deck = dice.sample(faults.menu, len(faults.menu))
-    while dealt.total() < count and not checker.problems:
-        for _ in range(min(dice.randint(*STRETCH), count - dealt.total())):
-            if checker.problems:
-                return
-            deck = deck or dice.sample(faults.deck, len(faults.deck))
-            faults.begin(fault := deck.pop())
+    for stretch in _stretches(faults, dice):
+        for fault in stretch[: count - dealt.total()]:
+            faults.begin(fault)
             dealt[fault.__name__] += 1
             time.sleep(dice.uniform(0, 0.3))
+            if checker.problems:
+                return
         faults.heal()
         checker.check()
+        if checker.problems or dealt.total() == count:
+            break
     if not checker.problems:
         faults.finish()
         checker.conclude()
+
+
+def _stretches(faults, dice):
+    """The faults between one check and the next. The first two have each fault once."""
+    alone = faults.tables.menu[-1:]
+    yield dice.sample([it for it in faults.menu if it not in alone], len(faults.menu) - 1)
+    deck = []
+    while True:
+        # In a crowd, the repair after some deploy would cover up a change that nobody noticed.
+        yield alone
+        alone = dice.choices(faults.tables.menu, k=2)
+        length = dice.randint(*STRETCH)
+        while len(deck) < length:
+            deck += dice.sample(faults.deck, len(faults.deck))
+        yield [deck.pop(0) for _ in range(length)]
