@@ -44,7 +44,8 @@ def _probe() -> None:
             # A write that changes nothing.
             sql.run("PRAGMA user_version = 0")
         else:
-            tables = ", ".join(connection.introspection.django_table_names(include_views=False))
+            names = connection.introspection.django_table_names(include_views=False)
+            tables = ", ".join(map(connection.ops.quote_name, names))
             sql.run(f"LOCK TABLE {tables} IN ROW EXCLUSIVE MODE")
             # A lock that blocks nobody, but has to be committed like any write.
             sql.run("SELECT 1 FROM changes_epoch LIMIT 1 FOR KEY SHARE")
