@@ -13,6 +13,8 @@ from filelock import FileLock, Timeout
 
 from changes.conf import conf
 from changes.errors import RetryLater
+from changes.feeds import registry
+from changes.pipeline import deploys
 from changes.utils.ids import digest
 
 logger = logging.getLogger(__name__)
@@ -72,8 +74,11 @@ def _claim(name: str, seconds: float) -> Iterator[bool]:
         try:
             stack.enter_context(FileLock(f"{last_run}.lock", mode=0o600).acquire(blocking=False))
             age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
-            if mine := not 0 <= age < seconds / 2:
+            # During a deploy, the run of another release may have done nothing.
+            code = digest([deploys.code_of(feed).whole for feed in registry.values()])
+            if mine := not (0 <= age < seconds / 2 and last_run.read_text() == code):
                 last_run.touch(mode=0o600)
+                last_run.write_text(code)
         except OSError as error:
             # On a full disk the job may be what frees it.
             mine = not isinstance(error, Timeout)

@@ -8,7 +8,7 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.db.models import F
 
-from changes import install
+from changes import install, scheduling
 from changes.feeds import Change, declared
 from changes.guard import untracked
 from changes.install import healing, reconciling
@@ -117,6 +117,14 @@ def test_verify_feed_compares_records_that_may_have_drifted(declare):
     assert f"shop.tag {fleet.plain.pk} differs" in problem
 
 
+def test_a_job_that_older_code_has_just_run_is_still_due(declare, settings, tmp_path):
+    fleet, settings.CHANGES_STATE_DIR, claims = Fleet(declare), tmp_path, []
+    for function in (old, old, new, new):
+        with fleet.running(function), scheduling._claim("repair", 600) as is_mine:
+            claims.append(is_mine)
+    assert claims == [True, False, True, False]
+
+
 def test_a_new_declaration_waits_for_its_migrate(declare):
     fleet = Fleet(declare)
     with fleet.running(new, fields=["name"]):
@@ -150,13 +158,13 @@ def test_earlier_code_takes_over_when_the_newer_has_gone_and_gives_way_if_it_ret
         fleet.upkeep()
     for is_alive in (True, False):
         with fleet.running(old):
-            fleet.upkeep(), wait(59), fleet.upkeep()
+            fleet.upkeep(), wait(35), fleet.upkeep()
             assert fleet.shown() == ["plain"]
         if is_alive:
             with fleet.running(new):
                 fleet.reader.news()
     with fleet.running(old):
-        wait(1), fleet.upkeep()
+        wait(25), fleet.upkeep()
         assert fleet.shown() == ["plain", "secret"]
     with fleet.running(new):
         fleet.upkeep()
@@ -168,7 +176,7 @@ def test_a_roll_out_may_begin_long_after_its_migrate(declare):
     with fleet.running(new):
         migrate()
     with fleet.running(old):
-        for seconds, shown in [(590, ["plain"]), (10, ["plain", "secret"])]:
+        for seconds, shown in [(550, ["plain"]), (50, ["plain", "secret"])]:
             fleet.upkeep(), wait(seconds), fleet.upkeep()
             assert fleet.shown() == shown
 

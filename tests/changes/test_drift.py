@@ -206,7 +206,8 @@ def test_a_check_that_finds_nothing_waits_for_no_lock(committed, watch):
     watch(PARTITIONED)
     with another_connection() as other, other.transaction():
         other.execute("LOCK TABLE shop_upload")
-        assert in_thread(installing.put_back_triggers).result(timeout=20)
+        in_thread(installing.put_back_triggers).result(timeout=20)
+    assert installing.is_installed()
 
 
 @postgres_only

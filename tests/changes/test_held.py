@@ -85,7 +85,7 @@ def test_a_record_that_cannot_be_described_holds_up_only_itself(declare, snapsho
     tags.faults = {"a": fault, "b": fault, "fine": Tag.objects.count}
     tags.write("a", "b"), tags.write("fine", to=tags.other)
     assert (tags.told(), held()) == (["fine"], [str(tags.one)])
-    later(tags.feed, 59)
+    later(tags.feed, 30)
     assert (tags.told(), status.backlog_of(tags.feed)) == ([], 0)
     [problem] = verify()
     assert f"shop.tag '{tags.one}' is held since" in problem
@@ -147,9 +147,9 @@ def test_on_another_feed_one_epoch_drops_all_that_is_overdue_and_the_next_waits(
     assert "cannot be described" in verify("--repair")[0]
     assert held() == []
     tags.write("bad")
-    later(tags.feed, 590)
+    later(tags.feed, 550)
     assert (held(), Epoch.objects.count()) == ([str(tags.one)], 2)
-    later(tags.feed, 10)
+    later(tags.feed, 50)
     assert (held(), Epoch.objects.count()) == ([], 3)
 
 

@@ -182,6 +182,7 @@ def test_turning_it_on_fills_it_without_events_and_off_drops_it(declare):
     )
 
 
+@pytest.mark.django_db(transaction=True)
 def test_a_record_that_could_never_be_described_joins_when_it_can(declare):
     broken, _ = Ticket.objects.bulk_create(Ticket(code=s, status=s) for s in ("broken", "open"))
     (copy := Copy(declare(Ticket, describe, **SCOPES))).catch_up()
@@ -190,6 +191,7 @@ def test_a_record_that_could_never_be_described_joins_when_it_can(declare):
     assert (copy.catch_up(), len(copy.records), copy.resyncs) == (tables(), 2, 0)
 
 
+@pytest.mark.django_db(transaction=True)
 def test_verify_feed_finds_what_a_snapshot_has_too_many_or_too_few_of(declare):
     feed = declare(Ticket, describe, **SCOPES)
     gone, hidden = Ticket.objects.bulk_create(Ticket(code=n) for n in range(2))
