@@ -134,7 +134,7 @@ def test_a_copy_of_the_database_is_repaired_unless_that_could_cost_an_epoch(watc
         stored.value |= {"catalog": "other", "tables": tables}
         stored.save()
     drift.note_changes()
-    assert Rewrite.objects.filter(label="shop.upload").exists() != append_only
+    assert Rewrite.objects.filter(label__startswith="shop.upload@").exists() != append_only
 
 
 def test_a_column_that_is_replaced_by_hand_is_noticed(watch):

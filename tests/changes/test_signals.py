@@ -19,7 +19,7 @@ from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader
 from tests.factories import CustomerFactory, OrderFactory
-from tests.shop.models import GiftOrder, Order, RushOrder, Tag, Team, Ticket
+from tests.shop.models import GiftOrder, Order, Page, RushOrder, Team, Ticket
 from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
@@ -154,11 +154,11 @@ def test_receivers_that_raise_or_catch_errors_work_as_on_any_model(connect):
 @pytest.mark.django_db
 @pytest.mark.parametrize("in_transaction", [False, True])
 def test_a_writers_search_path_may_leave_out_the_engine(declare, in_transaction):
-    reader = Reader(declare(Tag, describing.fields(), in_transaction=in_transaction))
-    run("CREATE SCHEMA sales; ALTER TABLE shop_tag SET SCHEMA sales; SET search_path = sales")
-    Tag.objects.create()
+    reader = Reader(declare(Page, describing.fields(), in_transaction=in_transaction))
+    run("CREATE SCHEMA sales; ALTER TABLE path SET SCHEMA sales; SET search_path = sales")
+    Page.objects.create(url="a")
     with untracked():
-        announce(Tag.objects.bulk_create([Tag()]), "created")
-    Tag.objects.first().delete()
+        announce(Page.objects.bulk_create([Page("b")]), "created")
+    Page.objects.first().delete()
     run("SET search_path = public, sales")
     assert reader.told() == [("created",), ("created",), ("deleted",)]
