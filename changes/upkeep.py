@@ -10,7 +10,7 @@ from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
 from changes.install import healing
-from changes.log import attending, numbering, pruning, reading
+from changes.log import attending, numbering, pruning, reading, rewrites
 from changes.recovery import epochs, witness
 
 
@@ -55,6 +55,6 @@ def start() -> threading.Event:
     scheduling.every(0.25, witness.check)
     scheduling.every(0.25, number_backlogs)
     scheduling.every(5, healing.check_tables)
-    scheduling.every(5, healing.repair_noted)
+    scheduling.every(5, rewrites.repair_noted)
     scheduling.every(60, pruning.prune_all)
     return scheduling.start()

@@ -45,6 +45,9 @@ def pytest_runtest_call():
         for thread in attending._threads.values():
             thread.join(30)
         attending._paused_until.clear()
+        while attending._repairs:
+            (timer := attending._repairs.popitem()[1]).cancel()
+            timer.join(30)
 
 
 @pytest.fixture

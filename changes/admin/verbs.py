@@ -26,7 +26,7 @@ class VerbAdmin(RecordAdmin):
 
     def standing(self, record: Any) -> str:
         """What has happened to it, for someone whose page is out of date."""
-        if not (last := self.history(record).order_by("pk").last()):
+        if not (last := record and self.history(record).order_by("pk").last()):
             return ""
         at, by, what = self.history_row(last)
         return f"The last thing done to it here, by {by} at {moment(at)}: {what}"

@@ -153,10 +153,6 @@ def attach(write: Write, described: str) -> None:
     sql.run(statement, [described, write.id])
 
 
-def detach(ids: Collection[int]) -> None:
-    sql.run_each("UPDATE changes_outbox SET described = '' WHERE id = %s", [[id] for id in ids])
-
-
 def add(source: Source, rows: Iterable[tuple[str, str, str]], held_by: int = 0) -> None:
     """Add rows with no image: each an operation, a key, and a description or ""."""
     feed, vendor = sql.literal(source.feed.name), connection.vendor

@@ -6,10 +6,10 @@ from django.db import transaction
 
 from changes.capture.tables import form_of
 from changes.feeds import Feed, registry
-from changes.install.healing import has_table, repair_noted
 from changes.log import numbering, retrying
 from changes.log.baseline import baseline
 from changes.log.repairing import repair
+from changes.log.rewrites import has_table, repair_noted
 from changes.log.status import repairs_of
 from changes.models import (
     Description,
@@ -48,9 +48,9 @@ def reconcile() -> None:
         numbering.number_all(feed)
         if (held := HeldRecord.objects.filter(feed=feed.name)).exists():
             retrying.make_due(held)
-            retrying.retry_due(feed, with_slow=False)
+            retrying.try_quick_ones(feed)
         _fill_snapshot(feed, is_new=known == {})
-    repair_noted(wait_for_others=False)
+    repair_noted(in_migrate=True)
 
 
 @transaction.atomic

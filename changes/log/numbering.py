@@ -5,13 +5,11 @@ Readers, the watcher and commands call it. A writer never does.
 
 import logging
 import time
-from collections.abc import Sequence
 
 import orjson
 from django.db import Error, OperationalError, connection
 
-from changes.capture import outbox, queue, tickets, watermark
-from changes.capture.outbox import Write
+from changes.capture import queue, tickets, watermark
 from changes.capture.tables import captures
 from changes.capture.watermark import Sighting, Watermark
 from changes.feeds import Feed
@@ -19,7 +17,6 @@ from changes.log import heads
 from changes.log.heads import LockedHead
 from changes.pipeline import batches, deploys, holds, supervising
 from changes.pipeline.batches import Result
-from changes.pipeline.describing import Described
 from changes.pipeline.from_images import Ahead
 from changes.pipeline.holds import Holds
 from changes.utils import sql
@@ -98,7 +95,7 @@ def _number(feed: Feed, timeout: float, ahead: Ahead) -> bool:
         if may_have_written:
             tickets.close_own(feed.name)
         batch = queue.next_batch(feed.name, BATCH)
-        writes = _without_outdated_descriptions(feed, batch.writes)
+        writes = deploys.without_earlier_descriptions(feed, batch.writes)
         loaded = batches.load_all(feed, writes, ahead, knows_all=head.knows_all)
         held = holds.stored(feed, batches.writes_of(loaded)) if head.retry_at else ()
         draft = batches.describe(
@@ -110,17 +107,6 @@ def _number(feed: Feed, timeout: float, ahead: Ahead) -> bool:
         _store(feed, head, batch, result := batches.sum_up(draft))
     has_requests = any(part.requests for part in result.sources)
     return batch.is_cut or result.done < len(writes) or has_requests
-
-
-def _without_outdated_descriptions(feed: Feed, writes: Sequence[Write]) -> Sequence[Write]:
-    """A writer that runs earlier code has described its saves with an earlier function."""
-    codes = {Described.code_in(write.described) for write in writes}
-    if not (codes := codes - {"", deploys.code_of(feed).whole}):
-        return writes
-    codes.intersection_update(deploys.earlier_codes(feed))
-    outdated = {write.id for write in writes if Described.code_in(write.described) in codes}
-    outbox.detach(outdated)
-    return [write._replace(described="") if write.id in outdated else write for write in writes]
 
 
 def _store(feed: Feed, head: LockedHead, batch: queue.Batch, result: Result) -> None:

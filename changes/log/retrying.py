@@ -4,10 +4,11 @@ A retry describes its writes without the head's lock, so a slow function holds u
 """
 
 import logging
+import time
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.db.models import Max, OuterRef, Q, QuerySet, Subquery
 
 from changes.capture import outbox
@@ -30,13 +31,25 @@ logger = logging.getLogger(__name__)
 RECORDS, WRITES, SECONDS = 200, 100, 2.0
 # Other processes leave the records of a retry alone for so long.
 CLAIM = 30 * SECOND
+# Retries may fall due faster than they end, so whoever runs them stops after this long.
+PASS_SECONDS = 30.0
 BETWEEN_EPOCHS = 600 * SECOND
 
 
-def retry_due(feed: Feed, *, with_slow: bool = True) -> None:
-    """Until no retry is due. That can take long, so never call it in a request."""
-    while _retry(feed, slow=False) | (with_slow and _retry(feed, slow=True)):
-        pass
+def retry_some(feed: Feed, *, with_slow: bool) -> bool:
+    """Retry a batch of the records that are due, and one slow one. False if none was due."""
+    return _retry(feed, slow=False) | (with_slow and _retry(feed, slow=True))
+
+
+def try_quick_ones(feed: Feed) -> None:
+    """For a command, which should neither take long over it nor fail because the head is busy."""
+    deadline = time.monotonic() + PASS_SECONDS
+    try:
+        while retry_some(feed, with_slow=False) and time.monotonic() < deadline:
+            pass
+    except OperationalError as error:
+        if not sql.lost_race(error):
+            raise
 
 
 @transaction.atomic
@@ -80,9 +93,9 @@ def _lock_head(feed: Feed) -> LockedHead | None:
 def _claim(feed: Feed, head: LockedHead, slow: bool) -> list[HeldRecord]:
     # A time too far ahead says nothing: the clock has been set back.
     is_due = Q(retry_at__lte=head.clock) | Q(retry_at__gt=head.clock + 2 * holds.LONGEST_DELAY)
-    # Readers must be told in time, so a slow record then gets the short limit too.
-    is_quick = Q(timeouts=0) | (Q(given_up_through__isnull=False) if not feed.snapshot else Q())
-    if _may_give_up(feed, head):
+    is_quick = Q(timeouts=0)
+    # A snapshot's readers must be told in time. Elsewhere a write is lost, so it gets its long try.
+    if feed.snapshot and _may_give_up(feed, head):
         is_quick |= _overdue(head)
     due = HeldRecord.objects.filter(is_due, ~is_quick if slow else is_quick, feed=feed.name)
     records = list(due.order_by("retry_at")[: 1 if slow else RECORDS])
@@ -101,8 +114,9 @@ def _describe(
     held = Holds(feed, records, head.clock, is_retry=True, may_give_up=_may_give_up(feed, head))
     limit = supervising.LONG_SECONDS if slow else supervising.SECONDS
     with sql.short_snapshot(numbering.LOCK_SECONDS, limit + sql.IDLE_SECONDS):
-        writes = _writes_of(feed, records)
-        # A write may be older than the descriptions that `migrate` has since filled in.
+        writes = list(deploys.without_earlier_descriptions(feed, _writes_of(feed, records)))
+        # It may have been held because its record had no description yet, and so no known scopes.
+        # Unless a repair of the snapshot will mend that, it must go on failing.
         loaded = batches.load_all(feed, writes, {}, knows_all=head.knows_all and feed.snapshot)
         return writes, batches.describe(
             *(loaded, len(writes), held),
@@ -137,7 +151,7 @@ def _overdue(head: LockedHead) -> Q:
 
 
 def _start_epoch(feed: Feed, head: LockedHead, record: HeldRecord) -> None:
-    """It covers every overdue record's writes so far. Those that fail once more are dropped."""
+    """One epoch stands for all overdue records. Their writes are dropped if they fail again."""
     writes = OutboxRow.objects.filter(feed=feed.name, ticket=-OuterRef("pk"))
     last = Subquery(writes.values("ticket").annotate(last=Max("id")).values("last"))
     overdue = HeldRecord.objects.filter(_overdue(head), feed=feed.name)

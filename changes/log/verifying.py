@@ -45,7 +45,7 @@ def problems(advance: Advance) -> Iterator[str]:
 
 def _check_backlog(feed: Feed) -> Iterator[str]:
     try:
-        attending.attend(feed, with_slow=False)
+        attending.try_attending(feed, with_slow=False)
         numbering.number_all(feed, numbering.TIMEOUT)
     except DatabaseError as error:
         if backlog.is_stuck(feed):

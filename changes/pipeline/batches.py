@@ -243,6 +243,7 @@ def _holders_of_deleted_keys(source: Source, steps: Sequence[Step]) -> tuple[lis
 
     def find() -> list[str]:
         holders = source.records().filter(**{f"{source.key}__in": deleted_ids})
-        return [keys.row_id_of(source.model, record) for record in holders]
+        found = holders.values_list(*keys.columns(source.model))
+        return [keys.row_id(source.model, key) for key in found]
 
     return attempt(find, []), deleted_ids

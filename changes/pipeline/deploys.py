@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 from django.db import DatabaseError
 
+from changes.capture import outbox
+from changes.capture.outbox import Write
 from changes.capture.tables import captures, form_of
 from changes.feeds import Feed, Source
-from changes.models import Head, HeldRecord, OutboxRow, Rewrite
+from changes.models import Head, HeldRecord, Rewrite
 from changes.pipeline import holds
+from changes.pipeline.describing import Described
 from changes.utils import sql
 from changes.utils.ids import digest
 from changes.utils.times import SECOND
@@ -50,6 +53,8 @@ class Deploy:
     functions: dict[str, str] = field(default_factory=dict)
     # Each `Code.whole` that has been in charge, the newest last.
     seen: list[str] = field(default_factory=list)
+    # When the code in charge took over.
+    since: int = 0
 
 
 def code_of(feed: Feed) -> Code:
@@ -95,10 +100,35 @@ def why_outdated(head: Head, feed: Feed) -> str | None:
     return None
 
 
-def earlier_codes(feed: Feed) -> Sequence[str]:
-    """Those that have been in charge, apart from this one."""
-    seen = _deploy(Head.objects.get(feed=feed.name)).seen
-    return [code for code in seen if code != code_of(feed).whole]
+def without_earlier_descriptions(feed: Feed, writes: Sequence[Write]) -> Sequence[Write]:
+    """Discard what the signals of earlier code have described, so that this code describes it.
+
+    A description stays if it is all that is left of a write from before the takeover, or of a held
+    write. The stored record is then compared afterwards.
+    """
+    codes = {Described.code_in(write.described) for write in writes} - {"", code_of(feed).whole}
+    if not codes:
+        return writes
+    deploy = _deploy(Head.objects.get(feed=feed.name))
+    hashes = {source.name: captures(source)[""].schema_hash for source in feed.sources}
+    found = []
+    for write in writes:
+        if (code := Described.code_in(write.described)) not in codes or code not in deploy.seen:
+            found.append(write)
+        elif write.schema_hash == hashes.get(write.source):
+            found.append(write._replace(described=""))
+        elif write.written < deploy.since or write.ticket < 0:
+            found.append(write._replace(unsure=True))
+        else:
+            # Or the outbox would show it as a write that the stored record must not overtake.
+            outbox.attach(write, "")
+            found.append(write._replace(described=""))
+    return found
+
+
+def prolong_roll_out() -> None:
+    """For a `migrate` that has taken charge, and is still at work."""
+    Head.objects.filter(yield_at__isnull=False).update(yield_at=sql.clock() + ROLL_OUT)
 
 
 # The callers of the rest have locked the head.
@@ -108,7 +138,8 @@ def take_over(feed: Feed) -> None:
     """For code that is not in charge. Raises Outdated unless it is newer."""
     if reason := why_outdated(head := Head.objects.get(feed=feed.name), feed):
         raise Outdated(reason)
-    _put_in_charge(head, feed, yield_at=None)
+    # The time makes its next reader check in, which sees to the repair.
+    _put_in_charge(head, feed, yield_at=sql.clock() + GONE_AFTER)
 
 
 def install(feed: Feed) -> None:
@@ -150,10 +181,8 @@ def _put_in_charge(head: Head, feed: Feed, *, yield_at: int | None) -> None:
             logger.warning("The feed %s has another function for %s.", feed.name, source.name)
             Rewrite.note(source.label, feed.name)
     seen = before.seen if code.whole in before.seen else [*before.seen, code.whole][-MOST_SEEN:]
-    deploy = asdict(Deploy(code.declaration, code.functions, seen))
+    deploy = asdict(Deploy(code.declaration, code.functions, seen, sql.clock()))
     Head.objects.filter(feed=feed.name).update(code=code.whole, deploy=deploy, yield_at=yield_at)
-    # A signal of the earlier code may have described them.
-    OutboxRow.objects.filter(feed=feed.name, ticket__lt=0).update(described="")
     HeldRecord.objects.filter(feed=feed.name).update(retry_at=sql.clock(), timeouts=0)
     holds.schedule(feed.name)
 

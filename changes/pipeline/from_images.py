@@ -11,7 +11,7 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Write
 from changes.capture.tables import Capture
 from changes.feeds import Source
-from changes.pipeline import comparing, describing
+from changes.pipeline import comparing, describing, stored
 from changes.pipeline.describing import Described, NoTombstone, attempt
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import Changed, Deleted, Indexed, Outcome, Skipped
@@ -80,7 +80,9 @@ class ImageWrite:
         except Exception as error:
             # What it read may have gone since. That is no loss if readers never heard of the
             # record, or if a later write says how things stand.
-            has_vanished = isinstance(error, ObjectDoesNotExist) or not self._exists()
+            # A held write failed before its record went, so that is no excuse for it.
+            is_owed = self.write.ticket < 0 and not self.source.feed.snapshot
+            has_vanished = isinstance(error, ObjectDoesNotExist) or not (is_owed or self._exists())
             is_unknown = self.is_deletion and self.knows_all and not last
             if has_vanished and (is_unknown or self._is_superseded()):
                 return skipped
@@ -150,7 +152,8 @@ def load(
     olds = _records(capture, {n: write.old_image for n, write in readable})
     news = _records(capture, {n: write.new_image for n, write in readable if n not in described})
     sound = [record for record in news.values() if isinstance(record, Model)]
-    attempt(lambda: fetch_related(sound, source.select_related), None)
+    # If this fails, each record fetches its own relations, and only those with a bad one fail.
+    stored.try_reading(lambda: fetch_related(sound, source.select_related))
 
     def row_id(index: int, write: Write) -> str:
         if index in described:

@@ -64,9 +64,10 @@ class StoredWrite:
         return False
 
     def is_dispensable(self, last: Latest | None) -> bool:
-        # If it failed before, readers have been told to resync for it already.
-        has_failed = last and last.digest == NoDigest.FAILED and not self.source.feed.snapshot
-        return self.operations <= {Operation.FILL, *[Operation.COMPARE] * bool(has_failed)}
+        """A fill gives no event. Nor need a repair, once an epoch has been started for it."""
+        if last and last.digest == NoDigest.FAILED and not self.source.feed.snapshot:
+            return self.operations <= {Operation.FILL, Operation.COMPARE}
+        return self.operations == {Operation.FILL}
 
     @property
     def operations(self) -> set[str]:
@@ -186,11 +187,11 @@ def _load(
     def loaded(touches: Sequence[Touch]) -> StoredWrite:
         # Writes with images of their own may lie between these, and must come first.
         at = touches[-1] if own.is_whole else touches[0]
-        # An earlier write that is held gives way to this one, or makes it wait.
+        # An earlier write that stays held gives way to this one, or makes it wait.
         others = [
             id
             for id, is_held in pending.get(at.row_id, {}).items()
-            if not (is_held and id < at.write.id)
+            if id in indexes or not (is_held and id < at.write.id)
         ]
         is_early = any(indexes.get(id, at.index) >= at.index for id in others)
         only_asked = all(touch.operation not in CHANGES for touch in touches)

@@ -82,7 +82,7 @@ class Holds:
     ) -> None:
         self.feed, self.now, self.is_retry, self.may_give_up = feed, now, is_retry, may_give_up
         self.records = {(record.source, record.row_id): record for record in records}
-        # The records that have a held write ahead of the batch's next.
+        # The records whose next write in this batch would come after a held one.
         self.blocked = set() if is_retry else set(self.records)
         # The batch's own writes that are held.
         self.kept = defaultdict[Key, list[LoadedWrite]](list)
@@ -120,7 +120,7 @@ class Holds:
             record.since, record.timeouts = self.now, 0
             self.new.append(key)
         if not self.feed.snapshot and record.given_up_through:
-            if self.is_retry and write.write.id <= record.given_up_through:
+            if self.is_retry and max(row.id for _, row in write.writes) <= record.given_up_through:
                 record.since = self.now
                 return Verdict.DROP
             record.given_up_through = None
@@ -148,7 +148,7 @@ class Holds:
         return {row.id for row in held if not row.link}
 
     def save(self, done: int) -> None:
-        """Call it once the first `done` writes of the batch, but for `kept_ids`, are removed."""
+        """Call it after the finished writes have left the outbox. `done` is `Result.done`."""
         if not self.records:
             return
         ids = {key: record.pk for key, record in self.records.items()}

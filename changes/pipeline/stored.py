@@ -1,7 +1,7 @@
 """Reads a source's stored records."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from django.db import DataError, Error
 from django.db.models import Model
@@ -11,13 +11,15 @@ from changes.capture.keys import Key
 from changes.feeds import Source
 from changes.utils import chunks
 
+T = TypeVar("T")
+
 # By row id, each a model instance or `images.Unreadable`.
 Records = dict[str, Any]
 
 
 def read(source: Source, wanted: Sequence[Key]) -> Records:
     """A value that Django cannot read spoils only its own record."""
-    found = _try_reading(source, keys.having(source.records().order_by(), wanted))
+    found = _by_row_id(source, keys.having(source.records().order_by(), wanted))
     if not isinstance(found, images.Unreadable):
         return found
     if len(wanted) == 1:
@@ -29,7 +31,7 @@ def in_chunks(source: Source) -> Iterator[Records]:
     """All of a source's records by primary key, with no cursor open between two chunks."""
     remaining = source.records()
     while True:
-        found = _try_reading(source, remaining[: chunks.CHUNK])
+        found = _by_row_id(source, remaining[: chunks.CHUNK])
         if isinstance(found, images.Unreadable):
             wanted = list(remaining.values_list(*keys.columns(source.model))[: chunks.CHUNK])
             found = read(source, wanted)
@@ -42,13 +44,18 @@ def in_chunks(source: Source) -> Iterator[Records]:
         remaining = source.records().filter(pk__gt=last if len(last) > 1 else last[0])
 
 
-def _try_reading(source: Source, records: Iterable[Model]) -> Records | images.Unreadable:
+def try_reading(function: Callable[[], T]) -> T | images.Unreadable:
+    """Raises a database error, unless it comes from a stored value."""
     try:
-        return {keys.row_id_of(source.model, record): record for record in records}
+        return function()
     except Exception as error:
         if isinstance(error, Error) and not _is_bad_value(error):
             raise
         return images.Unreadable(error)
+
+
+def _by_row_id(source: Source, records: Iterable[Model]) -> Records | images.Unreadable:
+    return try_reading(lambda: {keys.row_id_of(source.model, it): it for it in records})
 
 
 def _is_bad_value(error: Error) -> bool:

@@ -1,9 +1,13 @@
 """Lets another thread work in this thread's transaction, until that is taken away from it."""
 
 import copy
+import sqlite3
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 from django.db import DatabaseError, Error
 
@@ -25,6 +29,7 @@ class Loan:
         self.in_transaction = not database.get_autocommit()
         # Reentrant, since a project's execute wrapper may run queries of its own.
         self.querying = threading.RLock()
+        self.cursors = WeakSet[Any]()
         self.has_savepoint = self.has_failed = self.is_revoked = False
 
     def recover(self, *, has_raised: bool) -> None:
@@ -43,6 +48,8 @@ class Loan:
             self._cancel_query()
         self.lent.connection = None
         self.querying.release()
+        if self.database.vendor == "sqlite":
+            self._close_cursors()
         if self.in_transaction:
             self.recover(has_raised=True)
         else:
@@ -56,6 +63,7 @@ class Loan:
             if self.in_transaction and not self.has_savepoint:
                 self._run(f"SAVEPOINT {SAVEPOINT}")
                 self.has_savepoint = True
+            self.cursors.add(arguments[-1]["cursor"].cursor)
             try:
                 return execute(*arguments)
             except Error:
@@ -66,6 +74,17 @@ class Loan:
         # On the driver's own cursor, which neither wrappers nor counts of queries see.
         with self.database.cursor() as cursor, self.database.wrap_database_errors:
             cursor.cursor.execute(statement)
+
+    def _close_cursors(self) -> None:
+        """SQLite works on a query while its rows are fetched, and an interrupt lasts until then."""
+        for cursor in list(self.cursors):
+            while True:
+                self._cancel_query()
+                # It cannot be closed in the middle of a fetch.
+                with suppress(sqlite3.ProgrammingError):
+                    cursor.close()
+                    break
+                time.sleep(0.01)
 
     def _cancel_query(self) -> None:
         driver = self.database.connection

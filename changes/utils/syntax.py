@@ -4,8 +4,10 @@ import ast
 import inspect
 import linecache
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
+from types import CellType
 from typing import Any
 
 from changes.utils.ids import digest
@@ -13,7 +15,7 @@ from changes.utils.ids import digest
 Function = ast.FunctionDef | ast.Lambda
 
 
-def syntax_digest(function: Callable[..., Any]) -> str:
+def syntax_digest(function: Callable[..., Any], seen: tuple[object, ...] = ()) -> str:
     """Covers the functions, classes and constants of its own file that it names, at any depth.
 
     Call it as the module is imported: later, a deploy may have replaced the file.
@@ -21,7 +23,8 @@ def syntax_digest(function: Callable[..., Any]) -> str:
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     plain: Any = function if hasattr(function, "__code__") else type(function).__call__
-    code = plain.__code__
+    if not (code := getattr(plain, "__code__", None)):
+        return digest()
     linecache.checkcache(code.co_filename)
     text = "".join(linecache.getlines(code.co_filename, plain.__globals__))
     by_line, by_name = _index(text)
@@ -32,7 +35,15 @@ def syntax_digest(function: Callable[..., Any]) -> str:
             if name not in named:
                 named.add(name)
                 found += by_name.get(name, ())
-    return digest(_form(found))
+    # A decorator that does not use functools.wraps keeps the real function there.
+    values = map(_value, plain.__closure__ or ())
+    enclosed = [it for it in values if inspect.isfunction(it) and it not in seen]
+    return digest(_form(found), [syntax_digest(it, (*seen, *enclosed)) for it in enclosed])
+
+
+def _value(cell: CellType) -> Any:
+    with suppress(ValueError):
+        return cell.cell_contents
 
 
 @lru_cache(maxsize=4)
@@ -44,13 +55,23 @@ def _index(text: str) -> tuple[dict[int, list[Function]], dict[str, list[ast.AST
         if isinstance(node, Function):
             by_line[[*getattr(node, "decorator_list", ()), node][0].lineno].append(node)
     for statement in module.body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            by_name[statement.name].append(statement)
-        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            for node in ast.walk(statement):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    by_name[node.id].append(statement)
+        for name in dict.fromkeys(_names_set_by(statement)):
+            by_name[name].append(statement)
     return by_line, by_name
+
+
+def _names_set_by(node: ast.AST) -> Iterator[str]:
+    """Also under `if` or `try`, and by a statement such as `NAMES.add(1)` or `LABELS[1] = 2`."""
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+            yield name
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)))) | ast.Subscript(
+            ast.Name(name), _, ast.Store()
+        ):
+            yield name
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _names_set_by(child)
 
 
 def _parts(function: Function) -> list[ast.AST]:

@@ -70,10 +70,10 @@ print(statistics.median(timeit.repeat(healing.check_tables, number=1, repeat=50)
 """
 REPAIR = """
 import json, logging, time
-from changes.install import healing
+from changes.log import rewrites
 logging.disable()
 started = time.perf_counter()
-healing.repair_noted()
+rewrites.repair_noted()
 memory = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 print(json.dumps([time.perf_counter() - started, memory]))
 """

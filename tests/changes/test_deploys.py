@@ -6,19 +6,22 @@ from functools import partial
 
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import transaction
 from django.db.models import F
 
 from changes import install, scheduling
 from changes.feeds import Change, declared
 from changes.guard import untracked
 from changes.install import healing, reconciling
-from changes.log import attending, numbering, reading
-from changes.models import Epoch, Fingerprint, Head, Rewrite
+from changes.log import attending, numbering, reading, retrying
+from changes.models import Epoch, Fingerprint, Head, OutboxRow, Rewrite
 from changes.pipeline.deploys import Outdated
+from changes.tracking import announce
 from changes.utils.syntax import syntax_digest
 from changes.utils.times import SECOND
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -125,6 +128,49 @@ def test_a_job_that_older_code_has_just_run_is_still_due(declare, settings, tmp_
     assert claims == [True, False, True, False]
 
 
+def test_writes_that_signals_described_outlive_a_change_of_columns(declare):
+    fleet = Fleet(declare, in_transaction=True)
+    for name in ("a", "b", "secret"):
+        Tag(fleet.plain.pk, name).save()
+    Tag.objects.create(name="x").delete()
+    OutboxRow.objects.update(schema_hash="other")
+    with fleet.running(new):
+        fleet.upkeep()
+        names = [name for _, name in fleet.reader.told("name")]
+        assert (names[:5], fleet.shown()) == (["a", "b", "secret", "x", "x"], [])
+
+
+def test_what_older_code_announces_after_the_takeover_is_described_again(declare):
+    fleet = Fleet(declare)
+    with fleet.running(new):
+        migrate(), fleet.shown()
+    with fleet.running(old), transaction.atomic():
+        announce([fleet.secret, fleet.plain], "updated")
+    with fleet.running(new):
+        assert fleet.reader.told("name") == [("updated", "plain")]
+
+
+def test_with_no_upkeep_a_readers_process_repairs(declare, monkeypatch):
+    monkeypatch.setattr(attending, "REPAIR_SECONDS", 0)
+    fleet = Fleet(declare)
+    with fleet.running(new):
+        fleet.plain.save(), numbering.number(fleet.feed)
+        eventually(lambda: fleet.shown() == ["plain"])
+
+
+def test_code_that_is_busy_with_retries_still_shows_itself(declare, monkeypatch):
+    fleet, challenges = Fleet(declare), []
+
+    def retry(*arguments, **options):
+        challenges.append(Head.objects.get(feed=fleet.feed.name).yield_at)
+        Head.objects.update(yield_at=1)
+        return len(challenges) < 3
+
+    monkeypatch.setattr(retrying, "retry_some", retry)
+    attending.attend(fleet.feed)
+    assert challenges == [None] * 3
+
+
 def test_a_new_declaration_waits_for_its_migrate(declare):
     fleet = Fleet(declare)
     with fleet.running(new, fields=["name"]):
@@ -213,9 +259,15 @@ LIMIT = 5
 UNUSED = 1
 def helper(it):
     return it > LIMIT
+NAMES = set()
+if NAMES is not None:
+    NAMES.add("a")
+def unwrapped(function):
+    return lambda record, change: function(record, change)
+@unwrapped
 def describe(record, change):
     """A docstring."""
-    return helper(record)
+    return helper(record), NAMES
 short = lambda record, change: LIMIT
 class Callable:
     def __call__(self, record, change):
@@ -227,10 +279,11 @@ class Callable:
     ("before", "after", "differs"),
     [
         ("A docstring.", "Another.", False),
-        ("return helper(record)", "return helper(\n  record,  # Why.\n)", False),
+        ("helper(record)", "helper(\n  record,  # Why.\n)", False),
         ("UNUSED = 1", "\n\nUNUSED = 2", False),
         ("helper(record)", "helper(change)", True),
         ("it > LIMIT", "it >= LIMIT", True),
+        ('add("a")', 'add("b")', True),
         ("LIMIT = 5", "LIMIT = 0", True),
     ],
 )
@@ -244,3 +297,7 @@ def test_a_functions_digest_follows_its_meaning(tmp_path, before, after, differs
     ours, theirs = digests("a.py", TEXT), digests("b.py", TEXT.replace(before, after))
     is_limit = before == "LIMIT = 5"
     assert [a != b for a, b in zip(ours, theirs, strict=True)] == [differs, is_limit, is_limit]
+
+
+def test_a_callable_with_no_text_has_a_digest():
+    assert syntax_digest(Change) == syntax_digest(max) != syntax_digest(old)

@@ -1,5 +1,6 @@
 """A record that cannot be described holds up only itself."""
 
+import io
 import threading
 
 import pytest
@@ -10,23 +11,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from changes.feeds import Change
-from changes.log import attending, numbering, reading, repairing, retrying, status
+from changes.log import attending, baseline, numbering, reading, repairing, retrying, status
 from changes.log.reading import Expiry
 from changes.models import Epoch, Head, HeldRecord, OutboxRow
 from changes.pipeline import holds, supervising
+from changes.recovery import epochs
 from changes.utils.sql import run
 from changes.utils.times import SECOND
 from tests.changes import describing
 from tests.changes.holding import held, later
 from tests.changes.reading import Reader, verify
-from tests.factories import CustomerFactory
+from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Invoice, Product, Tag
-from tests.support.api import get, ok
+from tests.support.api import get, ok, sqlite_only
 from tests.support.waiting import eventually, in_thread
 
 pytestmark = pytest.mark.django_db(transaction=True)
 either_kind = pytest.mark.parametrize("snapshot", [False, True])
-ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
+either_loader = pytest.mark.parametrize(
+    "options", [{}, {"related": ["invoice_set"]}], ids=["image", "stored"]
+)
+ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT "
 
 
 @pytest.fixture(autouse=True)
@@ -153,8 +158,9 @@ def test_on_another_feed_one_epoch_drops_all_that_is_overdue_and_the_next_waits(
     assert (held(), Epoch.objects.count()) == ([], 3)
 
 
-def test_a_write_after_the_epoch_is_not_dropped_with_it(declare, monkeypatch):
-    tags = Tags(declare)
+@either_loader
+def test_a_write_after_the_epoch_is_not_dropped_with_it(declare, monkeypatch, options):
+    tags = Tags(declare, **options)
     tags.write("bad")
     start_epoch = retrying._start_epoch
 
@@ -165,7 +171,56 @@ def test_a_write_after_the_epoch_is_not_dropped_with_it(declare, monkeypatch):
 
     monkeypatch.setattr(retrying, "_start_epoch", then_write)
     later(tags.feed, 60)
-    assert (held(), OutboxRow.objects.count()) == ([str(tags.one)], 1)
+    assert held() == [str(tags.one)]
+    tags.faults.clear(), later(tags.feed)
+    assert Reader(tags.feed).told("name")[2:] == [("updated", "bad")]
+
+
+def test_deleting_a_held_record_does_not_drop_its_writes_in_silence(declare):
+    tags = Tags(declare)
+    tags.write("bad"), tags.told(), Tag.objects.filter(name="bad").delete()
+    later(tags.feed)
+    assert tags.told() == []
+    tags.faults.clear(), later(tags.feed)
+    assert tags.reader.told() == [("updated",), ("deleted",)]
+
+
+def test_a_baseline_does_not_announce_a_held_creation_again(declare):
+    tags = Tags(declare, append_only=True)
+    Tag.objects.create(name="bad"), tags.told()
+    list(baseline.baseline(tags.feed.sources[0]))
+    tags.faults.clear(), later(tags.feed)
+    assert tags.told() == ["bad"]
+
+
+@sqlite_only
+def test_an_unreadable_related_row_holds_only_its_records():
+    bad, good = OrderFactory.create_batch(2)
+    run("UPDATE shop_customer SET name = CAST(x'ff' AS text) WHERE id = %s", [bad.customer_id])
+    assert (Reader().told("id"), held()) == ([("created", good.pk)], [str(bad.pk)])
+
+
+def test_a_slow_write_is_not_dropped_before_its_long_try(declare, short_limit):
+    tags = Tags(declare)
+    tags.faults["slow"] = lambda: threading.Event().wait(0.3)
+    tags.write("slow")
+    assert tags.told() == []
+    later(tags.feed, 60)
+    assert tags.told() == ["slow"]
+
+
+def test_prune_ends_though_the_head_is_busy_or_retries_are_always_due(declare, monkeypatch):
+    tags = Tags(declare)
+    tags.write("bad"), tags.told()
+    monkeypatch.setattr(holds.Holds, "_next_retry", lambda *_: 1)
+    monkeypatch.setattr(retrying, "PASS_SECONDS", 0.1)
+    monkeypatch.setattr(numbering, "TIMEOUT", 0.05)
+    retrying.make_due(HeldRecord.objects.all())
+    with transaction.atomic():
+        epochs.lock_heads(tags.feed.name)
+        assert not in_thread(attending.try_attending, tags.feed).result(20)
+    in_thread(call_command, "prune", stdout=io.StringIO()).result(20)
+    assert held() == [str(tags.one)]
 
 
 @either_kind
@@ -195,7 +250,7 @@ def test_a_retry_that_lies_too_far_ahead_is_due(declare):
 
 
 @either_kind
-@pytest.mark.parametrize("options", [{}, {"related": ["invoice_set"]}], ids=["image", "stored"])
+@either_loader
 def test_a_function_that_hangs_is_left_behind_and_retried_without_the_lock(
     declare, short_limit, snapshot, options
 ):
@@ -214,11 +269,12 @@ def test_a_function_that_hangs_is_left_behind_and_retried_without_the_lock(
     assert (tags.told(), held()) == (["slow"], [])
 
 
-@pytest.mark.parametrize("options", [{}, {"related": ["invoice_set"]}], ids=["image", "stored"])
-def test_a_query_that_never_ends_is_cancelled(declare, short_limit, monkeypatch, options):
+@either_loader
+@pytest.mark.parametrize("rows", ["count(*) FROM n", "i FROM n WHERE i < 5"])
+def test_a_query_that_never_ends_is_cancelled(declare, short_limit, monkeypatch, options, rows):
     monkeypatch.setattr(supervising, "LONG_SECONDS", 0.2)
     tags = Tags(declare, snapshot=True, **options)
-    tags.faults["slow"] = lambda: run(ENDLESS)
+    tags.faults["slow"] = lambda: run(ENDLESS + rows)
     tags.write("slow"), tags.write("fine", to=tags.other)
     assert tags.told() == ["fine"]
     later(tags.feed, 60)
@@ -320,7 +376,7 @@ STEPS = st.one_of(
 )
 
 
-@pytest.mark.parametrize("options", [{}, {"related": ["invoice_set"]}], ids=["image", "stored"])
+@either_loader
 def test_copies_equal_the_tables_once_the_function_works_again(declare, options):
     failing = set()
 

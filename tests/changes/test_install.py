@@ -21,7 +21,7 @@ from changes.capture.tables import captures
 from changes.feeds import Change
 from changes.guard import untracked
 from changes.install import healing
-from changes.log import baseline, reading
+from changes.log import baseline, reading, rewrites
 from changes.models import Epoch, Head, OutboxRow, Rewrite
 from changes.utils import chunks
 from changes.utils.sql import run
@@ -303,7 +303,7 @@ def test_missed_writes_that_cannot_be_told_from_expired_ones_end_the_epoch(decla
 
 def test_a_repair_does_not_clear_a_note_made_while_it_ran(monkeypatch):
     Rewrite.note("shop.order")
-    monkeypatch.setattr(healing, "repair", lambda *_: Rewrite.note("shop.order"))
+    monkeypatch.setattr(rewrites, "repair", lambda *_: Rewrite.note("shop.order"))
     healing.heal()
     assert Rewrite.objects.exists()
 

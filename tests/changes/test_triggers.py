@@ -7,6 +7,7 @@ from django.db.models import F
 from changes import install
 from changes.capture import triggers
 from changes.install import healing, installing
+from changes.log import rewrites
 from changes.models import OutboxRow
 from changes.utils.sql import run
 from tests.changes import describing
@@ -170,7 +171,7 @@ def test_a_statement_that_writes_no_row_takes_no_ticket(watch):
 def test_new_triggers_replace_those_that_were_firing_without_a_repair(watch, monkeypatch):
     reader = watch("no primary key")
     run("ALTER TABLE shop_upload ADD PRIMARY KEY (id)")
-    monkeypatch.setattr(healing, "repair", pytest.fail)
+    monkeypatch.setattr(rewrites, "repair", pytest.fail)
     assert "out of date" in run_check()
     install.after_migrate("default")
     Upload.objects.filter(pk=1).update(status="done")

@@ -13,7 +13,7 @@ def append(source, changes):
         outbox.add(
             source,
             (
-                ("delete", id, describing.Described("deleted", id, id, event).dumps())
+                ("delete", id, describing.Described("deleted", id, id, event).dumps(""))
                 for id, event in events
             ),
         )

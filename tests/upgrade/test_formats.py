@@ -183,7 +183,7 @@ class Migration(migrations.Migration):
     dependencies = [("shop", "0001_initial"), ("changes", "0006_commit_order")]
     operations = [migrations.RunSQL("UPDATE shop_order SET status = 'migrated'")]
 """
-NO_REPAIR = "from changes.install import healing; healing.repair = None"
+NO_REPAIR = "from changes.log import rewrites; rewrites.repair = None"
 
 
 @only("format2")

@@ -13,7 +13,7 @@ class Command(BaseCommand):
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():
-            attending.attend(feed)
+            attending.try_attending(feed)
             total = 0
             with progress(f"Pruning {feed.name}") as advance:
                 for count in prune(feed):

@@ -1,8 +1,7 @@
 """Shortens the engine's times, so that a fault runs its course in a second or two."""
 
 from changes import scheduling
-from changes.install import healing
-from changes.log import attending, retrying
+from changes.log import attending, retrying, rewrites
 from changes.pipeline import deploys, holds, supervising
 from changes.recovery import identity
 from changes.utils.times import SECOND
@@ -14,7 +13,7 @@ TIMES = {
     deploys: {"GONE_AFTER": SECOND, "ROLL_OUT": 2 * SECOND},
     retrying: {"CLAIM": SECOND, "BETWEEN_EPOCHS": 3 * SECOND},
     attending: {"PAUSE_SECONDS": 0.2},
-    healing: {"SILENCE": 3 * SECOND // 2},
+    rewrites: {"SILENCE": 3 * SECOND // 2},
     identity: {"LOOK_SECONDS": 0.1},
     leases: {"LEASE": SECOND},
     dispatching: {"RENEW_SECONDS": 0.3},

@@ -1,0 +1,104 @@
+"""Runs the repairs that a `Rewrite` asks for, and shows their progress."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import connection
+from django.db.models import Q
+
+from changes.capture import triggers
+from changes.capture.tables import captures
+from changes.feeds import Source, registry
+from changes.log.repairing import repair
+from changes.models import Head, Rewrite
+from changes.pipeline import deploys
+from changes.recovery import epochs, restoring
+from changes.utils import sql
+from changes.utils.chunks import Advance
+from changes.utils.times import SECOND
+
+logger = logging.getLogger(__name__)
+
+# A repair stores its progress this often. One that has been silent for long is begun again.
+REPORT_SECONDS, LOG_SECONDS, SILENCE = 1, 30, 20 * SECOND
+
+
+def repair_noted(*, in_migrate: bool = False) -> None:
+    """A note stays until its repair has ended, so another process takes up one that was cut off."""
+    repaired = set[Source]()
+    for note in Rewrite.objects.order_by("label"):
+        every = (source for feed in registry.values() for source in feed.sources)
+        sources = [source for source in every if note.covers(source.label, source.feed.name)]
+        # Checked after the note was read, so that a later deploy's note has another token.
+        if not in_migrate and not (sources and _may_repair(sources) and _claim(note)):
+            continue
+        with _reporting(note, in_migrate) as advance:
+            for source in filter(has_table, sources):
+                if source not in repaired:
+                    _repair(source, advance)
+                    repaired.add(source)
+        Rewrite.objects.filter(label=note.label, token=note.token).delete()
+
+
+def has_table(source: Source) -> bool:
+    """Or a view. An unmanaged model may be neither, as in a test database."""
+    own = captures(source)[""]
+    return triggers.has_table(own) or own.table in connection.introspection.table_names(
+        include_views=True
+    )
+
+
+def _may_repair(sources: list[Source]) -> bool:
+    """Only the code in charge can tell what differs, and only once `migrate` has ended."""
+    heads, clock = Head.objects.in_bulk(), sql.clock()
+    return not restoring.is_under_way() and all(
+        (head := heads.get(source.feed.name))
+        and head.sources is not None
+        and clock >= head.migrating_until
+        and deploys.is_in_charge(source.feed, head.code)
+        for source in sources
+    )
+
+
+def _claim(note: Rewrite) -> bool:
+    now = sql.clock()
+    is_free = Q(reported_at=None) | ~Q(reported_at__range=(now - SILENCE, now + SILENCE))
+    free = Rewrite.objects.filter(is_free, label=note.label, token=note.token)
+    return bool(free.update(compared=0, reported_at=now))
+
+
+@contextmanager
+def _reporting(note: Rewrite, in_migrate: bool) -> Iterator[Advance]:
+    """Shows a repair's progress on the status page, and a long one's in the log."""
+    stored = Rewrite.objects.filter(label=note.label, token=note.token)
+    compared, reported_at = 0, time.monotonic()
+    logged_at = reported_at
+
+    def advance(count: int) -> None:
+        nonlocal compared, reported_at, logged_at
+        compared += count
+        if (now := time.monotonic()) - reported_at > REPORT_SECONDS:
+            reported_at = now
+            stored.update(compared=compared, reported_at=sql.clock())
+            if in_migrate:
+                deploys.prolong_roll_out()
+        if now - logged_at > LOG_SECONDS:
+            logged_at = now
+            logger.warning("The repair of %s has compared %d records.", note, compared)
+
+    try:
+        yield advance
+    except deploys.Outdated:
+        stored.update(compared=None, reported_at=None)
+        raise
+
+
+def _repair(source: Source, advance: Advance) -> None:
+    # With neither descriptions nor all events, there is nothing to compare the records with.
+    if source.append_only and Head.objects.get(feed=source.feed.name).pruned:
+        reason = f"{source.label} may have been written without events."
+        epochs.rotate(by="migrate", reason=reason, feed=source.feed.name)
+    else:
+        repair(source, advance)
