@@ -53,8 +53,8 @@ class Deploy:
     functions: dict[str, str] = field(default_factory=dict)
     # Each `Code.whole` that has been in charge, the newest last.
     seen: list[str] = field(default_factory=list)
-    # When the code in charge took over.
-    since: int = 0
+    # When each of those was last replaced.
+    until: dict[str, int] = field(default_factory=dict)
 
 
 def code_of(feed: Feed) -> Code:
@@ -103,8 +103,8 @@ def why_outdated(head: Head, feed: Feed) -> str | None:
 def without_earlier_descriptions(feed: Feed, writes: Sequence[Write]) -> Sequence[Write]:
     """Discard what the signals of earlier code have described, so that this code describes it.
 
-    A description stays if it is all that is left of a write from before the takeover, or of a held
-    write. The stored record is then compared afterwards.
+    A description stays if it is all that is left of a write, and its code was in charge at the
+    time. The stored record is then compared afterwards.
     """
     codes = {Described.code_in(write.described) for write in writes} - {"", code_of(feed).whole}
     if not codes:
@@ -113,15 +113,16 @@ def without_earlier_descriptions(feed: Feed, writes: Sequence[Write]) -> Sequenc
     hashes = {source.name: captures(source)[""].schema_hash for source in feed.sources}
     found = []
     for write in writes:
-        if (code := Described.code_in(write.described)) not in codes or code not in deploy.seen:
+        code, is_held = Described.code_in(write.described), write.ticket < 0
+        has_image = write.schema_hash == hashes.get(write.source)
+        if code not in codes or code not in deploy.until:
             found.append(write)
-        elif write.schema_hash == hashes.get(write.source):
-            found.append(write._replace(described=""))
-        elif write.written < deploy.since or write.ticket < 0:
+        elif not has_image and (is_held or write.written < deploy.until[code]):
             found.append(write._replace(unsure=True))
         else:
-            # Or the outbox would show it as a write that the stored record must not overtake.
-            outbox.attach(write, "")
+            # Stored, since the write may yet be held. A retry can store nothing.
+            if not is_held:
+                outbox.attach(write, "")
             found.append(write._replace(described=""))
     return found
 
@@ -181,7 +182,8 @@ def _put_in_charge(head: Head, feed: Feed, *, yield_at: int | None) -> None:
             logger.warning("The feed %s has another function for %s.", feed.name, source.name)
             Rewrite.note(source.label, feed.name)
     seen = before.seen if code.whole in before.seen else [*before.seen, code.whole][-MOST_SEEN:]
-    deploy = asdict(Deploy(code.declaration, code.functions, seen, sql.clock()))
+    until = {it: at for it, at in (before.until | {head.code: sql.clock()}).items() if it in seen}
+    deploy = asdict(Deploy(code.declaration, code.functions, seen, until))
     Head.objects.filter(feed=feed.name).update(code=code.whole, deploy=deploy, yield_at=yield_at)
     HeldRecord.objects.filter(feed=feed.name).update(retry_at=sql.clock(), timeouts=0)
     holds.schedule(feed.name)

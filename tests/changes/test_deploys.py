@@ -140,13 +140,14 @@ def test_writes_that_signals_described_outlive_a_change_of_columns(declare):
         assert (names[:5], fleet.shown()) == (["a", "b", "secret", "x", "x"], [])
 
 
-def test_what_older_code_announces_after_the_takeover_is_described_again(declare):
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_older_code_announces_after_a_takeover_is_described_again(declare, version):
     fleet = Fleet(declare)
     with fleet.running(new):
         migrate(), fleet.shown()
     with fleet.running(old), transaction.atomic():
         announce([fleet.secret, fleet.plain], "updated")
-    with fleet.running(new):
+    with fleet.running(new, version=version):
         assert fleet.reader.told("name") == [("updated", "plain")]
 
 
