@@ -111,8 +111,10 @@ def describe(
         if not (write.source.append_only or keys.is_too_long(write.row_id)):
             current[write.source][write.row_id] = step.effect.latest
 
-    limit = None if all(write.is_described for write in writes) else seconds_each
-    supervising.call_each(_within(seconds, writes), call, collect, limit)
+    def is_safe(write: LoadedWrite) -> bool:
+        return write.is_described(current[write.source].get(write.row_id))
+
+    supervising.call_each(_within(seconds, writes), call, collect, seconds_each, is_safe)
     done = steps[-1].write.index + 1 if len(steps) < len(writes) else count
     return Draft(done, loaded, steps, old, current, held)
 
@@ -151,9 +153,8 @@ def describe_ahead(feed: Feed, writes: Sequence[Write], seconds: float) -> Ahead
         if isinstance(result, BaseException) or not write.mixes_states():
             found[write.write] = result
 
-    if free := [write for write in loaded if not held.must_wait(write)]:
-        calls = _within(seconds, free)
-        supervising.call_each(calls, ImageWrite.describe_images, collect, supervising.SECONDS)
+    free = _within(seconds, (write for write in loaded if not held.must_wait(write)))
+    supervising.call_each(free, ImageWrite.describe_images, collect, supervising.SECONDS)
     return found
 
 

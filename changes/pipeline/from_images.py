@@ -49,9 +49,11 @@ class ImageWrite:
     def writes(self) -> Sequence[Indexed]:
         return [(self.index, self.write)]
 
-    @property
-    def is_described(self) -> bool:
-        return bool(self.described) and self.write.operation == Operation.INSERT
+    def is_described(self, last: Latest | None) -> bool:
+        if self.write.operation == Operation.INSERT:
+            return bool(self.described)
+        is_known = last and last.can_be_deleted and last.digest != NoDigest.UNANNOUNCED
+        return bool(is_known and (self.described or self.is_deletion))
 
     def is_dispensable(self, last: Latest | None) -> bool:
         return False

@@ -59,8 +59,7 @@ class StoredWrite:
     def writes(self) -> Sequence[Indexed]:
         return [(touch.index, touch.write) for touch in self.touches]
 
-    @property
-    def is_described(self) -> bool:
+    def is_described(self, last: Latest | None) -> bool:
         return False
 
     def is_dispensable(self, last: Latest | None) -> bool:

@@ -72,8 +72,7 @@ class LoadedWrite(Protocol):
     @property
     def is_deletion(self) -> bool: ...
 
-    @property
-    def is_described(self) -> bool:
+    def is_described(self, last: Latest | None) -> bool:
         """Whether `describe` is sure not to call the project's function."""
 
     def is_dispensable(self, last: Latest | None) -> bool:

@@ -6,6 +6,7 @@ They run on another thread, in the caller's transaction, while the caller watche
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Generic, TypeVar
 
 from django.db import connections
@@ -32,18 +33,22 @@ def call_each(
     items: Iterator[T],
     call: Callable[[T], U],
     collect: Callable[[T, U | BaseException], None],
-    seconds: float | None,
+    seconds: float,
+    is_safe: Callable[[T], bool] = lambda item: False,
 ) -> None:
     """Give `collect` each item with its result, what it raised, or `TooSlow`.
 
     `call` may outlive this, so it must change nothing. Raises if the transaction is lost, or a
     query timed out on a lock: neither is the fault of one item.
 
-    With no `seconds`, the calls run on this thread and must run no query.
+    No thread is started while `is_safe` says that a call runs no query and no project's code.
     """
-    if seconds is None:
-        for item in items:
-            collect(item, _result(call, item))
+    for item in items:
+        if not is_safe(item):
+            items = chain([item], items)
+            break
+        collect(item, _result(call, item))
+    else:
         return
     while True:
         worker = Worker(items, call, collect)
