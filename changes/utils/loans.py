@@ -3,9 +3,8 @@
 import copy
 import sqlite3
 import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakSet
 
@@ -13,6 +12,30 @@ from django.db import DatabaseError, Error
 
 SAVEPOINT = "changes_loan"
 CANCEL_SECONDS = 2
+
+
+class LockedCursor:
+    """SQLite works on a query while its rows are fetched, so each fetch takes the loan's lock.
+
+    Closing a cursor in the middle of one would crash the process.
+    """
+
+    def __init__(self, cursor: sqlite3.Cursor, lock: AbstractContextManager[Any]) -> None:
+        self.cursor, self.lock = cursor, lock
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchone, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(member := getattr(self.cursor, name)):
+            return member
+
+        def locked(*args: Any, **kwargs: Any) -> Any:
+            with self.lock:
+                result = member(*args, **kwargs)
+            return self if result is self.cursor else result
+
+        return locked
 
 
 class Loan:
@@ -29,7 +52,7 @@ class Loan:
         self.in_transaction = not database.get_autocommit()
         # Reentrant, since a project's execute wrapper may run queries of its own.
         self.querying = threading.RLock()
-        self.cursors = WeakSet[Any]()
+        self.cursors = WeakSet[LockedCursor]()
         self.has_savepoint = self.has_failed = self.is_revoked = False
 
     def recover(self, *, has_raised: bool) -> None:
@@ -47,9 +70,10 @@ class Loan:
         while not self.querying.acquire(timeout=0.05):
             self._cancel_query()
         self.lent.connection = None
+        # While one is open, SQLite would interrupt the owner's statements too.
+        for cursor in list(self.cursors):
+            cursor.close()
         self.querying.release()
-        if self.database.vendor == "sqlite":
-            self._close_cursors()
         if self.in_transaction:
             self.recover(has_raised=True)
         else:
@@ -63,7 +87,10 @@ class Loan:
             if self.in_transaction and not self.has_savepoint:
                 self._run(f"SAVEPOINT {SAVEPOINT}")
                 self.has_savepoint = True
-            self.cursors.add(arguments[-1]["cursor"].cursor)
+            wrapper = arguments[-1]["cursor"]
+            if isinstance(wrapper.cursor, sqlite3.Cursor):
+                wrapper.cursor = LockedCursor(wrapper.cursor, self.querying)
+                self.cursors.add(wrapper.cursor)
             try:
                 return execute(*arguments)
             except Error:
@@ -74,17 +101,6 @@ class Loan:
         # On the driver's own cursor, which neither wrappers nor counts of queries see.
         with self.database.cursor() as cursor, self.database.wrap_database_errors:
             cursor.cursor.execute(statement)
-
-    def _close_cursors(self) -> None:
-        """SQLite works on a query while its rows are fetched, and an interrupt lasts until then."""
-        for cursor in list(self.cursors):
-            while True:
-                self._cancel_query()
-                # It cannot be closed in the middle of a fetch.
-                with suppress(sqlite3.ProgrammingError):
-                    cursor.close()
-                    break
-                time.sleep(0.01)
 
     def _cancel_query(self) -> None:
         driver = self.database.connection
