@@ -97,6 +97,10 @@ class Head(models.Model):
     def __str__(self) -> str:
         return self.feed
 
+    def is_migrated(self, clock: int) -> bool:
+        """Whether `migrate` has recorded the feed's sources, and none is running."""
+        return self.sources is not None and clock >= self.migrating_until
+
 
 class Rewrite(models.Model):
     """This tracked model's rows may have changed unseen, and readers are still to be told."""

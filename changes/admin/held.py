@@ -1,7 +1,7 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, Subquery
+from django.db.models import Q, QuerySet, Subquery
 from django.http import HttpRequest
 
 from changes.admin.declaring import Done, Verb
@@ -66,11 +66,13 @@ class HeldRecordAdmin(VerbAdmin):
     @Verb("Retry now", when=lambda held: True, many=True)
     def retry(self, request: HttpRequest, records: list[HeldRecord]) -> Done:
         """Each is tried again at once, and leaves the list if it can be described."""
-        count = retrying.make_due(HeldRecord.objects.filter(pk__in=[it.pk for it in records]))
-        return Done(f"{many(count, 'record')} will be retried in a moment.")
+        return _retry(HeldRecord.objects.filter(pk__in=[it.pk for it in records]))
 
     @Verb("Retry all now")
     def retry_all(self, request: HttpRequest) -> Done:
         """Every held record is tried again at once. Each that can be described leaves the list."""
-        count = retrying.make_due(HeldRecord.objects.all())
-        return Done(f"{many(count, 'record')} will be retried in a moment.")
+        return _retry(HeldRecord.objects.all())
+
+
+def _retry(records: QuerySet[HeldRecord]) -> Done:
+    return Done(f"{many(retrying.make_due(records), 'record')} will be retried in a moment.")

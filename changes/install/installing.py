@@ -57,12 +57,10 @@ def is_installed() -> bool:
     heads, clock = Head.objects.in_bulk(), sql.clock()
     for feed in registry.values():
         head = heads.get(feed.name)
-        if not head or head.sources is None or clock < head.migrating_until:
-            return False
-        if not deploys.has_its_declaration(head, feed):
+        if not (head and head.is_migrated(clock) and deploys.has_its_declaration(head, feed)):
             return False
         for source in feed.sources:
-            is_other = head.sources.get(source.name) != form_of(source)
+            is_other = (head.sources or {}).get(source.name) != form_of(source)
             if is_other and triggers.has_table(captures(source)[""]):
                 return False
     return True

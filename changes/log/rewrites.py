@@ -55,8 +55,7 @@ def _may_repair(sources: list[Source]) -> bool:
     heads, clock = Head.objects.in_bulk(), sql.clock()
     return not restoring.is_under_way() and all(
         (head := heads.get(source.feed.name))
-        and head.sources is not None
-        and clock >= head.migrating_until
+        and head.is_migrated(clock)
         and deploys.is_in_charge(source.feed, head.code)
         for source in sources
     )
