@@ -11,6 +11,7 @@ class ChangesConfig(AppConfig):
     def ready(self) -> None:
         from changes import checks, install  # noqa: F401
         from changes.install.fixtures import watch_connections
+        from changes.log import forgetting  # noqa: F401
         from changes.pipeline import signals  # noqa: F401
 
         watch_connections()

@@ -13,8 +13,9 @@ from django.db.models import Model
 from changes.capture import triggers
 from changes.capture.tables import Capture
 from changes.conf import conf
+from changes.feeds import registry
 from changes.models import Head
-from changes.utils import sql
+from changes.utils import sql, syntax
 
 OLDEST_SQLITE = (3, 35)
 
@@ -27,6 +28,21 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     is_sqlite = connection.vendor == "sqlite"
     engine = _sqlite(connection.settings_dict["OPTIONS"]) if is_sqlite else ()
     return [*engine, *_routing(), *_state_folder()]
+
+
+@checks.register()
+def check_scopes(**kwargs: Any) -> list[CheckMessage]:
+    """Otherwise a misspelt scope would show only when a record is held, or a reader refused."""
+    found: list[CheckMessage] = []
+    for feed in registry.values():
+        named: list[tuple[Any, set[str]]]
+        named = [(it.function, syntax.keys_passed_as(it.function, "scopes")) for it in feed.sources]
+        named += [(feed.scope_for, syntax.keys_returned(feed.scope_for))] if feed.scope_for else []
+        for function, names in named:
+            hint = f"See {getattr(function, '__qualname__', 'its function')}."
+            for name in sorted(names - {*feed.scopes}):
+                found.append(Error(feed.no_such_scope(name), hint, id="changes.E005"))
+    return found
 
 
 @checks.register(checks.Tags.database)

@@ -18,12 +18,20 @@ from django.utils.module_loading import import_string
 
 from changes.models import Audience, Event
 from changes.utils.ids import digest
+from changes.utils.prefetching import prefetch
 from changes.utils.syntax import syntax_digest
 
 Describe = Callable[..., "Change | None"]
+# Gets a DRF request.
+ScopeFor = Callable[[Any], Mapping[str, object] | None]
+# A path, or a `Prefetch`.
+Lookup = Any
 D = TypeVar("D", bound=Describe)
 
-DEFAULT_VIEW = "changes.views.FeedView"
+# By name, since they import this module.
+DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.forgetting.forget"
+# A key in a record's `_state`: the source whose `prefetch_related` it has been given.
+PREFETCHED = "changes_prefetched"
 
 registry: dict[str, "Feed"] = {}
 # Sent with each new `source`.
@@ -55,6 +63,7 @@ class Source:
     function: Describe
     key: str
     select_related: Sequence[str]
+    prefetch_related: Sequence[Lookup]
     fields: Sequence[str] | None
     related: Sequence[str]
     exact: bool
@@ -66,6 +75,12 @@ class Source:
     @cached_property
     def label(self) -> str:
         return concrete(self.model)._meta.label_lower
+
+    @cached_property
+    def own_fields(self) -> list[str] | None:
+        """Those of `fields` that are not paths. None if all of the record's own fields count."""
+        own = [name for name in self.fields or () if "__" not in name]
+        return None if self.fields is None or (self.fields and not own) else own
 
     @cached_property
     def takes_previous(self) -> bool:
@@ -82,11 +97,21 @@ class Source:
     def describe(
         self, record: models.Model, change: str, previous: models.Model | None = None
     ) -> Change | None:
+        if self.prefetch_related:
+            self.prefetch([record] if previous is None else [record, previous])
         if self._previous is None:
             return self.function(record, change)
         if self._previous.kind == Parameter.POSITIONAL_ONLY:
             return self.function(record, change, previous)
         return self.function(record, change, **{self._previous.name: previous})
+
+    def prefetch(self, records: Iterable[models.Model]) -> None:
+        """Apply `prefetch_related` to those that lack it."""
+        name = (self.feed.name, self.name)
+        if lacking := [it for it in records if vars(it._state).get(PREFETCHED) != name]:
+            prefetch(lacking, self.prefetch_related)
+            for record in lacking:
+                vars(record._state)[PREFETCHED] = name
 
     def record_id(self, record: models.Model) -> str:
         return str(reduce(getattr, self.key.split("__"), record))
@@ -110,6 +135,7 @@ class Feed:
         retention: timedelta | None = None,
         view: type[Any] | None = None,
         snapshot: bool = False,
+        scope_for: ScopeFor | None = None,
     ) -> None:
         view = view or import_string(DEFAULT_VIEW)
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
@@ -126,6 +152,10 @@ class Feed:
             raise ImproperlyConfigured(f"{taken.pop()!r} is a parameter and cannot name a scope.")
         if isinstance(scopes, str):
             raise ImproperlyConfigured(f"The scopes of {name!r} must be a list, not one string.")
+        if scope_for is not None and not (callable(scope_for) and scopes):
+            raise ImproperlyConfigured(
+                f"The scope_for of {name!r} must be a function, and needs scopes to choose from."
+            )
         if retention is not None and not (
             isinstance(retention, timedelta) and retention > timedelta(0)
         ):
@@ -133,6 +163,7 @@ class Feed:
         self.name = name
         self.permission_classes = permission_classes
         self.scopes = tuple(scopes)
+        self.scope_for = scope_for
         self.retention = retention
         self.snapshot = snapshot
         self.view: type[Any] = view
@@ -145,6 +176,7 @@ class Feed:
         *,
         key: str = "pk",
         select_related: Sequence[str] = (),
+        prefetch_related: Sequence[Lookup] = (),
         fields: Sequence[str] | None = None,
         related: Sequence[str] = (),
         exact: bool = False,
@@ -156,10 +188,11 @@ class Feed:
 
         docs/own-models.md explains the options.
         """
-        lists = {"select_related": select_related, "fields": fields, "related": related}
+        lists = {"fields": fields, "related": related}
+        lists |= {"select_related": select_related, "prefetch_related": prefetch_related}
         for option, value in lists.items():
-            if isinstance(value, str):
-                raise ImproperlyConfigured(f"{option} must be a list, not one string.")
+            if isinstance(value, str | models.Prefetch):
+                raise ImproperlyConfigured(f"{option} must be a list, not one name.")
         if model._meta.abstract:
             raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
 
@@ -173,6 +206,7 @@ class Feed:
                 describe,
                 key=key,
                 select_related=select_related,
+                prefetch_related=prefetch_related,
                 fields=fields,
                 related=related,
                 exact=exact,
@@ -187,6 +221,13 @@ class Feed:
 
         return register
 
+    def forget(self, model: type[models.Model], key: object) -> int:
+        """Erase a deleted or hidden record's text from its events. Returns how many had any.
+
+        Raises `changes.errors.Refusal` if readers can still see the record.
+        """
+        return int(import_string(FORGET)(self, model, key))
+
     def records_of(self, event: Event) -> Iterator[tuple[Source, models.Model]]:
         """Its record, if that still exists, for each source that tracks the model."""
         for source in self.sources:
@@ -199,11 +240,15 @@ class Feed:
         text = f"{self.name}\0{name}\0{value}"
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
+    def no_such_scope(self, name: object) -> str:
+        choices = f"Choose from: {', '.join(self.scopes)}." if self.scopes else "It has none."
+        return f"The feed {self.name!r} declares no scope {name!r}. {choices}"
+
     def scope_keys(self, change: Change) -> list[str]:
         keys = set()
         for name, values in change.scopes.items():
             if name not in self.scopes:
-                raise ImproperlyConfigured(f"The feed {self.name!r} declares no scope {name!r}.")
+                raise ImproperlyConfigured(self.no_such_scope(name))
             if isinstance(values, str) or not hasattr(values, "__iter__"):
                 raise ImproperlyConfigured(f"The scope {name!r} takes a list, not one value.")
             keys.update([self.scope_key(name, value) for value in values if value is not None])

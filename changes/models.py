@@ -179,6 +179,7 @@ class Event(models.Model):
 
     class Meta:
         default_permissions = ("view",)
+        permissions = (("forget_record", "Can erase the events of a deleted or hidden record"),)
         constraints = (
             models.UniqueConstraint(
                 fields=["feed", "position"], condition=NUMBERED, name="event_position"

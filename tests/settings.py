@@ -16,7 +16,7 @@ atexit.register(shutil.rmtree, os.environ["FEEDSITE_DATA_DIR"], ignore_errors=Tr
 from feedsite.settings import *  # noqa: E402, F403
 from feedsite.settings import DATA_DIR, DATABASES, INSTALLED_APPS, MIDDLEWARE  # noqa: E402
 
-INSTALLED_APPS += ["tests.shop", *["django.contrib.postgres"] * bool(POSTGRES_URL)]
+INSTALLED_APPS += ["taggit", "tests.shop", *["django.contrib.postgres"] * bool(POSTGRES_URL)]
 # Tests of a real server cover it. Here its timed checks would upset the counts of queries.
 MIDDLEWARE.remove("feedsite.web.restore_gate.RestoreGate")
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

@@ -37,13 +37,15 @@ def key_of(model: type[Model], record: Model) -> Key:
 
 def row_id(model: type[Model], key: Key) -> str:
     """The same on either database. `parse` reverses it."""
-    texts = [
-        str(value)
-        if type(value) in (int, str, UUID)
-        else field.value_to_string(SimpleNamespace(**{field.attname: _normal(value)}))
-        for field, value in zip(key_fields(model), key, strict=True)
-    ]
+    texts = [as_text(field, value) for field, value in zip(key_fields(model), key, strict=True)]
     return texts[0] if len(texts) == 1 else orjson.dumps(texts).decode()
+
+
+def as_text(field: Any, value: Any) -> str:
+    """The field's `to_python` reverses it."""
+    if type(value) in (int, str, UUID):
+        return str(value)
+    return str(field.value_to_string(SimpleNamespace(**{field.attname: _normal(value)})))
 
 
 def _normal(value: Any) -> Any:
@@ -92,6 +94,10 @@ def columns(model: type[Model]) -> list[str]:
 
 def having(records: QuerySet[Any], keys: Collection[Key]) -> QuerySet[Any]:
     return records.filter(pk__in=[key if len(key) > 1 else key[0] for key in keys])
+
+
+def after(records: QuerySet[Any], key: Key) -> QuerySet[Any]:
+    return records.filter(pk__gt=key if len(key) > 1 else key[0])
 
 
 def stored(source: Source, row_ids: Iterable[str]) -> set[str]:

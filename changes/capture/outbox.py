@@ -50,6 +50,8 @@ class Operation(StrEnum):
     BASELINE = "baseline"
     # Give the stored record a latest description, without an event.
     FILL = "fill"
+    # Go on through the records that a related row is part of. See `changes.pipeline.fan_out`.
+    FAN_OUT = "fanout"
 
 
 CHANGES = {"insert": "created", "update": "updated", "delete": "deleted"}
@@ -84,10 +86,13 @@ class Write(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Asks numbering to look at a stored record."""
+    """An outbox row that no trigger wrote. Most ask numbering to look at a stored record."""
 
     operation: str
     row_id: str
+    described: str = ""
+    link: str = ""
+    image: str = ""
 
 
 def of_source(source: Source) -> Iterator[list[Write]]:
@@ -153,23 +158,18 @@ def attach(write: Write, described: str) -> None:
     sql.run(statement, [described, write.id])
 
 
-def add(source: Source, rows: Iterable[tuple[str, str, str]], held_by: int = 0) -> None:
-    """Add rows with no image: each an operation, a key, and a description or ""."""
+def request(source: Source, rows: Iterable[Request], held_by: int = 0) -> None:
     feed, vendor = sql.literal(source.feed.name), connection.vendor
     needs_ticket = vendor == "postgresql" and not held_by
     ticket = f"(SELECT {_schema()}changes_take_ticket({feed}))" if needs_ticket else -held_by
-    for chunk in chunks(rows, 300):
+    for chunk in chunks(rows, 180):
         sql.run(
             f"""INSERT INTO {_schema()}changes_outbox ({COLUMNS}, ticket)
-            SELECT {feed}, %s, '', column1, column2, '', '', '', false, column3,
+            SELECT {feed}, %s, column4, column1, column2, '', column5, '', false, column3,
                 {XACT[vendor]}, {sql.CLOCK[vendor]}, {ticket}
-            FROM (VALUES {", ".join(["(%s, %s, %s)"] * len(chunk))}) AS given""",
+            FROM (VALUES {", ".join(["(%s, %s, %s, %s, %s)"] * len(chunk))}) AS given""",
             [source.name, *[str(value) for row in chunk for value in row]],
         )
-
-
-def request(source: Source, requests: Iterable[Request], held_by: int = 0) -> None:
-    add(source, ((operation, row_id, "") for operation, row_id in requests), held_by)
 
 
 def held(feed: str, hold_id: int, most: int, newest_first: bool) -> list[Write]:

@@ -1,24 +1,34 @@
 """Works out which tables a source's triggers watch, and what they copy."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
-from django.db.models import ForeignKey, Model
+from django.db.models import Model
 
-from changes.capture import keys
+from changes.capture import keys, relations
+from changes.capture.relations import Generic, Join
 from changes.feeds import Source, concrete, registry
 from changes.utils.ids import digest
 
-# One join on the way back to a source's records: a model, a field to filter by, one to select.
-Hop = tuple[type[Model], str, str]
 # The schema hash of images from a table that may not match its model. Only their keys are read.
 UNFIT = "unfit"
 # Of what the engine stores. A process of another format leaves the triggers alone.
 FORMAT = 3
+
+
+class Hop(NamedTuple):
+    """One join on the way back from a related table to a source's records."""
+
+    model: type[Model]
+    # The field to filter by, and the one to select for the next hop, unless this is the last.
+    by: Any
+    onward: Any = None
+    generic: Generic | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +41,14 @@ class Capture:
     model: type[Model]
     # The fields that an image holds, in the model's order.
     fields: list[Any]
-    # An update that leaves the image as it was is passed over.
-    filtered: bool = False
+    # An update that changes none of these fields is passed over. None if every update counts.
+    compared: list[Any] | None = None
     # In other tables: the field whose value leads to the records, and the way there.
     anchor: Any = None
     hops: tuple[Hop, ...] = ()
     is_parent: bool = False
+    # In a generic relation's table, which rows count.
+    generic: Generic | None = None
 
     @cached_property
     def name(self) -> str:
@@ -68,7 +80,12 @@ class Capture:
     @property
     def watched(self) -> list[Any]:
         """The fields whose values may bear on a description, copied or not."""
-        return self.fields if self.filtered else list(self.model._meta.local_concrete_fields)
+        return self.compared or list(self.model._meta.local_concrete_fields)
+
+    @property
+    def traced_by(self) -> list[Any]:
+        """In other tables, the fields that show which records a row belongs to."""
+        return list(filter(None, [self.anchor, self.generic and self.generic.field]))
 
     @cached_property
     def attnames(self) -> list[str]:
@@ -111,11 +128,12 @@ def captures(source: Source) -> dict[str, Capture]:
         raise ImproperlyConfigured(
             f"{source.label} cannot be append_only: it has related rows, parents or an odd key."
         )
-    paths = [_joins(model, path) for path in source.related]
-    chosen = _chosen(source, {path[0][1] for path in paths})
-    found = [_table(source, table, chosen) for table in _tables(model)]
+    relations.check_lookups(source)
+    paths = [relations.joins(source.model, path) for path in source.related]
+    chosen = _chosen(source, paths)
+    found = [_table(source, table, chosen.get("")) for table in _tables(model)]
     for path in paths:
-        found += _related(source, path)
+        found += _related(source, path, chosen)
     return {capture.link: capture for capture in found}
 
 
@@ -154,77 +172,87 @@ def _only(model: type[Model], wanted: Collection[Any] | None) -> list[Any]:
     return [field for field in fields if wanted is None or field in wanted or field in key]
 
 
-def _field(model: type[Model], name: str) -> Any:
-    for relation in model._meta.related_objects:
-        if relation.get_accessor_name() == name:
-            return relation
-    try:
-        return model._meta.get_field(name)
-    except FieldDoesNotExist as error:
-        raise ImproperlyConfigured(str(error)) from None
-
-
-def _chosen(source: Source, links: set[Any]) -> set[Any] | None:
-    """The fields whose changes count, or None for all."""
-    if source.fields is None:
-        return None
-    chosen = {_field(source.model, name) for name in source.fields if name != "pk"}
-    for field in chosen:
-        if field not in source.model._meta.concrete_fields:
+def _chosen(source: Source, paths: Sequence[list[Join]]) -> dict[str, set[Any]]:
+    """By `_route`, the fields whose changes count. A model that has no entry counts whole."""
+    model, chosen = source.model, defaultdict[str, set[Any]](set)
+    if source.own_fields is not None:
+        key = source.key.partition("__")[0]
+        chosen[""] = {it for it in model._meta.concrete_fields if key in (it.name, it.attname)}
+    routes = {_route(path[:count]) for path in paths for count in range(len(path) + 1)}
+    for name in source.fields or ():
+        through, _, last = name.rpartition("__")
+        path = relations.joins(model, through, "fields") if through else []
+        if through and _route(path) not in routes:
             raise ImproperlyConfigured(
-                f"{field.name!r} is not a column of {source.label}. List it in related instead."
+                f"fields={name!r} goes through {through!r}, so add that to related, which has: "
+                f"{', '.join(source.related) or 'nothing'}."
             )
-    key = source.key.partition("__")[0]
-    columns = source.model._meta.concrete_fields
-    return chosen | links | {field for field in columns if key in (field.name, field.attname)}
+        chosen[_route(path)].update(relations.column(path[-1].model if path else model, last, name))
+    # A change of the fields that a path is joined by always counts.
+    for path in paths:
+        for count, join in enumerate(path):
+            chosen.get(_route(path[:count]), set()).add(join.near)
+            far = filter(None, [join.far, join.generic and join.generic.field])
+            chosen.get(_route(path[: count + 1]), set()).update(far)
+    return dict(chosen)
+
+
+def _route(path: Sequence[Join]) -> str:
+    """The same for every spelling of a path. It is part of the triggers' names."""
+    return "".join(f"{_step(join)}{join.model._meta.label_lower} " for join in path)
+
+
+def _step(join: Join) -> str:
+    return f"{join.near.attname}>{join.far.attname} "
 
 
 def _table(source: Source, table: type[Model], chosen: set[Any] | None) -> Capture:
     only_key = chosen is None and not (_has_whole_images(source) or source.takes_previous)
-    fields, filtered = _only(table, () if only_key else chosen), chosen is not None
+    fields = _only(table, () if only_key else chosen)
+    compared = None if chosen is None else fields
     if table is concrete(source.model):
-        return Capture(source, "", table, fields, filtered)
+        return Capture(source, "", table, fields, compared)
     key = table._meta.pk
-    hops = ((source.model, key.attname, "pk"),)
-    return Capture(source, table._meta.label_lower, table, fields, filtered, key, hops, True)
-
-
-def _joins(model: type[Model], path: str) -> list[tuple[type[Model], Any, type[Model], Any]]:
-    """Each join of a path: a model and its field, then the next model and its field."""
-    joins = []
-    for name in path.split("__"):
-        field = _field(model, name)
-        for join in getattr(field, "path_infos", [None]):
-            key = join and (join.join_field if join.direct else join.join_field.field)
-            if not isinstance(key, ForeignKey):
-                raise ImproperlyConfigured(
-                    f"{name!r} in related={path!r} is not a foreign key, its reverse, or a "
-                    f"many-to-many field of {model._meta.label}."
-                )
-            near, far = (key, key.target_field) if join.direct else (key.target_field, key)
-            joins.append((model, near, join.to_opts.model, far))
-            model = join.to_opts.model
-    return joins
+    hops = (Hop(source.model, key),)
+    return Capture(source, table._meta.label_lower, table, fields, compared, key, hops, True)
 
 
 def _related(
-    source: Source, joins: list[tuple[type[Model], Any, type[Model], Any]]
+    source: Source, path: Sequence[Join], chosen: Mapping[str, set[Any]]
 ) -> Iterator[Capture]:
     hops: tuple[Hop, ...] = ()
-    route, onward = "", "pk"
-    for before, near, model, far in joins:
-        hops = ((before, near.attname, onward), *hops)
-        route, onward = f"{route}{near.attname}>{far.attname} ", far.attname
-        holder = concrete(far.model)
-        for table in _tables(model):
-            anchor, way = far, hops
+    last: Join | None = None
+    for count, join in enumerate(path):
+        hops, last = (_hop_back(join.before, join.near, last), *hops), join
+        holder, wanted = concrete(join.far.model), chosen.get(_route(path[: count + 1]))
+        for table in _tables(join.model):
+            anchor, way = join.far, hops
             if issubclass(table, holder) and table is not holder:
                 # The child's row may be gone, and its parent's still there.
                 anchor = table._meta.get_ancestor_link(holder)
-                way = ((holder, "pk", onward), *hops)
+                way = (_hop_back(holder, holder._meta.pk, join), *hops)
             elif table is not holder:
                 anchor = table._meta.pk
-                way = ((model, anchor.attname, onward), *hops)
-            link = route + table._meta.label_lower
-            yield Capture(source, link, table, _only(table, [anchor]), anchor=anchor, hops=way)
-        route += f"{model._meta.label_lower} "
+                way = (_hop_back(join.model, anchor, join), *hops)
+            generic = _generic_in(table, join) if table is holder else None
+            yield Capture(
+                source,
+                f"{_route(path[:count])}{_step(join)}{table._meta.label_lower}",
+                table,
+                # The compared fields are not copied, so their text stays out of the outbox.
+                fields=_only(table, [anchor, generic and generic.field]),
+                compared=None if wanted is None else _only(table, {*wanted, anchor}),
+                anchor=anchor,
+                hops=way,
+                generic=generic,
+            )
+
+
+def _hop_back(model: type[Model], by: Any, join: Join | None) -> Hop:
+    """Through the model that `join` leads to or, with none, to the source's own."""
+    return Hop(model, by, join.far, _generic_in(model, join)) if join else Hop(model, by)
+
+
+def _generic_in(model: type[Model], join: Join) -> Generic | None:
+    has_field = join.generic and join.generic.field in model._meta.concrete_fields
+    return join.generic if has_field else None

@@ -30,6 +30,10 @@ class Fault(Enum):
     DIFFERENT = "differs from its latest event."
     UNLISTED = "is missing from the snapshot."
     LISTED = "is in the snapshot, though its function now hides it."
+    FORGOTTEN = (
+        "was forgotten, and a restore has brought it back. Readers do not get it until it changes."
+        " Delete it again, or save it."
+    )
     GONE = "has events but is gone."
     # Readers cannot tell yet.
     OLD_DELETION = "would be deleted with an outdated event."
@@ -73,6 +77,7 @@ def _remedy(fault: Fault) -> Operation:
 def _compare(source: Source, records: stored.Records, has_all_events: bool) -> list[Finding]:
     ids = {row_id: record_id(source, record) for row_id, record in records.items()}
     known = latest.load(source, ids)
+    stored.prefetch(source, records.values())
     columns = ("position", *(LAST_EVENT if source.append_only else ()))
     events = events_of(source, ids.values(), *columns)
     last_events = {id: rest for id, _, *rest in sorted(events)}
@@ -82,10 +87,13 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
         if isinstance(record, images.Unreadable):
             raise record
         state = source.describe(record, "created")
+        last = known.get(row_id)
+        if last and last.is_erased and last.digest == describing.digest(source.feed, state):
+            return Fault.FORGOTTEN if source.feed.snapshot and _is_shown(state) else None
         if state and has_all_events and id not in last_events:
             return Fault.UNANNOUNCED
         if not source.append_only:
-            return _against_description(source, record, state, id, known.get(row_id))
+            return _against_description(source, record, state, id, last)
         if state and id in last_events and not _matches_event(source, state, *last_events[id]):
             return Fault.DIFFERENT
         return None
@@ -105,7 +113,7 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
 def _against_description(
     source: Source, record: Any, state: Change | None, id: str, last: Latest | None
 ) -> Fault | None:
-    is_shown = bool(state and state.audience in describing.SHOWN)
+    is_shown = _is_shown(state)
     if source.feed.snapshot and is_shown != bool(last and last.payload):
         return Fault.UNLISTED if is_shown else Fault.LISTED
     if last is None:
@@ -113,6 +121,10 @@ def _against_description(
     if (last.record_id, last.digest) != (id, describing.digest(source.feed, state)):
         return Fault.DIFFERENT
     return Fault.OLD_DELETION if last.tombstone != describing.tombstone_of(source, record) else None
+
+
+def _is_shown(state: Change | None) -> bool:
+    return bool(state and state.audience in describing.SHOWN)
 
 
 def _matches_event(source: Source, state: Change, *event: Any) -> bool:

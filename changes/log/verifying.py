@@ -11,7 +11,7 @@ from changes.feeds import Feed, Source, registry
 from changes.log import attending, backlog, numbering
 from changes.log.repairing import Fault, findings
 from changes.models import Event, Head, HeldRecord, Rewrite, ScopeEntry
-from changes.pipeline import batches, deploys
+from changes.pipeline import deploys, tracing
 from changes.pipeline.describing import fit_id, project_defaults
 from changes.pipeline.history import announced
 from changes.utils import sql
@@ -89,7 +89,7 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
 def _check_records(source: Source, advance: Advance) -> Iterator[str]:
     feed = source.feed.name
     reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED, Fault.UNLISTED, Fault.LISTED}
-    reported |= {Fault.GONE} if source.feed.snapshot else set()
+    reported |= {Fault.GONE, Fault.FORGOTTEN} if source.feed.snapshot else set()
     awaits_repair = any(it.covers(source.label, feed) for it in Rewrite.objects.all())
     reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact or awaits_repair else set()
     pending = _pending_rows(source)
@@ -115,7 +115,5 @@ def _pending_rows(source: Source) -> set[str]:
     """The records that have events still to come."""
     found: set[str] = set()
     for writes in outbox.of_source(source):
-        loaded = batches.load(source, list(enumerate(writes)), {}, knows_all=False)
-        found.update(write.row_id for write in loaded.writes)
-        found.update(request.row_id for _, more in loaded.overflow for request in more)
+        found.update(touch.row_id for touch in tracing.all_touches(source, writes))
     return found

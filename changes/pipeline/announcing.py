@@ -16,7 +16,8 @@ def record(source: Source, records: Sequence[Model], change: str) -> None:
     model, operation = source.model, outbox.OPERATIONS[change]
     given = {keys.row_key(model, keys.key_of(model, record)): record for record in records}
     if captures(source)[""].is_whole:
-        outbox.add(source, [(operation, *row) for row in _unrecorded(source, given, change)])
+        unrecorded = _unrecorded(source, given, change)
+        outbox.request(source, [Request(operation, *row) for row in unrecorded])
     else:
         ids = [keys.row_id_of(model, record) for record in given.values()]
         outbox.request(source, [Request(operation, row_id) for row_id in ids])

@@ -36,7 +36,7 @@ def append(
     for part in result.sources:
         placed = {row_id: _placed(it, positions, early_places) for row_id, it in part.new.items()}
         latest.save(part.source, part.old, placed, statements)
-        outbox.request(part.source, part.requests or ())
+        outbox.request(part.source, part.requests)
         if part.needs_repair:
             Rewrite.note(part.source.label, feed.name)
 

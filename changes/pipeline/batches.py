@@ -33,8 +33,8 @@ class SourceResult:
     # Latest descriptions by row id: those that were stored, and those that replace them.
     old: Mapping[str, Latest]
     new: Mapping[str, Latest | None]
-    # For later batches. It may be too long to hold at once.
-    requests: Iterable[Request] | None
+    # For later batches.
+    requests: Sequence[Request]
     needs_repair: bool
 
 
@@ -226,9 +226,8 @@ def _sum_up(source: Source, draft: Draft) -> SourceResult:
             new[row_id] = it._replace(digest=NoDigest.LOST)
             requests.append(Request(Operation.UPDATE, row_id))
 
-    overflow = [more for index, more in loaded.overflow if index < done]
-    later = chain(requests, *overflow) if requests or overflow else None
-    return SourceResult(source, old, new, later, needs_repair=not loaded.is_traced)
+    requests += [request for index, request in loaded.overflow if index < done]
+    return SourceResult(source, old, new, requests, needs_repair=not loaded.is_traced)
 
 
 def _holders_of_deleted_keys(source: Source, steps: Sequence[Step]) -> tuple[list[str], set[str]]:

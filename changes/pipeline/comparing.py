@@ -130,6 +130,8 @@ def _changed_in_snapshot(
 def _unchanged(
     source: Source, last: Latest | None, state: Described, at: datetime, is_filling: bool
 ) -> Effect:
+    if last and last.is_erased:
+        return Effect((), last)
     latest, event = last or following(None, state), state.event
     if last and event and event.scope_keys == last.scope_keys:
         latest = last._replace(tombstone=state.tombstone)
@@ -162,7 +164,7 @@ def _deletion(source: Source, last: Latest, at: datetime) -> list[tuple[NewEvent
     """For everyone who holds the record, from what they were last told."""
     if not last.can_be_deleted:
         raise Undeletable('The function raised when it was asked for "deleted".')
-    event = tombstone_event(source.feed, last.record_id, last.tombstone, at)
+    event = tombstone_event(source, last.record_id, last.tombstone, at)
     # A copy must lose the record, whatever the function says.
     if last.payload and not (event and event.audience == last.audience):
         bare = Change(f"{source.label.partition('.')[2]}.deleted", audience=last.audience)

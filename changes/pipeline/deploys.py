@@ -64,7 +64,7 @@ def code_of(feed: Feed) -> Code:
 @cache
 def _code(sources: tuple[Source, ...], scopes: tuple[str, ...], snapshot: bool) -> Code:
     forms = [
-        (it.name, form_of(it), [(c.filtered, c.copies_old) for c in captures(it).values()])
+        (it.name, form_of(it), [(bool(c.compared), c.copies_old) for c in captures(it).values()])
         for it in sources
     ]
     declaration = digest(sorted(forms), snapshot)

@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 from django.conf import settings
@@ -40,6 +40,8 @@ class NoTombstone(StrEnum):
     NONE = ""
     # The function raised.
     FAILED = "failed"
+    # The record has been forgotten. JSON may follow, for a deletion that readers are still owed.
+    ERASED = "erased"
 
 
 class NewEvent(NamedTuple):
@@ -120,9 +122,7 @@ def describe(
     """
     feed, record_id, at = source.feed, record_id_of(source, record), at or timezone.now()
     answer = source.describe(record, change, previous)
-    if answer and answer.scoped_only and not source.append_only:
-        raise ValueError("scoped_only needs append_only, and a feed without a snapshot.")
-    event = None if answer is None else new_event(feed, record_id, answer, at)
+    event = None if answer is None else _event_of(source, record_id, answer, at)
     names = (change, keys.row_id_of(source.model, record), record_id)
     scope_keys = event.scope_keys if event else None
     if change == "deleted" or source.append_only:
@@ -149,6 +149,22 @@ def describe(
         error = raised if is_needed else None
     tombstone = tombstone_of(source, record)
     return Described(*names, event, scopes, state_digest, tombstone, state, error)
+
+
+def as_update(source: Source, record: Model, state: Described, at: datetime) -> Described:
+    """A record whose "created" description is `state`, as an update if the function gives one."""
+    if (answer := source.describe(record, "updated", record)) is None:
+        return state
+    event = _event_of(source, state.record_id, answer, at)
+    is_untold = state.event and state.event.is_shown and not event.is_shown
+    untold = state.event if is_untold else None
+    return replace(state, change="updated", event=event, scope_keys=event.scope_keys, state=untold)
+
+
+def _event_of(source: Source, record_id: str, answer: Change, at: datetime) -> NewEvent:
+    if answer.scoped_only and not source.append_only:
+        raise ValueError("scoped_only needs append_only, and a feed without a snapshot.")
+    return new_event(source.feed, record_id, answer, at)
 
 
 def describe_write(source: Source, write: Write, old: Model | None, new: Model | None) -> Described:
@@ -192,12 +208,25 @@ def new_event(feed: Feed, record_id: str, change: Change, at: datetime) -> NewEv
     if change.audience not in AUDIENCES:
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
     uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
-    # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
-    payload = to_exact_json(feed.view.payload(uid, at, change)).translate(NO_BREAKS).decode()
+    payload = _one_line(feed.view.payload(uid, at, change))
     subject = fit(str(next(iter(change.subject.values()), "")))
     found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
     kind = (fit(str(change.type), 100), str(change.audience))
     return NewEvent(uid, *kind, at.isoformat(), *found_by, payload, change.scoped_only)
+
+
+def erased_payload(
+    feed: Feed, source: str, record_id: str, uid: str, at: datetime, type: str
+) -> str:
+    """It names its record on any feed, or a reader who is behind could not tell what to drop."""
+    marks = {"erased": True, "record": {"type": source, "id": record_id}}
+    payload = feed.view.payload(uid, at.astimezone(UTC), Change(type)) | marks
+    return _one_line(payload | {"change": "deleted"} if feed.snapshot else payload)
+
+
+def _one_line(payload: object) -> str:
+    # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
+    return to_exact_json(payload).translate(NO_BREAKS).decode()
 
 
 def digest(feed: Feed, state: Change | None) -> str:
@@ -223,9 +252,27 @@ def tombstone_of(source: Source, record: Model) -> str:
     return attempt(dump, NoTombstone.FAILED)
 
 
-def tombstone_event(feed: Feed, record_id: str, tombstone: str, at: datetime) -> NewEvent | None:
-    if tombstone in (NoTombstone.NONE, NoTombstone.FAILED):
+def erased_tombstone(tombstone: str) -> str:
+    """Without its data and subject."""
+    if not (parts := _parts_of(tombstone)):
+        return NoTombstone.ERASED
+    type, _, _, *rest = parts
+    return NoTombstone.ERASED + to_exact_json([type, {}, {}, *rest]).decode()
+
+
+def tombstone_event(
+    source: Source, record_id: str, tombstone: str, at: datetime
+) -> NewEvent | None:
+    if not (parts := _parts_of(tombstone)):
         return None
-    type, data, subject, audience, scope_keys = from_exact_json(tombstone)
-    change = Change(type, data, subject, audience=audience)
-    return new_event(feed, record_id, change, at)._replace(scope_keys=scope_keys)
+    type, data, subject, audience, scope_keys = parts
+    event = new_event(source.feed, record_id, Change(type, data, subject, audience=audience), at)
+    if tombstone.startswith(NoTombstone.ERASED):
+        payload = erased_payload(source.feed, source.name, record_id, event.uid, at, type)
+        event = event._replace(payload=payload)
+    return event._replace(scope_keys=scope_keys)
+
+
+def _parts_of(tombstone: str) -> list[Any] | None:
+    text = tombstone.removeprefix(NoTombstone.ERASED)
+    return from_exact_json(text) if text.startswith("[") else None

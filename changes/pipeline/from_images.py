@@ -153,9 +153,11 @@ def load(
     readable = [(n, write) for n, write in writes if write.schema_hash == capture.schema_hash]
     olds = _records(capture, {n: write.old_image for n, write in readable})
     news = _records(capture, {n: write.new_image for n, write in readable if n not in described})
-    sound = [record for record in news.values() if isinstance(record, Model)]
+    befores = [it for n, it in olds.items() if n in news and source.takes_previous]
+    sound = [record for record in (*news.values(), *befores) if isinstance(record, Model)]
     # If this fails, each record fetches its own relations, and only those with a bad one fail.
     stored.try_reading(lambda: fetch_related(sound, source.select_related))
+    stored.prefetch(source, sound)
 
     def row_id(index: int, write: Write) -> str:
         if index in described:

@@ -13,7 +13,7 @@ from changes.capture import images, keys, outbox
 from changes.capture.keys import Key
 from changes.capture.outbox import CHANGES, Operation, Write
 from changes.capture.tables import Capture, captures
-from changes.feeds import Source
+from changes.feeds import PREFETCHED, Source
 from changes.pipeline import describing, stored, tracing
 from changes.pipeline.describing import Described, attempt
 from changes.pipeline.history import announced
@@ -70,11 +70,16 @@ class StoredWrite:
 
     @property
     def operations(self) -> set[str]:
-        return {touch.operation for touch in self.touches}
+        return set(map(self._operation, self.touches))
+
+    def _operation(self, touch: Touch) -> str:
+        """A snapshot's readers have the whole record, so they need no event unless it differs."""
+        is_compared = touch.is_related and self.source.feed.snapshot
+        return Operation.COMPARE if is_compared else touch.operation
 
     def follow_ups(self, *, was_described: bool, done: int) -> Sequence[str]:
         left = () if was_described else self.touches
-        return sorted({touch.operation for touch in left if touch.index < done})
+        return sorted({self._operation(touch) for touch in left if touch.index < done})
 
     def describe(self, last: Latest | None) -> Outcome:
         try:
@@ -101,7 +106,7 @@ class StoredWrite:
         if operations & CHANGES.keys():
             is_new &= self.knows_all or bool(last) or Operation.INSERT in operations
             return Changed(self._ask(record, None if is_new else self._previous(record)), last)
-        if Operation.BASELINE in operations and not self.has_event:
+        if Operation.BASELINE in operations and not (self.has_event or (last and last.is_erased)):
             return Changed(self._ask(record), last)
         if self.source.append_only:
             return Skipped()
@@ -118,8 +123,7 @@ class StoredWrite:
         assert last, "A record with no description is new."
         if (state := self._ask(record)).digest == last.digest:
             return Unchanged(state)
-        update = self._ask(record, record)
-        return Changed(update if update.event else state, last)
+        return Changed(describing.as_update(self.source, record, state, self.write.time), last)
 
     def _ask(self, record: Model, previous: Model | None = None) -> Described:
         change = "created" if previous is None else "updated"
@@ -131,8 +135,11 @@ class StoredWrite:
         if not old:
             return record
         previous = copy.copy(record)
-        previous._state.fields_cache = {}
         vars(previous).update(old)
+        links = [it.attname for it in record._meta.concrete_fields if it.is_relation]
+        if any(vars(previous).get(name) != vars(record).get(name) for name in links):
+            previous._state.fields_cache = {}
+            vars(previous._state).pop(PREFETCHED, None)
         return previous
 
 
@@ -174,6 +181,7 @@ def _load(
     records = stored.read(source, list(wanted.values())) if wanted else {}
     # After the records, so that this covers every write that they show.
     pending = _pending(own, wanted)
+    stored.prefetch(source, records.values())
     baselined = {
         touch.row_id: attempt(partial(describing.record_id_of, source, record), "")
         for touch in chain(*groups)

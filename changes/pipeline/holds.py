@@ -158,7 +158,8 @@ class Holds:
             rows = [row for it in writes for index, row in it.writes if index < done]
             moves += [(ids[key], row.id) for row in rows if not row.link and row.ticket >= 0]
             if any(row.link for row in rows):
-                outbox.request(writes[0].source, [Request(Operation.UPDATE, key[1])], ids[key])
+                operation = Operation.COMPARE if self.feed.snapshot else Operation.UPDATE
+                outbox.request(writes[0].source, [Request(operation, key[1])], ids[key])
         outbox.hold(moves)
         HeldRecord.objects.bulk_create(
             self.records.values(),

@@ -41,6 +41,11 @@ class Latest(NamedTuple):
     event_uid: str = ""
 
     @property
+    def is_erased(self) -> bool:
+        """Whether it was forgotten. Nothing more is stored of it until it changes."""
+        return self.tombstone.startswith(NoTombstone.ERASED)
+
+    @property
     def can_be_deleted(self) -> bool:
         # A snapshot's readers get a bare deletion if need be.
         return self.tombstone != NoTombstone.FAILED or bool(self.payload)

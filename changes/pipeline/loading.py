@@ -1,6 +1,6 @@
 """What both loaders give, and what describing a loaded write can come to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -90,7 +90,7 @@ class Loaded:
     """One source's part of a batch."""
 
     writes: Sequence[LoadedWrite]
-    # For related rows that touch too many records for a batch: an index, and a request for each.
-    overflow: Sequence[tuple[int, Iterator[Request]]] = ()
+    # For related rows that touch too many records for a batch: an index, and a request to go on.
+    overflow: Sequence[tuple[int, Request]] = ()
     # False if a row could not be traced to its record, so that only a repair will do.
     is_traced: bool = True

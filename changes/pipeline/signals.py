@@ -9,7 +9,7 @@ from django.db.models import Model, signals
 from django.dispatch import receiver
 
 from changes.capture import images, keys, outbox
-from changes.capture.outbox import Operation, Write
+from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import captures, sources_of
 from changes.feeds import Source, concrete, declared
 from changes.pipeline import announcing, deploys, describing, saves
@@ -68,13 +68,13 @@ def _describe_save(source: Source, instance: Model, change: str) -> None:
         # Numbering describes it. With related rows still to be saved, it might not be valid yet.
         for record in () if source.related else keys.having(source.records(), [key]):
             source.describe(record, change, record if change == "updated" else None)
-        if source.fields is None and change == "updated":
+        if source.own_fields is None and change == "updated":
             announcing.record(source, [instance], change)
         return
     writes = outbox.own(source, [keys.row_key(source.model, key)], most=2)
     if write := next((write for write in writes if write.new_image), None):
         _describe_write(source, write)
-    elif source.fields is None or change == "created":
+    elif source.own_fields is None or change == "created":
         # As when a child is saved without its parent's table.
         announcing.record(source, [instance], change)
 
@@ -134,4 +134,4 @@ def _attach_deletion(source: Source, instance: Model, row_key: str, described: s
         outbox.attach(write, described)
     # Either no trigger fired, or the signals were sent by hand and the row is still there.
     elif captures(source)[""].is_whole and not stored.exists():
-        outbox.add(source, [(Operation.DELETE, row_key, described)])
+        outbox.request(source, [Request(Operation.DELETE, row_key, described)])

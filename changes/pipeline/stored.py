@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from django.db import DataError, Error
-from django.db.models import Model
+from django.db.models import Model, prefetch_related_objects
 
-from changes.capture import images, keys
+from changes.capture import images, keys, relations
 from changes.capture.keys import Key
 from changes.feeds import Source
+from changes.pipeline import supervising
 from changes.utils import chunks
 
 T = TypeVar("T")
@@ -40,8 +41,23 @@ def in_chunks(source: Source) -> Iterator[Records]:
         if not wanted:
             return
         yield found
-        last = wanted[-1]
-        remaining = source.records().filter(pk__gt=last if len(last) > 1 else last[0])
+        remaining = keys.after(source.records(), wanted[-1])
+
+
+def prefetch(source: Source, records: Iterable[object]) -> None:
+    """Fetch the relations of many records at once.
+
+    If that fails or hangs, each record fetches its own, so only those with a bad one are held.
+    """
+    sound = [record for record in records if isinstance(record, Model)]
+    parents = relations.parent_paths(source)
+
+    def fetch(records: list[Model]) -> None:
+        source.prefetch(records)
+        prefetch_related_objects(records, *parents)
+
+    if sound and (source.prefetch_related or parents):
+        supervising.call_each(iter([sound]), fetch, lambda *ignored: None, supervising.SECONDS)
 
 
 def try_reading(function: Callable[[], T]) -> T | images.Unreadable:

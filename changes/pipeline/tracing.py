@@ -1,28 +1,20 @@
 """Finds the records that outbox rows are about, through related tables if need be."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 from typing import Any
-
-from django.db import DEFAULT_DB_ALIAS
-from django.db.models import F, QuerySet
 
 from changes.capture import images, keys
 from changes.capture.keys import Key
 from changes.capture.outbox import Operation, Request, Write
-from changes.capture.tables import Capture, Hop, captures
+from changes.capture.tables import Capture, captures
 from changes.feeds import Source
+from changes.pipeline import fan_out
 from changes.pipeline.describing import attempt
+from changes.pipeline.fan_out import Reached, Remainder
 from changes.pipeline.loading import Indexed
-from changes.utils.chunks import CHUNK
-
-# If a table's writes in one batch touch more records than this, those wait for later batches.
-MOST_TOUCHED = 3000
-# The indexes of the first and the last write that lead to a row.
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +29,8 @@ class Touch:
     operation: str
     # For `previous`: the values that the write replaced.
     old: Mapping[str, Any] = field(default_factory=dict)
+    # The write was to a related row, and may have left the record's description as it was.
+    is_related: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,16 +38,17 @@ class Traced:
     """The records that some writes touch, and requests for those that a batch has no room for."""
 
     touches: Sequence[Touch] = ()
-    overflow: Sequence[tuple[int, Iterator[Request]]] = ()
+    overflow: Sequence[tuple[int, Request]] = ()
     # False if some write could not be traced to its records.
     is_traced: bool = False
 
 
 def trace(source: Source, writes: Sequence[Indexed]) -> Traced:
-    by_link = defaultdict(list)
+    by_link, fan_outs = defaultdict[str, list[Indexed]](list), list[Indexed]()
     for index, write in writes:
-        by_link[write.link].append((index, write))
-    parts = []
+        is_fan_out = write.operation == Operation.FAN_OUT
+        (fan_outs if is_fan_out else by_link[write.link]).append((index, write))
+    parts = [attempt(partial(_trace_slice, source, fan_outs), Traced())] if fan_outs else []
     for link, group in sorted(by_link.items()):
         if not (capture := captures(source).get(link)):
             parts.append(Traced())
@@ -63,9 +58,20 @@ def trace(source: Source, writes: Sequence[Indexed]) -> Traced:
             parts.append(_trace_own(capture, group))
     return Traced(
         [touch for part in parts for touch in part.touches],
-        [requests for part in parts for requests in part.overflow],
+        [request for part in parts for request in part.overflow],
         all(part.is_traced for part in parts),
     )
+
+
+def all_touches(source: Source, writes: Sequence[Write]) -> Iterator[Touch]:
+    """Those of later batches too."""
+    while writes:
+        traced = trace(source, list(enumerate(writes)))
+        yield from traced.touches
+        writes = [
+            writes[index]._replace(operation=it.operation, new_image=it.image)
+            for index, it in traced.overflow
+        ]
 
 
 def _trace_own(capture: Capture, writes: Sequence[Indexed]) -> Traced:
@@ -82,61 +88,43 @@ def _trace_own(capture: Capture, writes: Sequence[Indexed]) -> Traced:
 
 
 def _trace_related(capture: Capture, writes: Sequence[Indexed]) -> Traced:
-    model, by_index = capture.source.model, dict(writes)
     imaged = [(n, w, image) for n, w in writes for image in (w.old_image, w.new_image) if image]
-    found = _columns(capture, imaged, [capture.anchor])
-    is_traced = all(value for _, value in found) and len(dict(found)) == len(writes)
-    anchors: dict[Key, Span] = {}
-    for index, value in found:
-        # SQLite lets another program store a foreign key that is no key at all.
-        if value and attempt(partial(capture.anchor.get_prep_value, value[0]), None) is not None:
-            _widen(anchors, value, (index, index))
-    if (touched := _follow(capture, anchors)) is None:
-        return Traced((), [(writes[0][0], _request_all(capture, anchors))], is_traced)
+    found = _columns(capture, imaged, capture.traced_by)
+    is_traced = all(values for _, values in found) and len(dict(found)) == len(writes)
+    types = capture.generic and set(capture.generic.content_types().values_list("pk"))
+    anchors: Reached = {}
+    for index, values in found:
+        if values and (types is None or values[1:] in types):
+            fan_out.widen(anchors, values[:1], (index, index))
+    touched, remainders = fan_out.follow(capture, anchors)
+    overflow = [(writes[0][0], remainder.as_request()) for remainder in remainders]
+    return Traced(_touches(capture, touched, writes), overflow, is_traced)
+
+
+def _trace_slice(source: Source, writes: Sequence[Indexed]) -> Traced:
+    """Follows one of these remainders a little further. The others go to the back of the queue."""
+    waiting: dict[Remainder, Indexed] = {}
+    for index, write in writes:
+        waiting.setdefault(Remainder.of(write), (index, write))
+    index, write = waiting.pop(chosen := fan_out.whose_turn(waiting))
+    capture = captures(source)[chosen.link]
+    touched, remainders = fan_out.follow_slice(capture, chosen, index)
+    later = [*((n, it) for it, (n, _) in waiting.items()), *((index, it) for it in remainders)]
+    overflow = [(n, remainder.as_request()) for n, remainder in later]
+    return Traced(_touches(capture, touched, [(index, write)]), overflow, is_traced=True)
+
+
+def _touches(capture: Capture, touched: Reached, writes: Sequence[Indexed]) -> list[Touch]:
+    model, by_index = capture.source.model, dict(writes)
     olds = _old_values(capture, writes) if capture.is_parent else {}
-    touches = [
-        Touch(n, by_index[n], keys.row_id(model, key), key, Operation.UPDATE, olds.get(n, {}))
+    return [
+        Touch(
+            *(n, by_index[n], keys.row_id(model, key), key, Operation.UPDATE, olds.get(n, {})),
+            is_related=not capture.is_parent,
+        )
         for key, span in touched.items()
         for n in set(span)
     ]
-    return Traced(touches, is_traced=is_traced)
-
-
-def _follow(capture: Capture, anchors: Mapping[Key, Span]) -> Mapping[Key, Span] | None:
-    """The key of each record that the anchors lead to, or None if there are too many."""
-    reached, any_span = anchors, min(anchors.values(), default=(0, 0))
-    for step, hop in enumerate(capture.hops, 1):
-        onward = keys.columns(capture.source.model) if step == len(capture.hops) else [hop[2]]
-        rows = _joined(hop, [value for (value,) in reached]).order_by(*onward)
-        joined = list(rows.values_list(F(hop[1]), *onward)[: MOST_TOUCHED + 1])
-        if len(joined) > MOST_TOUCHED:
-            return None
-        following: dict[Key, Span] = {}
-        for value, *key in joined:
-            # A column that ignores case may match a value that Python finds different.
-            _widen(following, tuple(key), reached.get((value,), any_span))
-        reached = following
-    return reached
-
-
-def _widen(spans: dict[Key, Span], key: Key, span: Span) -> None:
-    first, last = spans.get(key, span)
-    spans[key] = min(first, span[0]), max(last, span[1])
-
-
-def _request_all(capture: Capture, anchors: Iterable[Key]) -> Iterator[Request]:
-    model, values = capture.source.model, [value for (value,) in anchors]
-    rows = _joined(capture.hops[0], values)
-    for before, hop in pairwise(capture.hops):
-        rows = _joined(hop, rows.values(before[2]))
-    columns = keys.columns(model)
-    for key in rows.order_by(*columns).values_list(*columns).iterator(CHUNK):
-        yield Request(Operation.UPDATE, keys.row_id(model, key))
-
-
-def _joined(hop: Hop, values: Any) -> QuerySet[Any]:
-    model, near, _ = hop
-    return model._base_manager.using(DEFAULT_DB_ALIAS).filter(**{f"{near}__in": values}).order_by()
 
 
 def _old_values(capture: Capture, writes: Sequence[Indexed]) -> dict[int, dict[str, Any]]:

@@ -59,6 +59,12 @@ class Kind:
         rows = self.model._base_manager.using(using)
         return rows.annotate(**{self.key: self.key_expression}) if self.key_expression else rows
 
+    def exposed_records(self, keys: list[str], using: str = DEFAULT_DB_ALIAS) -> Iterator[Model]:
+        """Each is read when its turn comes, since an earlier one may have taken it along."""
+        records = self.records(using).filter(self.exposed)
+        for pk in list(records.filter(**{f"{self.key}__in": keys}).values_list("pk", flat=True)):
+            yield from records.filter(pk=pk)
+
     def name_of(self, record: Model) -> str:
         return self.caption(record) if self.caption else str(getattr(record, self.key))
 
@@ -130,14 +136,9 @@ class Loss:
 
 
 def exposed(subjects: set[Subject], using: str = DEFAULT_DB_ALIAS) -> Iterator[tuple[Kind, Model]]:
-    """Each record is read when its turn comes, since an earlier one may have taken it along."""
     for kind in registry.values():
-        records = kind.records(using).filter(kind.exposed)
         for chunk in chunks(sorted(id for name, id in subjects if name == kind.name)):
-            for pk in list(
-                records.filter(**{f"{kind.key}__in": chunk}).values_list("pk", flat=True)
-            ):
-                yield from ((kind, record) for record in records.filter(pk=pk))
+            yield from ((kind, record) for record in kind.exposed_records(chunk, using))
 
 
 def carry_over(lost: list[Entry]) -> None:

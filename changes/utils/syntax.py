@@ -1,4 +1,4 @@
-"""A digest of a function's text that comments, layout and the version of Python leave alone."""
+"""Reads a function's own text: for a digest of it, and for the names that it spells out."""
 
 import ast
 import inspect
@@ -18,18 +18,14 @@ Function = ast.FunctionDef | ast.Lambda
 def syntax_digest(function: Callable[..., Any], seen: tuple[object, ...] = ()) -> str:
     """Covers the functions, classes and constants of its own file that it names, at any depth.
 
+    Comments, layout and the version of Python leave it alone.
     Call it as the module is imported: later, a deploy may have replaced the file.
     """
-    while isinstance(function := inspect.unwrap(function), partial):
-        function = function.func
-    plain: Any = function if hasattr(function, "__code__") else type(function).__call__
-    if not (code := getattr(plain, "__code__", None)):
+    if not (plain := _plain(function)):
         return digest()
-    linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename, plain.__globals__))
-    by_line, by_name = _index(text)
-    found = [part for node in by_line.get(code.co_firstlineno, ()) for part in _parts(node)]
-    named = {code.co_name}
+    own, by_name = _definitions(plain)
+    found = [part for node in own for part in _parts(node)]
+    named = {plain.__code__.co_name}
     for node in found:
         for name in (it.id for it in ast.walk(node) if isinstance(it, ast.Name)):
             if name not in named:
@@ -39,6 +35,48 @@ def syntax_digest(function: Callable[..., Any], seen: tuple[object, ...] = ()) -
     values = map(_value, plain.__closure__ or ())
     enclosed = [it for it in values if inspect.isfunction(it) and it not in seen]
     return digest(_form(found), [syntax_digest(it, (*seen, *enclosed)) for it in enclosed])
+
+
+def keys_passed_as(function: Callable[..., Any], keyword: str) -> set[str]:
+    """Those of each literal dict that it passes to a call under this keyword."""
+    passed = [it for it in _nodes(function) if isinstance(it, ast.keyword) and it.arg == keyword]
+    return {key for it in passed for key in _keys(it.value)}
+
+
+def keys_returned(function: Callable[..., Any]) -> set[str]:
+    """Those of each literal dict that it returns."""
+    nodes = _nodes(function)
+    returned = [it.value for it in nodes if isinstance(it, ast.Return)]
+    returned += [it.body for it in nodes[:1] if isinstance(it, ast.Lambda)]
+    return {key for it in returned for key in _keys(it)}
+
+
+def _keys(node: ast.AST | None) -> list[str]:
+    if isinstance(node, ast.IfExp):
+        return _keys(node.body) + _keys(node.orelse)
+    keys = node.keys if isinstance(node, ast.Dict) else []
+    return [it.value for it in keys if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+
+
+def _nodes(function: Callable[..., Any]) -> list[ast.AST]:
+    """Empty if its text is not at hand, or shares its first line with another function."""
+    own = _definitions(plain)[0] if (plain := _plain(function)) else []
+    return list(ast.walk(own[0])) if len(own) == 1 else []
+
+
+def _plain(function: Callable[..., Any]) -> Any:
+    """The Python function behind a callable, if there is one."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    plain = function if hasattr(function, "__code__") else type(function).__call__
+    return plain if hasattr(plain, "__code__") else None
+
+
+def _definitions(plain: Any) -> tuple[list[Function], dict[str, list[ast.AST]]]:
+    """The functions that begin on its line, and its file's top-level definitions by name."""
+    linecache.checkcache(name := plain.__code__.co_filename)
+    by_line, by_name = _index("".join(linecache.getlines(name, plain.__globals__)))
+    return by_line.get(plain.__code__.co_firstlineno, []), by_name
 
 
 def _value(cell: CellType) -> Any:

@@ -19,7 +19,7 @@ from changes.log import cursors, reading
 from changes.log.cursors import Cursor
 from changes.log.reading import Expiry, Page
 from changes.utils.times import format_time
-from changes.views import frames, parameters
+from changes.views import frames, parameters, scoping
 from changes.views.rendering import IgnoreAccept, JSONRenderer
 from changes.views.waiting import MAX_WAIT, Hold, slot_of
 
@@ -63,6 +63,8 @@ class FeedView(APIView):
     switches: ClassVar[Mapping[str, str]] = {"stream": "sse"}
     cache_control = "no-store"
     resync = "Reload every record you depend on, then resume from next_cursor"
+    # The name and key of the one scope that `Feed.scope_for` allows this request.
+    own_scope: tuple[str, str] | None = None
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # A charset in Content-Type would show a permission class other parameters than are served.
@@ -70,6 +72,7 @@ class FeedView(APIView):
             request._request.encoding = "utf-8"
         self.slot = slot_of(request._request) if request.method == "GET" else None
         super().initial(request, *args, **kwargs)
+        self.own_scope = scoping.own_scope(self.feed, self, request)
 
     def check_throttles(self, request: Request) -> None:
         # The server has counted a shared read's clients, and a held one counts only on arrival.
@@ -110,7 +113,8 @@ class FeedView(APIView):
 
     def as_page(self, query: Query, page: Page) -> Response:
         body = self.body(query, page, self.cursor_text(query, page.cursor))
-        caching = "no-store" if "wait" in query.params else self.cache_control
+        is_private = "wait" in query.params or self.feed.scope_for
+        caching = "no-store" if is_private else self.cache_control
         return Response(body, headers={"Cache-Control": caching})
 
     def as_stream(self, query: Query, page: Page) -> Response:
@@ -151,6 +155,10 @@ class FeedView(APIView):
             raise parameters.invalid(f"Choose one scope, not {' and '.join(scopes)}.")
         scope = scopes[0] if scopes else None
         key = self.feed.scope_key(scope, self.scope_value(scope, given[scope])) if scope else None
+        if self.own_scope:
+            if scope and (scope, key) != self.own_scope:
+                raise scoping.not_yours(self.own_scope[0])
+            scope, key = self.own_scope
         wait = parameters.whole_number(given, "wait", most=MAX_WAIT, default=0)
         return Query(given, scope, key, parameters.limit(given), wait, "stream" in switches)
 
@@ -170,7 +178,7 @@ class FeedView(APIView):
         if page.expiry:
             resync = self.resync_body(query, self.cursor_text(query, page.cursor))
             raise Refusal(self.explain(page.expiry), code="cursor_expired", status=410, **resync)
-        if query.scope and not page.events:
+        if query.scope in query.params and not page.events:
             self.check_scope(query.scope, query.params[query.scope])
         return page
 
@@ -205,7 +213,7 @@ class FeedView(APIView):
         )
 
     def query_string(self, query: Query, cursor: str | None) -> str:
-        pairs = {query.scope: query.params[query.scope]} if query.scope else {}
+        pairs = {query.scope: query.params[query.scope]} if query.scope in query.params else {}
         if cursor:
             pairs[self.cursor_param] = cursor
         pairs["limit"] = str(query.limit)

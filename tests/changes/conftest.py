@@ -18,6 +18,7 @@ def declare(db):
 
     def declare(model, describe, *, scopes=(), snapshot=False, retention=None, **options):
         shape = {"scopes": scopes, "snapshot": snapshot, "retention": retention}
+        shape["scope_for"] = options.pop("scope_for", None)
         feed = Feed(f"feed{len(registry)}", permission_classes=[AllowAny], **shape)
         feed.track(model, **options)(describe)
         install.after_migrate("default")

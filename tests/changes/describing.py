@@ -24,6 +24,28 @@ def invoice(invoice, change):
 INVOICE = {"related": ["lines", "tags", "lines__product"], "scopes": ["customer"], "exact": True}
 
 
+def issue(issue, change):
+    comments = [[it.text, it.author and it.author.name] for it in issue.comments.all()]
+    data = {
+        "id": issue.pk,
+        "customer": issue.customer,
+        "title": issue.title,
+        "agent": issue.agent and issue.agent.name,
+        "labels": sorted(label.name for label in issue.labels.all()),
+        "comments": sorted(comments, key=str),
+    }
+    return Change(change, data, scopes={"customer": [issue.customer]})
+
+
+ISSUE = {
+    "related": ["agent", "labels", "comments__author"],
+    "fields": ["agent__name", "labels__name", "comments__text"],
+    "prefetch_related": ["labels", "comments__author"],
+    "scopes": ["customer"],
+    "exact": True,
+}
+
+
 def fields(*names):
     def describe(record, change):
         return Change(change, {"id": str(record.pk)} | {n: getattr(record, n) for n in names})

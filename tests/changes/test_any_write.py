@@ -9,13 +9,27 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.db import DatabaseError, connection, models, transaction
 from django.db.migrations import AddField, RemoveField, RenameField
 from django.db.models import F
+from taggit.models import Tag as Label
 
 from changes.feeds import Change
 from changes.log import numbering
+from changes.pipeline import fan_out
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
-from tests.shop.models import Coupon, Customer, GiftOrder, Invoice, Line, Order, Product, Tag
+from tests.shop.models import (
+    Agent,
+    Comment,
+    Coupon,
+    Customer,
+    GiftOrder,
+    Invoice,
+    Issue,
+    Line,
+    Order,
+    Product,
+    Tag,
+)
 from tests.support.databases import another_program
 from tests.support.migrating import migrate, update
 from tests.support.waiting import in_thread
@@ -75,13 +89,36 @@ class Writer:
         if not connection.in_atomic_block:
             another_program(statement)
 
+    def write_issue(self):
+        number, owner = self.number(), self.dice.choice([Issue, Issue, Agent])
+        agent = self.some(Agent).last()
+        writes = [
+            *[lambda: Issue.objects.create(customer=self.customer(), agent=agent)] * 3,
+            *[lambda: self.any(owner).labels.add(f"label {number % 3}")] * 3,
+            *[lambda: self.any(owner).comments.create(author_id=self.customer())] * 3,
+            lambda: Agent.objects.create(name=number),
+            lambda: self.some(Agent).update(name=number),
+            lambda: Agent.objects.update(logins=number),
+            lambda: self.some(Issue).update(agent=agent, customer=self.customer()),
+            lambda: self.any(owner).labels.clear(),
+            lambda: Label.objects.filter(pk=self.any(Label).pk).update(name=f"new {number}"),
+            lambda: self.some(Comment).update(text=number),
+            lambda: self.some(Comment).update(author=self.customer(), likes=number),
+            lambda: self.some(Comment).update(about_id=self.any(Issue).pk),
+            lambda: self.some(Comment).update(kind=self.any(Comment).kind),
+            lambda: self.some(Customer).update(name=number),
+            lambda: self.any(self.dice.choice([Agent, Comment, Issue, Label])).delete(),
+        ]
+        self.dice.choice(writes)()
+
     def write(self):
         empty = "TRUNCATE" if connection.vendor == "postgresql" else "DELETE FROM"
         number, customer = self.number(), self.customer()
         writes = [
             *[lambda: Invoice.objects.create(customer_id=customer)] * 2,
             *[lambda: self.any(Invoice).lines.create(product=self.any(Product))] * 2,
-            *[self.several] * 4,
+            *[self.several] * 6,
+            *[self.write_issue] * 20,
             lambda: Order.objects.create(customer_id=customer, coupon=Coupon.objects.create()),
             lambda: GiftOrder.objects.create(customer_id=customer),
             lambda: Order.objects.bulk_create(self.new_orders()),
@@ -118,7 +155,7 @@ class Writer:
     def play(self):
         if connection.vendor == "postgresql":
             run("SET lock_timeout = '200ms'")
-        for _ in range(60):
+        for _ in range(80):
             self.write()
 
 
@@ -142,11 +179,14 @@ def migrations():
 @pytest.mark.parametrize("seed", range(3))
 def test_copies_equal_the_tables_and_no_scope_sees_anothers_data(declare, monkeypatch, seed):
     monkeypatch.setattr(numbering, "BATCH", [1000, 7, 2][seed % 3])
+    monkeypatch.setattr(fan_out, "MOST_TOUCHED", [3000, 2, 1][seed % 3])
+    monkeypatch.setattr(fan_out, "SLICE", [250, 1, 1][seed % 3])
     Customer.objects.bulk_create(map(Customer, CUSTOMERS))
     feeds = [
         declare(Order, describe_order, scopes=["customer"], exact=True),
         declare(GiftOrder, describe_order, scopes=["customer"], exact=True),
         declare(Invoice, describing.invoice, **describing.INVOICE),
+        declare(Issue, describing.issue, snapshot=seed != 1, **describing.ISSUE),
     ]
     readers = {(feed, None): Reader(feed) for feed in feeds}
     readers |= {(feed, pk): Reader(feed, customer=pk) for feed in feeds for pk in CUSTOMERS}
@@ -174,4 +214,5 @@ def test_copies_equal_the_tables_and_no_scope_sees_anothers_data(declare, monkey
         assert reader.skip().copy == expected
         assert customer is None or {data["customer"] for _, data in reader.seen} <= {customer}
     assert len(readers[feeds[0], None].seen) > 30
+    assert len(readers[feeds[3], None].seen) > 10
     assert verify() == []

@@ -2,8 +2,10 @@ from datetime import timedelta
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Prefetch
 from rest_framework.permissions import AllowAny
 
+from changes.checks import check_scopes
 from changes.feeds import Change, Feed
 from tests.shop.feeds import orders
 from tests.shop.models import Invoice
@@ -25,6 +27,8 @@ def test_a_feed_must_name_its_permissions():
         ("other", {"retention": timedelta(0)}, "positive"),
         ("other", {"retention": 30}, "timedelta"),
         ("other", {"scopes": "customer"}, "a list"),
+        ("other", {"scope_for": lambda request: None}, "needs scopes"),
+        ("other", {"scopes": ["customer"], "scope_for": {"customer": 5}}, "must be a function"),
     ],
 )
 def test_a_bad_declaration_is_refused(name, options, cause):
@@ -33,7 +37,8 @@ def test_a_bad_declaration_is_refused(name, options, cause):
 
 
 @pytest.mark.parametrize(
-    ("scopes", "cause"), [({"client": [1]}, "no scope"), ({"customer": "12"}, "takes a list")]
+    ("scopes", "cause"),
+    [({"client": [1]}, "Choose from: customer."), ({"customer": "12"}, "takes a list")],
 )
 def test_scopes_that_would_lose_an_event_are_refused(scopes, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
@@ -44,9 +49,18 @@ def test_scopes_that_would_lose_an_event_are_refused(scopes, cause):
     ("options", "cause"),
     [
         ({"fields": "memo"}, "must be a list"),
-        ({"fields": ["nothing"]}, "no field named 'nothing'"),
-        ({"fields": ["tags"]}, "List it in related"),
-        ({"related": ["lines__quantity"]}, "'quantity' in related="),
+        ({"fields": ["nothing"]}, "shop.Invoice. Choose from: customer, id, memo."),
+        ({"fields": ["tags"]}, "belongs in related"),
+        ({"fields": ["customer__name"], "related": ["lines"]}, "to related, which has: lines."),
+        ({"fields": ["lines__count"], "related": ["lines"]}, "id, invoice, product, quantity."),
+        ({"fields": ["line__quantity"], "related": ["lines"]}, "from: customer, lines, tags."),
+        ({"related": ["lines__quantity"]}, "shop.Line. Choose from: invoice, product."),
+        ({"related": ["customer__comment_set__about"]}, "Choose from: author, kind."),
+        ({"select_related": ["lines"]}, "to one row of shop.Invoice. Choose from: customer."),
+        ({"prefetch_related": ["lines__products"]}, "Choose from: invoice, product."),
+        ({"prefetch_related": [Prefetch("tag")]}, "Choose from: customer, lines, tags."),
+        ({"prefetch_related": "lines"}, "must be a list"),
+        ({"key": "number"}, "'number' in key='number' is not a field"),
         ({"related": ["lines"], "append_only": True}, "cannot be append_only"),
     ],
 )
@@ -54,3 +68,18 @@ def test_bad_options_are_refused(options, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
         orders.track(Invoice, **options)(lambda invoice, change: None)
     assert len(orders.sources) == 1
+
+
+def test_a_misspelt_scope_fails_the_system_checks(declare):
+    def describe(invoice, change):
+        return Change(change, scopes={"customer": [1], "client": [2]})
+
+    def scope_for(request):
+        return None if request.user.is_staff else {"custmer": request.user.pk}
+
+    assert check_scopes() == []
+    feed = declare(Invoice, describe, scopes=["customer", "team"], scope_for=scope_for)
+    assert [error.msg for error in check_scopes()] == [
+        f"The feed {feed.name!r} declares no scope {name!r}. Choose from: customer, team."
+        for name in ("client", "custmer")
+    ]

@@ -66,7 +66,7 @@ def test_racing_baselines_announce_each_record_once(monkeypatch):
 def test_a_baseline_does_not_overtake_a_write_that_is_still_pending(monkeypatch):
     unannounced(1)
     with transaction.atomic():
-        outbox.add(orders.sources[0], [("baseline", Order.objects.get().pk, "")])
+        outbox.request(orders.sources[0], [outbox.Request("baseline", Order.objects.get().pk)])
         for total in (1, 2):
             Order.objects.update(total=total)
     assert Reader().told("total") == [("updated", 1), ("updated", 2)]
@@ -93,7 +93,7 @@ def test_a_repair_does_not_overtake_writes_that_commit_during_its_batch(monkeypa
 
     writer = in_thread(write)
     written.wait(20)
-    outbox.add(orders.sources[0], [("compare", order.pk, "")])
+    outbox.request(orders.sources[0], [outbox.Request("compare", order.pk)])
     monkeypatch.setattr(queue, "next_batch", read_then_commit)
     assert reader.told("total") == [("updated", 1), ("updated", 2)]
 

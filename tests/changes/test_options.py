@@ -12,7 +12,6 @@ from changes.feeds import Change
 from changes.guard import untracked
 from changes.log import numbering
 from changes.models import Description, Event, OutboxRow
-from changes.pipeline import tracing
 from changes.tracking import announce
 from changes.utils.sql import run
 from tests.changes import describing
@@ -142,15 +141,6 @@ def test_a_line_that_moves_updates_both_invoices_and_a_deletion_keeps_its_lines(
     assert invoice.reader.told("lines") == [("updated", []), ("updated", [["pen", 1]])]
     other.delete()
     assert invoice.reader.told("lines") == [("deleted", [["pen", 1]])]
-
-
-def test_one_row_may_touch_more_records_than_a_batch_holds(invoice, monkeypatch):
-    monkeypatch.setattr(tracing, "MOST_TOUCHED", 3)
-    for _ in range(9):
-        Invoice.objects.create(customer=invoice.customer).tags.add(Tag.objects.get())
-    invoice.reader.skip()
-    Tag.objects.update(name="paid")
-    assert invoice.reader.told("tags") == [("updated", ["paid"])] * 10
 
 
 @postgres_only
@@ -333,7 +323,7 @@ def test_a_related_write_is_told_although_its_batch_runs_out_of_time(declare, mo
     invoices = [Invoice.objects.create(customer=CustomerFactory()) for _ in range(2)]
     reader.skip()
     Description.objects.all().delete()
-    outbox.request(feed.sources[0], [(outbox.Operation.FILL, str(it.pk)) for it in invoices])
+    outbox.request(feed.sources[0], [outbox.Request("fill", str(it.pk)) for it in invoices])
     Line.objects.create(invoice=invoices[1], product=Book.objects.create(name="pen"))
     monkeypatch.setattr(numbering, "SECONDS", -1)
     assert [lines for _, lines in reader.told("lines")] == [1]

@@ -3,8 +3,10 @@
 import uuid
 from functools import partial
 
+from django.contrib.contenttypes.fields import GenericForeignKey, GenericRelation
 from django.db import models
 from django.db.models.functions import Lower
+from taggit.managers import TaggableManager
 
 from tests.support.environment import POSTGRES_URL
 
@@ -37,6 +39,32 @@ class GiftOrder(Order):
 
 
 # The models below are tracked only by the feeds that tests declare.
+
+
+class Comment(models.Model):
+    # This app has no migrations, so its tables are made before that of the content types.
+    kind = models.ForeignKey("contenttypes.ContentType", models.CASCADE, db_constraint=False)
+    about_id = models.TextField()
+    about = GenericForeignKey("kind", "about_id")
+    author = models.ForeignKey(Customer, models.CASCADE, null=True)
+    text = models.TextField(default="")
+    likes = models.IntegerField(default=0)
+
+
+class Agent(models.Model):
+    name = models.TextField(default="")
+    logins = models.IntegerField(default=0)
+    comments = GenericRelation(Comment, "about_id", "kind")
+    labels = TaggableManager()
+
+
+class Issue(models.Model):
+    customer = models.IntegerField(default=0)
+    agent = models.ForeignKey(Agent, models.SET_NULL, null=True)
+    title = models.TextField(default="")
+    views = models.IntegerField(default=0)
+    comments = GenericRelation(Comment, "about_id", "kind")
+    labels = TaggableManager()
 
 
 class Tag(models.Model):

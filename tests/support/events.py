@@ -10,10 +10,12 @@ def append(source, changes):
     now = timezone.now()
     events = ((id, describing.new_event(source.feed, id, change, now)) for id, change in changes)
     with transaction.atomic():
-        outbox.add(
+        outbox.request(
             source,
             (
-                ("delete", id, describing.Described("deleted", id, id, event).dumps(""))
+                outbox.Request(
+                    "delete", id, describing.Described("deleted", id, id, event).dumps("")
+                )
                 for id, event in events
             ),
         )

@@ -105,7 +105,7 @@ class Function:
 
     def copy_keys_only(self) -> str:
         """Numbering then describes the stored rows, or repairs the source if it finds no key."""
-        fields = dict.fromkeys(filter(None, [*self.capture.key_fields, self.capture.anchor]))
+        fields = dict.fromkeys([*self.capture.key_fields, *self.capture.traced_by])
         names = [literal(column_of(field)) for field in fields]
         keys = f"jsonb_build_object({', '.join(f'{name}, whole->{name}' for name in names)})::text"
         operation = "CASE WHEN $3 = 'INSERT' THEN 'insert' ELSE 'update' END"
@@ -134,7 +134,7 @@ class Function:
                 {unsure}, '', {outbox.XACT["postgresql"]}, {sql.CLOCK["postgresql"]}, {ticket}"""
 
     def counts(self, old: str, new: str) -> str:
-        if not self.capture.filtered:
+        if not self.capture.compared:
             return "true"
         return f"{self.json(old, self.read)} != {self.json(new, self.read)}"
 
@@ -155,16 +155,20 @@ class Function:
     def key_columns(self, row: str) -> str:
         return ", ".join(f"{row}.{quoted(column_of(f))}" for f in self.capture.key_fields)
 
+    def stored(self, fields: list[Any]) -> list[str]:
+        names = map(column_of, fields)
+        return [name for name in names if name in self.present and name not in self.virtual]
+
     @property
     def copied(self) -> list[str]:
-        names = map(column_of, self.capture.fields)
-        return [name for name in names if name in self.present and name not in self.virtual]
+        return self.stored(self.capture.fields)
 
     @property
     def read(self) -> list[str]:
         """A virtual column changes only with those that it is made from."""
-        bases = (self.virtual.get(column_of(field), ()) for field in self.capture.fields)
-        return list(dict.fromkeys(chain(self.copied, *bases)))
+        fields = self.capture.compared or self.capture.fields
+        bases = (self.virtual.get(column_of(field), ()) for field in fields)
+        return list(dict.fromkeys(chain(self.stored(fields), *bases)))
 
     @property
     def stamp(self) -> str:

@@ -74,7 +74,10 @@ class Triggers:
         # In the middle of a migration, some of the model's columns may be missing.
         self.present = list(columns(capture.table))
         there = {name.lower() for name in self.present}
-        self.copied = [name for name in map(column_of, capture.fields) if name.lower() in there]
+        self.copied, self.compared = (
+            [name for name in map(column_of, fields) if name.lower() in there]
+            for fields in (capture.fields, capture.compared or ())
+        )
         # Without all of its columns in the image, the stored row is described.
         self.schema_hash = schema_hash if len(self.copied) == len(capture.fields) else UNFIT
         self.key = [n for n in map(column_of, capture.key_fields) if n in self.copied] or ["rowid"]
@@ -91,7 +94,7 @@ class Triggers:
         insert = f"{self.append('insert', '', 'NEW', overtaken)};"
         delete = f"{self.append('delete', 'OLD', '', stored.format(_is(self.key, table, 'OLD')))};"
         update = f"{self.append('update', 'OLD' * self.capture.copies_old, 'NEW', overtaken)};"
-        changed = f" AND NOT ({_same(self.copied or self.key, 'OLD', 'NEW')})"
+        changed = f" AND NOT ({_same(self.compared, 'OLD', 'NEW')})" if self.compared else ""
 
         # REPLACE removes the rows in its way without firing a trigger. So they are noted before
         # each write, and count as deleted if it goes through.
@@ -119,7 +122,7 @@ class Triggers:
             "replaceinsert": ("AFTER INSERT", any_noted, confirm),
             "replaceupdate": ("AFTER UPDATE", f"{moved} AND {any_noted}", confirm),
             "insert": ("AFTER INSERT", "true", insert),
-            "update": ("AFTER UPDATE", same_key + changed * self.capture.filtered, update),
+            "update": ("AFTER UPDATE", same_key + changed, update),
             "rekey": ("AFTER UPDATE", f"NOT ({same_key})", delete + insert),
             # With recursive_triggers on, REPLACE does fire this one.
             "delete": (

@@ -27,7 +27,7 @@ class Route(NamedTuple):
 def public_feeds() -> Iterator[tuple[str, Route]]:
     for path in FEEDS:
         feed = feed_at(match := resolve(path))
-        if feed and [*feed.permission_classes] == [AllowAny]:
+        if feed and [*feed.permission_classes] == [AllowAny] and not feed.scope_for:
             route = Route(match, throttling.scope_of(feed.view), _handler(match))
             yield (settings.FORCE_SCRIPT_NAME or "") + path, route
 

@@ -1,0 +1,169 @@
+"""Resolves the names and paths in a declaration, and refuses a wrong one with the valid names."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import DEFAULT_DB_ALIAS
+from django.db.models import ForeignKey, Model, Prefetch, QuerySet
+
+from changes.feeds import Source, concrete
+
+
+class Generic(NamedTuple):
+    """The rows of a generic relation's table that belong to one model."""
+
+    # The table's foreign key to ContentType.
+    field: Any
+    owner: type[Model]
+
+    def content_types(self) -> QuerySet[Any]:
+        # Not by get_for_model(), which may write, and whose cache outlives a restore.
+        meta = self.owner._meta
+        types: QuerySet[Any] = self.field.related_model._base_manager.using(DEFAULT_DB_ALIAS)
+        return types.filter(app_label=meta.app_label, model=meta.model_name)
+
+
+class Join(NamedTuple):
+    """From a model's field to a field of the next model."""
+
+    before: type[Model]
+    near: Any
+    model: type[Model]
+    far: Any
+    generic: Generic | None = None
+
+
+def joins(model: type[Model], path: str, option: str = "related") -> list[Join]:
+    found: list[Join] = []
+    for field in _fields(model, path, option):
+        found += _joins_of(found[-1].model if found else model, field)
+    return found
+
+
+def column(model: type[Model], name: str, path: str) -> list[Any]:
+    """The field that `path` in `fields` ends in, or for "pk" those of the key."""
+    if name == "pk":
+        return list(model._meta.pk_fields)
+    is_column = model._meta.concrete_fields.__contains__
+    advice = " A relation belongs in related."
+    return [_field(model, name, f"fields={path!r}", "a column", is_column, advice)]
+
+
+@cache
+def parent_paths(source: Source) -> list[str]:
+    """As much of each `related` path as goes by foreign keys, and so to one row at most."""
+    found = []
+    for path in source.related:
+        leading = takewhile(lambda it: isinstance(it, ForeignKey), _fields(source.model, path))
+        found.append("__".join(field.name for field in leading))
+    return list(filter(None, found))
+
+
+def check_lookups(source: Source) -> None:
+    """Django would refuse these only when the first record is described."""
+    if (name := source.key.partition("__")[0]) != "pk" and not hasattr(source.model, name):
+        _field(source.model, name, f"key={source.key!r}", "a field", lambda it: it.concrete)
+    for path in source.select_related:
+        model = source.model
+        for name in path.split("__"):
+            where = f"select_related={path!r}"
+            model = _field(model, name, where, "a relation to one row", _is_to_one).related_model
+    made = {
+        it.prefetch_to for it in source.prefetch_related if isinstance(it, Prefetch) and it.to_attr
+    }
+    for lookup in source.prefetch_related:
+        _check_prefetch(source.model, str(getattr(lookup, "prefetch_through", lookup)), made)
+
+
+def _check_prefetch(model: Any, path: str, made: set[str]) -> None:
+    """`made` has the paths that a `to_attr` adds."""
+    names = path.split("__")
+    for count, name in enumerate(names, 1):
+        relations = {_accessor(it): it for it in model._meta.get_fields() if it.is_relation}
+        if name not in relations:
+            # Django also goes on through a property or an earlier lookup's attribute.
+            is_passed = count < len(names) and hasattr(model, name)
+            if is_passed or "__".join(names[:count]) in made:
+                return
+            raise _refusal(model, name, f"prefetch_related={path!r}", "a relation", [*relations])
+        # A generic foreign key leads to any model.
+        if not (model := relations[name].related_model):
+            return
+
+
+def _fields(model: type[Model], path: str, option: str = "related") -> Iterator[Any]:
+    for name in path.split("__"):
+        yield (field := _field(model, name, f"{option}={path!r}", "a relation", _can_follow))
+        model = field.related_model
+
+
+def _field(
+    model: type[Model],
+    name: str,
+    where: str,
+    noun: str,
+    fits: Callable[[Any], object],
+    advice: str = "",
+) -> Any:
+    fields: list[Any] = [it for it in model._meta.get_fields() if fits(it)]
+    for spelling in (_accessor, lambda it: it.name, lambda it: getattr(it, "attname", None)):
+        for field in fields:
+            if spelling(field) == name:
+                return field
+    raise _refusal(model, name, where, noun, list(map(_accessor, fields)), advice)
+
+
+def _refusal(
+    model: type[Model], name: str, where: str, noun: str, valid: list[str], advice: str = ""
+) -> ImproperlyConfigured:
+    choices = f"Choose from: {', '.join(sorted(valid))}." if valid else "It has none."
+    return ImproperlyConfigured(
+        f"{name!r} in {where} is not {noun} of {model._meta.label}. {choices}{advice}"
+    )
+
+
+def _accessor(field: Any) -> str:
+    is_reverse = hasattr(field, "get_accessor_name")
+    return str((is_reverse and field.get_accessor_name()) or field.name)
+
+
+def _is_to_one(field: Any) -> bool:
+    return bool(field.related_model and (field.many_to_one or field.one_to_one))
+
+
+def _can_follow(field: Any) -> bool:
+    is_relation = field.related_model and hasattr(field, "path_infos")
+    return bool(is_relation) and None not in _joins_of(field.model, field)
+
+
+def _joins_of(model: type[Model], field: Any) -> Iterator[Any]:
+    """None for a join that is neither by a foreign key nor generic."""
+    steps = field.path_infos
+    if first := _generic_join(model, field):
+        yield first
+        # Only django-taggit's manager goes on, from its through model to the tag.
+        model, steps = first.model, steps[-1:] if field.many_to_many else ()
+    for step in steps:
+        key = step.join_field if step.direct else getattr(step.join_field, "field", None)
+        if not isinstance(key, ForeignKey):
+            yield None
+            return
+        near, far = (key, key.target_field) if step.direct else (key.target_field, key)
+        yield Join(model, near, step.to_opts.model, far)
+        model = step.to_opts.model
+
+
+def _generic_join(model: type[Model], field: Any) -> Join | None:
+    # By their attributes, since neither contenttypes nor taggit need be installed.
+    if getattr(field, "use_gfk", False):
+        table, names, owner = field.through, ("object_id", "content_type"), concrete(model)
+    elif hasattr(field, "object_id_field_name"):
+        table, owner = field.related_model, concrete(model) if field.for_concrete_model else model
+        names = (field.object_id_field_name, field.content_type_field_name)
+    else:
+        return None
+    object_id, content_type = map(table._meta.get_field, names)
+    return Join(model, model._meta.pk, table, object_id, Generic(content_type, owner))

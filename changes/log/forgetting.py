@@ -1,0 +1,225 @@
+"""Erases a deleted or hidden record's text from a feed. Its events keep their places."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.db import DEFAULT_DB_ALIAS, DatabaseError
+from django.db.models import F, Model, Q, QuerySet
+
+from changes.errors import Refusal
+from changes.feeds import Feed, Source, concrete, registry
+from changes.log import numbering
+from changes.log.remains import Remains, remains_of
+from changes.models import Audience, Epoch, Event, Head, HeldRecord, OutboxRow, TakeBack
+from changes.pipeline import describing, holds, latest
+from changes.pipeline.describing import NoTombstone, fit_id
+from changes.pipeline.latest import Latest, NoDigest
+from changes.recovery import epochs, takebacks
+from changes.utils import sql
+from changes.utils.chunks import CHUNK
+from changes.utils.json import from_exact_json
+from changes.utils.statements import Statements
+from changes.utils.times import time_of
+
+FORGETTING = "record forgotten"
+LOCK_SECONDS = 30
+
+
+class Record(NamedTuple):
+    """A record as a feed's events name it."""
+
+    feed: Feed
+    label: str
+    id: str
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.id!r}"
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in self.feed.sources if source.label == self.label]
+
+    def events(self) -> QuerySet[Event]:
+        return Event.objects.filter(record_id=self.id, feed=self.feed.name, record_type=self.label)
+
+
+def forget(feed: Feed, model: type[Model], key: object) -> int:
+    return forget_record(record_of(feed, concrete(model)._meta.label_lower, key))
+
+
+def label_of(name: str) -> str:
+    """As events have it. They may outlive their model."""
+    try:
+        return concrete(apps.get_model(name))._meta.label_lower
+    except (LookupError, ValueError):
+        return name.lower()
+
+
+def record_of(feed: Feed, label: str, key: object) -> Record:
+    """`key` is the value of the field that `track(key=)` names, or its text."""
+    record = Record(feed, label, fit_id(str(key)))
+    if record.events().exists():
+        return record
+    if not record.sources:
+        tracked = ", ".join(dict.fromkeys(source.label for source in feed.sources))
+        raise Refusal(f"The feed {feed.name} does not track {label[:80]!r}. It tracks: {tracked}.")
+    # A key may have several spellings, as a UUID has.
+    source = record.sources[0]
+    fields = {it.attname: it for it in source.model._meta.concrete_fields}
+    field = fields.get(source.model._meta.pk.attname if source.key == "pk" else source.key)
+    try:
+        return record._replace(id=fit_id(str(field.to_python(key)))) if field else record
+    except ValidationError as error:
+        raise Refusal(f"That is no key of {label}: {' '.join(error.messages)}") from None
+
+
+def forget_record(record: Record) -> int:
+    """Returns how many events had text to lose."""
+    _number_backlog(record.feed)
+    with sql.short_transaction(LOCK_SECONDS):
+        epochs.lock_heads(record.feed.name)
+        found = check(record)
+        count = _erase_events(record, record.events())
+        _erase_the_rest(record, found)
+        head = Head.objects.get(feed=record.feed.name)
+        note = (record.feed.name, record.label, record.id, max(head.position, sql.clock()))
+        takebacks.note(FORGETTING, [orjson.dumps(note).decode()])
+    return count
+
+
+def check(record: Record) -> list[Remains]:
+    """Raises a Refusal that says why the record cannot be forgotten."""
+    found = [remains_of(source, record.id) for source in record.sources]
+    for remains in found:
+        for state in remains.states.values():
+            if isinstance(state, BaseException):
+                cause = type(state).__name__
+                raise Refusal(f"{record} may still be visible: describing it raised {cause}.")
+            if state and state.audience != Audience.PRIVATE:
+                raise Refusal(f"Readers can still see {record}. Delete it or hide it first.")
+        if remains.writes:
+            raise Refusal(
+                f"{record} has writes that are held, or not yet events. Try again when the status"
+                " page lists it no more."
+            )
+        if any(last.payload for last in remains.descriptions.values()):
+            raise Refusal(f"The snapshot still has {record}. Run verify_feed --repair first.")
+    return found
+
+
+def other_feeds(record: Record) -> list[str]:
+    """Those that also have events of this record. Each forgets on its own."""
+    others = (record._replace(feed=feed) for feed in registry.values() if feed is not record.feed)
+    return [other.feed.name for other in others if other.events().exists()]
+
+
+def _number_backlog(feed: Feed) -> None:
+    try:
+        numbering.number_all(feed)
+    except DatabaseError as error:
+        raise Refusal(f"Writes to the feed {feed.name} must become events first: {error}") from None
+
+
+def _erase_events(record: Record, events: QuerySet[Event]) -> int:
+    remaining, count = events.order_by("position"), 0
+    while chunk := list(remaining[:CHUNK]):
+        erased = [(_erased_payload(record, event), event) for event in chunk]
+        rows = [(payload, event.pk) for payload, event in erased if payload != event.payload]
+        sql.run_each("UPDATE changes_event SET payload = %s, subject = '' WHERE id = %s", rows)
+        count += len(rows)
+        remaining = events.filter(position__gt=chunk[-1].position).order_by("position")
+    return count
+
+
+def _erased_payload(record: Record, event: Event) -> str:
+    feed = record.feed
+    named = from_exact_json(event.payload).get("record") if feed.snapshot else None
+    source = named["type"] if isinstance(named, dict) and "type" in named else record.label
+    try:
+        return describing.erased_payload(
+            feed, source, record.id, event.uid, event.occurred_at, event.type
+        )
+    except Exception as error:
+        message = f"The format of the feed {feed.name} has no event without data: {error!r}"
+        raise Refusal(message) from None
+
+
+def _erase_the_rest(record: Record, found: Collection[Remains]) -> None:
+    statements = Statements()
+    for remains in found:
+        source, old = remains.source, remains.descriptions
+        new: dict[str, Latest | None] = {}
+        for row_id in () if source.append_only else old.keys() | remains.states.keys():
+            new[row_id] = _erased_description(remains, row_id, record.id)
+        latest.save(source, old, new, statements)
+    statements.run()
+    # An epoch that was started for a held record quotes its error. Which row that was cannot
+    # always be told any more.
+    started = Epoch.objects.filter(feed=record.feed.name, started_by=epochs.SERVER)
+    for epoch in started.filter(reason__startswith=record.label):
+        start, cause, error = epoch.reason.partition(" could not be described: ")
+        Epoch.objects.filter(pk=epoch.pk).update(reason=start + cause + error.partition("(")[0])
+    # A batch that began earlier then fails, instead of storing the old descriptions again.
+    Head.objects.filter(feed=record.feed.name).update(position=F("position"))
+
+
+def _erased_description(remains: Remains, row_id: str, record_id: str) -> Latest:
+    """Its digest stays, so that a repair can tell whether the record has changed since."""
+    source, last = remains.source, remains.descriptions.get(row_id)
+    state = remains.states.get(row_id)
+    digest: str = NoDigest.FAILED
+    if not isinstance(state, BaseException):
+        digest = describing.digest(source.feed, state)
+    # Without a snapshot, readers may hold a hidden record until they get its deletion.
+    if last and not source.feed.snapshot:
+        tombstone = describing.erased_tombstone(last.tombstone)
+        return Latest(record_id, last.scope_keys, digest, tombstone)
+    return Latest(record_id, "", digest, NoTombstone.ERASED)
+
+
+def _repeat(note: TakeBack, before: object) -> None:
+    """After a restore, which may also have brought the record back, or given its key to another."""
+    name, label, record_id, until = orjson.loads(note.record)
+    if name not in registry:
+        return
+    record = Record(registry[name], label, record_id)
+    is_earlier = Q(position__lte=until) | Q(occurred_at__lte=time_of(until))
+    _erase_events(record, record.events().filter(is_earlier))
+    found = [remains_of(source, record_id) for source in record.sources]
+    writes = [write for remains in found for write in remains.writes]
+    is_written = any(write.written > until for write in writes)
+    if is_written or record.events().exclude(is_earlier).exists():
+        return
+    # The restore has started an epoch, so no reader is owed these.
+    OutboxRow.objects.filter(pk__in=[write.id for write in writes]).delete()
+    HeldRecord.objects.filter(pk__in=[-write.ticket for write in writes]).delete()
+    holds.schedule(name)
+    _erase_the_rest(record, found)
+
+
+@dataclass(frozen=True)
+class Forgetting(takebacks.Kind):
+    def exposed_records(self, keys: list[str], using: str = DEFAULT_DB_ALIAS) -> Iterator[Model]:
+        """The text may be in several tables, so the note itself stands for the record."""
+        return (TakeBack(kind=self.name, record=key) for key in keys)
+
+
+def _caption(note: Any) -> str:
+    feed, label, record_id, _ = orjson.loads(note.record)
+    return f"{label} {record_id} in the feed {feed}"
+
+
+Forgetting(
+    FORGETTING,
+    "forgetting",
+    TakeBack,
+    "record",
+    exposed=Q(),
+    taken=Q(pk__in=()),
+    repeat=_repeat,
+    caption=_caption,
+)

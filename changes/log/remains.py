@@ -1,0 +1,82 @@
+"""Finds what the tables hold of one record, given only the id that its events carry."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from django.db.models import Model
+
+from changes.capture import images, keys, outbox
+from changes.capture.outbox import Write
+from changes.capture.tables import captures
+from changes.feeds import Change, Source
+from changes.models import Description
+from changes.pipeline import describing, latest, stored, supervising, tracing
+from changes.pipeline.describing import INDEXED_LENGTH, attempt, project_defaults
+from changes.pipeline.latest import Latest
+
+# What the function gives for "created", or what it raised.
+State = Change | BaseException | None
+
+
+@dataclass(frozen=True, slots=True)
+class Remains:
+    source: Source
+    # Both by row id. Only a record that is still stored has a state.
+    descriptions: Mapping[str, Latest]
+    states: Mapping[str, State]
+    # Its rows in the outbox.
+    writes: Sequence[Write]
+
+
+@project_defaults()
+def remains_of(source: Source, record_id: str) -> Remains:
+    row_ids = _described_rows(source, record_id) | _stored_rows(source, record_id)
+    wanted = list(filter(None, (keys.parse(source.model, row_id) for row_id in row_ids)))
+    records, states = stored.read(source, wanted) if wanted else {}, dict[str, State]()
+
+    def describe(row_id: str) -> Change | None:
+        if isinstance(record := records[row_id], images.Unreadable):
+            raise record
+        return source.describe(record, "created")
+
+    supervising.call_each(iter(records), describe, states.__setitem__, supervising.SECONDS)
+    writes = list(_pending_writes(source, record_id, row_ids))
+    return Remains(source, latest.load(source, row_ids), states, writes)
+
+
+def _described_rows(source: Source, record_id: str) -> set[str]:
+    is_plain = source.key == "pk" and len(keys.columns(source.model)) == 1
+    if is_plain and len(record_id) < INDEXED_LENGTH:
+        key = keys.parse(source.model, record_id)
+        return {keys.row_id(source.model, key)} if key else set()
+    # This reads all the source's descriptions. An index for it would slow down every event.
+    described = Description.objects.filter(feed=source.feed.name, source=source.name)
+    return set(described.filter(record_id=record_id).values_list("row_id", flat=True))
+
+
+def _stored_rows(source: Source, record_id: str) -> set[str]:
+    def find() -> set[str]:
+        records = source.records().filter(**{source.key: record_id})
+        found = records.values_list(*keys.columns(source.model))
+        return {keys.row_id(source.model, key) for key in found}
+
+    return attempt(find, set[str]())
+
+
+def _pending_writes(source: Source, record_id: str, row_ids: set[str]) -> Iterator[Write]:
+    """A related row's write holds only keys, so it does not count."""
+    for writes in outbox.of_source(source):
+        own = [(index, write) for index, write in enumerate(writes) if not write.link]
+        for touch in tracing.trace(source, own).touches:
+            has_its_key = source.key != "pk" and record_id in _ids_in(source, touch.write)
+            if touch.row_id in row_ids or has_its_key:
+                yield touch.write
+
+
+def _ids_in(source: Source, write: Write) -> set[str]:
+    capture = captures(source)[""]
+    is_readable = write.schema_hash == capture.schema_hash
+    texts = [image for image in (write.old_image, write.new_image) if image and is_readable]
+    records = [it for it in images.records(capture, texts) if isinstance(it, Model)]
+    return {attempt(partial(describing.record_id_of, source, it), "") for it in records}

@@ -1,0 +1,31 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from changes.errors import Refusal, no_such_feed
+from changes.feeds import registry
+from changes.log import forgetting
+from changes.management.base import Command as BaseCommand
+
+
+class Command(BaseCommand):
+    help = "Erase the data and subject of a deleted or hidden record from all its events."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("feed", metavar="FEED")
+        parser.add_argument("model", metavar="APP.MODEL")
+        parser.add_argument("key", metavar="KEY", help="its primary key, or that of track(key=)")
+
+    def handle(self, *, feed: str, model: str, key: str, **options: Any) -> None:
+        if feed not in registry:
+            raise no_such_feed(feed, registry)
+        record = forgetting.record_of(registry[feed], forgetting.label_of(model), key)
+        count = forgetting.forget_record(record)
+        if not (total := record.events().count()):
+            raise Refusal(
+                f"The feed {feed} has no event of {record}. Either the key is wrong, or its events"
+                " have expired and nothing of it is left."
+            )
+        self.stdout.write(f"{feed}: erased {count} of the {total} events of {record}.")
+        if others := forgetting.other_feeds(record):
+            self.stdout.write(f"These feeds have events of it too: {', '.join(others)}.")
