@@ -10,6 +10,7 @@ from django.db import DEFAULT_DB_ALIAS
 from django.db.models import ForeignKey, Model, Prefetch, QuerySet
 
 from changes.feeds import Source, concrete
+from changes.utils.prefetching import accessor_of
 
 
 class Generic(NamedTuple):
@@ -82,7 +83,7 @@ def _check_prefetch(model: Any, path: str, made: set[str]) -> None:
     """`made` has the paths that a `to_attr` adds."""
     names = path.split("__")
     for count, name in enumerate(names, 1):
-        relations = {_accessor(it): it for it in model._meta.get_fields() if it.is_relation}
+        relations = {accessor_of(it): it for it in model._meta.get_fields() if it.is_relation}
         if name not in relations:
             # Django also goes on through a property or an earlier lookup's attribute.
             is_passed = count < len(names) and hasattr(model, name)
@@ -109,11 +110,11 @@ def _field(
     advice: str = "",
 ) -> Any:
     fields: list[Any] = [it for it in model._meta.get_fields() if fits(it)]
-    for spelling in (_accessor, lambda it: it.name, lambda it: getattr(it, "attname", None)):
+    for spelling in (accessor_of, lambda it: it.name, lambda it: getattr(it, "attname", None)):
         for field in fields:
             if spelling(field) == name:
                 return field
-    raise _refusal(model, name, where, noun, list(map(_accessor, fields)), advice)
+    raise _refusal(model, name, where, noun, list(map(accessor_of, fields)), advice)
 
 
 def _refusal(
@@ -123,11 +124,6 @@ def _refusal(
     return ImproperlyConfigured(
         f"{name!r} in {where} is not {noun} of {model._meta.label}. {choices}{advice}"
     )
-
-
-def _accessor(field: Any) -> str:
-    is_reverse = hasattr(field, "get_accessor_name")
-    return str((is_reverse and field.get_accessor_name()) or field.name)
 
 
 def _is_to_one(field: Any) -> bool:

@@ -21,6 +21,7 @@ SECTIONS = (
     "tracking",
     "writers",
     "healing",
+    "documents",
     "waiters",
     "snapshot",
     "copies",

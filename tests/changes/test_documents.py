@@ -3,7 +3,7 @@
 import pytest
 from django.contrib.contenttypes.models import ContentType
 from django.db import connection
-from django.db.models import F, Prefetch
+from django.db.models import F, Prefetch, QuerySet
 from django.db.models.expressions import RawSQL
 from django.test.utils import CaptureQueriesContext
 from taggit.models import Tag as Label
@@ -11,11 +11,12 @@ from taggit.models import Tag as Label
 from changes.feeds import Change
 from changes.log import numbering, repairing
 from changes.models import OutboxRow
+from changes.utils.prefetching import prefetch
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.holding import held
 from tests.changes.reading import Reader
-from tests.shop.models import Agent, Book, Comment, Customer, Invoice, Issue, Line, Product
+from tests.shop.models import Agent, Book, Comment, Customer, Invoice, Issue, Line, Product, Tag
 
 
 def new_issue(agent=None):
@@ -175,3 +176,31 @@ def test_a_prefetch_that_fails_for_one_record_holds_only_that_one(declare):
     good.comments.update(text="second")
     assert reader.told("id") == [("updated", good.pk)]
     assert held() == [str(bad.pk)]
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (Issue, "labels"),
+        (Issue, "comments"),
+        (Agent, "issue_set"),
+        (Invoice, "tags"),
+        (Tag, "invoice_set"),
+    ],
+)
+def test_prefetched_rows_behave_as_djangos_do(model, name):
+    new_issue(), new_issue(), Issue.objects.create()
+    Invoice.objects.create(customer=Customer.objects.first()).tags.create()
+
+    def use(record):
+        rows = getattr(record, name)
+        with CaptureQueriesContext(connection) as queries:
+            found = [[*rows.all()], rows.count(), rows.exists(), len(rows.all()), rows.all()[:1]]
+            found += [list(rows.filter(pk__gt=0)), isinstance(rows.all(), QuerySet)]
+        return found, len(queries)
+
+    prefetch(ours := list(model.objects.order_by("pk")), [name])
+    theirs = list(model.objects.order_by("pk").prefetch_related(name))
+    assert list(map(use, ours)) == list(map(use, theirs))
+    assert use(ours[0])[0][1] == 1
