@@ -1,6 +1,6 @@
 """Paged lists. A page continues from the last record shown, so new ones cannot shift it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -9,7 +9,7 @@ from django.db.models.functions import Length
 
 from changes.utils.chunks import fitting
 from changes.views import parameters
-from notes import finding
+from notes import finding, paging
 from notes.models import LINKS, Account, Note, Report
 from notes.paths import absolute, note_path
 from notes.presenting import show_note, show_report
@@ -23,7 +23,7 @@ R = TypeVar("R", Note, Report)
 
 
 def notes(given: dict[str, str]) -> dict[str, Any]:
-    found = Note.objects.filter(is_withdrawn=False).select_related("account")
+    found = Note.objects.select_related("account")
     if "topic" in given:
         found = found.filter(topic_key=topic_key(given["topic"]))
     if "actor_id" in given:
@@ -33,35 +33,27 @@ def notes(given: dict[str, str]) -> dict[str, Any]:
         if given["kind"] not in Note.Kind.values:
             raise parameters.invalid(f"The parameter kind must be {' or '.join(Note.Kind.values)}.")
         found = found.filter(kind=given["kind"])
-    if "after" in given:
-        last = _last_shown(Note.objects.all(), given)
-        found = found.filter(created_at__lte=last.created_at)
-        found = found.exclude(created_at=last.created_at, pk__gte=last.pk)
-    found = found.order_by("-created_at", "-pk")
+    after = _last_shown(Note.objects.all(), given)
+    thread = []
     if "thread" in given:
         root = finding.find_note(given["thread"], Note.objects.only("pk"))
-        found = linked_by(("pk", *LINKS), root, found, parameters.limit(given) + 1)
+        thread = [(field, root.pk) for field in ("pk", *LINKS)]
+    found = paging.notes(found, parameters.limit(given) + 1, matching=thread, after=after)
     return _page(found, given, "/notes", show_note)
-
-
-def linked_by(
-    fields: Sequence[str], root: Note, ordered: QuerySet[Note], most: int
-) -> QuerySet[Note]:
-    """Good for its first `most` notes. Each field has an index, so no thread is sorted whole."""
-    parts = [ordered.filter(**{field: root.pk}).values_list("pk", flat=True) for field in fields]
-    return ordered.filter(pk__in=[pk for part in parts for pk in part[:most]])
 
 
 def reports(note_id: str, given: dict[str, str]) -> dict[str, Any]:
     note = finding.find_note(note_id)
     finding.check_reportable(note)
     found = note.reports.select_related("account").order_by("pk")
-    if "after" in given:
-        found = found.filter(pk__gt=_last_shown(found, given).pk)
+    if last := _last_shown(found, given):
+        found = found.filter(pk__gt=last.pk)
     return _page(found, given, f"{note_path(note.uid)}/reports", show_report)
 
 
-def _last_shown(records: QuerySet[R], given: dict[str, str]) -> R:
+def _last_shown(records: QuerySet[R], given: dict[str, str]) -> R | None:
+    if "after" not in given:
+        return None
     if (last := records.filter(uid=given["after"]).first()) is None:
         raise parameters.invalid(
             "The parameter after names no record of this list. Follow next_url."
