@@ -17,10 +17,6 @@ def is_admin(request: HttpRequest) -> bool:
     return f"{request.path_info}/".startswith("/admin/")
 
 
-def is_for_people(request: HttpRequest) -> bool:
-    return is_admin(request) or request.path_info.startswith("/threads/")
-
-
 def is_for_browser(request: HttpRequest) -> bool:
     return is_admin(request) or request.path_info.startswith("/static/")
 

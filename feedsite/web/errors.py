@@ -1,31 +1,40 @@
 """Every error has a code, a message and the request's id: as JSON, or for people as a page."""
 
 import logging
+import re
 import sys
 from http import HTTPStatus
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
 from django.http import Http404, HttpRequest, HttpResponse
+from django.urls import is_valid_path
 from rest_framework import exceptions
 
 from changes.errors import Refusal, RetryLater
 from changes.utils.json import to_json
 from feedsite.ops.database.outages import is_outage
 from feedsite.web import pages
-from feedsite.web.browser import is_admin, is_for_people
+from feedsite.web.browser import is_admin
 from notes.api.inputs import explain
 
 logger = logging.getLogger(__name__)
 
 REQUEST_ID = "feedsite.request_id"
+# The first segments of the paths that answer in JSON, whatever the Accept header says.
+API_ROOTS = {
+    *("account", "changes", "notes", "register", "reports", "v1", ".well-known"),
+    *("healthz", "metrics", "openapi.json"),
+}
+# A trust domain has a dot or a scheme, and an id has neither.
+BINDING_BY_NAME = re.compile(r"/v1/bindings/([^.:]*[.:].*)/bundle/?")
 
 
 def respond(request: HttpRequest, error: BaseException) -> HttpResponse:
     request_id = request.META[REQUEST_ID]
-    refusal = _as_refusal(error, request_id)
+    refusal = _as_refusal(error, request)
     body = {"code": refusal.code, "message": refusal.message, "request_id": request_id}
-    if is_for_people(request):
+    if _wants_page(request):
         about: dict[str, Any] = {
             "title": HTTPStatus(refusal.status_code).phrase,
             "is_admin": is_admin(request),
@@ -52,10 +61,6 @@ def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
-    if is_for_people(request):
-        return respond(
-            request, Refusal("There is no such page or record.", code="not_found", status=404)
-        )
     return respond(request, Http404())
 
 
@@ -73,18 +78,36 @@ def server_error(request: HttpRequest) -> HttpResponse:
     return respond(request, sys.exception() or RuntimeError())
 
 
-def _as_refusal(error: BaseException, request_id: str) -> Refusal:
+def _wants_page(request: HttpRequest) -> bool:
+    if is_admin(request) or request.path_info.startswith("/threads/"):
+        return True
+    root = request.path_info.lstrip("/").partition("/")[0]
+    return root not in API_ROOTS and "text/html" in request.META.get("HTTP_ACCEPT", "")
+
+
+def _why_not_found(request: HttpRequest) -> str:
+    path = request.path_info
+    if is_admin(request):
+        return "There is no such page or record."
+    if named := BINDING_BY_NAME.fullmatch(path):
+        return (
+            f"This path needs the binding's id, which starts with bnd_, not {named[1][:80]!r}."
+            " The assertion from /v1/resolve has it as binding_id."
+        )
+    if path.endswith("/") and is_valid_path(path.rstrip("/")):
+        return "There is nothing at this path. Leave out the final slash."
+    return "There is nothing at this path."
+
+
+def _as_refusal(error: BaseException, request: HttpRequest) -> Refusal:
+    request_id = request.META[REQUEST_ID]
     match error:
         case Refusal():
             return error
         case SuspiciousOperation():
             return Refusal(f"The request is malformed: {error}", code="bad_request")
         case Http404():
-            return Refusal(
-                "There is nothing at this path. API paths have no final slash.",
-                code="not_found",
-                status=404,
-            )
+            return Refusal(_why_not_found(request), code="not_found", status=404)
         case exceptions.ValidationError():
             return Refusal(explain(error), code="invalid_field", status=422)
         case exceptions.UnsupportedMediaType():
