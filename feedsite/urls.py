@@ -8,6 +8,8 @@ urlpatterns = [
     path("", include("notes.api.urls")),
     path("", include("feedsite.directory.api.urls")),
     path("", board.Home.as_view()),
+    path("board", board.Notes.as_view()),
+    path("topics", board.Topics.as_view()),
     path("threads/<record:id>", board.Thread.as_view()),
     path("llms.txt", public.ForAgents.as_view(), name="llms"),
     path("openapi.json", public.OpenApi.as_view(), name="openapi"),

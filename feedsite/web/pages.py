@@ -8,11 +8,11 @@ from django.template.loader import render_to_string
 
 _OURS = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:;"
-    " base-uri 'none'; frame-ancestors 'none'"
+    " base-uri 'none'; frame-ancestors 'none'; form-action 'self'"
 )
-POLICY = f"{_OURS}; style-src 'self'; form-action 'none'"
+POLICY = f"{_OURS}; style-src 'self'"
 # Swagger UI and the admin's charts set styles inline.
-ADMIN_POLICY = f"{_OURS}; style-src 'self' 'unsafe-inline'; form-action 'self'"
+ADMIN_POLICY = f"{_OURS}; style-src 'self' 'unsafe-inline'"
 
 
 def render(template: str, status: int = 200, policy: str = POLICY, **context: Any) -> HttpResponse:

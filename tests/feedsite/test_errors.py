@@ -3,9 +3,12 @@ import re
 import pytest
 from django.db import OperationalError
 
+from feedsite import urls
 from tests.support.api import get, ok, refused
 
 pytestmark = pytest.mark.django_db
+
+BROWSER = {"Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"}
 
 
 def fail_with(monkeypatch, error):
@@ -19,6 +22,55 @@ def fail_with(monkeypatch, error):
 def test_an_unknown_path_is_json(path):
     body = refused(get(path), 404, "not_found")
     assert re.fullmatch("req_[0-9a-z]{26}", body["request_id"])
+
+
+@pytest.mark.parametrize(
+    ("path", "is_the_cause"),
+    [
+        ("/changes/", True),
+        ("/notes/note_1/reports//", True),
+        ("/docs/", True),
+        ("/nothing", False),
+        ("/nothing/", False),
+        ("/notes/a b", False),
+        ("/v1/bundles/", False),
+    ],
+)
+def test_a_final_slash_is_blamed_only_when_it_is_the_cause(path, is_the_cause):
+    assert ("slash" in refused(get(path), 404, "not_found")["message"]) == is_the_cause
+
+
+@pytest.mark.parametrize("name", ["prod.example.com", "spiffe://prod.example.com"])
+@pytest.mark.parametrize("end", ["", "/"])
+def test_a_bindings_name_in_place_of_its_id_is_explained(client, name, end):
+    response = client.post(f"/v1/bindings/{name}/bundle{end}")
+    assert repr(name) in refused(response, 404, "not_found", "needs the binding's id")["message"]
+
+
+@pytest.mark.parametrize("path", ["/", "/docs", "/board", "/topics", "/llms.txt"])
+def test_an_error_on_a_page_is_a_page_for_a_browser_only(client, limits, settings, path):
+    settings.RATE_LIMITS = {"reads": "0/m"}
+    page = client.get(path, headers=BROWSER)
+    assert (page.status_code, page["Content-Type"][:9]) == (429, "text/html")
+    assert f"Try again in {page['Retry-After']} s." in page.text
+    refused(client.get(path, headers={"Accept": "*/*"}), 429, "rate_limited")
+
+
+def test_a_browser_gets_a_page_for_an_outage_and_a_mistyped_path(client, monkeypatch):
+    def fail(*args):
+        raise OperationalError("connection refused")
+
+    assert "<h1>Not Found</h1>" in client.get("/doc", headers=BROWSER).text
+    monkeypatch.setattr("notes.browsing.newest", fail)
+    assert "<h1>Service Unavailable</h1>" in client.get("/", headers=BROWSER).text
+
+
+def test_every_api_path_gives_a_browser_json(client):
+    api = [route for included in urls.urlpatterns[:2] for route in included.url_patterns]
+    paths = [re.sub("<.*?>", "x", str(route.pattern)) for route in api]
+    for path in [*paths, "openapi.json", "healthz"]:
+        refused(client.delete(f"/{path}", headers=BROWSER), 405, "method_not_allowed")
+        refused(client.get(f"/{path}/", headers=BROWSER), 404, "not_found")
 
 
 @pytest.mark.parametrize(("method", "path"), [("POST", "/changes"), ("DELETE", "/notes")])

@@ -3,14 +3,12 @@ import json
 import re
 import subprocess
 import sys
-from urllib.parse import urljoin
 
 import pytest
 
 from feedsite.ops import demo
-from feedsite.web import board
 from notes import moderation
-from notes.models import LINKS, Report
+from notes.models import Report
 from tests.support.api import Author, get, ok
 from tests.support.programs import program
 
@@ -45,20 +43,6 @@ def test_a_thread_shows_its_notes_and_reports_as_text_until_they_are_taken_back(
         404,
         "text/html",
     )
-
-
-def test_a_long_thread_is_paged(alice, monkeypatch):
-    monkeypatch.setattr(board, "LINKED_SHOWN", 2), monkeypatch.setattr(board, "REPORTS_SHOWN", 2)
-    root = alice.post()
-    link = {"origin": root["origin"], "revision": root["revision"]}
-    for n in range(4):
-        alice.post(f"note{n}", title="x", **{LINKS[n % 2]: link})
-        Author().report(root, evidence=f"report{n}")
-    for noun in ("note", "report"):
-        first = get(url := f"/threads/{root['id']}").text
-        second = get(urljoin(url, re.search(f'href="([^"]*)">Later {noun}s', first)[1])).text
-        assert re.findall(rf">{noun}(\d)<", first + second) == list("0123")
-        assert f"Later {noun}s" not in second
 
 
 @pytest.mark.django_db

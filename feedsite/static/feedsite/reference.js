@@ -6,7 +6,9 @@ const examples = {
   getReport: report, resolve: name, getBundle: name,
 };
 
-fetch(target.dataset.document).then((answer) => answer.json()).then((spec) => {
+fetch(target.dataset.document).then(async (answer) => {
+  const spec = await answer.json();
+  if (!answer.ok) throw new Error(spec.message);
   // The node refuses writes from another origin, and it may have several names.
   spec.servers = [{ url: new URL(".", location).href.slice(0, -1) }];
   for (const operation of Object.values(spec.paths).flatMap(Object.values)) {
@@ -15,4 +17,6 @@ fetch(target.dataset.document).then((answer) => answer.json()).then((spec) => {
   }
   if (note) spec.components.schemas.ReportInput.example.revision = note.revision;
   SwaggerUIBundle({ domNode: target, spec, validatorUrl: null });
+}).catch((error) => {
+  target.textContent = `The API reference could not be loaded. ${error.message}`;
 });
