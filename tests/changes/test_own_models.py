@@ -1,4 +1,4 @@
-"""Runs the code of docs/own-models.md in a new project that installs only `changes`."""
+"""Runs the code of own-models.md and documents.md in a new project that installs only `changes`."""
 
 import base64
 import sqlite3
@@ -11,6 +11,7 @@ import psycopg
 import pytest
 
 from tests.support.api import postgres_only
+from tests.support.docs import code_blocks
 from tests.support.environment import clean_environment
 from tests.support.node import MANAGE
 from tests.support.project import manual
@@ -45,9 +46,9 @@ def ask(user, path):
 staff, first = User.objects.create_superuser("staff"), User.objects.get(pk=1)
 print(json.dumps({
     "staff": ask(staff, "/orders/changes?wait=50"),
-    "own": ask(first, "/orders/changes?customer=1"),
+    "own": ask(first, "/orders/changes"),
     "left": ask(staff, "/orders/changes?customer=2"),
-    "refused": [ask(first, "/orders/changes" + query) for query in ("", "?customer=2", "?customer=2&customer=1")],
+    "refused": [ask(first, "/orders/changes" + query) for query in ("?customer=", "?customer=2", "?customer=2&customer=1")],
     "anonymous": ask(None, "/orders/changes?customer=None"),
     "admin": [ask(staff, "/admin/changes/" + page) for page in ("event/", "event/status/", "event/1/change/", "epoch/do/rotate/")],
     "imported": sorted({"feedsite", "notes"} & set(sys.modules)),
@@ -57,21 +58,41 @@ print(json.dumps({
 
 def test_the_page_works_as_written(project):
     models, *blocks = manual()
-    project.add([models]).run("makemigrations", "shop")
+    more_models, more_feeds = code_blocks("documents.md", "python")
+    project.configure("INSTALLED_APPS += ['taggit']")
+    project.add([models, more_models]).run("makemigrations", "shop")
     project.run("migrate")
     project.python(BEFORE_THE_FEED)
-    project.add(blocks).run("migrate")
+    project.add([*blocks, more_feeds]).run("migrate")
     later = ["order.updated 1", "order.updated 2", "order.deleted 1"]
     assert project.python(AFTER) == {
         "staff": ["order.created 1", "order.created 2", *later],
         "own": ["order.created 1", *later],
         "left": ["order.created 2", "order.deleted 2"],
-        "refused": [403, 403, 400],
+        "refused": [400, 403, 400],
         "anonymous": 403,
         "admin": [200] * 4,
         "imported": [],
     }
+    document = {"title": "Help", "agent": "a", "replies": ["Soon"], "tags": ["urgent"]}
+    assert project.python(TICKET) == [document, 0]
+    assert "erased 3 of the 3" in project.run("forget", "orders", "shop.Order", 1).stdout
     assert "agree" in project.run("verify_feed").stdout
+
+
+TICKET = """
+import json
+from django.contrib.auth.models import User, update_last_login
+from changes.log.reading import read
+from changes.models import OutboxRow
+from shop.feeds import tickets
+from shop.models import Ticket
+ticket = Ticket.objects.create(title="Help", agent=(agent := User.objects.create(username="a")))
+ticket.tags.add("urgent"), ticket.replies.create(text="Soon")
+last = json.loads(read(tickets, None, limit=9).events[-1][1])
+update_last_login(None, agent)
+print(json.dumps([last["data"], OutboxRow.objects.filter(feed="tickets").count()]))
+"""
 
 
 @pytest.fixture
@@ -249,11 +270,15 @@ def test_a_projects_tests_may_use_serialized_rollback(project):
     assert "Ran 3 tests" in project.run("test").stderr
 
 
+LOGINS = """
+from django.contrib.auth.models import User
+User.objects.update(password=User.objects.create_superuser("staff", password="p").password)
+"""
+
+
 def test_a_feed_waits_and_streams_under_uvicorn_and_can_be_mirrored(shop, tmp_path):
     shop.configure("MIDDLEWARE.insert(0, 'django.middleware.gzip.GZipMiddleware')")
-    shop.python(
-        "from django.contrib.auth.models import User; User.objects.create_superuser('staff', password='p')"
-    )
+    shop.python(LOGINS)
     ship = "from shop.models import Order; Order.objects.filter(pk=%d).update(status='shipped')"
     url = f"http://127.0.0.1:{(port := free_port())}/orders/changes"
     command = [sys.executable, "-m", "uvicorn", "mysite.asgi:application", "--port", port]
@@ -286,10 +311,21 @@ def test_a_feed_waits_and_streams_under_uvicorn_and_can_be_mirrored(shop, tmp_pa
             rows = copy.execute("SELECT * FROM records").fetchall()
         assert rows == [("shop.order", "1", '{"id":1,"status":"shipped"}')]
 
-        shop.python(
-            f"from django.contrib.auth.models import User; User.objects.update(is_staff=False); {ship % 2}"
-        )
-        eventually(lambda: listener.status == 403)
+        with (
+            httpx.Client(auth=("first", "p"), trust_env=False, timeout=60) as customer,
+            Listener(customer, url, cursor="now") as own,
+        ):
+            cursor = customer.get(url, params={"cursor": "now"}).json()["next_cursor"]
+            waiter = in_thread(customer.get, url, params={"cursor": cursor, "wait": 50})
+            demote = (
+                "from django.contrib.auth.models import User; User.objects.update(is_staff=False)"
+            )
+            shop.python(f"{demote}; {ship % 2}; {ship % 1}")
+            events = waiter.result(25).json()["events"]
+            assert [event["data"]["id"] for event in events] == [1]
+            eventually(lambda: own.items == events)
+        # Its cursor is the whole feed's, which it may no longer read.
+        eventually(lambda: listener.status == 400)
         assert len(listener.items) == 3
 
         # A stream does not hold up the server's shutdown.
