@@ -1,22 +1,22 @@
 """What operators do to webhooks, from the admin or the command."""
 
-import base64
-import secrets
+import re
 from typing import Any
 
 from django.db import transaction
 
 from changes.errors import Refusal, no_such_feed
-from changes.feeds import registry
+from changes.feeds import Feed, registry
 from changes.log import reading
-from changes.recovery import identity, takebacks
+from changes.recovery import epochs, identity, takebacks
 from changes.utils import sql
 from changes.utils.ids import new_id
 from changes.utils.text import one_line
-from changes.webhooks import addresses
+from changes.webhooks import addresses, signing
 from changes.webhooks.models import Webhook
 
 REMOVAL, PAUSE, NEW_SECRET = "webhook removed", "webhook paused", "webhook secret replaced"
+LOCK_SECONDS = 30
 
 
 def add(feed: str, url: str, *, scope: str = "", from_start: bool = False) -> Webhook:
@@ -24,13 +24,9 @@ def add(feed: str, url: str, *, scope: str = "", from_start: bool = False) -> We
     if not (found := registry.get(feed)):
         raise no_such_feed(feed, registry)
     addresses.check(url := url.strip())
-    name, _, value = scope.partition("=")
-    if scope and not (name in found.scopes and value.strip()):
-        choices = ", ".join(found.scopes) or "nothing, since this feed has no scopes"
-        raise Refusal(f"A scope is NAME=VALUE, where NAME is one of: {choices}.")
-    if scope:
-        one_line(value, "scope's value")
-    webhook = Webhook(new_id("whk"), feed, url, scope=name, scope_value=value, secret=_new_secret())
+    name, value = _parse_scope(found, scope) if scope else ("", "")
+    secret = signing.new_secret()
+    webhook = Webhook(new_id("whk"), feed, url, scope=name, scope_value=value, secret=secret)
 
     view = found.view(feed=found)
     query = view.query_of(webhook.scope_query)
@@ -41,8 +37,41 @@ def add(feed: str, url: str, *, scope: str = "", from_start: bool = False) -> We
     webhook.cursor = webhook.previous_cursor = view.cursor_text(query, start)
     webhook.position, webhook.scope_key = start.position, query.scope_key
     webhook.identity, webhook.sequence = identity.present(), start.position
-    webhook.save(force_insert=True)
+    with sql.short_transaction(LOCK_SECONDS):
+        # A lock in place of a unique index, since stored webhooks may hold duplicates.
+        epochs.lock_heads(feed)
+        _refuse_duplicate(webhook)
+        webhook.save(force_insert=True)
     return webhook
+
+
+def scope_rule(feed: Feed) -> str:
+    if not feed.scopes:
+        return f"The feed {feed.name} has no scopes."
+    names = ", ".join(feed.scopes)
+    return f"A scope of the feed {feed.name} is one NAME=VALUE, where NAME is one of: {names}."
+
+
+def _parse_scope(feed: Feed, scope: str) -> tuple[str, str]:
+    name, _, value = scope.partition("=")
+    # A second parameter would become part of the value, and match nothing. "R&D" is a value.
+    names = "|".join(map(re.escape, feed.scopes))
+    has_second = re.search(rf"&\s*[\w-]+\s*=|\b({names})\s*=", value)
+    if name not in feed.scopes or not value.strip() or has_second:
+        raise Refusal(scope_rule(feed))
+    one_line(value, "scope's value")
+    return name, value
+
+
+def _refuse_duplicate(new: Webhook) -> None:
+    url = addresses.normalized(new.url)
+    for other in Webhook.objects.filter(feed=new.feed, scope_key=new.scope_key).order_by("pk"):
+        if addresses.normalized(other.url) == url:
+            advice = "It is paused: resume" if other.paused_because else "Keep"
+            raise Refusal(
+                f"The webhook {other} has this feed, scope and URL already. "
+                f"{advice} it, or remove it first."
+            )
 
 
 @transaction.atomic
@@ -55,7 +84,7 @@ def pause(id: str, reason: str) -> Webhook:
 
 @transaction.atomic
 def resume(id: str) -> Webhook:
-    """It goes on where it stopped, at once. It also makes this database the real one for it."""
+    """It goes on from its cursor, at once. It also makes this database the real one for it."""
     if not (webhook := _lock(id)).secret:
         raise Refusal(f"A restore has lost the secret of {id}. Roll its secret first.")
     takebacks.reverse(PAUSE, id)
@@ -65,8 +94,9 @@ def resume(id: str) -> Webhook:
 @transaction.atomic
 def roll_secret(id: str) -> Webhook:
     webhook = _lock(id)
+    secrets = signing.rolled(webhook, sql.clock())
     takebacks.note(NEW_SECRET, [id])
-    return _change(webhook, secret=_new_secret(), old_secret=webhook.secret, rolled_at=sql.clock())
+    return _change(webhook, **secrets)
 
 
 @transaction.atomic
@@ -86,7 +116,3 @@ def _change(webhook: Webhook, **values: Any) -> Webhook:
     vars(webhook).update(values)
     webhook.save(update_fields=values)
     return webhook
-
-
-def _new_secret() -> str:
-    return f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"

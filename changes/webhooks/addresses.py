@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urlsplit
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -76,6 +76,21 @@ def parse(url: str) -> SplitResult:
         if parts.scheme in ("http", "https") and is_host and parts.port != 0:
             return parts
     raise Refusal("The URL is malformed. It should look like https://example.org/hook.")
+
+
+def normalized(url: str) -> tuple[object, ...]:
+    """Equal for two spellings of one URL: the host's case, a default port, needless escapes."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    with suppress(ValueError):
+        host = str(ip_address(host))
+    port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+    target = re.sub("%[0-9a-fA-F]{2}", _normalized_escape, f"{parts.path or '/'}?{parts.query}")
+    return parts.scheme, host.removesuffix("."), port, target
+
+
+def _normalized_escape(escape: re.Match[str]) -> str:
+    return quote(unquote_to_bytes(escape[0]), safe="")
 
 
 def check(url: str) -> None:

@@ -1,24 +1,35 @@
 from collections.abc import Iterable
+from typing import Any
 
 from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
+from django.template.loader import render_to_string
+from django.utils.functional import lazy
 
 from changes.admin.declaring import Done, Verb
-from changes.admin.markup import Table, counted, short
+from changes.admin.markup import Link, Table, many, short
 from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
+from changes.recovery import identity
 from changes.utils.times import time_of
-from changes.webhooks import actions, status
+from changes.webhooks import actions, wording
+from changes.webhooks.lag import lag_of
 from changes.webhooks.models import Webhook
 
 SECRET = "Signing secret"
+MOST_ON_STATUS_PAGE = 10
+
+
+def _scope_help() -> str:
+    rules = map(actions.scope_rule, registry.values())
+    return " ".join(["For part of the feed.", *rules])
 
 
 class WebhookForm(forms.Form):
     feed = forms.ChoiceField(choices=lambda: [(name, name) for name in registry])
     url = forms.CharField(label="URL", help_text="https, at a public address.")
-    scope = forms.CharField(required=False, help_text="NAME=VALUE, for part of the feed.")
+    scope = forms.CharField(required=False, help_text=lazy(_scope_help, str)())
     from_start = forms.BooleanField(required=False, label="Also send the events so far")
 
 
@@ -27,7 +38,16 @@ class WebhookAdmin(VerbAdmin):
     list_display = ("receiver", "feed", "part", "condition", "lag", "error")
     search_fields = ("url", "feed")
     search_help_text = "An id, or part of a URL or feed."
-    fields = ("id", "url", "feed", "part", "condition", "lag", "last_error")
+    fields = (
+        "id",
+        "url",
+        "feed",
+        "part",
+        "condition",
+        "lag_explained",
+        "dated_error",
+        "old_secrets",
+    )
 
     @admin.display(description="URL")
     def receiver(self, webhook: Webhook) -> str:
@@ -39,20 +59,26 @@ class WebhookAdmin(VerbAdmin):
 
     @admin.display(description="state")
     def condition(self, webhook: Webhook) -> str:
-        if webhook.state == "no feed":
-            return "Nothing is sent, since its feed is no longer declared."
-        if webhook.state == "failing":
-            return f"Failing. The next try is at {time_of(webhook.retry_at):%H:%M:%S} UTC."
-        return f"Paused: {webhook.paused_because}" if webhook.paused_because else "Active"
+        return wording.state(webhook)
 
     def lag(self, webhook: Webhook) -> str:
-        events, seconds = status.lag(webhook)
-        owed = "An order to resync" if webhook.owed else "None"
-        return f"{counted(events, 'event')}, for {seconds:,.0f} s" if events else owed
+        return wording.lag(lag_of(webhook))
+
+    @admin.display(description="lag")
+    def lag_explained(self, webhook: Webhook) -> list[str]:
+        lag = lag_of(webhook)
+        return wording.resync(lag) or [wording.lag(lag)]
 
     @admin.display(description="present error")
     def error(self, webhook: Webhook) -> str:
-        return webhook.last_error if webhook.failures else "-"
+        return wording.last_error(webhook) if webhook.failures else "-"
+
+    @admin.display(description="last error")
+    def dated_error(self, webhook: Webhook) -> str:
+        return wording.last_error(webhook)
+
+    def old_secrets(self, webhook: Webhook) -> list[str]:
+        return wording.old_secrets(webhook)
 
     def related(self, request: HttpRequest, webhook: Webhook) -> Iterable[Table]:
         rows = [(time_of(at), *rest, f"{took} ms") for at, *rest, took in webhook.attempts]
@@ -62,7 +88,9 @@ class WebhookAdmin(VerbAdmin):
         return webhook.url
 
     def fingerprint(self, webhook: Webhook | None) -> object:
-        return webhook and (webhook.rolled_at, webhook.paused_because)
+        if not webhook:
+            return None
+        return webhook.rolled_at, webhook.paused_because, lag_of(webhook).resync_because
 
     def standing(self, webhook: Webhook | None) -> str:
         return (
@@ -70,6 +98,9 @@ class WebhookAdmin(VerbAdmin):
             if webhook
             else ""
         )
+
+    def what_is_sent(self, webhook: Webhook) -> list[str]:
+        return wording.resync(lag_of(webhook)) or ["It goes on from where it stopped."]
 
     @Verb("Add webhook", form=WebhookForm, permissions="add_webhook", atomic=False)
     def create(
@@ -84,22 +115,32 @@ class WebhookAdmin(VerbAdmin):
 
     @Verb("Pause", when=lambda webhook: not webhook.paused_because)
     def pause(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """Nothing more is sent. The webhook keeps its place in the feed."""
+        """Nothing more is sent. The webhook keeps its place in the feed.
+
+        If a new epoch or the feed's retention ends that place meanwhile, the receiver will get an
+        order to resync in place of the events that it missed.
+        """
         actions.pause(webhook.pk, f"{request.user.get_username()} paused it.")
         return Done(f"Paused the webhook {webhook}.")
 
-    @Verb("Resume", when=lambda webhook: webhook.state in ("paused", "failing"))
+    @Verb(
+        "Resume", when=lambda webhook: webhook.state in ("paused", "failing"), preview=what_is_sent
+    )
     def resume(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """Sending goes on at once, from where it stopped.
+        """Sending starts again at once.
 
         In a copy of the database, the receiver then gets the copy's events as if they were real.
         """
+        resync = wording.resync(lag_of(webhook))
         actions.resume(webhook.pk)
-        return Done(f"Resumed the webhook {webhook}.")
+        return Done(" ".join([f"Resumed the webhook {webhook}.", *resync]), is_good=not resync)
 
     @Verb("Roll secret", when=lambda webhook: True)
     def roll_secret(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """The next page shows a new secret, once. For a day, the present one signs too."""
+        """The next page shows a new secret, once.
+
+        For a day, the present one signs too. Each earlier one signs until its own day is over.
+        """
         secret = actions.roll_secret(webhook.pk).secret
         return Done(f"Rolled the secret of the webhook {webhook}.", secret=(SECRET, secret))
 
@@ -108,3 +149,26 @@ class WebhookAdmin(VerbAdmin):
         """Nothing more is sent, and its place and secret are deleted. It cannot be undone."""
         actions.remove(webhook.pk)
         return Done(f"Removed the webhook {webhook}.")
+
+
+def status_section(request: HttpRequest) -> str:
+    """The webhooks that are not active, with those that have failed first."""
+    pages: Any = admin.site.get_model_admin(Webhook)
+    if not pages.has_view_permission(request):
+        return ""
+    troubled = Webhook.objects.exclude(
+        failures=0, paused="", identity__in=identity.accepted(), feed__in=list(registry)
+    )
+    rows = [
+        (Link(short(it.url), Webhook, it.pk), wording.state(it), pages.lag(it), pages.error(it))
+        for it in troubled.order_by("-failures", "pk")[:MOST_ON_STATUS_PAGE]
+    ]
+    if not rows:
+        return ""
+    table = Table(
+        f"{many(troubled.count(), 'webhook')} failing or stopped",
+        ("URL", "State", "Lag", "Present error"),
+        rows,
+        Link("All webhooks", Webhook),
+    )
+    return render_to_string("admin/changes/tables.html", {"tables": [pages.shown(request, table)]})

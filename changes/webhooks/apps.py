@@ -3,6 +3,7 @@ from importlib.util import find_spec
 from django.apps import AppConfig
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models.signals import pre_save
+from django.http import HttpRequest
 
 
 class WebhooksConfig(AppConfig):
@@ -22,3 +23,9 @@ class WebhooksConfig(AppConfig):
         # A fixture could bring back a removed one, or have a copy of the site send to it.
         pre_save.connect(refuse_fixture, self.get_model("Webhook"))
         scheduling.always(dispatching.run)
+
+    def status_section(self, request: HttpRequest) -> str:
+        """HTML for the admin's status page."""
+        from changes.webhooks.admin import status_section
+
+        return status_section(request)

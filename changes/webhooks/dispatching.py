@@ -14,7 +14,7 @@ from django.db import Error, connection, connections
 from changes.errors import RetryLater
 from changes.models import new_token
 from changes.utils.rarely import rarely
-from changes.webhooks import leases
+from changes.webhooks import leases, signing
 from changes.webhooks.copies import Adopter
 from changes.webhooks.leases import Lease
 
@@ -83,7 +83,8 @@ class Dispatcher:
                 if not lease.is_held:
                     return
                 body = message.body(webhook.previous_cursor)
-                outcome = await self.sender.post(webhook.url, lease.secrets, message.id, body)
+                secrets = signing.secrets_at(webhook, lease.now)
+                outcome = await self.sender.post(webhook.url, secrets, message.id, body)
                 await self.call(lease.record, message, outcome)
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:

@@ -19,16 +19,18 @@ from changes.utils import sql
 from changes.utils.times import DAY, SECOND
 from changes.webhooks import actions, messages
 from changes.webhooks.messages import Message, Outcome
-from changes.webhooks.models import Webhook
+from changes.webhooks.models import SECRET_FIELDS, Webhook
 
 logger = logging.getLogger(__name__)
 
 LEASE = 5 * SECOND
 LONGEST_BACKOFF, LONGEST_RETRY_AFTER = 600 * SECOND, DAY
-PAUSE_AFTER, BOTH_SECRETS_FOR = 3 * DAY, DAY
+PAUSE_AFTER = 3 * DAY
 ATTEMPTS_KEPT = 10
 # How often a quiet scope's cursor follows the head, so that it does not expire.
 QUIET = timedelta(minutes=1)
+# What an operator can change while a worker holds the webhook.
+RELOADED = ("paused", *SECRET_FIELDS)
 
 
 def due(holder: str, busy: Collection[str]) -> list[str]:
@@ -86,12 +88,6 @@ class Lease:
     def release(self) -> None:
         Webhook.objects.filter(pk=self.webhook.pk, holder=self.webhook.holder).update(holder="")
 
-    @property
-    def secrets(self) -> list[str]:
-        it = self.webhook
-        is_recent = it.old_secret and self.now - it.rolled_at < BOTH_SECRETS_FOR
-        return [it.secret, it.old_secret] if is_recent else [it.secret]
-
     def next_messages(self) -> list[Message]:
         it = self.webhook
         # An order from an earlier epoch gives way to a new one: a restore may have brought it back.
@@ -133,6 +129,7 @@ class Lease:
             failing_since=since,
             retry_at=self.now + round(delay),
             last_error=str(outcome),
+            last_error_at=self.now,
         )
         if not self.is_held:
             return
@@ -163,10 +160,13 @@ class Lease:
             f"UPDATE changes_webhook SET {', '.join(f'{name} = %s' for name in values)},"
             f" held_at = {sql.CLOCK[connection.vendor]}"
             " WHERE id = %s AND holder = %s AND cursor = %s"
-            " RETURNING held_at, paused, secret, old_secret, rolled_at",
+            f" RETURNING held_at, {', '.join(RELOADED)}",
             [*params, it.pk, it.holder, it.cursor],
         )
         vars(it).update(values)
-        for row in rows:
-            self.now, it.paused, it.secret, it.old_secret, it.rolled_at = row
+        if rows:
+            self.now, *stored = rows[0]
+            for name, value in zip(RELOADED, stored, strict=True):
+                is_json = isinstance(getattr(it, name), list)
+                setattr(it, name, orjson.loads(value) if is_json else value)
         self.is_held = bool(rows) and not it.paused

@@ -13,6 +13,7 @@ COPIED = (
     "This database is a copy of the one where the webhook ran, or SECRET_KEY differs."
     " Resume the webhook only if this is now the real database."
 )
+SECRET_FIELDS = ("secret", "old_secret", "rolled_at", "older_secrets")
 
 
 class Webhook(models.Model):
@@ -32,9 +33,11 @@ class Webhook(models.Model):
 
     # Empty if a restore has lost it.
     secret = models.CharField(max_length=60, blank=True)
-    # For a while, messages are signed with the one before too.
+    # The one before, and when it was replaced. See `changes.webhooks.signing`.
     old_secret = models.CharField(max_length=60, blank=True)
     rolled_at = models.BigIntegerField(default=0)
+    # The same pair for each earlier one that still signed at that time, newest first.
+    older_secrets = UncheckedJSONField(default=list, db_default=[])
 
     # Where to read on, and that cursor's position.
     cursor = models.TextField()
@@ -54,7 +57,10 @@ class Webhook(models.Model):
     failures = models.IntegerField(default=0)
     failing_since = models.BigIntegerField(default=0)
     retry_at = models.BigIntegerField(default=0)
+
     last_error = models.TextField(blank=True)
+    # Zero if it is not known.
+    last_error_at = models.BigIntegerField(default=0, db_default=0)
     # Newest first, each as its time, the message's type, the outcome and its milliseconds.
     attempts = UncheckedJSONField(default=list)
 
@@ -72,6 +78,11 @@ class Webhook(models.Model):
         if self.feed not in registry:
             return "no feed"
         return "paused" if self.paused_because else "failing" if self.failures else "active"
+
+    @property
+    def next_retry(self) -> int:
+        """Zero unless it is failing."""
+        return self.retry_at if self.state == "failing" else 0
 
     @property
     def paused_because(self) -> str:

@@ -1,10 +1,14 @@
 """One signed POST, with a deadline. No proxy is used and no redirect followed."""
 
 import asyncio
+import logging
+import os
 import socket
+import ssl
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -14,8 +18,11 @@ import httpcore
 import standardwebhooks
 
 from changes.errors import Refusal
-from changes.webhooks import addresses
+from changes.webhooks import addresses, causes
+from changes.webhooks.causes import Stage
 from changes.webhooks.messages import Outcome
+
+logger = logging.getLogger(__name__)
 
 ANSWER_SECONDS, CONNECT_SECONDS = 15, 5
 # An answer's body is read only so that its connection can be used again.
@@ -24,6 +31,14 @@ FAILURES = (
     *(httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException),
     *(h11.ProtocolError, OSError, UnicodeError),
 )
+# By the names of httpcore's trace events.
+STAGES = {
+    "connection.start_tls.started": Stage.TLS,
+    "http11.send_request_headers.started": Stage.ANSWER,
+}
+
+# Each webhook is sent by a task of its own, so each has its own value.
+_stage: ContextVar[Stage] = ContextVar("stage")
 
 
 class Guarded(httpcore.AnyIOBackend):
@@ -33,8 +48,10 @@ class Guarded(httpcore.AnyIOBackend):
         self.scheme = scheme
 
     async def connect_tcp(self, host: str, port: int, *args: Any, **options: Any) -> Any:
+        _stage.set(Stage.DNS)
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
         *others, last = addresses.permitted(self.scheme, host, [str(it[-1][0]) for it in found])
+        _stage.set(Stage.CONNECTION)
         for address in others:
             with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
                 return await super().connect_tcp(address, port, CONNECT_SECONDS)
@@ -43,7 +60,7 @@ class Guarded(httpcore.AnyIOBackend):
 
 class Sender:
     def __init__(self) -> None:
-        tls = httpcore.default_ssl_context()
+        tls = _tls_context()
         self.pools = {
             scheme: httpcore.AsyncConnectionPool(
                 tls, max_connections=None, keepalive_expiry=2, network_backend=Guarded(scheme)
@@ -53,6 +70,7 @@ class Sender:
 
     async def post(self, url: str, secrets: Sequence[str], id: str, body: bytes) -> Outcome:
         started, outcome = time.monotonic(), None
+        _stage.set(Stage.CONNECTION)
         try:
             parts = addresses.parse(url)
             headers = [("Host", parts.netloc), *_signed(secrets, id, body).items()]
@@ -61,7 +79,9 @@ class Sender:
             target = httpcore.URL(
                 scheme=parts.scheme, host=parts.hostname or "", port=parts.port, target=path
             )
-            request = self.pools[parts.scheme].stream("POST", target, headers=headers, content=body)
+            request = self.pools[parts.scheme].stream(
+                "POST", target, headers=headers, content=body, extensions={"trace": _trace}
+            )
             async with asyncio.timeout(ANSWER_SECONDS) as deadline, request as response:
                 outcome = Outcome(response.status, retry_after=_retry_after(response))
                 deadline.reschedule(asyncio.get_running_loop().time() + BODY_SECONDS)
@@ -70,13 +90,29 @@ class Sender:
                     if (size := size + len(piece)) > BODY_BYTES:
                         break
         except TimeoutError:
-            outcome = outcome or Outcome(error=f"No answer in {ANSWER_SECONDS} s.")
+            outcome = outcome or Outcome(error=causes.of_timeout(_stage.get(), ANSWER_SECONDS))
         except Refusal as refusal:
             outcome = Outcome(error=refusal.message)
         except FAILURES as error:
-            # A receiver's own bytes may be in it.
-            outcome = outcome or Outcome(error=f"{type(error).__name__}: {ascii(str(error))[:200]}")
+            outcome = outcome or Outcome(error=causes.of_error(_stage.get(), error))
         return outcome._replace(seconds=time.monotonic() - started)
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trusts certifi's CAs, and the system's or those in SSL_CERT_FILE."""
+    context = httpcore.default_ssl_context()
+    if path := os.environ.get("SSL_CERT_FILE"):
+        try:
+            # OpenSSL has tried it already, but says nothing of a file that it cannot use.
+            context.load_verify_locations(path)
+        except OSError as error:
+            logger.error("Webhooks cannot use SSL_CERT_FILE, %r: %s", path, error)
+    return context
+
+
+async def _trace(event: str, info: dict[str, Any]) -> None:
+    if stage := STAGES.get(event):
+        _stage.set(stage)
 
 
 def _signed(secrets: Sequence[str], id: str, body: bytes) -> dict[str, str]:

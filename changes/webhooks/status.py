@@ -1,32 +1,16 @@
 """Where a webhook stands. It never holds a secret."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from changes.log.status import count, served, unread
-from changes.recovery import epochs
 from changes.utils import sql
-from changes.utils.times import SECOND, format_time, time_of
+from changes.utils.times import format_time, time_of
+from changes.webhooks import signing
+from changes.webhooks.lag import lag_of
 from changes.webhooks.models import Webhook
 
 
-class Lag(NamedTuple):
-    # Up to `MOST_COUNTED`.
-    events: int
-    # Since the oldest of them was recorded.
-    seconds: float
-
-
-def lag(webhook: Webhook) -> Lag:
-    audiences = served(epochs.current(webhook.feed).serves_test_events)
-    unsent = unread(webhook.feed, webhook.scope_key, webhook.position, audiences)
-    if (oldest := unsent.values_list("position", flat=True).first()) is None:
-        return Lag(0, 0)
-    return Lag(count(unsent), round(max(0, sql.clock() - oldest) / SECOND, 3))
-
-
 def show(webhook: Webhook) -> dict[str, Any]:
-    behind = lag(webhook)
-    is_retrying = webhook.state == "failing"
+    lag = lag_of(webhook)
     return {
         "id": webhook.pk,
         "feed": webhook.feed,
@@ -35,9 +19,16 @@ def show(webhook: Webhook) -> dict[str, Any]:
         "state": webhook.state,
         "paused_because": webhook.paused_because or None,
         "cursor": webhook.cursor,
-        "lag_events": behind.events,
-        "lag_seconds": behind.seconds,
+        "lag_events": lag.events,
+        "lag_seconds": lag.seconds,
+        "resync_because": lag.resync_because or None,
         "failures": webhook.failures,
         "last_error": webhook.last_error or None,
-        "retry_at": format_time(time_of(webhook.retry_at)) if is_retrying else None,
+        "last_error_at": _time(webhook.last_error_at),
+        "retry_at": _time(webhook.next_retry),
+        "old_secrets_until": [*map(_time, signing.old_secret_ends(webhook, sql.clock()))],
     }
+
+
+def _time(microseconds: int) -> str | None:
+    return format_time(time_of(microseconds)) if microseconds else None

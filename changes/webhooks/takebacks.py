@@ -4,17 +4,15 @@ from django.db.models import Q
 
 from changes.recovery.takebacks import Kind
 from changes.webhooks import actions
-from changes.webhooks.models import Webhook
-
-SECRETS = ("secret", "old_secret", "rolled_at")
+from changes.webhooks.models import SECRET_FIELDS, Webhook
 
 
 def _replace_secret(webhook: Webhook, before: Webhook | None) -> None:
     stored = Webhook.objects.filter(pk=webhook.pk)
     if before:
-        stored.update(**{name: getattr(before, name) for name in SECRETS})
+        stored.update(**{name: getattr(before, name) for name in SECRET_FIELDS})
     else:
-        stored.update(secret="", old_secret="")
+        stored.update(secret="", old_secret="", older_secrets=[])
         actions.pause(webhook.pk, "A restore brought back a secret that had been replaced.")
 
 

@@ -27,8 +27,8 @@ from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
 from changes.utils.files import replacing
 from changes.utils.times import SECOND
+from changes.webhooks.lag import lag_of
 from changes.webhooks.models import Webhook
-from changes.webhooks.status import lag
 
 FILE_BYTES = 256 * 1024
 # Two threads must not both register the meters.
@@ -115,13 +115,23 @@ class Feeds(Collector):
 
 class Webhooks(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        by = ["webhook", "feed", "state"]
-        events = GaugeMetricFamily("feedsite_webhook_lag_events", "Events to send.", labels=by)
-        age = GaugeMetricFamily("feedsite_webhook_lag_seconds", "The oldest one's age.", labels=by)
+        families = [
+            GaugeMetricFamily(name, meaning, labels=["webhook", "feed", "state"])
+            for name, meaning in (
+                ("feedsite_webhook_lag_events", "Events to send."),
+                ("feedsite_webhook_lag_seconds", "The age of the oldest that the receiver lacks."),
+                ("feedsite_webhook_resync", "1 if an order to resync is sent next."),
+                ("feedsite_webhook_last_error_seconds", "When it last failed, or 0."),
+                ("feedsite_webhook_retry_seconds", "When its retry is due, or 0."),
+            )
+        ]
         for webhook in Webhook.objects.order_by("pk"):
-            for family, value in zip((events, age), lag(webhook), strict=True):
-                family.add_metric([webhook.pk, webhook.feed, webhook.state], value)
-        yield from (events, age)
+            lag, labels = lag_of(webhook), [webhook.pk, webhook.feed, webhook.state]
+            times = (webhook.last_error_at / SECOND, webhook.next_retry / SECOND)
+            values = (lag.events, lag.seconds, bool(lag.resync_because), *times)
+            for family, value in zip(families, values, strict=True):
+                family.add_metric(labels, value)
+        yield from families
 
 
 def _forget_dead_workers() -> None:

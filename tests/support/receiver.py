@@ -1,6 +1,7 @@
 """A receiver of webhooks, on loopback."""
 
 import json
+import ssl
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -35,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"x" * 4096)
 
     def handle(self):
-        with suppress(ConnectionError, ValueError):
+        with suppress(ConnectionError, ValueError, ssl.SSLError):
             super().handle()
 
     def log_message(self, *args):
@@ -43,13 +44,18 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Receiver(ThreadingHTTPServer):
-    """Answers by its script, and then as usual: a status and any headers, "hang" or "endless"."""
+    """Answers by its script, and then as usual: a status and any headers, "hang" or "endless".
 
-    def __init__(self, *script, usually=204):
+    Given a server's SSL context as `tls`, it speaks https.
+    """
+
+    def __init__(self, *script, usually=204, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
         self.script, self.usually = list(script), usually
         self.attempts, self.taken, self.is_over = [], [], threading.Event()
-        self.url = f"http://127.0.0.1:{self.server_port}/hook;a=1?b=2"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/hook;a=1?b=2"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def messages(self):

@@ -11,15 +11,12 @@ from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from notes.api.feed_view import NotesFeedView
 from tests.support.environment import POSTGRES_URL
-from tests.webhooks.conftest import URL
+from tests.webhooks.conftest import URL, answer
 
 
 def attempt(webhook, outcome):
-    Webhook.objects.update(retry_at=0)
-    lease = Lease.take(webhook.pk, "me")
-    lease.record(lease.next_messages()[0], outcome)
-    webhook.refresh_from_db()
-    return (webhook.retry_at - lease.now) / SECOND
+    _, now = answer(webhook, outcome)
+    return (webhook.retry_at - now) / SECOND
 
 
 def test_a_holder_that_was_replaced_moves_nothing(webhook):

@@ -27,12 +27,24 @@ def fill(apps: Any, editor: Any) -> None:
         unknown.update(identity=identity.present())
 
 
+def date_errors(apps: Any, editor: Any) -> None:
+    """From the recent attempts, if the one that failed is still among them."""
+    webhooks = apps.get_model("changes_webhooks", "Webhook").objects.using(editor.connection.alias)
+    undated = webhooks.filter(last_error_at=0).exclude(last_error="")
+    for id, error, attempts in list(undated.values_list("pk", "last_error", "attempts")):
+        times = (at for at, _, outcome, _ in attempts if outcome == error)
+        webhooks.filter(pk=id).update(last_error_at=next(times, 0))
+
+
 class Migration(migrations.Migration):
     dependencies = [("changes_webhooks", "0001_initial")]
 
     operations = [
         AddUnlessLeft("webhook", "identity", models.CharField(db_default="", max_length=32)),
         AddUnlessLeft("webhook", "sequence", models.BigIntegerField(db_default=0)),
+        AddUnlessLeft("webhook", "older_secrets", UncheckedJSONField(db_default=[], default=list)),
+        AddUnlessLeft("webhook", "last_error_at", models.BigIntegerField(db_default=0, default=0)),
         migrations.AlterField("webhook", "attempts", UncheckedJSONField(default=list)),
         migrations.RunPython(fill, migrations.RunPython.noop),
+        migrations.RunPython(date_errors, migrations.RunPython.noop),
     ]

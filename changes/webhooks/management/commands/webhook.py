@@ -13,8 +13,8 @@ VERBS = {
     "add": ("send a feed's events to a URL, and print the secret", "feed", "url"),
     "list": ("print each webhook with its lag and last error",),
     "pause": ("stop sending, and keep the place", "id"),
-    "resume": ("go on from there, at once, even in a copy of the database", "id"),
-    "roll-secret": ("print a new secret; the old one signs too for a day", "id"),
+    "resume": ("go on from there or with a resync, even in a copy of the database", "id"),
+    "roll-secret": ("print a new secret; each old one signs too for its day", "id"),
     "remove": ("end a webhook for good", "id"),
 }
 
