@@ -100,7 +100,10 @@ class WebhookAdmin(VerbAdmin):
         )
 
     def what_is_sent(self, webhook: Webhook) -> list[str]:
-        return wording.resync(lag_of(webhook)) or ["It goes on from where it stopped."]
+        return [
+            *(wording.resync(lag_of(webhook)) or ["It goes on from where it stopped."]),
+            "In a copy of the database, the receiver gets the copy's events as if they were real.",
+        ]
 
     @Verb("Add webhook", form=WebhookForm, permissions="add_webhook", atomic=False)
     def create(
@@ -127,10 +130,7 @@ class WebhookAdmin(VerbAdmin):
         "Resume", when=lambda webhook: webhook.state in ("paused", "failing"), preview=what_is_sent
     )
     def resume(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """Sending starts again at once.
-
-        In a copy of the database, the receiver then gets the copy's events as if they were real.
-        """
+        """Sending starts again at once."""
         resync = wording.resync(lag_of(webhook))
         actions.resume(webhook.pk)
         return Done(" ".join([f"Resumed the webhook {webhook}.", *resync]), is_good=not resync)

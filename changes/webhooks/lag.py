@@ -28,14 +28,13 @@ def lag_of(webhook: Webhook) -> Lag:
     audiences = served(epochs.current(webhook.feed).serves_test_events)
     unsent = unread(webhook.feed, webhook.scope_key, webhook.position, audiences)
     oldest = unsent.values_list("position", flat=True).first()
-    events, because = 0 if oldest is None else count(unsent), ""
+    because = _why_expired(webhook)
+    # An expired cursor's age stays, so that an alert does not end while the receiver is behind.
+    events = 0 if because or oldest is None else count(unsent)
     if webhook.owed:
         order = Message.loads(webhook.owed, webhook.sequence)
         oldest = microseconds_of(datetime.fromisoformat(order.timestamp))
-        because = orjson.loads(order.data)["message"]
-    if expired := _why_expired(webhook):
-        # The age stays, so that an alert on it does not end while the receiver is still behind.
-        events, because = 0, expired
+        because = because or orjson.loads(order.data)["message"]
     age = 0 if oldest is None else max(0, sql.clock() - oldest)
     return Lag(events, round(age / SECOND, 3), because)
 
