@@ -14,7 +14,7 @@ from changes.feeds import registry
 from changes.recovery import identity
 from changes.utils.times import time_of
 from changes.webhooks import actions, wording
-from changes.webhooks.lag import lag_of
+from changes.webhooks.lag import lag_of, why_resync
 from changes.webhooks.models import Webhook
 
 SECRET = "Signing secret"
@@ -90,7 +90,7 @@ class WebhookAdmin(VerbAdmin):
     def fingerprint(self, webhook: Webhook | None) -> object:
         if not webhook:
             return None
-        return webhook.rolled_at, webhook.paused_because, lag_of(webhook).resync_because
+        return webhook.rolled_at, webhook.paused_because, why_resync(webhook)
 
     def standing(self, webhook: Webhook | None) -> str:
         return (
@@ -159,15 +159,16 @@ def status_section(request: HttpRequest) -> str:
     troubled = Webhook.objects.exclude(
         failures=0, paused="", identity__in=identity.accepted(), feed__in=list(registry)
     )
+    # No lag, since each one's count may read 10,000 rows.
     rows = [
-        (Link(short(it.url), Webhook, it.pk), wording.state(it), pages.lag(it), pages.error(it))
+        (Link(short(it.url), Webhook, it.pk), wording.outlook(it), pages.error(it))
         for it in troubled.order_by("-failures", "pk")[:MOST_ON_STATUS_PAGE]
     ]
     if not rows:
         return ""
     table = Table(
         f"{many(troubled.count(), 'webhook')} failing or stopped",
-        ("URL", "State", "Lag", "Present error"),
+        ("URL", "State", "Present error"),
         rows,
         Link("All webhooks", Webhook),
     )

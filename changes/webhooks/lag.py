@@ -28,15 +28,25 @@ def lag_of(webhook: Webhook) -> Lag:
     audiences = served(epochs.current(webhook.feed).serves_test_events)
     unsent = unread(webhook.feed, webhook.scope_key, webhook.position, audiences)
     oldest = unsent.values_list("position", flat=True).first()
-    because = _why_expired(webhook)
+    expired = _why_expired(webhook)
     # An expired cursor's age stays, so that an alert does not end while the receiver is behind.
-    events = 0 if because or oldest is None else count(unsent)
+    events = 0 if expired or oldest is None else count(unsent)
     if webhook.owed:
         order = Message.loads(webhook.owed, webhook.sequence)
         oldest = microseconds_of(datetime.fromisoformat(order.timestamp))
-        because = because or orjson.loads(order.data)["message"]
     age = 0 if oldest is None else max(0, sql.clock() - oldest)
-    return Lag(events, round(age / SECOND, 3), because)
+    return Lag(events, round(age / SECOND, 3), expired or _why_owed(webhook))
+
+
+def why_resync(webhook: Webhook) -> str:
+    """The same as `Lag.resync_because`, without the cost of counting events."""
+    return _why_expired(webhook) or _why_owed(webhook)
+
+
+def _why_owed(webhook: Webhook) -> str:
+    if not webhook.owed:
+        return ""
+    return str(orjson.loads(Message.loads(webhook.owed, webhook.sequence).data)["message"])
 
 
 def _why_expired(webhook: Webhook) -> str:

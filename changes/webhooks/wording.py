@@ -4,7 +4,7 @@ from changes.admin.markup import counted, moment
 from changes.utils import sql
 from changes.utils.times import time_of
 from changes.webhooks import signing
-from changes.webhooks.lag import Lag
+from changes.webhooks.lag import Lag, why_resync
 from changes.webhooks.models import Webhook
 
 
@@ -15,6 +15,12 @@ def state(webhook: Webhook) -> str:
         since, retry = _moment(webhook.failing_since), _moment(webhook.retry_at)
         return f"Failing since {since}. The next try is due at {retry}."
     return f"Paused: {webhook.paused_because}" if webhook.paused_because else "Active"
+
+
+def outlook(webhook: Webhook) -> list[str]:
+    """Its state, and whether a resync is coming."""
+    coming = ["Its next message is an order to resync."] if why_resync(webhook) else []
+    return [state(webhook), *coming]
 
 
 def lag(it: Lag) -> str:

@@ -135,7 +135,9 @@ def test_the_status_pages_section_has_those_that_are_not_active(webhook, rf, adm
 
     section = status_section(request)
     assert "3 webhooks failing or stopped" in section
-    for part in (page_url(webhook), "&lt;b&gt;No", "answered 410", "is a copy", "1 event, for"):
+    for part in (page_url(webhook), "&lt;b&gt;No", "answered 410", "is a copy"):
         assert part in section
+    rotate()
+    assert (section.count("resync"), status_section(request).count("resync")) == (0, 3)
     request.user = StaffFactory(permissions=["view_event"])
     assert status_section(request) == ""
