@@ -1,6 +1,7 @@
 from datetime import timedelta
 from typing import Any
 
+from django.apps import apps
 from django.http import HttpRequest
 
 from changes.feeds import Feed, registry
@@ -16,6 +17,12 @@ def dashboard(request: HttpRequest) -> dict[str, Any]:
     return {
         "panels": [
             _panel(feed) for feed in registry.values() if user.has_perm("changes.view_event")
+        ],
+        # HTML from optional apps, such as changes.webhooks.
+        "sections": [
+            app.status_section(request)
+            for app in apps.get_app_configs()
+            if hasattr(app, "status_section")
         ],
         "epochs": Epoch.objects.order_by("-id")[:EPOCHS_SHOWN],
         "most_counted": status.MOST_COUNTED,

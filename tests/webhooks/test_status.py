@@ -141,3 +141,9 @@ def test_the_status_pages_section_has_those_that_are_not_active(webhook, rf, adm
     assert (section.count("resync"), status_section(request).count("resync")) == (0, 3)
     request.user = StaffFactory(permissions=["view_event"])
     assert status_section(request) == ""
+
+
+@pytest.mark.parametrize("url", ["/admin/", "/admin/changes/event/status/"])
+def test_the_status_page_shows_a_failing_webhook(webhook, admin_client, url):
+    answer(webhook, Outcome(500))
+    assert f'<a href="{page_url(webhook)}">' in admin_client.get(url).text
