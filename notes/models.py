@@ -6,6 +6,7 @@ ID_PATTERN = r"[\w-][\w.~:@-]{0,199}"
 LINKS = ("derived_from", "request")
 
 PUBLISHED = Q(is_withdrawn=False)
+NOT_ERASED = Q(is_erased=False)
 OPEN_FLAG = Q(outcome="flag", is_erased=False, dismissed_at__isnull=True)
 RETRYABLE = ~Q(idempotency_key="")
 
@@ -82,6 +83,8 @@ class Note(models.Model):
                 )
                 for field in ("topic_key", "account")
             ),
+            # In the admin's order, as is `report_author`.
+            models.Index(fields=["account", "id"], condition=PUBLISHED, name="note_author"),
             models.Index(
                 fields=["created_at", "id"],
                 condition=PUBLISHED & Q(kind="request"),
@@ -138,6 +141,7 @@ class Report(models.Model):
         indexes = (
             models.Index(fields=["note", "id"], name="report_note"),
             models.Index(fields=["account", "note"], name="report_account"),
+            models.Index(fields=["account", "id"], condition=NOT_ERASED, name="report_author"),
             models.Index(fields=["outcome", "id"], name="report_outcome"),
             # Without `outcome` in them, SQLite would choose the index above, and sort.
             models.Index(

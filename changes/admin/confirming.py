@@ -15,7 +15,7 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllow
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from changes.admin.declaring import Done, Verb, paragraphs
+from changes.admin.declaring import Done, Part, Verb, paragraphs
 from changes.admin.markup import Link, Table, copyable, many, moment
 from changes.admin.records import FILTERS
 from changes.errors import Refusal
@@ -48,8 +48,7 @@ class Confirming:
         self.load()
 
     def load(self) -> None:
-        found = (self.admin.get_object(self.request, id) for id in self.ids)
-        self.found: list[Model] = [record for record in found if record]
+        self.found: list[Model] = self.admin.among(self.admin.get_queryset(self.request), self.ids)
         self.records = [it for it in self.found if self.verb.when and self.verb.when(it)]
 
     @property
@@ -121,12 +120,12 @@ class Confirming:
     def is_stale(self) -> bool:
         return self.is_sent and self.request.POST.get("fingerprint") != self.fingerprint()
 
-    def preview(self) -> list[str | Table]:
+    def preview(self) -> list[Part]:
         fields = self.form.cleaned_data if self.form.is_valid() else {}
         preview = self.verb.preview
         return list(preview(self.admin, *self.subject, **fields)) if preview else []
 
-    def is_unseen(self, preview: list[str | Table]) -> bool:
+    def is_unseen(self, preview: list[Part]) -> bool:
         """Whether it has a row that the page did not show. One row fewer does no harm."""
         return self.is_sent and not _rows(preview) <= set(self.request.POST.get("seen", "").split())
 
@@ -146,7 +145,11 @@ class Confirming:
         context = {
             "paragraphs": [
                 *paragraphs(self.method),
-                *(it for it in preview if isinstance(it, str) and it),
+                *(
+                    self.admin.show(self.request, it)
+                    for it in preview
+                    if it and not isinstance(it, Table)
+                ),
             ],
             "tables": [
                 self.admin.shown(self.request, it) for it in preview if isinstance(it, Table)
@@ -207,6 +210,6 @@ class Confirming:
         return page
 
 
-def _rows(preview: list[str | Table]) -> set[str]:
+def _rows(preview: list[Part]) -> set[str]:
     tables = [part for part in preview if isinstance(part, Table)]
     return {digest(row) for table in tables for row in (table.footer, *table.rows)}

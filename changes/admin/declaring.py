@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from django import forms
 from django.db.models import Model
 
-from changes.admin.markup import Table
+from changes.admin.markup import Link, Table
 
 F = TypeVar("F", bound=Callable[..., "Done"])
+# Of a preview. A text or a link is a paragraph.
+Part = str | Link | Table
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Verb:
     permissions: str = "change_{model}"
     # Gets the admin, the record, and the fields once they are valid. The verb acts only after its
     # tables have been shown as they then are. Given fields, it may raise a Refusal.
-    preview: Callable[..., Iterable[str | Table]] | None = None
+    preview: Callable[..., Iterable[Part]] | None = None
     # False for one that waits for the network, or commits in parts.
     atomic: bool = True
 

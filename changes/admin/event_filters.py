@@ -5,9 +5,10 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
+from changes.admin.event_records import events_of
 from changes.log.status import event_types
 from changes.models import Audience, Event, Head
 from changes.utils import sql
@@ -30,7 +31,7 @@ class ColumnFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
         if not (value := self.value()):
             return queryset
-        return queryset.filter(**{str(self.parameter_name): value.replace("\0", "")})
+        return queryset.filter(**{str(self.parameter_name): value})
 
 
 class FeedFilter(ColumnFilter):
@@ -48,6 +49,31 @@ class AudienceFilter(ColumnFilter):
 
     def values(self) -> list[str]:
         return Audience.values
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
+        """With an equality, SQLite would seek an id in the index of types and audiences."""
+        others = [it for it in Audience.values if it != self.value()]
+        return queryset.exclude(audience__in=others) if self.value() else queryset
+
+
+class SubjectFilter(ColumnFilter):
+    """Links turn it on, and it appears only then."""
+
+    title = parameter_name = "subject"
+
+    def values(self) -> list[str]:
+        return [value] if (value := self.value()) else []
+
+
+class RecordFilter(SubjectFilter):
+    title = parameter_name = "record"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        self.site = model_admin.admin_site
+        return super().lookups(request, model_admin)
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
+        return queryset.filter(Q(*events_of(self.site, str(self.value())), _connector=Q.OR))
 
 
 class TimeFilter(admin.SimpleListFilter):

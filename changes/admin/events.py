@@ -11,6 +11,7 @@ from django.urls import URLPattern, path, reverse
 from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
+from changes.admin.event_records import events_of, events_of_children, record_of
 from changes.admin.lists import Rows
 from changes.admin.markup import Link, short, verbatim
 from changes.admin.records import RecordAdmin
@@ -26,6 +27,8 @@ from changes.utils.json import from_exact_json, to_exact_json
 class EventAdmin(RecordAdmin):
     list_display = ("type", "short_subject", "recorded", "feed", "audience")
     list_filter = (
+        filters.RecordFilter,
+        filters.SubjectFilter,
         filters.FeedFilter,
         filters.TypeFilter,
         filters.AudienceFilter,
@@ -44,6 +47,7 @@ class EventAdmin(RecordAdmin):
 
     def whole_matches(self, term: Term) -> list[Q]:
         found = [Q((name, fit(it))) for name, it in product(self.search_fields, term.pieces)]
+        found += events_of_children(self.admin_site, term.pieces)
         is_number = term.text.isascii() and term.text.isdigit() and len(term.text) < 19
         return found + ([Q(position=int(term.text))] if is_number else [])
 
@@ -58,7 +62,11 @@ class EventAdmin(RecordAdmin):
         parts = [choices("feed", filters.feed_names())]
         if term.text:
             parts.append(self.whole_matches(term))
-        elif request.GET.get("type") or request.GET.get("audience"):
+        elif record := request.GET.get("record"):
+            parts.append(events_of(self.admin_site, record))
+        elif "subject" not in request.GET and (
+            request.GET.get("type") or request.GET.get("audience")
+        ):
             parts += [choices("type", status.event_types()), choices("audience", Audience.values)]
 
         most = self.list_per_page
@@ -79,15 +87,13 @@ class EventAdmin(RecordAdmin):
         return short(event.subject)
 
     def record(self, event: Event) -> Link | str:
-        text = f"{event.record_type} {event.record_id}"
-        feed = registry.get(event.feed)
-        for source, record in feed.records_of(event) if feed else ():
-            return Link(text, source.model, record.pk)
-        return text
+        return record_of(self.admin_site, event)
 
     @admin.display(description="subject")
     def about(self, event: Event) -> Link | None:
-        return Link(event.subject, Event, query={"q": event.subject}) if event.subject else None
+        return (
+            Link(event.subject, Event, query={"subject": event.subject}) if event.subject else None
+        )
 
     def readers(self, event: Event) -> str:
         if not (feed := registry.get(event.feed)):

@@ -1,14 +1,18 @@
 """Lists that stay fast at any size: they page by key, count nothing, and bound their scans."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
+from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
+from changes.admin.filters import RelatedFilter
+from changes.admin.markup import short
 from changes.admin.searching import Term, read_term
 
 BEFORE = "before"
@@ -22,8 +26,18 @@ class Rows:
     remark: str = ""
 
 
+def first_keys(records: QuerySet[Any], most: int) -> list[Any]:
+    """Asked for whole rows, PostgreSQL may walk the primary key instead of a filter's index."""
+    return list(records.values_list("pk", flat=True)[:most])
+
+
 class UncountedList(ChangeList):
+    """With a bad parameter it is empty and says why. Django's would show every record."""
+
     model_admin: "ListAdmin"
+    # Each filter that is on, in words.
+    active_filters: Sequence[str] = ()
+    error = ""
 
     def get_filters_params(self, params: Any = None) -> Any:
         # Dropped from the list's own parameters, so that choosing a filter starts at the top.
@@ -31,14 +45,46 @@ class UncountedList(ChangeList):
         self.filter_params.pop(BEFORE, None)
         return super().get_filters_params(params)
 
-    def get_results(self, request: HttpRequest) -> None:
-        before = request.GET.get(BEFORE, "").replace("\0", "")
+    def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> QuerySet[Any]:
+        self.filter_specs, self.has_filters = [], False
+        given = {name: " and ".join(it) for name, it in self.get_filters_params().items()}
+        if any("\0" in it for _, values in request.GET.lists() for it in values):
+            self.error = "The search or a filter contains a NUL character."
+            return self.root_queryset.none()
         try:
-            older = self.model_admin.older_than(before) if before else Q()
+            queryset = super().get_queryset(request, exclude_parameters)
+            applied = self.applied_filters()
+        except (IncorrectLookupParameters, ValidationError, ValueError):
+            queryset, applied = self.root_queryset.none(), {}
+        self.active_filters = list(applied.values())
+        bad = [name for name in given if name not in applied or self.filter_params[name][1:]]
+        if bad:
+            values = ", ".join(f"{name}={short(given[name])}" for name in bad)
+            self.error = f"This list cannot be filtered by {values}."
+        return queryset.none() if bad else queryset
+
+    def applied_filters(self) -> dict[str, str]:
+        """By parameter, in words. Django ignores a value that is not among a filter's choices."""
+        specs: list[Any] = self.filter_specs
+        return {
+            name: f"{spec.title}: {choice['display']}"
+            for spec in specs
+            for name in spec.used_parameters
+            for choice in spec.choices(self)
+            if choice["selected"]
+        }
+
+    def get_results(self, request: HttpRequest) -> None:
+        before = request.GET.get(BEFORE, "")
+        try:
+            older = self.model_admin.older_than(before) if before and not self.error else Q()
             records = self.queryset.filter(older)
         except ValueError:
-            raise IncorrectLookupParameters from None
-        self.rows = self.model_admin.rows(request, records, older, read_term(self.query))
+            self.error = f"This list has no page {BEFORE}={short(before)}."
+        if self.error:
+            self.rows = Rows([])
+        else:
+            self.rows = self.model_admin.rows(request, records, older, read_term(self.query))
         self.result_list = self.rows.found
         self.result_count = self.full_result_count = len(self.result_list)
         self.show_full_result_count = self.can_show_all = self.multi_page = False
@@ -86,7 +132,8 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         in_part = Q(
             *[(f"{it}__icontains", term.core) for it in self.search_fields], _connector=Q.OR
         )
-        keys = self.scanned().filter(older).order_by(*self.ordering).values_list("pk", flat=True)
+        scanned = records if self.has_related_filter(request) else self.scanned().filter(older)
+        keys = scanned.order_by(*self.ordering).values_list("pk", flat=True)
         if len(edge := keys[self.most_scanned - 1 : self.most_scanned + 1]) < 2:
             return self.newest(records, [*whole, in_part])
         if whole:
@@ -99,6 +146,14 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             rows.remark = f"{self.most_scanned:,} were searched. Older searches the next."
         return rows
 
+    def has_related_filter(self, request: HttpRequest) -> bool:
+        return any(
+            isinstance(it, type)
+            and issubclass(it, RelatedFilter)
+            and it.parameter_name in request.GET
+            for it in self.list_filter
+        )
+
     def scanned(self) -> QuerySet[Any]:
         """The records that the list holds when it has no filter."""
         return QuerySet(self.model)
@@ -109,8 +164,6 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def newest(self, records: QuerySet[Any], conditions: list[Q]) -> Rows:
         """One query for each, since joined by OR they would use no index."""
         most, records = self.list_per_page, records.order_by(*self.ordering)
-        if conditions[1:]:
-            keys = records.values_list("pk", flat=True)
-            conditions = [Q(pk__in=[pk for it in conditions for pk in keys.filter(it)[: most + 1]])]
-        found = list(records.filter(*conditions)[: most + 1])
+        keys = [key for it in conditions for key in first_keys(records.filter(it), most + 1)]
+        found = list(records.filter(pk__in=keys)[: most + 1])
         return Rows(found[:most], found[most - 1].pk if found[most:] else None)

@@ -32,8 +32,9 @@ class Table:
     footer: Link | str = ""
 
 
-def events_link(term: str) -> Link:
-    return Link("Show in the event browser", Event, query={"q": term})
+def events_link(value: str, by: str = "record") -> Link:
+    """To the events of the record with this id or, `by` "subject", to those with this subject."""
+    return Link("Show in the event browser", Event, query={by: value})
 
 
 def verbatim(text: str) -> str:

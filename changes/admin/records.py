@@ -1,6 +1,6 @@
 """Read-only pages for records, with links only where the user may go."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
 from django.utils.text import capfirst
 
-from changes.admin.lists import BEFORE, ListAdmin
+from changes.admin.lists import BEFORE, ListAdmin, first_keys
 from changes.admin.markup import Link, Table, counted, moment, short
 from changes.log.status import count
 
@@ -37,6 +37,9 @@ class RecordAdmin(ListAdmin):
     fields: ClassVar[Any] = ()
     history_title = "What operators have confirmed for this record"
     history_headings: Sequence[str] = ("Time", "By", "What")
+    # Tracked models with no pages of their own, whose events count as those of a record here.
+    # Each has the lookup from it to that record's id, such as "order__number".
+    event_children: ClassVar[Mapping[type[Model], str]] = {}
 
     class Media:
         css = {"all": ("changes/admin.css",)}  # noqa: RUF012
@@ -126,7 +129,10 @@ class RecordAdmin(ListAdmin):
     def listing(
         self, request: HttpRequest, noun: str, records: QuerySet[Any], **query: str
     ) -> Table | None:
-        """The newest of some records of another list, which shows them all for `query`."""
+        """The newest of some records of another list, which shows them all for `query`.
+
+        That names a filter of the list. A search would also match records that mention the value.
+        """
         other: Any = self.admin_site.get_model_admin(records.model)
         if not other.has_view_permission(request):
             return None
@@ -135,7 +141,7 @@ class RecordAdmin(ListAdmin):
         rows = [
             [Link(other.cell(request, it, first), records.model, it.pk)]
             + [other.cell(request, it, name) for name in rest]
-            for it in shown[:MOST_RELATED]
+            for it in shown.filter(pk__in=first_keys(shown, MOST_RELATED))
         ]
         more = Link("Show them in their list", records.model, query=query) if rows else ""
         return Table(

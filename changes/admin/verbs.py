@@ -1,13 +1,15 @@
 """Buttons that lead to a confirmation page, which calls an action on POST."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from django.contrib.admin import helpers
 from django.contrib.admin.utils import quote
-from django.db.models import Model
+from django.core.exceptions import ValidationError
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path, reverse
@@ -15,7 +17,7 @@ from django.utils.http import urlencode
 
 from changes.admin.confirming import CHOSEN, Confirming
 from changes.admin.declaring import Verb
-from changes.admin.markup import moment
+from changes.admin.markup import many, moment
 from changes.admin.records import RecordAdmin
 
 
@@ -30,6 +32,16 @@ class VerbAdmin(RecordAdmin):
             return ""
         at, by, what = self.history_row(last)
         return f"The last thing done to it here, by {by} at {moment(at)}: {what}"
+
+    def among(self, records: QuerySet[Any], ids: Iterable[str]) -> list[Any]:
+        """Those with these keys, in one query. A text that cannot be a key matches none."""
+        keys = []
+        for id in (it for it in ids if "\0" not in it):
+            with suppress(ValidationError):
+                keys.append(self.opts.pk.clean(id, None))
+        if isinstance(related := self.list_select_related, list | tuple):
+            records = records.select_related(*related)
+        return list(records.filter(pk__in=keys).order_by("pk"))
 
     def lock(self, records: Sequence[Model]) -> None:
         """Keeps their fingerprints as they are until the verb has committed."""
@@ -80,14 +92,17 @@ class VerbAdmin(RecordAdmin):
         verbs = self.allowed(request).items()
         return {name: (None, name, verb.label) for name, verb in verbs if verb.many}
 
-    def response_action(
-        self, request: HttpRequest, *args: Any, **kwargs: Any
-    ) -> HttpResponse | None:
+    def response_action(self, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse | None:
+        """Leads to the confirmation page, with the ticked records that pass the list's filters."""
         if (name := request.POST.get("action")) not in self.get_actions(request):
             self.message_user(request, "Choose an action.", "warning")
             return None
-        chosen = {CHOSEN: request.POST.getlist(helpers.ACTION_CHECKBOX_NAME)}
-        return redirect(self.verb_url(request, str(name), **chosen))
+        ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
+        chosen = [record.pk for record in self.among(queryset, ticked)]
+        if gone := len(ticked) - len(chosen):
+            said = f"Left out {many(gone, 'ticked record')} that the list no longer holds."
+            self.message_user(request, said, "warning")
+        return redirect(self.verb_url(request, str(name), **{CHOSEN: chosen})) if chosen else None
 
     def verb_view(self, request: HttpRequest, name: str, object_id: str = "") -> HttpResponse:
         return Confirming(self, request, name, object_id).respond()

@@ -6,14 +6,15 @@ from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
-from changes.admin.markup import Table, counted, many, moment
+from changes.admin.declaring import Done, Part, Verb
+from changes.admin.markup import Link, Table, counted, many, moment
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
-from changes.log.status import count
+from changes.log.status import MOST_COUNTED, count
 from notes import accounts, removals
-from notes.models import Account, Note, Removal, Report
+from notes.admin.previews import Reports
+from notes.models import NOT_ERASED, PUBLISHED, Account, Note, Removal, Report
 
 KEY = "Publishing key"
 
@@ -59,7 +60,7 @@ class AccountAdmin(VerbAdmin):
 
     def related(self, request: HttpRequest, account: Account) -> Iterable[Table | None]:
         for noun, posts in _posts(account).items():
-            yield self.listing(request, noun, posts, q=account.uid)
+            yield self.listing(request, noun, posts, account=account.uid)
 
     def fingerprint(self, account: Account | None) -> object:
         return account and (account.key_hash, account.is_active, account.removal_set.count())
@@ -94,19 +95,31 @@ class AccountAdmin(VerbAdmin):
         accounts.set_active(account, True)
         return Done(f"Enabled the account {account}.")
 
-    @Verb("Erase label", when=lambda account: account.label)
+    def to_erase_label(self, account: Account) -> Iterable[Part]:
+        yield "This touches 1 author, who has:"
+        yield from _links_to_posts(account)
+
+    @Verb("Erase label", when=lambda account: account.label, preview=to_erase_label)
     def erase_label(self, request: HttpRequest, account: Account) -> Done:
         """The label is erased for good, and its notes and reports show no author."""
         accounts.erase_label(account)
         return Done(f"Erased the label of {account}.")
 
-    def to_remove(self, account: Account, **fields: bool) -> Iterable[str]:
-        posts = [counted(count(posts), noun) for noun, posts in _posts(account).items()]
-        yield f"It now has {' and '.join(posts)}."
+    def to_remove(self, account: Account, notes: bool = True, **fields: bool) -> Iterable[Part]:
+        """Its own posts are in no table, or an account that keeps posting could not be removed."""
+        others = _others_reports(account) if notes else None
+        if others and (others.total or not others.is_exact):
+            authors = others.at_least(1 + len(others.authors), "author")
+            yield f"If you withdraw its notes, this touches {authors}. The account itself has:"
+        else:
+            yield "This touches 1 author, who has:"
+        yield from _links_to_posts(account)
+        if others and others.total:
+            yield others.table("Others' reports, to be erased with its notes")
 
     @Verb(
         "Remove all posts",
-        when=lambda account: any(posts.exists() for posts in _posts(account).values()),
+        when=lambda account: any(count(posts) for posts in _posts(account).values()),
         form=RemovalForm,
         permissions="change_account change_note change_report",
         preview=to_remove,
@@ -115,12 +128,12 @@ class AccountAdmin(VerbAdmin):
     def remove_posts(
         self, request: HttpRequest, account: Account, notes: bool, reports: bool, disable: bool
     ) -> Done:
-        """The text of this account's posts is erased for good, with others' reports on its notes.
+        """The text of this account's posts is erased for good, with all reports on its notes.
 
         That includes what it posts before you confirm.
         """
         posts = zip((notes, reports), _posts(account).values(), strict=True)
-        if not any(chosen and found.exists() for chosen, found in posts):
+        if not any(chosen and count(found) for chosen, found in posts):
             raise Refusal("It has none of what you chose.")
         if disable := disable and account.is_active:
             accounts.set_active(account, False)
@@ -130,9 +143,24 @@ class AccountAdmin(VerbAdmin):
 
 def _posts(account: Account) -> dict[str, Any]:
     return {
-        "published note": Note.objects.filter(account=account, is_withdrawn=False),
-        "report": Report.objects.filter(account=account, is_erased=False),
+        "published note": Note.objects.filter(PUBLISHED, account=account),
+        "report": Report.objects.filter(NOT_ERASED, account=account),
     }
+
+
+def _links_to_posts(account: Account) -> list[Link]:
+    return [
+        Link(counted(count(posts), noun), posts.model, query={"account": account.uid})
+        for noun, posts in _posts(account).items()
+    ]
+
+
+def _others_reports(account: Account) -> Reports:
+    """Those on its newest notes, as far as counts go."""
+    notes = Note.objects.filter(PUBLISHED, account=account)
+    newest = notes.order_by("-pk").values("pk")[:MOST_COUNTED]
+    reports = Report.objects.filter(NOT_ERASED, note__in=newest).exclude(account=account)
+    return Reports.of(reports, is_exact=count(notes) < MOST_COUNTED)
 
 
 def _progress(removal: Removal) -> str:

@@ -1,12 +1,11 @@
 """What the admins of notes and of reports share."""
 
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.db.models import Q
 
-from changes.admin.markup import Link, Table, events_link, short, verbatim
+from changes.admin.filters import RelatedFilter
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
 from notes.models import Account, Note, Report
@@ -24,16 +23,10 @@ def referring_to(field: str, model: type[Account | Note], term: Term) -> list[Q]
     ]
 
 
-def notes_table(title: str, notes: Iterable[Note]) -> Table:
-    unique = {note.pk: note for note in notes}.values()
-    return Table(
-        title, ("Title", "Author", "Begins"), [(it, it.account, short(it.body)) for it in unique]
-    )
-
-
-def reports_table(reports: Iterable[Report]) -> Table:
-    rows = [(it.note, it.account, verbatim(it.evidence), verbatim(it.context)) for it in reports]
-    return Table("Reports", ("Note", "Reported by", "Evidence", "Context"), rows)
+class ByAuthor(RelatedFilter):
+    title = "author"
+    parameter_name = "account"
+    key = "uid"
 
 
 class PostAdmin(VerbAdmin):
@@ -42,6 +35,3 @@ class PostAdmin(VerbAdmin):
     @admin.display(description="author")
     def author(self, post: Note | Report) -> str:
         return (post.account.label or post.account.uid) if post.account else "-"
-
-    def events(self, post: Any) -> Link:
-        return events_link(post.uid)

@@ -6,17 +6,21 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
+from changes.admin.declaring import Done, Part, Verb
 from changes.admin.markup import Link, Table, counted, events_link, many, moment, verbatim
 from changes.admin.records import RecordAdmin
 from changes.admin.searching import Term
 from changes.log.status import count
 from notes import moderation
-from notes.admin.base import PostAdmin, notes_table, referring_to, reports_table, title_of
-from notes.models import OPEN_FLAG, PUBLISHED, Account, Note, Report, Withdrawal
+from notes.admin import previews
+from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of
+from notes.models import NOT_ERASED, OPEN_FLAG, PUBLISHED, Account, Note, Report, Withdrawal
 from notes.topics import topic_key
 
-MOST_FLAGS_SHOWN = 50
+
+class NotesByAuthor(ByAuthor):
+    condition = PUBLISHED
+    condition_in_words = "not withdrawn"
 
 
 class Flagged(admin.SimpleListFilter):
@@ -34,7 +38,7 @@ class Flagged(admin.SimpleListFilter):
 @admin.register(Note)
 class NoteAdmin(PostAdmin):
     list_display = ("heading", "author", "topic", "kind", "created_at")
-    list_filter = (Flagged,)
+    list_filter = (NotesByAuthor, Flagged)
     search_fields = ("title", "account__label")
     search_help_text = "A note's id or URL, a topic, an account's id, or part of a title or label."
     fields = (
@@ -86,14 +90,18 @@ class NoteAdmin(PostAdmin):
 
     @admin.display(description="reports")
     def standing_reports(self, note: Note) -> str:
-        reports, flags = (count(note.reports.filter(it)) for it in (Q(is_erased=False), OPEN_FLAG))
+        reports, flags = (count(note.reports.filter(it)) for it in (NOT_ERASED, OPEN_FLAG))
         return f"{counted(reports, 'report')}, {counted(flags, 'open flag')}"
 
-    def related(self, request: HttpRequest, note: Note) -> Iterable[Table | None]:
-        yield self.listing(request, "report", note.reports.filter(is_erased=False), q=note.uid)
+    def events(self, note: Note) -> Link:
+        """With those of its reports."""
+        return events_link(note.uid, by="subject")
 
-    def to_withdraw(self, notes: list[Note]) -> Iterable[Table]:
-        yield notes_table("To be withdrawn", notes)
+    def related(self, request: HttpRequest, note: Note) -> Iterable[Table | None]:
+        yield self.listing(request, "report", note.reports.filter(NOT_ERASED), note=note.uid)
+
+    def to_withdraw(self, notes: list[Note]) -> Iterable[Part]:
+        return previews.of_withdrawal(notes)
 
     @Verb("Withdraw", when=lambda note: not note.is_withdrawn, many=True, preview=to_withdraw)
     def withdraw(self, request: HttpRequest, notes: list[Note]) -> Done:
@@ -103,12 +111,9 @@ class NoteAdmin(PostAdmin):
         """
         return withdraw(request, notes)
 
-    def to_keep(self, notes: list[Note]) -> Iterable[str | Table]:
+    def to_keep(self, notes: list[Note]) -> Iterable[Part]:
         flags = Report.objects.filter(OPEN_FLAG, note__in=notes)
-        if (total := count(flags)) > MOST_FLAGS_SHOWN:
-            yield f"These are the first {MOST_FLAGS_SHOWN} of {counted(total, 'flag')}."
-        first = flags.select_related("note", "account").order_by("pk")[:MOST_FLAGS_SHOWN]
-        yield reports_table(first)
+        return previews.of_reports("To be dismissed", flags, "flag")
 
     @Verb(
         "Dismiss flags",

@@ -1,24 +1,37 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from django.contrib import admin
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, Model, Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
+from changes.admin.declaring import Done, Part, Verb
+from changes.admin.filters import RelatedFilter
 from changes.admin.lists import Rows
-from changes.admin.markup import Table, many, moment, short, verbatim
+from changes.admin.markup import Link, events_link, many, moment, short, verbatim
 from changes.admin.searching import Term
 from notes import moderation
-from notes.admin import notes
-from notes.admin.base import PostAdmin, notes_table, referring_to, reports_table, title_of
-from notes.models import OPEN_FLAG, Account, Flag, Note, Report
+from notes.admin import notes, previews
+from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of
+from notes.models import NOT_ERASED, OPEN_FLAG, Account, Erasure, Flag, Note, Report
+
+
+class ReportsByAuthor(ByAuthor):
+    condition = NOT_ERASED
+    condition_in_words = "not erased"
+
+
+class ReportsOnNote(RelatedFilter):
+    title = parameter_name = "note"
+    key = "uid"
+    condition = NOT_ERASED
+    condition_in_words = "not erased"
 
 
 @admin.register(Report)
 class ReportAdmin(PostAdmin):
     list_display: Any = ("excerpt", "verdict", "about", "author", "created_at")
-    list_filter: ClassVar[Any] = ("outcome",)
+    list_filter: ClassVar[Any] = (ReportsByAuthor, ReportsOnNote, "outcome")
     list_select_related = ("account", "note")
     search_fields: ClassVar[Any] = ("evidence", "note__title", "account__label")
     search_help_text = (
@@ -28,6 +41,7 @@ class ReportAdmin(PostAdmin):
         *("uid", "note", "verdict", "text", "its_context", "account", "created_at", "origin"),
         "events",
     )
+    event_children: ClassVar[Any] = {Erasure: "report__uid"}
 
     def whole_matches(self, term: Term) -> list[Q]:
         owners = [*referring_to("note", Note, term), *referring_to("account", Account, term)]
@@ -66,15 +80,21 @@ class ReportAdmin(PostAdmin):
             f"“{self.name_of(report)}” is {self.verdict(report)}.{gone} {super().standing(report)}"
         )
 
-    def texts(self, reports: list[Report]) -> Iterable[Table]:
-        yield reports_table(reports)
+    def events(self, report: Report) -> Link:
+        return events_link(report.uid)
+
+    def to_erase(self, reports: list[Report]) -> Iterable[Part]:
+        return previews.of_reports("To be erased", _among(reports))
+
+    def to_dismiss(self, flags: list[Report]) -> Iterable[Part]:
+        return previews.of_reports("To be dismissed", _among(flags), "flag")
 
     @Verb(
         "Erase text",
         when=lambda report: not report.is_erased,
         many=True,
         permissions="change_report",
-        preview=texts,
+        preview=to_erase,
     )
     def erase(self, request: HttpRequest, reports: list[Report]) -> Done:
         """The evidence and context below are erased for good.
@@ -89,11 +109,15 @@ class ReportAdmin(PostAdmin):
         when=lambda report: report.is_open_flag,
         many=True,
         permissions="change_report",
-        preview=texts,
+        preview=to_dismiss,
     )
     def dismiss(self, request: HttpRequest, flags: list[Report]) -> Done:
         """Each flag leaves the queue, and its note stays published. The public sees no change."""
-        return notes.dismiss(request, Report.objects.filter(pk__in=[flag.pk for flag in flags]))
+        return notes.dismiss(request, _among(flags))
+
+
+def _among(reports: list[Report]) -> QuerySet[Report]:
+    return Report.objects.filter(pk__in=[report.pk for report in reports])
 
 
 @admin.register(Flag)
@@ -165,8 +189,15 @@ class FlagAdmin(ReportAdmin):
     def notes_author(self, flag: Flag) -> Account | None:
         return flag.note.account
 
-    def to_withdraw(self, flags: list[Flag]) -> Iterable[Table]:
-        yield notes_table("To be withdrawn", [flag.note for flag in flags])
+    def to_withdraw(self, flags: list[Flag]) -> Iterable[Part]:
+        return previews.of_withdrawal(flag.note for flag in flags)
+
+    def lock(self, records: Sequence[Model]) -> None:
+        """Their notes too, so that no report arrives between the preview and a withdrawal."""
+        flags: Sequence[Any] = records
+        notes_admin: Any = self.admin_site.get_model_admin(Note)
+        notes_admin.lock([flag.note for flag in flags])
+        super().lock(records)
 
     @Verb(
         "Withdraw note",

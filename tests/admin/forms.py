@@ -30,6 +30,14 @@ def listed(client, model, **query):
     return client.get(list_url(model), query).context["cl"].result_list
 
 
+def stored(model, answer):
+    return model.objects.get(uid=answer["id"])
+
+
+def look_up(client, text):
+    return words(client.get("/admin/changes/event/cursor/", {"cursor": text}))
+
+
 class Form:
     def __init__(self, client, url):
         self.client, self.url = client, url

@@ -5,16 +5,12 @@ from django.contrib.admin.models import LogEntry
 from changes.models import Confirmation
 from notes import removals
 from notes.models import Account, Flag, Note, Removal, Report
-from tests.admin.forms import Form, list_url, listed, page_url, verb_url, words
+from tests.admin.forms import Form, list_url, listed, page_url, stored, verb_url, words
 from tests.support.api import Author, get, ok, read_all, refused
 
 pytestmark = pytest.mark.django_db
 
 ALL = {"notes": "on", "reports": "on", "disable": "on"}
-
-
-def stored(model, answer):
-    return model.objects.get(uid=answer["id"])
 
 
 def flag(note, evidence="spam"):

@@ -1,0 +1,50 @@
+"""Which record an event belongs to in the admin, and which events belong to a record."""
+
+from collections.abc import Collection
+from typing import Any
+
+from django.db.models import Model, Q
+
+from changes.admin.markup import Link
+from changes.feeds import registry
+from changes.models import Event
+from changes.pipeline.describing import fit_id, record_id_of
+
+MOST_CHILDREN = 20
+
+
+def record_of(site: Any, event: Event) -> Link | str:
+    text = f"{event.record_type} {event.record_id}"
+    feed = registry.get(event.feed)
+    for source, record in feed.records_of(event) if feed else ():
+        if lookup := _children(site).get(source.model):
+            field, key = lookup.split("__")
+            parent = getattr(record, field)
+            text += f", of the {parent._meta.verbose_name} {getattr(parent, key)}"
+            return Link(text, type(parent), parent.pk)
+        return Link(text, source.model, record.pk)
+    return text
+
+
+def events_of(site: Any, id: str) -> list[Q]:
+    return [Q(record_id=fit_id(id)), *events_of_children(site, [id])]
+
+
+def events_of_children(site: Any, ids: Collection[str]) -> list[Q]:
+    """One condition for each child of the records with these ids, so that each uses the index."""
+    children = _children(site)
+    return [
+        Q(record_id=record_id_of(source, child), record_type=source.label)
+        for feed in registry.values()
+        for source in feed.sources
+        if (lookup := children.get(source.model))
+        for child in source.records().filter(**{f"{lookup}__in": ids})[:MOST_CHILDREN]
+    ]
+
+
+def _children(site: Any) -> dict[type[Model], str]:
+    return {
+        model: lookup
+        for admin in site._registry.values()
+        for model, lookup in getattr(admin, "event_children", {}).items()
+    }
