@@ -1,75 +1,81 @@
-"""What a client's URL or cursor gets. The feed's own view parses it and reads the page."""
+"""What a client's URL or cursor gets. The feed's own view parses it, and reads every page."""
 
-import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlencode
 
-from django.urls import Resolver404, get_script_prefix, resolve
 from django.utils.timesince import timesince
 
-from changes.admin.markup import Link, counted, many, moment
-from changes.admin.searching import MOST_CHARACTERS
+from changes.admin.markup import Link, many, moment
+from changes.admin.pasted import read_pasted
 from changes.errors import Refusal
-from changes.feeds import Feed, feed_at, registry
+from changes.feeds import Feed
 from changes.log import cursors, status
-from changes.log.reading import Page
+from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
 from changes.pipeline.describing import project_defaults
 from changes.views import FeedView, Query
 
-# The path and query, with or without a host, also within a command or a line of a log.
-URL = re.compile(r"(?:\w+://[^/\s]*)?(/[^\s\"']*)")
+Fact = tuple[str, Any]
 
 
 @dataclass
 class Finding:
     refusal: Refusal | None = None
-    facts: list[tuple[str, Any]] = field(default_factory=list)
+    facts: list[Fact] = field(default_factory=list)
+
+
+@dataclass
+class Lag:
+    """The events that a client gets if it reads on until it is caught up."""
+
+    events: int = 0
+    # False if the count stopped early.
+    is_exact: bool = False
+    # The position of the first, unless it is part of a snapshot.
+    first: int | None = None
 
 
 def look_up(text: str) -> Finding:
-    found, text = Finding(), text.strip().strip("\"'")[:MOST_CHARACTERS]
+    found = Finding()
     try:
-        url = URL.search(f"/{text}" if re.match(r"\w+\?", text) else text)
-        view, query = _of_url(url[1]) if url else _of_cursor(text.rpartition("=")[2] or text)
+        view, query_string, bare_cursor = read_pasted(text)
         found.facts.append(("Feed", view.feed.name))
-        if isinstance(query, str):
-            query = view.query_of(query)
+        if bare_cursor:
+            found.facts.append(("Read as", "A cursor alone, with no parameter but its scope"))
+            query = _query_for(view, bare_cursor)
+        else:
+            found.facts.append(("Read as", f"?{query_string}" if query_string else "No query"))
+            query = view.query_of(query_string)
         found.facts.append(("Scope", _scope(query)))
         cursor = view.cursor_of(query)
-        if cursor and cursor != cursors.SNAPSHOT:
+        if not cursor:
+            found.facts.append(("Cursor", _without_cursor(view, query)))
+        elif cursor != cursors.SNAPSHOT:
             found.facts += [("Position", str(cursor.position)), *_epoch(view.feed, cursor.epoch)]
-        found.facts += _standing(view, query, view.read(query), cursor)
+        page = view.read(query)
+        found.facts.append(("Answer", f"200, with {many(len(page.events), 'event')}"))
+        if cursor or view.cursor_param not in query.params:
+            lag = _lag(view, query, page)
+            found.facts += [("Standing", _standing(cursor, lag)), *_next_event(view.feed, lag)]
     except Refusal as refusal:
         found.refusal = refusal
     return found
 
 
-def _of_url(text: str) -> tuple[FeedView, str | Query]:
-    with suppress(Resolver404, ValueError):
-        url = urlsplit(text)
-        path = "/" + unquote(url.path).removeprefix(get_script_prefix()).removeprefix("/")
-        if feed := feed_at(resolve(path)):
-            return feed.view(feed=feed), url.query
-    raise Refusal("No feed of this node is at that path.", code="", status=0)
-
-
-def _of_cursor(text: str) -> tuple[FeedView, str | Query]:
-    feed_label, _, key_start = cursors.decode(text)[1].partition(".k")
-    views = [feed.view(feed=feed) for feed in registry.values()]
-    view = next((view for view in views if view.label(None) == feed_label), None)
-    if view is None or len(key_start) not in (0, 16) or "." in key_start:
+def _query_for(view: FeedView, cursor: str) -> Query:
+    key_start = cursors.decode(cursor)[1].partition(".k")[2]
+    if len(key_start) not in (0, 16) or "." in key_start:
         raise cursors.invalid()
-    params = {view.cursor_param: text}
+    params = {view.cursor_param: cursor}
     if not key_start:
-        return view, urlencode(params)
+        return view.query_of(urlencode(params))
     keys = (key_start.ljust(32, "0"), key_start.ljust(32, "f"))
     entry = ScopeEntry.objects.filter(key__range=keys).order_by("key", "position").last()
     if entry and (scope := _named(view, entry)):
-        return view, urlencode(scope | params)
-    return view, Query(params, None, entry.key.hex if entry else keys[0], limit=100)
+        return view.query_of(urlencode(scope | params))
+    return Query(params, None, entry.key.hex if entry else keys[0], limit=100)
 
 
 def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
@@ -93,7 +99,7 @@ def _scope(query: Query) -> str:
     return "One that only the client's URL can name" if query.scope_key else "The whole feed"
 
 
-def _epoch(feed: Feed, token: str) -> list[tuple[str, Any]]:
+def _epoch(feed: Feed, token: str) -> list[Fact]:
     epochs = Epoch.objects.filter(feed__in=["", feed.name]).order_by("pk")
     if not (epoch := epochs.filter(token=token).first()):
         return [("Epoch", f"{token}, which this database has no record of")]
@@ -103,23 +109,51 @@ def _epoch(feed: Feed, token: str) -> list[tuple[str, Any]]:
     return [("Epoch", token), ("Ended", ended), ("Reason", after.reason)]
 
 
-def _standing(
-    view: FeedView, query: Query, page: Page, cursor: cursors.Cursor | None
-) -> list[tuple[str, Any]]:
-    answer = ("Answer", f"200, with {many(len(page.events), 'event')}")
-    if cursor and cursor.place is not None:
-        return [answer, ("Standing", "Good, and reading a snapshot")]
-    if not (page.events or page.has_more):
-        return [answer, ("Standing", "Good, and caught up")]
-    start = cursor.position if cursor else page.floor if page.events else page.cursor.position
-    unread = status.unread(
-        view.feed.name, query.scope_key, start, status.served(page.serves_test_events)
-    )
-    if not (behind := max(status.count(unread), len(page.events))):
-        return [answer, ("Standing", "Good, with more that is hidden or not yet numbered")]
-    events = Event.objects.filter(feed=view.feed.name)
-    facts = [answer, ("Standing", f"Good, {counted(behind, 'event')} behind")]
-    if event := (events.filter(position=page.events[0][0]) if page.events else unread).first():
-        text = f"{event.type}, recorded {timesince(event.recorded)} ago"
-        return [*facts, ("Next event", Link(text, Event, event.pk))]
-    return facts
+def _without_cursor(view: FeedView, query: Query) -> str:
+    name = view.cursor_param
+    if name in query.params:
+        return f"This URL has no cursor: {name}={view.now} starts at the head on every request."
+    said = "This URL has no cursor, so every request starts at the oldest event."
+    if any(f"{name}=" in value for value in query.params.values()):
+        return f"{said} An & seems to be missing before {name}=."
+    return said
+
+
+def _lag(view: FeedView, query: Query, page: Page) -> Lag:
+    """Counts the client's own page and those after it, as far as other counts go."""
+    lag, previous = Lag(), None
+    # If a later page is refused, the first has still been answered.
+    with suppress(Refusal):
+        for pages_left in reversed(range(status.MOST_COUNTED // MAX_LIMIT + 1)):
+            if page.events and not lag.events and page.tags is not None:
+                lag.first = page.events[0][0]
+            lag.events += len(page.events)
+            lag.is_exact = not page.has_more
+            # Beyond the head lie only writes that are not yet numbered.
+            if lag.is_exact or page.cursor in (page.end, previous) or not pages_left:
+                break
+            previous = page.cursor
+            params = query.params | {view.cursor_param: view.cursor_text(query, page.cursor)}
+            page = view.read(replace(query, params=params, limit=MAX_LIMIT, is_count_only=True))
+    return lag
+
+
+def _standing(cursor: cursors.Cursor | None, lag: Lag) -> str:
+    events = many(lag.events, "event") + " or more" * (not lag.is_exact)
+    if not cursor:
+        return f"{events} to read"
+    if cursor.place is not None:
+        return f"Good, and reading a snapshot, with {events} to go"
+    if lag.events:
+        return f"Good, {events} behind"
+    if lag.is_exact:
+        return "Good, and caught up"
+    return "Good, with more that is hidden or not yet numbered"
+
+
+def _next_event(feed: Feed, lag: Lag) -> list[Fact]:
+    events = Event.objects.filter(feed=feed.name, position=lag.first) if lag.first else ()
+    return [
+        ("Next event", Link(f"{it.type}, recorded {timesince(it.recorded)} ago", Event, it.pk))
+        for it in events
+    ]

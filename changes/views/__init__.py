@@ -48,6 +48,8 @@ class Query:
     is_stream: bool = False
     # The server is reading on for a client that it held.
     is_woken: bool = False
+    # The page is only counted, so a format need not load what it adds to the events.
+    is_count_only: bool = False
 
 
 class FeedView(APIView):

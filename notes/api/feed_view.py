@@ -30,8 +30,9 @@ class NotesFeedView(FeedView):
         if "include" not in query.params:
             return super().read(query, extras=extras)
         page = super().read(query, extras=True)
-        self.records = including.records(page.events)
-        page.keep(len(self.records))
+        if not query.is_count_only:
+            self.records = including.records(page.events)
+            page.keep(len(self.records))
         return page
 
     def query_string(self, query: Query, cursor: str | None) -> str:

@@ -117,8 +117,8 @@ def test_markup_stays_text_and_a_note_is_withdrawn(admin, shared_node):
         expect(admin.locator("#content b, img[src=x]")).to_have_count(0)
     click(admin, "Withdraw")
     confirm(admin, "Withdraw", "Withdrew 1 note.")
-    assert admin.url.endswith(f"?q={note['actor_id']}")
-    expect(admin.locator("#content")).not_to_contain_text("bold")
+    assert admin.url.endswith(f"?account={note['actor_id']}")
+    expect(admin.locator("#content")).to_contain_text("Nothing to show.")
     refused(shared_node.get(note["url"]), 410, "withdrawn")
 
 

@@ -15,7 +15,7 @@ from changes.recovery import epochs
 from changes.webhooks.models import Webhook
 from feedsite.ops import demo
 from notes.models import Report
-from tests.admin.forms import page_url, words
+from tests.admin.forms import look_up, page_url, words
 from tests.factories import StaffFactory
 from tests.support import events
 from tests.support.api import get, ok, read_all
@@ -130,10 +130,6 @@ def test_times_are_those_of_recording_and_the_oldest_served_is_public(admin_clie
     assert page.context["panels"][1]["status"].oldest.type == "claim.verified"
     assert str(Event.objects.first().occurred_at.year) + "-" not in words(page)
     assert "recorded 0 minutes ago" in look_up(admin_client, "/changes")
-
-
-def look_up(client, text):
-    return words(client.get(f"{EVENTS}cursor/", {"cursor": text}))
 
 
 def test_the_lookup_says_what_the_api_answers(admin_client):

@@ -1,0 +1,101 @@
+"""The cursor lookup counts what a client gets, from whatever text the operator has."""
+
+import pytest
+
+from changes.log import status
+from notes import moderation
+from notes.api import including
+from notes.models import Report
+from tests.admin.forms import look_up
+from tests.support.api import get, ok, read_all, sqlite_only
+
+pytestmark = pytest.mark.django_db
+
+
+def test_the_distance_is_what_the_client_goes_on_to_read(admin_client, alice, bob, monkeypatch):
+    scopes = [{}, {"topic": "Zone Files"}, {"actor_id": bob.id}, {"actor_id": alice.id}]
+    starts = [scope | {"since": read_all(**scope)[1]} for scope in scopes]
+    notes = [alice.post(topic="Zone Files" if n % 2 else "dns") for n in range(6)]
+    for note in notes:
+        bob.report(note)
+    moderation.erase(Report.objects.values_list("pk", flat=True)[:4])
+    alice.withdraw(notes[-1])
+    monkeypatch.setattr("changes.admin.cursor_lookup.MAX_LIMIT", 4)
+    monkeypatch.setattr(including, "PAGE_BYTES", 3000)
+    counts = []
+    for params in (it | more for it in starts for more in ({"limit": 2}, {"include": "record"})):
+        counts.append(len(read_all(**params)[0]))
+        said = look_up(
+            admin_client, "/changes?" + "&".join(map("{0[0]}={0[1]}".format, params.items()))
+        )
+        assert f"200, with {len(ok(get('/changes', **params))['items'])} event" in said
+        assert f"Good, {counts[-1]} events behind" in said
+    assert counts == [13, 17, 7, 9, 6, 11, 13, 17]
+
+    monkeypatch.setattr(status, "MOST_COUNTED", 8)
+    said = look_up(admin_client, f"/changes?since={starts[0]['since']}&limit=1")
+    assert "Good, 9 events or more behind" in said
+
+
+@sqlite_only
+def test_a_url_without_a_cursor_is_never_called_good(admin_client, alice):
+    cursor = read_all(topic="dns")[1]
+    alice.post(topic="dns")
+    for query, hint in [
+        ("topic=dns", "1 event to read"),
+        ("since=now", "starts at the head"),
+        (f"topic=dnssince={cursor}", "An & seems to be missing"),
+        (f"topic=dns since={cursor}", "An & seems to be missing"),
+        (f"topic=dns?since={cursor}", "An & seems to be missing"),
+        (f"thread=xsince={cursor}", "404 not_found"),
+    ]:
+        said = look_up(admin_client, f"https://node.example/changes?{query}")
+        assert ("This URL has no cursor" in said, hint in said, "Good" in said) == (
+            True,
+            True,
+            False,
+        )
+
+
+PASTED = r"""
+/changes?topic=Bob's a/changes&since=CURSOR
+/changes?since=CURSOR&topic=Bob's a/changes
+topic=Bob's a/changes&since=CURSOR
+?since=CURSOR&topic=Bob's a/changes
+since=CURSOR
+"next_cursor": "CURSOR",
+{"items":[{"url":"https://node.example/notes/x"}],"next_cursor":"CURSOR"}
+Last-Event-ID: CURSOR
+"next_url": "https:\/\/node.example\/changes?SCOPE\u0026since=CURSOR",
+::1 - - [02/Jan/2027:04:56:57 +0000] "GET /changes?since=CURSOR&SCOPE HTTP/1.1" 200 9 "-" "curl/8"
+level=info path=/changes?since=CURSOR&SCOPE status=200
+curl -s "node.example/changes?since=CURSOR&topic=Bob's a/changes" | jq .items
+curl localhost:8000/changes\?SCOPE\&since\=CURSOR -H 'Accept: */*'
+It is stuck (see https://node.example/changes?SCOPE&since=CURSOR).
+<https://node.example/changes?SCOPE&since=CURSOR#top>
+"""
+
+
+@sqlite_only
+def test_a_cursor_is_understood_in_what_an_operator_has(admin_client, alice):
+    topic = "Bob's a/changes"
+    cursor = read_all(topic=topic)[1]
+    alice.post(topic=topic), alice.post(topic=topic), alice.post(), read_all()
+    for line in PASTED.strip().splitlines():
+        text = line.replace("SCOPE", "topic=Bob%27s+a%2Fchanges").replace("CURSOR", cursor)
+        assert "Good, 2 events behind" in look_up(admin_client, text), line
+    other = read_all("/v1/changes")[1]
+    for text, said in [
+        (f"v1/changes?cursor={other}", "Good, and caught up"),
+        (f"limit=5&cursor={other}", "Feed directory"),
+        (f"?since={cursor}", "400 cursor_scope_mismatch"),
+        (f"sinse={cursor}&limit=5", "Unknown parameter 'sinse'"),
+        (f'/changes?topic={topic}&since="{cursor}"', "400 invalid_cursor"),
+        (f"{cursor}==", "400 invalid_cursor"),
+        ("limit=5", "does not show which feed"),
+        (f"from {cursor} to {other}", "holds 2 cursors"),
+        ("http://[/changes?", "No feed of this node"),
+        ("/changes?topic=\0", "contains a NUL"),
+        (f"/changes?topic={'x' * 9000}&since={cursor}", "over 8,192 characters"),
+    ]:
+        assert said in look_up(admin_client, text), text
