@@ -1,4 +1,4 @@
-"""Django's user admin, except that the last superuser who can log in is kept."""
+"""Django's user admin, except that it keeps the last superuser who can log in, and History."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from django.contrib.auth import admin as auth
 from django.contrib.auth.forms import AdminPasswordChangeForm, UserChangeForm
 from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 from django.http import HttpRequest
+
+from feedsite.ops.operator_history import PLACEHOLDER
 
 STATUSES = {"is_active": True, "is_staff": True, "is_superuser": True}
 LOCKED_OUT = "No superuser would be left who can log in. Make another one first."
@@ -42,6 +45,15 @@ class UserAdmin(auth.UserAdmin):  # type: ignore[type-arg]
     form = UserForm
     change_password_form = PasswordForm
 
+    def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
+        return super().get_queryset(request).exclude(PLACEHOLDER)
+
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        *found, protected = super().get_deleted_objects(objs, request)
-        return *found, [*protected, *[LOCKED_OUT] * are_the_last(objs)]
+        """Django's own would list their History entries, which stay."""
+        listed: list[str | list[str]] = []
+        for user in objs:
+            grants = [f"Membership of the group {it}" for it in user.groups.all()]
+            grants += [f"Permission: {it}" for it in user.user_permissions.all()]
+            listed += [f"User: {user}", grants]
+        counts = {self.opts.verbose_name_plural: len(objs)}
+        return listed, counts, set(), [LOCKED_OUT] * are_the_last(objs)

@@ -92,4 +92,4 @@ def test_the_last_superuser_cannot_be_locked_out(admin_client, admin_user):
         assert LOCKED_OUT in admin_client.post(url, data).text
     User.objects.create_superuser("second", password="x")
     admin_client.post(*attempts[-1])
-    assert User.objects.get().username == "second"
+    assert User.objects.get(is_active=True).username == "second"
