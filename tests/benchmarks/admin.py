@@ -31,6 +31,8 @@ KNOWN = {
     "uid": "SELECT uid FROM notes_note ORDER BY id LIMIT 1",
     "account": "SELECT min(id) FROM notes_account",
     "actor": "SELECT uid FROM notes_account ORDER BY id LIMIT 1",
+    "reported": "SELECT uid FROM notes_note WHERE id = (SELECT max(note_id) FROM notes_report)",
+    "report": "SELECT uid FROM notes_report ORDER BY id LIMIT 1",
     "flag": "SELECT max(id) FROM notes_report WHERE outcome = 'flag' AND NOT is_erased",
     "event": "SELECT min(id) FROM changes_event",
     "sequence": "SELECT min(position) FROM changes_event WHERE feed = 'notes'",
@@ -39,16 +41,24 @@ KNOWN = {
 PAGES = {
     "": "/ /docs /threads/{uid} /admin/",
     "/admin/changes/": "epoch/ epoch/do/rotate/ event/{event}/change/",
-    "/admin/changes/event/cursor/?cursor=": "{cursor} {scoped} /changes?actor_id={actor}",
+    "/admin/changes/event/cursor/?cursor=": "{cursor} {scoped} /changes?actor_id={actor}"
+    " /changes?since={cursor}%26include=record topic=topic-7%26since={scoped}",
     "/admin/changes/event/?": "q= feed=directory type=withdrawal audience=private time=day"
     " time=2020-01-01 feed=notes&type=report&audience=public&time=week q=nothing q={uid}"
-    " q={sequence} q=https://a.example/notes/{uid}&feed=notes",
+    " q={sequence} q=https://a.example/notes/{uid}&feed=notes q={report} record={report}"
+    " subject={uid} record={uid}&type=note&audience=public",
     "/admin/notes/note/": "? ?flagged=yes ?q=topic-7 ?q={uid} ?q={actor} ?q=nothing ?q=usual"
-    " ?before=500 {note}/change/ {note}/history/ do/withdraw/?id={note}&id=1",
-    "/admin/notes/report/": "? ?outcome__exact=flag ?outcome__exact=failed ?q={actor} ?q=nothing",
-    "/admin/notes/flag/": "? ?q=nothing ?q={actor} ?before={flag} {flag}/change/",
+    " ?before=500 {note}/change/ {note}/history/ do/withdraw/?id={note}&id=1"
+    " do/withdraw/?{fifty} ?account={actor} ?account={actor}&q=nothing ?account={actor}&flagged=yes"
+    " ?account={actor}&before=5000 ?account=nobody",
+    "/admin/notes/report/": "? ?outcome__exact=flag ?outcome__exact=failed ?q={actor} ?q=nothing"
+    " ?account={actor} ?account={actor}&q=nothing ?account={actor}&outcome__exact=failed"
+    " ?note={reported} do/erase/?{fifty}",
+    "/admin/notes/flag/": "? ?q=nothing ?q={actor} ?before={flag} {flag}/change/"
+    " {flag}/do/withdraw/",
     "/admin/notes/": "withdrawal/ withdrawal/?q=nothing account/ account/?q=nothing"
-    " account/{account}/change/ account/{account}/do/remove_posts/",
+    " account/{account}/change/ account/{account}/do/remove_posts/"
+    " account/{account}/do/erase_label/",
     "/admin/directory/": "organization/ organization/?q=nothing organization/{organization}/change/"
     " claim/ claim/?lapsing=yes claim/{claim}/change/ claim/{claim}/do/revoke/ claim/do/create/"
     " delegation/ binding/ binding/?q=nothing binding/?q=spiffe://s1.firm-7.example"
@@ -63,6 +73,7 @@ def measure(node, name):
     known = {key: node.sql(query)[0][0] for key, query in KNOWN.items()}
     known["cursor"] = node.get("/changes", limit=1).json()["next_cursor"]
     known["scoped"] = node.get("/changes", limit=1, topic="topic-7").json()["next_cursor"]
+    known["fifty"] = "&".join(f"id={n}" for n in range(1, 51))
     times = {}
     for path in (start + end for start, ends in PAGES.items() for end in ends.split()):
         answers = [node.get(path.format(**known)).raise_for_status() for _ in range(3)]
