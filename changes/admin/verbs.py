@@ -92,7 +92,9 @@ class VerbAdmin(RecordAdmin):
         verbs = self.allowed(request).items()
         return {name: (None, name, verb.label) for name, verb in verbs if verb.many}
 
-    def response_action(self, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse | None:
+    def response_action(
+        self, request: HttpRequest, queryset: QuerySet[Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse | None:
         """Leads to the confirmation page, with the ticked records that pass the list's filters."""
         if (name := request.POST.get("action")) not in self.get_actions(request):
             self.message_user(request, "Choose an action.", "warning")

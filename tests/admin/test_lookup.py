@@ -2,11 +2,15 @@
 
 import pytest
 
+from changes.feeds import Change
 from changes.log import status
 from notes import moderation
 from notes.api import including
 from notes.models import Report
 from tests.admin.forms import look_up
+from tests.changes.conftest import declare  # noqa: F401
+from tests.factories import CustomerFactory
+from tests.shop.models import Customer
 from tests.support.api import get, ok, read_all, sqlite_only
 
 pytestmark = pytest.mark.django_db
@@ -35,6 +39,16 @@ def test_the_distance_is_what_the_client_goes_on_to_read(admin_client, alice, bo
     monkeypatch.setattr(status, "MOST_COUNTED", 8)
     said = look_up(admin_client, f"/changes?since={starts[0]['since']}&limit=1")
     assert "Good, 9 events or more behind" in said
+
+
+def test_a_snapshot_is_counted_with_the_events_after_it(admin_client, declare):  # noqa: F811
+    CustomerFactory.create_batch(5)
+    feed = declare(Customer, lambda it, change: Change(change, {"id": it.pk}), snapshot=True)
+    view = feed.view(feed=feed)
+    query = view.query_of("cursor=snapshot&limit=2")
+    cursor = view.cursor_text(query, view.read(query).cursor)
+    CustomerFactory()
+    assert "reading a snapshot, with 4 events to go" in look_up(admin_client, cursor)
 
 
 @sqlite_only
