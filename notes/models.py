@@ -120,7 +120,7 @@ class Report(models.Model):
     created_at = models.DateTimeField()
     is_erased = models.BooleanField("erased", default=False)
     idempotency_key = models.CharField(max_length=64, blank=True)
-    # When an operator took this flag out of the queue. Only operators see it.
+    # When an operator took this flag out of the queue. Only operators see who and when.
     dismissed_at = models.DateTimeField(null=True)
     dismissed_by = models.CharField(max_length=150, null=True)  # noqa: DJ001
 

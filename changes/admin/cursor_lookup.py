@@ -11,7 +11,7 @@ from changes.admin.markup import Link, many, moment
 from changes.admin.pasted import read_pasted
 from changes.errors import Refusal
 from changes.feeds import Feed
-from changes.log import cursors, status
+from changes.log import cursors, reading, status
 from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
 from changes.pipeline.describing import project_defaults
@@ -47,8 +47,8 @@ def look_up(text: str) -> Finding:
             query = _query_for(view, bare_cursor)
         else:
             found.facts.append(("Read as", f"?{query_string}" if query_string else "No query"))
-            query = view.query_of(query_string)
-        found.facts.append(("Scope", _scope(query)))
+            query = _with_own_scope(view, view.query_of(query_string))
+        found.facts.append(("Scope", _scope(view.feed, query)))
         cursor = view.cursor_of(query)
         if not cursor:
             found.facts.append(("Cursor", _without_cursor(view, query)))
@@ -64,6 +64,17 @@ def look_up(text: str) -> Finding:
     return found
 
 
+def _with_own_scope(view: FeedView, query: Query) -> Query:
+    """A scope that comes from the client's login shows only in its cursor."""
+    cursor = query.params.get(view.cursor_param, "snapshot")
+    if query.scope or not view.feed.scope_for or cursor in (view.now, "snapshot"):
+        return query
+    own = _query_for(view, cursor)
+    return replace(
+        query, params=query.params | own.params, scope=own.scope, scope_key=own.scope_key
+    )
+
+
 def _query_for(view: FeedView, cursor: str) -> Query:
     key_start = cursors.decode(cursor)[1].partition(".k")[2]
     if len(key_start) not in (0, 16) or "." in key_start:
@@ -71,6 +82,8 @@ def _query_for(view: FeedView, cursor: str) -> Query:
     params = {view.cursor_param: cursor}
     if not key_start:
         return view.query_of(urlencode(params))
+    # Its scope's first event may be waiting to be numbered.
+    reading.catch_up(view.feed)
     keys = (key_start.ljust(32, "0"), key_start.ljust(32, "f"))
     entry = ScopeEntry.objects.filter(key__range=keys).order_by("key", "position").last()
     if entry and (scope := _named(view, entry)):
@@ -93,10 +106,12 @@ def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
     return None
 
 
-def _scope(query: Query) -> str:
+def _scope(feed: Feed, query: Query) -> str:
     if query.scope:
         return f"{query.scope}={query.params[query.scope]}"
-    return "One that only the client's URL can name" if query.scope_key else "The whole feed"
+    if query.scope_key:
+        return f"One that only the client's {'login' if feed.scope_for else 'URL'} can name"
+    return "The whole feed" + ", unless the client's login confines it" * bool(feed.scope_for)
 
 
 def _epoch(feed: Feed, token: str) -> list[Fact]:

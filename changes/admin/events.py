@@ -12,9 +12,9 @@ from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
 from changes.admin.event_records import events_of, events_of_children, record_of
+from changes.admin.forgetting import ForgettingAdmin
 from changes.admin.lists import Rows
 from changes.admin.markup import Link, short, verbatim
-from changes.admin.records import RecordAdmin
 from changes.admin.searching import Term
 from changes.feeds import registry
 from changes.log import reading, status
@@ -24,7 +24,7 @@ from changes.utils.json import from_exact_json, to_exact_json
 
 
 @admin.register(Event)
-class EventAdmin(RecordAdmin):
+class EventAdmin(ForgettingAdmin):
     list_display = ("type", "short_subject", "recorded", "feed", "audience")
     list_filter = (
         filters.RecordFilter,
@@ -120,7 +120,8 @@ class EventAdmin(RecordAdmin):
 
     def buttons(self, request: HttpRequest, record: Any = None) -> list[tuple[str, str]]:
         pages = [("Status", "admin:changes_status"), ("Look up a cursor", "admin:changes_cursor")]
-        return [] if record else [(label, reverse(route)) for label, route in pages]
+        links = [(label, reverse(route)) for label, route in pages]
+        return super().buttons(request, record) if record else links
 
     def get_urls(self) -> list[URLPattern]:
         return [

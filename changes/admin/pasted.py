@@ -43,7 +43,7 @@ def read_pasted(text: str) -> Pasted:
     name = start[1] if (start := PARAMETER.match(text)) else None
     if found and text == f"{name}={found[0]}":
         return Pasted(_view_of(found[0], views), bare_cursor=found[0])
-    if text.startswith("?") or any(name in _parameters(view) for view in views):
+    if text.startswith("?") or any(name in view.parameter_names() for view in views):
         return _of_query(text.removeprefix("?"), views)
     urls = [it for it in WORD.finditer(text) if it["query"] or "/" in it["start"]]
     for url in urls:
@@ -79,10 +79,6 @@ def _cursors_in(text: str) -> list[str]:
     return found
 
 
-def _parameters(view: FeedView) -> set[str]:
-    return {view.cursor_param, "limit", "wait", *view.switches, *view.feed.scopes}
-
-
 def _issuers(cursor: str, views: list[FeedView]) -> list[FeedView]:
     label = cursors.decode(cursor)[1].partition(".k")[0]
     return [view for view in views if view.label(None) == label]
@@ -99,7 +95,7 @@ def _of_query(query: str, views: list[FeedView]) -> Pasted:
     fitting = [view for cursor in _cursors_in(query)[:1] for view in _issuers(cursor, views)]
     if not fitting:
         names = {name for name, _ in parse_qsl(query, keep_blank_values=True)}
-        known = {view: len(names & _parameters(view)) for view in views}
+        known = {view: len(names.intersection(view.parameter_names())) for view in views}
         fitting = [view for view in views if known[view] == max(known.values())]
     if len(fitting) != 1:
         raise _unclear("This query does not show which feed it is for. Paste it with its path.")

@@ -145,9 +145,11 @@ class FeedView(APIView):
 
     # From here on nothing needs a request, so webhooks and the admin read as clients do.
 
+    def parameter_names(self) -> tuple[str, ...]:
+        return self.cursor_param, "limit", "wait", *self.switches, *self.feed.scopes
+
     def query_of(self, text: str) -> Query:
-        allowed = (self.cursor_param, "limit", "wait", *self.switches, *self.feed.scopes)
-        given = parameters.parse_text(text, allowed, self.cursor_param)
+        given = parameters.parse_text(text, self.parameter_names(), self.cursor_param)
         switches = {name for name in self.switches if name in given} - {*self.feed.scopes}
         for name in switches:
             if given[name] != self.switches[name]:

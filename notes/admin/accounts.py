@@ -12,7 +12,7 @@ from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.log.status import MOST_COUNTED, count
-from notes import accounts, removals
+from notes import accounts, legible, removals
 from notes.admin.previews import Reports
 from notes.models import NOT_ERASED, PUBLISHED, Account, Note, Removal, Report
 
@@ -51,7 +51,7 @@ class AccountAdmin(VerbAdmin):
 
     @admin.display(description="label")
     def name(self, account: Account) -> str:
-        return account.label or "(none)"
+        return legible.visible(account.label) or "(none)"
 
     @admin.display(description="removals")
     def its_removals(self, account: Account) -> list[str]:

@@ -8,11 +8,13 @@ from django.db.models import Q
 from changes.admin.filters import RelatedFilter
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
+from notes import legible
 from notes.models import Account, Note, Report
 
 
 def title_of(note: Note) -> str:
-    return f"Withdrawn note {note.uid}" if note.is_withdrawn else note.title or note.uid
+    title = legible.visible(note.title) or note.uid
+    return f"Withdrawn note {note.uid}" if note.is_withdrawn else title
 
 
 def referring_to(field: str, model: type[Account | Note], term: Term) -> list[Q]:
@@ -34,4 +36,4 @@ class PostAdmin(VerbAdmin):
 
     @admin.display(description="author")
     def author(self, post: Note | Report) -> str:
-        return (post.account.label or post.account.uid) if post.account else "-"
+        return legible.name_of(post.account) if post.account else "-"

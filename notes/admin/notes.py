@@ -123,7 +123,7 @@ class NoteAdmin(PostAdmin):
         preview=to_keep,
     )
     def dismiss(self, request: HttpRequest, notes: list[Note]) -> Done:
-        """Every open flag on each note leaves the queue. The public sees no change."""
+        """Every open flag on each note leaves the queue, and its thread shows it as dismissed."""
         return dismiss(request, Report.objects.filter(note__in=notes))
 
 

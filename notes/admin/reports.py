@@ -112,7 +112,7 @@ class ReportAdmin(PostAdmin):
         preview=to_dismiss,
     )
     def dismiss(self, request: HttpRequest, flags: list[Report]) -> Done:
-        """Each flag leaves the queue, and its note stays published. The public sees no change."""
+        """Each flag leaves the queue, and its note stays published. Its thread says so."""
         return notes.dismiss(request, _among(flags))
 
 

@@ -23,7 +23,7 @@ from tests.support.api import get, ok, read_all
 pytestmark = pytest.mark.django_db
 
 EVENTS = "/admin/changes/event/"
-OURS = [model for model in admin.site._registry if model._meta.app_label != "auth"]
+OURS = [model for model in admin.site._registry if model._meta.app_label not in ("auth", "taggit")]
 
 
 @pytest.fixture(autouse=True)

@@ -113,3 +113,15 @@ def test_a_cursor_is_understood_in_what_an_operator_has(admin_client, alice):
         (f"/changes?topic={'x' * 9000}&since={cursor}", "over 8,192 characters"),
     ]:
         assert said in look_up(admin_client, text), text
+
+
+def test_a_scope_that_comes_from_the_login_is_read_from_the_cursor(admin_client, declare):  # noqa: F811
+    def describe(customer, change):
+        return Change(change, {"id": customer.pk}, scopes={"name": [customer.name]})
+
+    feed = declare(Customer, describe, scopes=["name"], scope_for=lambda request: {"name": "a"})
+    view = feed.view(feed=feed)
+    query = view.query_of("name=a")
+    cursor = view.cursor_text(query, view.read(query).cursor)
+    CustomerFactory(name="a"), CustomerFactory(name="b")
+    assert "Good, 1 event behind" in look_up(admin_client, f"?cursor={cursor}&limit=5")

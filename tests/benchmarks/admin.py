@@ -32,6 +32,8 @@ KNOWN = {
     "account": "SELECT min(id) FROM notes_account",
     "actor": "SELECT uid FROM notes_account ORDER BY id LIMIT 1",
     "reported": "SELECT uid FROM notes_note WHERE id = (SELECT max(note_id) FROM notes_report)",
+    "deep": "SELECT uid FROM notes_note ORDER BY id LIMIT 1 OFFSET 500",
+    "root": "SELECT uid FROM notes_note WHERE id = (SELECT max(derived_from_id) FROM notes_note)",
     "report": "SELECT uid FROM notes_report ORDER BY id LIMIT 1",
     "flag": "SELECT max(id) FROM notes_report WHERE outcome = 'flag' AND NOT is_erased",
     "event": "SELECT min(id) FROM changes_event",
@@ -39,8 +41,10 @@ KNOWN = {
     **{it: f"SELECT min(id) FROM directory_{it}" for it in ("organization", "claim", "binding")},
 }
 PAGES = {
-    "": "/ /docs /threads/{uid} /admin/",
-    "/admin/changes/": "epoch/ epoch/do/rotate/ event/{event}/change/",
+    "": "/ /docs /topics /topics?after=8 /admin/",
+    "/board?": "after={deep} topic=topic-7 topic=topic-7&after={deep} topic=quiet",
+    "/threads/": "{uid} {reported} {root} {root}?after={deep}",
+    "/admin/changes/": "epoch/ epoch/do/rotate/ event/{event}/change/ event/{event}/do/forget/",
     "/admin/changes/event/cursor/?cursor=": "{cursor} {scoped} /changes?actor_id={actor}"
     " /changes?since={cursor}%26include=record topic=topic-7%26since={scoped}",
     "/admin/changes/event/?": "q= feed=directory type=withdrawal audience=private time=day"

@@ -1,0 +1,51 @@
+"""The verb on an event's page that forgets its record."""
+
+from collections.abc import Iterable
+
+from django.db.models import Count
+from django.http import HttpRequest
+
+from changes.admin.declaring import Done, Part, Verb
+from changes.admin.markup import Link, Table, many
+from changes.admin.verbs import VerbAdmin
+from changes.errors import Refusal
+from changes.feeds import registry
+from changes.log import forgetting, reading
+from changes.log.forgetting import Record
+from changes.models import Event
+
+
+class ForgettingAdmin(VerbAdmin):
+    def to_forget(self, event: Event) -> Iterable[Part]:
+        record = _record_of(event)
+        reading.catch_up(record.feed)
+        try:
+            forgetting.check(record)
+        except Refusal as refusal:
+            yield f"This would be refused. {refusal}"
+            return
+        query = {"feed": event.feed, "record": record.id}
+        yield Link(f"The events of {record} in the feed {event.feed}", Event, query=query)
+        if others := forgetting.other_feeds(record):
+            yield f"These feeds have events of it too, which stay: {', '.join(others)}."
+        kinds = record.events().values_list("type", "audience").annotate(Count("pk"))
+        yield Table("To be erased", ("Type", "Audience", "Events"), sorted(kinds))
+
+    @Verb(
+        "Forget its record",
+        when=lambda event: event.feed in registry,
+        permissions="forget_record",
+        preview=to_forget,
+        atomic=False,
+    )
+    def forget(self, request: HttpRequest, event: Event) -> Done:
+        """The data and subject of all this record's events are erased for good.
+
+        The events keep their places and the record's key. Readers who are past them are not told.
+        """
+        count = forgetting.forget_record(record := _record_of(event))
+        return Done(f"Erased {many(count, 'event')} of {record}.", changed=bool(count))
+
+
+def _record_of(event: Event) -> Record:
+    return Record(registry[event.feed], event.record_type, event.record_id)
