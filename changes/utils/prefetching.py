@@ -21,7 +21,8 @@ class Prefetched(SimpleLazyObject):  # type: ignore[type-arg]
         self.__dict__["rows"] = rows
 
     def __iter__(self) -> Iterator[Model]:
-        return iter(self.__dict__["rows"])
+        rows: list[Model] = self.__dict__["rows"]
+        return iter(rows)
 
 
 def prefetch(records: Sequence[Model], lookups: Sequence[Any]) -> None:
