@@ -1,11 +1,20 @@
-"""Reads a search term as an operator has it: a name, an id, or a URL that holds one."""
+"""Reads a search term as an operator has it: words, an id, or a URL that holds one."""
 
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from django.db.models import F, Lookup, Q
 
 MOST_CHARACTERS = 2048
 MOST_PIECES = 4
+MOST_WORDS = 8
+# No later character has a case.
+LAST_CASED = 0x1E943
 
 
 class Term(NamedTuple):
@@ -18,6 +27,11 @@ class Term(NamedTuple):
     @property
     def is_url(self) -> bool:
         return self.text.startswith(("http://", "https://", "/"))
+
+    def found_in(self, fields: Sequence[str]) -> Q:
+        """Each word of `core` is in one of the fields, in any case."""
+        words = self.core.split(maxsplit=MOST_WORDS - 1)
+        return Q(*[Q(*[_contains(it, word) for it in fields], _connector=Q.OR) for word in words])
 
 
 def read_term(text: str) -> Term:
@@ -36,3 +50,37 @@ def _pieces(text: str) -> list[str]:
         if url.hostname:
             return [url.hostname]
     return [text]
+
+
+def _contains(field: str, word: str) -> Q:
+    return Q((f"{field}__icontains", word) if word.isascii() else AnyCase(F(field), word))
+
+
+class AnyCase(Lookup):
+    """`icontains` folds only ASCII on SQLite, and on PostgreSQL in the C locale."""
+
+    prepare_rhs = False
+
+    def as_sqlite(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        # In a pattern of GLOB, these three are literal only in brackets.
+        parts = [f"[{it}]" if it[1:] or it in "*?[" else it for it in map(_cases, self.rhs)]
+        return f"{column} GLOB %s", (*params, f"*{''.join(parts)}*")
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        parts = [f"[{it}]" if it[1:] else re.escape(it) for it in map(_cases, self.rhs)]
+        return f"{column}::text ~ %s", (*params, "".join(parts))
+
+
+def _cases(character: str) -> str:
+    return _by_folded_case().get(character.casefold(), character)
+
+
+@cache
+def _by_folded_case() -> dict[str, str]:
+    letters = defaultdict[str, str](str)
+    for character in map(chr, range(LAST_CASED + 1)):
+        if character.lower() != character.upper():
+            letters[character.casefold()] += character
+    return letters
