@@ -100,7 +100,7 @@ class Binding(Record):
     is_bundle_outdated = models.BooleanField(
         "bundle outdated by a restore", db_default=False, default=False
     )
-    # The highest spiffe_sequence so far, as text because it may exceed a bigint.
+    # The highest spiffe_sequence since any reset, as text because it may exceed a bigint.
     sequence = models.CharField(max_length=20, default="0")
     # Zero while the binding has never been public.
     version = models.PositiveIntegerField(default=0)
@@ -154,6 +154,19 @@ class Lock(models.Model):
 
     def __str__(self) -> str:
         return "the directory's lock"
+
+
+class Placeholder(models.Model):
+    """One row: the X.509 authority that is served for a name that has none."""
+
+    # A public key of a bundle, as JSON.
+    key = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return "the placeholder authority"
 
 
 class SigningKey(models.Model):

@@ -1,4 +1,6 @@
-"""Which binding the public is told of for a name, and under which sequence."""
+"""Which binding the public is told of for a name, and with which bundle and sequence."""
+
+import json
 
 from django.db.models import Case, Max, QuerySet, When
 
@@ -10,10 +12,17 @@ from changes.utils import sql
 from changes.utils.times import microseconds_of
 from feedsite.directory.actions.ownership import owner_of
 from feedsite.directory.feeds import feed
-from feedsite.directory.models import Binding
+from feedsite.directory.models import Binding, Placeholder
 from feedsite.directory.spiffe import names
+from feedsite.trust import placeholder
+from feedsite.trust.formats import Document
+from feedsite.trust.serving import served_keys
 
 ACTIVE_FIRST = Case(When(state=Binding.State.ACTIVE, then=0), default=1)
+# An owner's longer hint would let a suspension go unnoticed for that long.
+REFRESH_SECONDS = 300
+# Raise it when a release serves other keys for the same binding, so that every sequence rises.
+SEQUENCE_OFFSET = 1
 
 
 def current_epoch() -> Epoch:
@@ -49,8 +58,21 @@ def is_test_node(epoch: Epoch) -> bool:
     return bool(epoch.serves_test_events and conf.SERVE_TEST_EVENTS)
 
 
-def sequence(binding: Binding, epoch: Epoch) -> int:
-    return max(binding.turn, _past_lost_turns(epoch))
+def served_bundle(binding: Binding, epoch: Epoch, *, with_wit: bool) -> Document:
+    stored = json.loads(binding.bundle) if binding.state == Binding.State.ACTIVE else {"keys": []}
+    hint = stored.get("spiffe_refresh_hint") or REFRESH_SECONDS
+    return {
+        "keys": served_keys(stored["keys"], _placeholder, with_wit=with_wit),
+        "spiffe_refresh_hint": min(hint, REFRESH_SECONDS),
+        "spiffe_sequence": max(binding.turn, _past_lost_turns(epoch)) + SEQUENCE_OFFSET,
+    }
+
+
+def _placeholder() -> Document:
+    if_missing = {"key": lambda: json.dumps(placeholder.generate())}
+    stored, _ = Placeholder.objects.get_or_create(pk=1, defaults=if_missing)
+    key: Document = json.loads(stored.key)
+    return key
 
 
 def next_turn(name: str) -> int:

@@ -9,8 +9,9 @@ import pytest
 
 from feedsite.assertion_format import bundle_hash
 from feedsite.client import ClientError, resolve, sync_bundles
+from feedsite.trust.keys import is_private
 from tests.client.test_resolve import KEYS, STRANGER, answer
-from tests.directory.making import bundle, jwk
+from tests.directory.making import authority_for, bundle, is_placeholder, jwk
 from tests.support.environment import ROOT, clean_environment
 from tests.support.node import MANAGE
 from tests.support.waiting import eventually
@@ -36,6 +37,18 @@ def signed(peer, text, version, **changed):
 
 def files(folder):
     return {file.name: file.read_text() for file in folder.glob("[!.]*")}
+
+
+def written(folder, name="example.com"):
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+def sync(peer, folder, version, text=None):
+    """With no text, the binding is suspended."""
+    answers = signed(peer, text or OLD, version, state="active" if text else "suspended")
+    peer.answers += [page(version, version), *answers]
+    sync_bundles(peer.url, folder, ["example.com"], once=True)
+    return written(folder)
 
 
 @pytest.fixture
@@ -81,6 +94,55 @@ def test_a_lower_version_is_good_in_a_new_epoch(peer, folder):
     peer.answers += signed(peer, OLD, 1, epoch=other)
     sync_bundles(peer.url, folder, ["example.com"], once=True)
     assert json.loads(files(folder)["example.com.json"]) == json.loads(OLD)
+
+
+def test_a_suspension_leaves_the_folders_own_placeholder_and_no_jwt_key(peer, folder, tmp_path):
+    [placeholder] = sync(peer, folder, 2)["keys"]
+    suspended = files(folder)
+    assert is_placeholder(placeholder)
+    assert placeholder["x5c"][0] in suspended["example.com.pem"].replace("\n", "")
+    assert suspended["example.com.jwks.json"] == '{"keys":[]}'
+    assert sync(peer, folder, 3, OLD) == json.loads(OLD)
+    sync(peer, folder, 4)
+    assert files(folder) == suspended
+    assert sync(peer, tmp_path / "other", 4)["keys"] != [placeholder]
+    assert not any(is_private(json.loads(it.read_text())) for it in folder.glob("*.json"))
+
+
+@pytest.mark.parametrize(("owners", "first"), [(5, 5), (2**64 - 1, 2**62)])
+def test_the_sequence_rises_with_each_change_and_only_then(peer, folder, owners, first):
+    text, reset = (bundle(spiffe_sequence=it).decode() for it in (owners, 1))
+    steps = enumerate([text, text, None, None, text, reset], 2)
+    sequences = [sync(peer, folder, *step)["spiffe_sequence"] - first for step in steps]
+    assert sequences == [0, 0, 1, 1, 2, 3]
+
+
+def test_files_hold_only_what_relying_parties_parse(peer, folder, caplog):
+    root, dotted = jwk("x509-svid"), authority_for("spiffe://example.com.")
+    text = bundle(root | {"kid": "a"}, dotted, jwk("wit-svid")).decode()
+    assert sync(peer, folder, 2, text)["keys"] == [root]
+    assert "A key of example.com is left out" in caplog.text
+    assert [*map(is_placeholder, sync(peer, folder, 3, bundle(dotted).decode())["keys"])] == [True]
+
+
+def test_an_earlier_releases_folder_keeps_its_place_and_loses_its_empty_files(peer, tmp_path):
+    state = {"format": 1, "url": f"{peer.url}/v1/changes", "cursor": cursor(7), "epoch": EPOCH}
+    state["versions"] = {"example.com": {"b": 2}}
+    (tmp_path / ".sync-bundles.json").write_text(json.dumps(state))
+    for end, text in {"json": '{"keys":[]}', "jwks.json": '{"keys":[]}', "pem": ""}.items():
+        (tmp_path / f"example.com.{end}").write_text(text)
+    peer.answers += [page(7), *signed(peer, OLD, 2, state="suspended")]
+    sync_bundles(peer.url, tmp_path, ["example.com"], once=True)
+    assert peer.asked[0]["cursor"] == cursor(7)
+    assert files(tmp_path)["example.com.pem"].count("BEGIN CERTIFICATE") == 1
+
+
+def test_a_damaged_placeholder_is_not_written(peer, folder):
+    state = json.loads((file := folder / ".sync-bundles.json").read_text())
+    state["placeholder"]["x5c"] = ["AAAA"]
+    file.write_text(json.dumps(state))
+    with pytest.raises(ClientError, match="is damaged"):
+        sync(peer, folder, 2)
 
 
 # Dies in the middle of writing its nth file.
@@ -131,11 +193,11 @@ def test_the_command_follows_a_revocation_and_outlasts_the_node(make_node, tmp_p
     command = [*MANAGE, "sync-bundles", node.url, tmp_path, *names, "--exec", f"echo >> {reloads}"]
     with (
         log.open("w") as errors,
-        subprocess.Popen(command, env=clean_environment(), stderr=errors) as sync,
+        subprocess.Popen(command, env=clean_environment(), stderr=errors) as process,
     ):
         try:
             eventually(reloads.exists)
-            assert (tmp_path / "staging.example.com.json").read_text() == '{"keys":[]}'
+            assert [*map(is_placeholder, written(tmp_path, names[1])["keys"])] == [True]
             node.kill()
             eventually(lambda: "Cannot reach" in log.read_text())
             assert "demo" in trusted.read_text()
@@ -143,7 +205,7 @@ def test_the_command_follows_a_revocation_and_outlasts_the_node(make_node, tmp_p
             node.start()
             eventually(lambda: reloads.read_text() == "\n\n")
         finally:
-            sync.kill()
+            process.kill()
     assert (trusted.read_text(), trusted.stat().st_mode & 0o004) == ('{"keys":[]}', 0o004)
 
     printed = json.loads(node.run("resolve", node.url, names[0], "--json").stdout)

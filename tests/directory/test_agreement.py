@@ -4,6 +4,7 @@ import json
 import subprocess
 
 from feedsite.client import resolve, sync_bundles
+from tests.directory.making import is_placeholder
 from tests.directory.test_lifecycles import NAMES
 from tests.faults.test_takebacks import snapshot
 
@@ -27,6 +28,13 @@ for line in sys.stdin:
 """
 
 
+def trusted(text):
+    """These bundles have no X.509 authority of their own, so each ends with a placeholder."""
+    *keys, last = json.loads(text)["keys"]
+    assert is_placeholder(last)
+    return keys
+
+
 def test_the_endpoint_the_assertion_and_a_folder_agree_and_the_sequence_only_rises(node, tmp_path):
     folder, last, with_keys = tmp_path / "bundles", {}, 0
 
@@ -36,11 +44,11 @@ def test_the_endpoint_the_assertion_and_a_folder_agree_and_the_sequence_only_ris
         for name in NAMES:
             signed, served = resolve(node.url, name), node.get(f"/v1/bundles/{name}")
             keys = json.loads(signed.bundle)["keys"] if signed and signed.bundle else []
-            assert json.loads((folder / f"{name}.json").read_text())["keys"] == keys
+            assert trusted((folder / f"{name}.json").read_text()) == keys
             assert served.status_code == (200 if signed else 404)
             if not signed:
                 continue
-            assert (served.json()["keys"], signed.claims["binding_id"] in hidden) == (keys, False)
+            assert (trusted(served.text), signed.claims["binding_id"] in hidden) == (keys, False)
             assert (
                 node.get(served.url, format="jwks").text
                 == (folder / f"{name}.jwks.json").read_text()

@@ -1,4 +1,3 @@
-import json
 import time
 
 from django.conf import settings
@@ -8,21 +7,19 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from changes.views import parameters
-from feedsite import bundle_formats
 from feedsite.directory import publishing
 from feedsite.directory.actions import bindings, organizations
 from feedsite.directory.api import signing
 from feedsite.directory.models import Binding
 from feedsite.directory.presenting import for_operators, public_binding
+from feedsite.trust import formats
 from notes.utils.keys import bearer_token
 
 ASSERTION_SECONDS = 300
-# An owner's longer hint would let a suspension go unnoticed for that long.
-REFRESH_SECONDS = 300
 FORMATS = {
-    "spiffe": (bundle_formats.as_spiffe, "application/json"),
-    "jwks": (bundle_formats.as_jwks, "application/json"),
-    "pem": (bundle_formats.as_pem, "application/x-pem-file"),
+    "spiffe": (formats.canonical, "application/json"),
+    "jwks": (formats.as_jwks, "application/json"),
+    "pem": (formats.as_pem, "application/x-pem-file"),
 }
 
 
@@ -52,17 +49,15 @@ class Bundle(APIView):
     throttle_scope = "resolves"
 
     def get(self, request: Request, name: str) -> HttpResponse:
-        if (format := parameters.parse(request, ["format"]).get("format", "spiffe")) not in FORMATS:
+        given = parameters.parse(request, ["format", "include"])
+        if (format := given.get("format", "spiffe")) not in FORMATS:
             raise parameters.invalid(f"The parameter format must be one of {', '.join(FORMATS)}.")
+        if given.get("include", "wit") != "wit":
+            raise parameters.invalid("The parameter include must be wit.")
         epoch = publishing.current_epoch()
+        # One that is not active is no error, on which SPIRE would keep the bundle that it has.
         binding = publishing.latest(name, epoch)
-        # Not an error, on which SPIRE would keep the bundle that it has.
-        bundle = (
-            json.loads(binding.bundle) if binding.state == Binding.State.ACTIVE else {"keys": []}
-        )
-        hint = bundle.get("spiffe_refresh_hint") or REFRESH_SECONDS
-        bundle["spiffe_refresh_hint"] = min(hint, REFRESH_SECONDS)
-        bundle["spiffe_sequence"] = publishing.sequence(binding, epoch)
+        bundle = publishing.served_bundle(binding, epoch, with_wit="include" in given)
         render, content_type = FORMATS[format]
         return HttpResponse(render(bundle), content_type=content_type)
 

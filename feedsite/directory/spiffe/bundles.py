@@ -6,8 +6,8 @@ from typing import Any
 
 from changes.errors import Refusal
 from feedsite.assertion_format import bundle_hash
-from feedsite.bundle_formats import canonical, tidy
-from feedsite.directory.spiffe.bundle_keys import checked_key, is_private
+from feedsite.trust.formats import canonical, tidy
+from feedsite.trust.keys import checked_key, is_private
 from notes.utils.strict_json import parse_json
 
 MAX_BYTES = 1024 * 1024

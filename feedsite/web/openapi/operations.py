@@ -163,9 +163,11 @@ OPERATIONS: dict[type, dict[str, Any]] = {
         "get": operation(
             *("getBundle", "A SPIFFE bundle endpoint", {200: a.Bundle}, 400, 404),
             tag="directory",
-            description="Unsigned, so it rests on TLS. A binding that is not active has no keys.",
+            description="Unsigned, so it rests on TLS. A binding that is not active has no JWT key,"
+            " and one X.509 authority whose private key was never stored.",
             parameters=[
-                query("format", "The default is spiffe.", TEXT | {"enum": [*directory.FORMATS]})
+                query("format", "The default is spiffe.", TEXT | {"enum": [*directory.FORMATS]}),
+                query("include", "Adds the wit-svid keys.", TEXT | {"enum": ["wit"]}),
             ],
             also="application/x-pem-file",
         )

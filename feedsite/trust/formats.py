@@ -28,13 +28,9 @@ def canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def as_spiffe(bundle: Document) -> str:
-    return canonical(bundle | {"keys": list(map(tidy, bundle["keys"]))})
-
-
 def as_jwks(bundle: Document) -> str:
     """Other JWT libraries pass over a key unless its use is "sig"."""
-    keys = [tidy(key) | {"use": "sig"} for key in bundle["keys"] if key["use"] == "jwt-svid"]
+    keys = [key | {"use": "sig"} for key in bundle["keys"] if key["use"] == "jwt-svid"]
     return canonical({"keys": keys})
 
 

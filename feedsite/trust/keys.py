@@ -1,15 +1,14 @@
 """Checks one key of a bundle as a strict verifier would."""
 
-import base64
 import re
 from typing import Any
 
 import jwt
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 
-from feedsite.bundle_formats import MATERIAL, tidy
+from feedsite.trust import certificates
+from feedsite.trust.formats import MATERIAL, tidy
 
 USES = ("x509-svid", "jwt-svid", "wit-svid")
 CURVES = {"EC": ("P-256", "P-384", "P-521"), "OKP": ("Ed25519",)}
@@ -17,7 +16,6 @@ THUMBPRINTS = {"x5t": hashes.SHA1(), "x5t#S256": hashes.SHA256()}
 # Verifiers ignore all other members, so those are not published.
 STRINGS = ("use", "kty", "kid", "alg", "crv", "x", "y", "n", "e", *THUMBPRINTS)
 LEAST_RSA_BITS = 2048
-MALFORMED = (x509.InvalidVersion, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
 PRIVATE = {"d", "p", "q", "dp", "dq", "qi", "oth", "k", "priv"}
 
 
@@ -36,7 +34,7 @@ def is_private(value: Any) -> bool:
     return False
 
 
-def checked_key(entry: Any) -> dict[str, Any]:
+def checked_key(entry: Any, least_rsa_bits: int = LEAST_RSA_BITS) -> dict[str, Any]:
     """The key's public members. Raises ValueError with the reason."""
     if not isinstance(entry, dict):
         raise ValueError("it is not an object.")
@@ -47,20 +45,22 @@ def checked_key(entry: Any) -> dict[str, Any]:
         if not isinstance(key.get(name, ""), str):
             raise ValueError(f"{name} is not a string.")
 
-    public_key = _public_key(key)
+    public_key = _public_key(key, least_rsa_bits)
     if key.get("use") not in USES:
         raise ValueError(f"use must be one of {', '.join(USES)}.")
-    certificates = _certificates(key.get("x5c", []))
-    if key["use"] == "x509-svid" and len(certificates) != 1:
-        raise ValueError(f"x5c must hold exactly one certificate, not {len(certificates)}.")
+    if not isinstance(key.get("x5c", []), list):
+        raise ValueError("x5c is not an array.")
+    chain = [certificates.load(text) for text in key.get("x5c", [])]
+    if key["use"] == "x509-svid" and len(chain) != 1:
+        raise ValueError(f"x5c must hold exactly one certificate, not {len(chain)}.")
     if key["use"] != "x509-svid" and not key.get("kid"):
         raise ValueError(f"a {key['use']} key needs a kid.")
-    if certificates:
-        _check_match(key, public_key, certificates[0])
+    if chain:
+        _check_match(key, public_key, chain[0])
     return tidy(key)
 
 
-def _public_key(key: dict[str, Any]) -> Any:
+def _public_key(key: dict[str, Any], least_rsa_bits: int) -> Any:
     if (kind := key.get("kty")) not in MATERIAL:
         raise ValueError(f"kty must be one of {', '.join(MATERIAL)}.")
     if kind in CURVES and key.get("crv") not in CURVES[kind]:
@@ -74,31 +74,20 @@ def _public_key(key: dict[str, Any]) -> Any:
         found = jwt.PyJWK({name: key[name] for name in ("kty", *MATERIAL[kind])}).key
     except (jwt.PyJWTError, ValueError):
         raise ValueError(f"{' and '.join(numbers)} make no valid {kind} key.") from None
-    if kind == "RSA" and found.key_size < LEAST_RSA_BITS:
-        raise ValueError(f"an RSA key needs {LEAST_RSA_BITS} bits, and it has {found.key_size}.")
+    if kind == "EC":
+        # OpenSSL reduces a coordinate that is too large, and Go refuses it.
+        point = found.public_numbers()
+        if [point.x, point.y] != [jwt.utils.from_base64url_uint(key[name]) for name in numbers]:
+            raise ValueError("x or y is too large for its curve.")
+    if kind == "RSA" and found.key_size < least_rsa_bits:
+        raise ValueError(f"an RSA key needs {least_rsa_bits} bits, and it has {found.key_size}.")
     if kind == "RSA" and found.public_numbers().e >= 2**31:
         raise ValueError("e is too large for Go's verifiers.")
     return found
 
 
-def _certificates(chain: Any) -> list[x509.Certificate]:
-    if not isinstance(chain, list):
-        raise ValueError("x5c is not an array.")
-    try:
-        found = [x509.load_der_x509_certificate(base64.b64decode(c, validate=True)) for c in chain]
-        # They are parsed on first use.
-        [certificate.extensions for certificate in found]
-    except (ValueError, TypeError, *MALFORMED):
-        raise ValueError("x5c holds something other than a base64 DER certificate.") from None
-    return found
-
-
 def _check_match(key: dict[str, Any], public_key: Any, certificate: x509.Certificate) -> None:
-    try:
-        matches = certificate.public_key() == public_key
-    except (ValueError, UnsupportedAlgorithm):
-        matches = False
-    if not matches:
+    if certificate.public_key() != public_key:
         raise ValueError("the certificate is for another key.")
     for name, algorithm in THUMBPRINTS.items():
         thumbprint = jwt.utils.base64url_encode(certificate.fingerprint(algorithm)).decode()
