@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from django.core.management import call_command
 from django.utils import timezone
+from django.utils.html import strip_tags
 
 from feedsite.directory.actions import bindings, challenges, claims
 from feedsite.directory.models import Binding, Claim, Delegation, HistoryEntry, Organization
@@ -56,8 +57,9 @@ def test_revoke_shows_what_it_takes_down_and_acts_only_on_that(admin_client):
         (published(), HistoryEntry.objects.count()),
     )
     form = Form(admin_client, verb_url(claim, "revoke"))
-    assert "agents.payments.example.com, of Demo Payments suspended" in form.text
+    assert "agents.payments.example.com suspended Demo Payments (org_" in form.text
     assert "1 delegation revoked, 2 bindings suspended." in form.text
+    assert f"owner will change from {claim.organization} to nobody" in form.text
     assert (published(), HistoryEntry.objects.count()) == before
     bindings.activate(Binding.objects.get(state="pending").pk)
     assert "Nothing has been done yet" in form.submit()
@@ -65,18 +67,19 @@ def test_revoke_shows_what_it_takes_down_and_acts_only_on_that(admin_client):
 
     binding = Binding.objects.get(trust_domain="prod.example.com")
     cause = f"Its organization lost the name: {claim.pk}, on example.com, is revoked."
-    assert cause in words(admin_client.get(page_url(binding)))
+    assert cause in strip_tags(admin_client.get(page_url(binding)).text)
     call_command("directory", "revoke", binding.pk, stdout=io.StringIO())
     [table] = admin_client.get(page_url(binding).replace("change", "history")).context["tables"]
     assert [row[1] for row in table.rows] == ["revoked", "suspended", "activated", "registered"]
-    assert ("command line" in table.rows[0][3], table.rows[1][3:]) == (True, ["admin", cause])
+    assert ("command line" in table.rows[0][3], table.rows[1][3]) == (True, "admin")
+    assert (strip_tags(table.rows[1][4]), page_url(claim) in table.rows[1][4]) == (cause, True)
 
 
 def test_a_delegation_that_takes_a_binding_down_is_shown_first(admin_client):
     demo.load()
     form = Form(admin_client, verb_url(Claim.objects.get(domain="example.com"), "delegate"))
     data = {"organization": organization(), "subdomain": "prod.example.com"}
-    assert "prod.example.com, of Demo Company suspended" in form.submit(**data)
+    assert "prod.example.com suspended Demo Company (org_" in form.submit(**data)
     assert Delegation.objects.count() == 1
     assert "Also: 1 binding suspended." in form.submit(**data)
 

@@ -6,6 +6,7 @@ from django.core.management import CommandError, call_command
 
 from changes.models import Event
 from tests.directory.making import active, bundle, published, verified
+from tests.support.api import get
 
 pytestmark = pytest.mark.django_db
 
@@ -44,6 +45,38 @@ def test_the_whole_lifecycle(zone, tmp_path, monkeypatch):
         ("delegation.revoked", "pay.example.com"),
         ("claim.revoked", "example.com"),
     ]
+
+
+def test_a_saved_copy_of_the_served_bundle_is_warned_of_and_its_sequence_can_be_reset(
+    tmp_path, capsys
+):
+    binding, file = active(verified("example.com")).pk, tmp_path / "bundle.json"
+    file.write_bytes((saved := get("/v1/bundles/example.com")).content)
+    directory("set-bundle", binding, file)
+    high = saved.json()["spiffe_sequence"]
+    assert f"Warning: Its spiffe_sequence jumps from 0 to {high}" in capsys.readouterr().err
+
+    file.write_bytes(bundle(spiffe_sequence=3))
+    for extra, cause in [([], "can reset"), (["--reset-sequence", " "], "must not be empty")]:
+        with pytest.raises(CommandError, match=cause):
+            directory("set-bundle", binding, file, *extra)
+    directory("set-bundle", binding, file, "--reset-sequence", "It was a saved copy.")
+    reset, replaced = directory("show", binding)["history"][-2:]
+    assert (reset["detail"], reset["reason"]) == (f"From {high} to 3.", "It was a saved copy.")
+    assert (reset["change"], replaced["change"]) == ("sequence reset", "bundle set")
+    assert get("/v1/bundles/example.com").json()["spiffe_sequence"] > high
+
+
+def test_a_reset_with_the_present_bundle_adds_no_event(tmp_path):
+    binding, file = active(verified("example.com")).pk, tmp_path / "bundle.json"
+    for data in (bundle(spiffe_sequence=9), bundle()):
+        file.write_bytes(data)
+        directory("set-bundle", binding, file)
+    before = published()
+    directory("set-bundle", binding, file, "--reset-sequence", "A new server.")
+    assert published() == before
+    file.write_bytes(bundle(spiffe_sequence=1))
+    assert directory("set-bundle", binding, file)["binding_version"] == 4
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from django.test import Client
 from changes.models import Event
 from feedsite.directory.actions import bindings, history, organizations
 from feedsite.directory.actions.revoking import revoke
-from feedsite.directory.models import Binding, HistoryEntry, Organization
+from feedsite.directory.models import Binding, Claim, HistoryEntry, Organization
 from tests.directory.making import active, assertion, bundle, jwk, verified
 from tests.support.api import ok, refused
 
@@ -53,6 +53,24 @@ def test_it_rotates_a_bundle_of_up_to_1_mib_and_a_repeat_changes_nothing(binding
 def test_it_does_not_lift_a_suspension(binding, key):
     bindings.suspend(binding.pk)
     assert ok(post(key, binding.pk, bundle(spiffe_sequence=6)))["state"] == "suspended"
+
+
+@pytest.mark.parametrize("how", ["another's claim", "its own claim's end"])
+def test_a_former_owner_sets_no_bundle_that_would_be_announced(binding, key, how):
+    pending = bindings.bind(binding.organization_id, "example.com", bundle())
+    verified("example.com") if how == "another's claim" else revoke(Claim.objects.get().pk)
+    before = stored()
+    refused(post(key, binding.pk, bundle(spiffe_sequence=6)), 403, "forbidden", "no longer owns")
+    assert stored() == before
+    assert ok(post(key, pending.pk, bundle()))["state"] == "pending"
+
+
+def test_an_operators_reset_lets_it_go_on_from_a_lower_sequence(binding, key):
+    ok(post(key, binding.pk, bundle(spiffe_sequence=2**64 - 1)))
+    refused(post(key, binding.pk, bundle(spiffe_sequence=7)), 409, "older_bundle", "can reset")
+    bindings.set_bundle(binding.pk, bundle(spiffe_sequence=6), reset_reason="A typing mistake.")
+    refused(post(key, binding.pk, bundle(spiffe_sequence=6)), 409, "older_bundle", "above 6")
+    ok(post(key, binding.pk, bundle(spiffe_sequence=7)))
 
 
 def test_each_refusal_names_its_cause_and_changes_nothing(binding, key, alice):

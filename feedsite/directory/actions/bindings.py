@@ -7,16 +7,19 @@ from django.db.models import Q
 from changes.errors import Refusal
 from changes.recovery import takebacks
 from changes.utils.ids import new_id
+from changes.utils.text import one_line
 from feedsite.directory import publishing
 from feedsite.directory.actions import history, organizations
-from feedsite.directory.actions.ownership import owner_of
+from feedsite.directory.actions.ownership import owner_of, owns
 from feedsite.directory.actions.records import find, locked, move, require
 from feedsite.directory.models import Binding, Claim, Delegation, Organization
 from feedsite.directory.spiffe import bundles, names
+from feedsite.directory.spiffe.describing import in_one_line
 
 State = Binding.State
 OPEN = (State.PENDING, State.ACTIVE, State.SUSPENDED)
 BUNDLE_CHANGE = "bundle replaced"
+BUNDLE_SET = "bundle set"
 
 
 def bind(organization_id: str, trust_domain: str, data: bytes, *, test: bool = False) -> Binding:
@@ -40,8 +43,8 @@ def activate(binding_id: str) -> Binding:
     name = binding.trust_domain
     owner = owner_of(name)
     if owner is None or owner.organization_id != binding.organization_id:
-        whose = f"it belongs to {owner.organization_id}" if owner else "no verified claim covers it"
-        raise Refusal(f"{binding.organization_id} does not own {name}: {whose}.")
+        whose = f"it belongs to {owner.organization()}" if owner else "no verified claim covers it"
+        raise Refusal(f"{binding.organization} does not own {name}: {whose}.")
     if rival := Binding.objects.filter(trust_domain=name, state=State.ACTIVE).first():
         if binding.is_test or not rival.is_test:
             raise Refusal(f"{name} has an active binding, {rival.pk}. Suspend or revoke it first.")
@@ -51,10 +54,23 @@ def activate(binding_id: str) -> Binding:
     return _change(binding, State.ACTIVE)
 
 
-def set_bundle(binding_id: str, data: bytes) -> Binding:
+def set_bundle(binding_id: str, data: bytes, *, reset_reason: str | None = None) -> Binding:
+    """With `reset_reason`, this bundle's sequence becomes the one that later bundles must pass."""
     bundle = bundles.parse(data)
     with locked():
-        return _set(find(Binding, binding_id), bundle)
+        binding = find(Binding, binding_id)
+        require(binding, "set the bundle of", *OPEN)
+        if reset_reason is not None:
+            _reset_sequence(binding, bundle.sequence or 0, one_line(reset_reason, "reason"))
+        return _set(binding, bundle)
+
+
+def _reset_sequence(binding: Binding, sequence: int, reason: str) -> None:
+    if sequence < int(binding.sequence):
+        with history.because(reason):
+            history.write(binding, "sequence reset", f"From {binding.sequence} to {sequence}.")
+        binding.sequence = str(sequence)
+        binding.save()
 
 
 def set_own_bundle(key: str, binding_id: str, data: bytes) -> Binding:
@@ -70,6 +86,10 @@ def set_own_bundle(key: str, binding_id: str, data: bytes) -> Binding:
             message = f"Your organization has no binding {binding_id[:80]!r}."
             raise Refusal(message, code="not_found", status=404)
         require(binding, "set the bundle of", *OPEN)
+        # A pending binding publishes nothing, and may be waiting for its claim.
+        if binding.version and not owns(organization.pk, binding.trust_domain):
+            message = f"Your organization no longer owns {binding.trust_domain}."
+            raise Refusal(message, code="forbidden", status=403)
         _check_newer(binding, bundle)
         with history.acting(history.By.KEY, organization.pk):
             return _set(binding, bundle)
@@ -80,22 +100,25 @@ def _check_newer(binding: Binding, bundle: bundles.Bundle) -> None:
     has_had_one = binding.sequence != "0" or "spiffe_sequence" in json.loads(binding.bundle)
     is_higher = bundle.sequence is not None and bundle.sequence > int(binding.sequence)
     if has_had_one and not is_higher and any(bundles.difference(binding.bundle, bundle.text)):
-        problem = f"its keys have changed, so its spiffe_sequence must be above {binding.sequence}."
-        raise Refusal(f"The bundle is refused: {problem}", code="older_bundle", status=409)
+        raise _older(
+            f"its keys have changed, so its spiffe_sequence must be above {binding.sequence}."
+        )
 
 
 def check_sequence(binding: Binding, bundle: bundles.Bundle) -> None:
     if bundle.sequence is not None and bundle.sequence < int(binding.sequence):
-        raise Refusal(
-            f"The bundle is refused: its spiffe_sequence {bundle.sequence} is lower than "
-            f"{binding.sequence}, which this binding has had.",
-            code="older_bundle",
-            status=409,
+        raise _older(
+            f"its spiffe_sequence {bundle.sequence} is lower than {binding.sequence}, "
+            "which this binding has had."
         )
 
 
+def _older(problem: str) -> Refusal:
+    message = f"The bundle is refused: {problem} An operator can reset the sequence."
+    return Refusal(message, code="older_bundle", status=409)
+
+
 def _set(binding: Binding, bundle: bundles.Bundle) -> Binding:
-    require(binding, "set the bundle of", *OPEN)
     if bundle.text == binding.bundle and not binding.is_bundle_outdated:
         return binding
     check_sequence(binding, bundle)
@@ -150,6 +173,8 @@ def follow_ownership(grant: Claim | Delegation) -> None:
         elif owner.claim.verified_by != binding.verified_by:
             # The event of the claim or delegation already tells readers to resolve again.
             Binding.objects.filter(pk=binding.pk).update(verified_by=owner.claim.verified_by)
+            with history.because(f"Its name now rests on {owner.claim.pk}."):
+                history.write(binding, f"verified by {owner.claim.verified_by}")
 
 
 def _replace(binding: Binding, bundle: bundles.Bundle) -> Binding:
@@ -158,8 +183,10 @@ def _replace(binding: Binding, bundle: bundles.Bundle) -> Binding:
     binding.is_bundle_outdated = False
     _publish(binding, binding.state)
     binding.save()
-    keys = f"Keys added: {len(added)}, removed: {len(removed)}."
-    history.write(binding, "bundle set", f"{keys} SHA-256 {bundle.sha256}.")
+    detail = [f"Keys added: {len(added)}, removed: {len(removed)}."]
+    for title, keys in (("Added", added), ("Removed", removed)):
+        detail += [f"{title}: {in_one_line(keys)}."] if keys else []
+    history.write(binding, BUNDLE_SET, " ".join([*detail, f"SHA-256 {bundle.sha256}."]))
     return binding
 
 

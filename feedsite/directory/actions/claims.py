@@ -41,7 +41,11 @@ def verify(claim_id: str, *, operator_reason: str | None = None) -> Claim:
     claim = _verifiable(claim_id, by_dns)
     if by_dns and not challenges.is_published(claim.txt_name, claim.txt_value):
         raise Refusal(f"{claim.txt_name} has no TXT record with the value {claim.txt_value}.")
+    return mark_verified(claim_id, by_dns=by_dns, reason=reason)
 
+
+def mark_verified(claim_id: str, *, by_dns: bool, reason: str = "") -> Claim:
+    """What `verify` does once it has the proof."""
     with locked(), history.because(reason):
         claim = _verifiable(claim_id, by_dns)
         rivals = Claim.objects.filter(domain=claim.domain, state=State.VERIFIED).exclude(

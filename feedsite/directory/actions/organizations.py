@@ -40,7 +40,7 @@ def issue_key(organization_id: str) -> tuple[Organization, str]:
 @locked()
 def revoke_key(organization_id: str) -> Organization:
     if not (organization := find(Organization, organization_id)).key_hash:
-        raise Refusal(f"{organization.pk} has no key.")
+        raise Refusal(f"{organization} has no key.")
     takebacks.note(KEY_CHANGE, [organization.pk])
     return set_key_hash(organization, "")
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from feedsite.directory.models import Claim, Delegation
+from feedsite.directory.models import Claim, Delegation, Organization
 from feedsite.directory.spiffe.names import ancestry
 
 
@@ -11,6 +11,14 @@ class Owner(NamedTuple):
     domain: str
     # The claim itself, or the one that the delegation comes from.
     claim: Claim
+
+    def organization(self) -> Organization:
+        return Organization.objects.get(pk=self.organization_id)
+
+
+def owns(organization_id: str, name: str) -> bool:
+    owner = owner_of(name)
+    return owner is not None and owner.organization_id == organization_id
 
 
 def owner_of(name: str) -> Owner | None:

@@ -1,7 +1,7 @@
 """What every directory action needs: the lock, a record by id, and its state."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -48,6 +48,14 @@ def find_any(id: str) -> Record:
             f"{id[:80]!r} is not a directory id. Those start with {', '.join(BY_PREFIX)}."
         )
     return find(model, id)
+
+
+def find_all(ids: Collection[str]) -> dict[str, Record]:
+    """Those that exist, by id."""
+    found: dict[str, Record] = {}
+    for prefix, model in BY_PREFIX.items():
+        found |= model._default_manager.in_bulk([id for id in ids if id.startswith(prefix)])
+    return found
 
 
 def named(text: str) -> list[Record]:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from django.contrib import admin
 from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html_join
 
 from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Link, Table, events_link, moment
@@ -12,8 +13,9 @@ from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
 from feedsite.directory.actions import history, records
 from feedsite.directory.actions.revoking import revoke
-from feedsite.directory.admin import effects, forms
-from feedsite.directory.models import HistoryEntry, Record
+from feedsite.directory.admin import effects, filters, forms, mentions
+from feedsite.directory.admin.mentions import Mentioning
+from feedsite.directory.models import HistoryEntry, Organization, Record
 
 ACTORS = {
     history.By.KEY: "the key of {}",
@@ -27,12 +29,18 @@ def state_in(*states: str) -> Any:
     return lambda record: record.state in states
 
 
-def actor(entry: HistoryEntry) -> str:
-    return ACTORS.get(history.By(entry.by), "{}").format(entry.name)
+def actor(entry: HistoryEntry) -> Mentioning:
+    return Mentioning(ACTORS.get(history.By(entry.by), "{}").format(entry.name))
 
 
-def told(entry: HistoryEntry) -> str:
-    return f"{entry.change} by {actor(entry)} at {moment(entry.at)}. {entry.reason}".strip()
+def told(entry: HistoryEntry) -> Mentioning:
+    text = f"{entry.change} by {actor(entry)} at {moment(entry.at)}. {entry.reason}"
+    return Mentioning(text.strip())
+
+
+def entered_state(record: Record) -> HistoryEntry | None:
+    changes = ("requested", "registered", "granted", "activated", getattr(record, "state", ""))
+    return history.of(record).filter(change__in=changes).last()
 
 
 class DirectoryAdmin(VerbAdmin):
@@ -44,14 +52,30 @@ class DirectoryAdmin(VerbAdmin):
         return history.of(record)
 
     def history_row(self, entry: HistoryEntry) -> Sequence[Any]:
-        return entry.at, entry.change, entry.detail, actor(entry), entry.reason
+        return (
+            entry.at,
+            entry.change,
+            Mentioning(entry.detail),
+            actor(entry),
+            Mentioning(entry.reason),
+        )
 
     def fingerprint(self, record: Record | None) -> object:
         return record and history.of(record).values_list("pk").last()
 
     def standing(self, record: Record | None) -> str:
         last = record and history.of(record).last()
-        return f"Its last change: {told(last)}" if last else ""
+        return Mentioning(mentions.named(f"Its last change: {told(last)}")) if last else ""
+
+    def show(self, request: HttpRequest, value: Any) -> Any:
+        if not (value and isinstance(value, Mentioning)):
+            return super().show(request, value)
+        parts = filter(None, mentions.split(request, value))
+        return format_html_join("", "{}", ([self.show(request, part)] for part in parts))
+
+    def page(self, request: HttpRequest, template: str, title: str, **context: Any) -> HttpResponse:
+        paragraphs = [self.show(request, it) for it in context.pop("paragraphs", ()) if it]
+        return super().page(request, template, title, paragraphs=paragraphs, **context)
 
     def lock(self, chosen: Sequence[Model]) -> None:
         records.lock()
@@ -62,9 +86,9 @@ class DirectoryAdmin(VerbAdmin):
 
 
 class AnnouncedAdmin(DirectoryAdmin):
-    list_filter: ClassVar[Any] = ("state",)
+    list_filter: ClassVar[Any] = ("state", filters.ByOrganization)
     list_select_related = ("organization",)
-    search_help_text = "An id, a SPIFFE ID, or part of a name or of its organization's name."
+    search_help_text = "An id, a SPIFFE ID, or words from its name and its organization's."
     name_field = "domain"
 
     def whole_matches(self, term: Term) -> list[Q]:
@@ -74,14 +98,14 @@ class AnnouncedAdmin(DirectoryAdmin):
         return f"{getattr(record, self.name_field)}, of {record.organization.name}"
 
     @admin.display(description="organization")
-    def owner(self, record: Any) -> str:
-        return self.name_of(record.organization)
+    def owner(self, record: Any) -> Organization:
+        organization: Organization = record.organization
+        return organization
 
-    def last_change(self, record: Record) -> str:
-        """Who put it in its present state, when and why."""
-        changes = ("requested", "registered", "granted", "activated", getattr(record, "state", ""))
-        last = history.of(record).filter(change__in=changes).last()
-        return told(last) if last else "-"
+    def last_change(self, record: Record) -> list[Mentioning]:
+        """Who put it in its present state, when and why, and then any later change."""
+        entries = {entered_state(record), history.of(record).last()}
+        return [told(it) for it in sorted(filter(None, entries), key=lambda entry: entry.pk)]
 
     def events(self, record: Record) -> Link:
         return events_link(record.pk)

@@ -1,54 +1,43 @@
-import base64
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cryptography import x509
 from django.contrib import admin
-from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from changes.admin.declaring import Done, Verb
-from changes.admin.markup import Table, many, moment, verbatim
-from feedsite.assertion_format import bundle_hash
-from feedsite.directory import publishing
-from feedsite.directory.actions import bindings
-from feedsite.directory.admin import effects, forms
-from feedsite.directory.admin.base import AnnouncedAdmin, state_in
+from changes.admin.markup import Table, counted, many, verbatim
+from changes.errors import Refusal
+from changes.log.status import count
+from feedsite.directory import bundle_warnings, publishing
+from feedsite.directory.actions import bindings, history
+from feedsite.directory.admin import bundle_tables, effects, filters, forms
+from feedsite.directory.admin.base import AnnouncedAdmin, entered_state, state_in
 from feedsite.directory.models import Binding, Organization
 from feedsite.directory.spiffe import bundles
 
 HIDDEN = "This is a test binding, which this node never publishes."
-
-
-class Under(admin.SimpleListFilter):
-    """A claim's or a delegation's page links here."""
-
-    title = "domain"
-    parameter_name = "under"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(domain, f"Under {domain}")] if (domain := self.value()) else []
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Binding]) -> QuerySet[Binding]:
-        return queryset.filter(bindings.under(str(self.value()).replace("\0", "")))
+MOST_CHANGES_SHOWN = 20
 
 
 @admin.register(Binding)
 class BindingAdmin(AnnouncedAdmin):
     name_field = "trust_domain"
     list_display = ("trust_domain", "state", "owner", "version", "environment")
-    list_filter = ("state", Under)
+    list_filter = ("state", filters.ByOrganization, filters.Under)
     search_fields = ("trust_domain", "organization__name")
     fields = (
         *("id", "trust_domain", "state", "last_change", "organization", "version"),
-        *("environment", "events", "bundle_sha256", "its_bundle"),
+        *("environment", "events", "lowest_sequence", "bundle_sha256", "its_bundle"),
     )
 
     def environment(self, binding: Binding) -> str:
         return "test" if binding.is_test else "production"
+
+    @admin.display(description="lowest sequence accepted")
+    def lowest_sequence(self, binding: Binding) -> str:
+        return binding.sequence
 
     @admin.display(description="bundle")
     def its_bundle(self, binding: Binding) -> list[str]:
@@ -56,7 +45,17 @@ class BindingAdmin(AnnouncedAdmin):
         text = verbatim(json.dumps(json.loads(binding.bundle), indent=2))
         return [*outdated * binding.is_bundle_outdated, text]
 
-    @Verb("Register a binding", form=forms.BindingForm, permissions="add_{model}")
+    def related(self, request: HttpRequest, binding: Binding) -> Iterable[Table]:
+        yield bundle_tables.keys(binding)
+
+    def to_create(self, bundle: str = "", **fields: Any) -> Iterable[Table]:
+        if bundle:
+            parsed = bundles.parse(bundle.encode())
+            yield from bundle_tables.warnings(bundle_warnings.for_new_binding(parsed))
+
+    @Verb(
+        "Register a binding", form=forms.BindingForm, permissions="add_{model}", preview=to_create
+    )
     def create(
         self,
         request: HttpRequest,
@@ -72,7 +71,20 @@ class BindingAdmin(AnnouncedAdmin):
 
     def to_activate(self, binding: Binding) -> Iterable[str | Table]:
         promise = HIDDEN if _is_hidden(binding) else "Relying parties will get its bundle."
-        return effects.rehearse(binding, partial(bindings.activate, binding.pk), promise)
+        yield from effects.rehearse(binding, partial(bindings.activate, binding.pk), promise)
+        yield from self.bundle_changes(binding)
+        yield bundle_tables.keys(binding)
+
+    def bundle_changes(self, binding: Binding) -> Iterable[Table]:
+        """Those since it was suspended or registered."""
+        since = entered_state(binding)
+        entries = history.of(binding).filter(
+            change=bindings.BUNDLE_SET, pk__gt=since.pk if since else 0
+        )
+        if rows := [*map(self.history_row, entries.reverse()[:MOST_CHANGES_SHOWN])]:
+            title = f"Its bundle changed while it was {binding.state}"
+            footer = f"{counted(count(entries), 'change')}, newest first. Its History has each."
+            yield Table(title, self.history_headings, rows, footer)
 
     @Verb("Activate", when=state_in("pending", "suspended"), preview=to_activate)
     def activate(self, request: HttpRequest, binding: Binding) -> Done:
@@ -80,31 +92,37 @@ class BindingAdmin(AnnouncedAdmin):
         message = "Activated the binding on {.trust_domain}." + f" {HIDDEN}" * _is_hidden(binding)
         return effects.perform(message, partial(bindings.activate, binding.pk))
 
-    def to_set(self, binding: Binding, bundle: str = "") -> Iterable[str | Table]:
+    def to_set(
+        self, binding: Binding, bundle: str = "", reset_reason: str = ""
+    ) -> Iterable[str | Table]:
         if not bundle:
             yield "You will see which keys come and go before anything changes."
-        elif bundle != binding.bundle:
-            bindings.check_sequence(binding, bundles.parse(bundle.encode()))
-            gone, new = bundles.difference(binding.bundle, bundle)
-            rows = [("Removed", *_describe(key)) for key in gone]
-            rows += [("Added", *_describe(key)) for key in new]
-            kept = len(json.loads(bundle)["keys"]) - len(new)
-            # The digest ties the confirmation to this very bundle.
-            footer = f"Kept: {many(kept, 'key')}. SHA-256 {bundle_hash(bundle)}."
-            yield Table(
-                "Keys that come and go",
-                ("Change", "Use", "Type", "Name", "Public key"),
-                rows,
-                footer,
-            )
+            return
+        parsed = bundles.parse(bundle.encode())
+        if not reset_reason:
+            try:
+                bindings.check_sequence(binding, parsed)
+            except Refusal:
+                # The action will say why.
+                return
+        resets = bool(reset_reason) and (parsed.sequence or 0) < int(binding.sequence)
+        if resets or bundle != binding.bundle or binding.is_bundle_outdated:
+            yield from bundle_tables.warnings(bundle_warnings.for_replacement(binding, parsed))
+            yield from bundle_tables.replacement(binding, parsed, resets=resets)
 
-    @Verb("Set bundle", when=state_in(*bindings.OPEN), form=forms.BundleForm, preview=to_set)
-    def set_bundle(self, request: HttpRequest, binding: Binding, bundle: str) -> Done:
-        """A bundle that equals the present one changes nothing. A lower sequence is refused."""
+    @Verb("Set bundle", when=state_in(*bindings.OPEN), form=forms.SetBundleForm, preview=to_set)
+    def set_bundle(
+        self, request: HttpRequest, binding: Binding, bundle: str, reset_reason: str
+    ) -> Done:
+        """The same bundle again changes nothing. A lower sequence needs a reset."""
         gone, new = bundles.difference(binding.bundle, bundle)
         keys = f"{many(len(new), 'key')} added, {len(gone)} removed."
-        action = partial(bindings.set_bundle, binding.pk, bundle.encode())
-        return effects.perform("Set the bundle of {.trust_domain}: " + keys, action)
+        message = "Set the bundle of {0.trust_domain}: " + keys
+        message += " The lowest sequence accepted is now {0.sequence}." * bool(reset_reason)
+        action = partial(
+            bindings.set_bundle, binding.pk, bundle.encode(), reset_reason=reset_reason or None
+        )
+        return effects.perform(message, action)
 
     def to_suspend(self, binding: Binding, **fields: str) -> Iterable[str]:
         yield self.loss(binding)
@@ -112,7 +130,10 @@ class BindingAdmin(AnnouncedAdmin):
     def loss(self, binding: Binding) -> str:
         if binding.state != Binding.State.ACTIVE or _is_hidden(binding):
             return "No relying party gets its keys now, so none will lose any."
-        return f"Relying parties will get no keys for {binding.trust_domain}."
+        return (
+            f"Relying parties will lose every key of {binding.trust_domain}. "
+            "They will get a placeholder authority, which vouches for nobody."
+        )
 
     @Verb("Suspend", when=state_in("active"), form=forms.OptionalReasonForm, preview=to_suspend)
     def suspend(self, request: HttpRequest, binding: Binding, reason: str) -> Done:
@@ -123,16 +144,3 @@ class BindingAdmin(AnnouncedAdmin):
 
 def _is_hidden(binding: Binding) -> bool:
     return binding.is_test and not publishing.is_test_node(publishing.current_epoch())
-
-
-def _describe(key: dict[str, Any]) -> tuple[str, str, str, str]:
-    name = key.get("kid", "")
-    if key["use"] == "x509-svid":
-        certificate = x509.load_der_x509_certificate(base64.b64decode(key["x5c"][0]))
-        name = (
-            f"Serial {certificate.serial_number:x}, until {moment(certificate.not_valid_after_utc)}"
-        )
-        # Some subjects are in encodings that cannot be read.
-        with suppress(ValueError):
-            name += f": {certificate.subject.rfc4514_string()}"
-    return key["use"], key.get("crv", key["kty"]), name, (key.get("x") or key["n"])[:12] + "…"

@@ -12,7 +12,7 @@ from changes.admin.searching import Term
 from changes.errors import Refusal
 from feedsite.directory.actions import claims, rechecks
 from feedsite.directory.actions.bindings import under
-from feedsite.directory.admin import effects, forms
+from feedsite.directory.admin import effects, filters, forms
 from feedsite.directory.admin.base import AnnouncedAdmin, state_in
 from feedsite.directory.models import Binding, Claim, Delegation, Organization
 from feedsite.directory.spiffe.names import ancestry
@@ -51,7 +51,7 @@ class GrantAdmin(AnnouncedAdmin):
 @admin.register(Claim)
 class ClaimAdmin(GrantAdmin):
     list_display = ("domain", "condition", "owner", "verified_by")
-    list_filter = ("state", Lapsing)
+    list_filter = ("state", filters.ByOrganization, Lapsing)
     fields = (
         *("id", "domain", "condition", "last_change", "organization", "record_name"),
         *("record_value", "zone_line", "verified_by", "recheck_at", "absent_since", "events"),
@@ -77,7 +77,7 @@ class ClaimAdmin(GrantAdmin):
         return copyable(f'{claim.txt_name}. IN TXT "{claim.txt_value}"')
 
     def related(self, request: HttpRequest, claim: Any) -> Iterable[Table | None]:
-        yield self.listing(request, "delegation", claim.delegations.all(), q=claim.pk)
+        yield self.listing(request, "delegation", claim.delegations.all(), claim=claim.pk)
         yield from super().related(request, claim)
 
     @Verb("Claim a domain", form=forms.ClaimForm, permissions="add_{model}")
@@ -86,11 +86,8 @@ class ClaimAdmin(GrantAdmin):
         action = partial(claims.claim, organization.pk, domain)
         return effects.perform("Added a pending claim on {.domain}.", action, is_new=True)
 
-    def to_verify(self, claim: Claim, **fields: str) -> Iterable[str | Table]:
-        # One that is verified already only changes its proof.
-        if claim.state != Claim.State.VERIFIED:
-            action = partial(claims.verify, claim.pk, operator_reason="A preview.")
-            yield from effects.rehearse(claim, action)
+    def to_verify(self, claim: Claim) -> Iterable[str | Table]:
+        return effects.rehearse(claim, partial(claims.mark_verified, claim.pk, by_dns=True))
 
     @Verb(
         "Verify by DNS",
@@ -102,11 +99,14 @@ class ClaimAdmin(GrantAdmin):
         """Looks up the TXT record now, and verifies the claim if it is there."""
         return effects.perform("Verified {.domain} by DNS.", partial(claims.verify, claim.pk))
 
+    def to_vouch(self, claim: Claim, **fields: str) -> Iterable[str | Table]:
+        return effects.rehearse(claim, partial(claims.mark_verified, claim.pk, by_dns=False))
+
     @Verb(
         "Verify by operator",
         state_in("pending", "lapsed"),
         form=forms.ReasonForm,
-        preview=to_verify,
+        preview=to_vouch,
     )
     def vouch(self, request: HttpRequest, claim: Claim, reason: str) -> Done:
         """Takes your word in place of DNS."""
@@ -133,7 +133,7 @@ class ClaimAdmin(GrantAdmin):
             action = partial(
                 claims.delegate, claim.pk, fields["subdomain"], fields["organization"].pk
             )
-            yield from (it for it in effects.rehearse(claim, action) if isinstance(it, Table))
+            yield from effects.rehearse(claim, action)
 
     @Verb(
         "Delegate",
@@ -156,6 +156,7 @@ class ClaimAdmin(GrantAdmin):
 @admin.register(Delegation)
 class DelegationAdmin(GrantAdmin):
     list_display = ("domain", "state", "owner")
+    list_filter = ("state", filters.ByOrganization, filters.ByClaim)
     fields = ("id", "domain", "state", "last_change", "organization", "claim", "events")
 
     def whole_matches(self, term: Term) -> list[Q]:

@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from django.db import transaction
 
 from changes.admin.declaring import Done
-from changes.admin.markup import Table, many
+from changes.admin.markup import Link, Table, many
 from changes.errors import Refusal
 from feedsite.directory.actions import history
-from feedsite.directory.actions.records import BY_PREFIX, find_any, locked
-from feedsite.directory.models import HistoryEntry, Record
+from feedsite.directory.actions.ownership import owner_of
+from feedsite.directory.actions.records import BY_PREFIX, find_all, locked
+from feedsite.directory.admin.mentions import Mentioning
+from feedsite.directory.models import Binding, HistoryEntry, Record
 
-MOST_SHOWN = 50
+HEADINGS = ("Kind", "Name", "Will be", "Organization")
 
 
 def rehearse(
@@ -21,16 +24,19 @@ def rehearse(
     """Runs it and rolls it back, so that a preview cannot differ from the real thing."""
     try:
         with locked(), history.collecting() as entries:
+            before = _owner(record)
             action()
+            after = _owner(record)
             transaction.set_rollback(True)
     except Refusal as refusal:
-        yield f"As things stand, this will be refused: {refusal}"
+        yield Mentioning(f"As things stand, this will be refused: {refusal}")
         return
     yield promise
+    if before != after:
+        yield Mentioning(f"The name's owner will change from {before} to {after}.")
     # A new delegation cannot be shown, since it was rolled back.
     if others := [it for it in entries if it.record != record.pk and it.change != "granted"]:
-        rows = [(_kind(it), find_any(it.record), it.change) for it in others[:MOST_SHOWN]]
-        yield Table("It will also change", ("Kind", "Name", "Will be"), rows, _summary(others))
+        yield Table("It will also change", HEADINGS, _rows(others), _summary(others))
     else:
         yield "No other record will change."
 
@@ -46,6 +52,24 @@ def perform(
     others = [entry for entry in entries if entry.record != record.pk]
     also = f" Also: {_summary(others)}" if others else ""
     return Done(message.format(record) + also, record if is_new else None)
+
+
+def _owner(record: Record) -> str:
+    """Of the domain of a claim or a delegation."""
+    owner = hasattr(record, "domain") and owner_of(record.domain)
+    return owner.organization_id if owner else "nobody"
+
+
+def _rows(entries: list[HistoryEntry]) -> list[tuple[str, Link, str, Record]]:
+    records: dict[str, Any] = find_all([entry.record for entry in entries])
+    organizations = find_all({record.organization_id for record in records.values()})
+    rows = []
+    for entry in entries:
+        record = records[entry.record]
+        name = record.trust_domain if isinstance(record, Binding) else record.domain
+        link = Link(name, type(record), record.pk)
+        rows.append((_kind(entry), link, entry.change, organizations[record.organization_id]))
+    return rows
 
 
 def _kind(entry: HistoryEntry) -> str:

@@ -3,6 +3,7 @@ from functools import partial
 
 from django.contrib import admin
 from django.http import HttpRequest
+from django.utils.text import Truncator
 
 from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Table
@@ -16,10 +17,11 @@ from feedsite.directory.models import Binding, Claim, Delegation, Organization
 class OrganizationAdmin(DirectoryAdmin):
     list_display = fields = ("name", "id", "has_key", "created_at")
     search_fields = ("name",)
-    search_help_text = "An id, or part of a name."
+    search_help_text = "An id, or words from a name."
 
     def caption(self, organization: Organization) -> str:
-        return organization.name
+        """With its id, since two may have one name."""
+        return f"{Truncator(organization.name).chars(60)} ({organization.pk})"
 
     @admin.display(boolean=True)
     def has_key(self, organization: Organization) -> bool:
@@ -28,7 +30,8 @@ class OrganizationAdmin(DirectoryAdmin):
     def related(self, request: HttpRequest, organization: Organization) -> Iterable[Table | None]:
         for model in (Claim, Delegation, Binding):
             theirs = model.objects.filter(organization=organization)
-            yield self.listing(request, str(model._meta.verbose_name), theirs, q=organization.pk)
+            noun = str(model._meta.verbose_name)
+            yield self.listing(request, noun, theirs, organization=organization.pk)
 
     @Verb("Add organization", form=forms.OrganizationForm, permissions="add_{model}")
     def create(self, request: HttpRequest, name: str) -> Done:

@@ -1,5 +1,6 @@
 import json
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,14 @@ from django.core.management.base import CommandParser
 
 from changes.management.base import Command as BaseCommand
 from changes.management.base import add_verbs, operator_name
+from feedsite.directory import bundle_warnings
 from feedsite.directory.actions import bindings, claims, history, organizations, rechecks, records
 from feedsite.directory.actions.revoking import revoke
-from feedsite.directory.models import Record
+from feedsite.directory.models import Binding, Record
 from feedsite.directory.presenting import for_operators, show_entry
 from feedsite.directory.spiffe import bundles
+
+Warn = Callable[[Iterable[str]], None]
 
 VERBS = {
     "add-org": ("add an organization", "name"),
@@ -45,16 +49,23 @@ class Command(BaseCommand):
         verbs["bind"].add_argument(
             "--test", action="store_true", help="publish only where FEEDSITE_ENVIRONMENT is test"
         )
+        verbs["set-bundle"].add_argument(
+            "--reset-sequence", metavar="REASON", help="accept a lower spiffe_sequence from now on"
+        )
 
     def handle(self, *, verb: str, **given: Any) -> None:
         with (
             history.acting(history.By.COMMAND, operator_name()),
             history.because(given.get("reason")),
         ):
-            self.stdout.write(json.dumps(answer(verb, given)))
+            self.stdout.write(json.dumps(answer(verb, given, self.warn)))
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for text in warnings:
+            self.stderr.write(f"Warning: {text}")
 
 
-def answer(verb: str, given: dict[str, Any]) -> dict[str, Any]:
+def answer(verb: str, given: dict[str, Any], warn: Warn) -> dict[str, Any]:
     match verb:
         case "recheck":
             return rechecks.recheck()
@@ -66,10 +77,10 @@ def answer(verb: str, given: dict[str, Any]) -> dict[str, Any]:
         case "issue-key":
             organization, key = organizations.issue_key(given["org_id"])
             return for_operators(organization) | {"key": key}
-    return for_operators(act(verb, given))
+    return for_operators(act(verb, given, warn))
 
 
-def act(verb: str, given: dict[str, Any]) -> Record:
+def act(verb: str, given: dict[str, Any], warn: Warn) -> Record:
     arguments = [read(given[name]) if name == "file" else given[name] for name in VERBS[verb][1:]]
     match verb:
         case "add-org":
@@ -85,11 +96,16 @@ def act(verb: str, given: dict[str, Any]) -> Record:
         case "delegate":
             return claims.delegate(*arguments)
         case "bind":
-            return bindings.bind(*arguments, test=given["test"])
+            binding = bindings.bind(*arguments, test=given["test"])
+            warn(bundle_warnings.for_new_binding(bundles.parse(arguments[-1])))
+            return binding
         case "activate":
             return bindings.activate(*arguments)
         case "set-bundle":
-            return bindings.set_bundle(*arguments)
+            before = records.find(Binding, given["binding_id"])
+            binding = bindings.set_bundle(*arguments, reset_reason=given["reset_sequence"])
+            warn(bundle_warnings.for_replacement(before, bundles.parse(arguments[-1])))
+            return binding
         case "suspend":
             return bindings.suspend(*arguments)
     return revoke(*arguments)
