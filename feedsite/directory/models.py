@@ -2,6 +2,7 @@ from django.db import models
 from django.db.models import Q
 
 from changes.models import Epoch
+from feedsite.directory.suffixes import ReversedEnd
 
 CHALLENGE_LABEL = "_feedsite-challenge"
 
@@ -112,6 +113,14 @@ class Binding(Record):
         constraints = (
             models.UniqueConstraint(
                 fields=["trust_domain"], condition=Q(state="active"), name="one_active_binding"
+            ),
+        )
+        indexes = (
+            models.Index(ReversedEnd("trust_domain"), name="binding_suffix"),
+            # For the admin's filter. One index on the state could tempt SQLite in other queries.
+            *(
+                models.Index(fields=["id"], condition=Q(state=state), name=f"binding_{state}")
+                for state in ("pending", "suspended", "revoked")
             ),
         )
 

@@ -1,9 +1,10 @@
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
 from changes.errors import Refusal, UntrackedWrite
 from feedsite.directory.actions import bindings, claims
 from feedsite.directory.actions.revoking import revoke
+from feedsite.directory.models import Binding
 from tests.directory.making import (
     REASON,
     active,
@@ -30,6 +31,18 @@ def test_a_pending_claim_reserves_nothing_and_grants_nothing():
 def test_ownership_stops_at_label_boundaries():
     with pytest.raises(Refusal, match="does not own"):
         active(verified("example.com"), "notexample.com")
+
+
+@pytest.mark.parametrize("domain", ["a.io", f"{'long' * 10}.example.com"])
+def test_the_bindings_under_a_domain_are_found_by_an_index(domain):
+    org, inside = organization(), {domain, f"x.{domain}", f"_.{'y' * 50}.{domain}"}
+    for name in (*inside, f"x{domain}", f"x.z{domain[1:]}", f"{domain}.x", "io"):
+        bindings.bind(org, name, bundle())
+    found = Binding.objects.filter(bindings.under(domain))
+    assert {it.trust_domain for it in found} == inside
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("SET LOCAL enable_seqscan = off")
+    assert "binding_suffix" in found.explain()
 
 
 def test_a_more_specific_claim_suspends_only_the_bindings_under_it():

@@ -15,6 +15,7 @@ from feedsite.directory.actions.records import find, locked, move, require
 from feedsite.directory.models import Binding, Claim, Delegation, Organization
 from feedsite.directory.spiffe import bundles, names
 from feedsite.directory.spiffe.describing import in_one_line
+from feedsite.directory.suffixes import may_end_with
 
 State = Binding.State
 OPEN = (State.PENDING, State.ACTIVE, State.SUSPENDED)
@@ -158,7 +159,8 @@ def revoke(binding_id: str) -> Binding:
 
 
 def under(domain: str) -> Q:
-    return Q(trust_domain=domain) | Q(trust_domain__endswith=f".{domain}")
+    exactly = Q(trust_domain=domain) | Q(trust_domain__endswith=f".{domain}")
+    return may_end_with("trust_domain", domain) & exactly
 
 
 def follow_ownership(grant: Claim | Delegation) -> None:
