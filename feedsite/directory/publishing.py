@@ -62,13 +62,13 @@ def served_bundle(binding: Binding, epoch: Epoch, *, with_wit: bool) -> Document
     stored = json.loads(binding.bundle) if binding.state == Binding.State.ACTIVE else {"keys": []}
     hint = stored.get("spiffe_refresh_hint") or REFRESH_SECONDS
     return {
-        "keys": served_keys(stored["keys"], _placeholder, with_wit=with_wit),
+        "keys": served_keys(stored["keys"], own_placeholder, with_wit=with_wit),
         "spiffe_refresh_hint": min(hint, REFRESH_SECONDS),
         "spiffe_sequence": max(binding.turn, _past_lost_turns(epoch)) + SEQUENCE_OFFSET,
     }
 
 
-def _placeholder() -> Document:
+def own_placeholder() -> Document:
     if_missing = {"key": lambda: json.dumps(placeholder.generate())}
     stored, _ = Placeholder.objects.get_or_create(pk=1, defaults=if_missing)
     key: Document = json.loads(stored.key)

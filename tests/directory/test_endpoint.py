@@ -86,6 +86,7 @@ def test_the_sequence_is_ours_and_the_hint_at_most_five_minutes(hint, served):
 
 
 def test_a_name_that_is_not_active_gets_the_nodes_one_placeholder_under_a_rising_sequence():
+    made_by_migrate = Placeholder.objects.get()
     claim, root = verified("example.com"), jwk("x509-svid")
     binding = bindings.set_bundle(active(claim).pk, bundle(root, spiffe_sequence=2**64 - 1))
     answers = [ok(get(PATH))]
@@ -104,7 +105,7 @@ def test_a_name_that_is_not_active_gets_the_nodes_one_placeholder_under_a_rising
     assert served.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
     assert (served.not_valid_before_utc.year, served.not_valid_after_utc.year) == (2000, 9999)
     assert placeholder.keys() == {"use", "kty", "crv", "x", "y", "x5c"}
-    assert [json.loads(it.key) for it in Placeholder.objects.all()] == [placeholder]
+    assert json.loads(made_by_migrate.key) == placeholder
 
 
 ROOT, SIGNER, WIT = jwk("x509-svid"), jwk(), jwk("wit-svid")

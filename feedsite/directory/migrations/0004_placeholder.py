@@ -1,15 +1,4 @@
-import json
-from typing import Any
-
 from django.db import migrations, models
-
-from feedsite.trust import placeholder
-
-
-def generate(apps: Any, editor: Any) -> None:
-    """Now, so that every backup has it, and serving a suspension needs no write."""
-    rows = apps.get_model("directory", "Placeholder").objects.using(editor.connection.alias)
-    rows.create(pk=1, key=json.dumps(placeholder.generate()))
 
 
 class Migration(migrations.Migration):
@@ -35,5 +24,4 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
-        migrations.RunPython(generate, migrations.RunPython.noop),
     ]
