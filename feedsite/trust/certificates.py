@@ -39,9 +39,15 @@ NAME_STRINGS = {
 LARGE_OID_PART = rb"[\x88-\xff][\x80-\xff]{3}|[\x80-\xff]{5}"
 DOMAIN = r"[!-\-/-~]+(\.[!-\-/-~]+)*"
 ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
-URI_PART = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9a-f]{2})*"
-URI_HOST = r"([\w.~:-]+@)?([\w*-]+(\.[\w*-]+)*(:\d*)?)?"
-URI = rf"(?i)[a-z][a-z0-9+.-]*:(//{URI_HOST}(?=[/?#]|$)|(?!//)){URI_PART}(#{URI_PART})?"
+# As Go's net/url reads a URI. Its host must also have no empty label.
+SCHEME, PATH = r"[a-z][a-z0-9+.-]*:", r"([^%?#]|%[0-9a-f]{2})*"
+HOST = r"([\w.~:-]+@)?((\[[0-9a-f:]+\]|[\w*-]+(\.[\w*-]+)*)(:\d*)?)?"
+URI = rf"""(?ix)
+    ( ({SCHEME})? //{HOST} (/{PATH})?
+    | {SCHEME} (?!//) {PATH}
+    | (?! // | [^/?\#]*: ) {PATH} )
+    (\?[^\#]*)? (\#([^%]|%[0-9a-f]{{2}})*)?
+"""
 INT32 = 2**31
 INTEGER = 0x02
 
@@ -160,7 +166,7 @@ def _check_names(kind: str, bad: Iterable[x509.GeneralName]) -> None:
 def _is_bad_name(name: x509.GeneralName) -> bool:
     match name:
         case x509.UniformResourceIdentifier():
-            return not _matches(URI, name.value)
+            return not (_matches("[ -~]*", name.value) and _matches(URI, name.value))
         case x509.DNSName() | x509.RFC822Name():
             return not name.value.isascii()
         case x509.IPAddress():

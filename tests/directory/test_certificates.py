@@ -82,6 +82,7 @@ REFUSED = [
 ]
 ACCEPTED = [
     *map(authority_for, ["spiffe://a_b.x-1.internal", "https://a:8443/b%20?c#d", "urn:a:b"]),
+    *map(authority_for, ["x.internal", "https://[::1]/a b"]),
     constrained(URI(".x.internal"), x509.DNSName("x.internal"), x509.RFC822Name("a.b@c.d")),
     extended(x509.UnrecognizedExtension(OID(f"2.25.{2**31 - 1}"), b"")),
     edited(NAME, b"\x14\x09l\xf8calhost"),

@@ -15,7 +15,7 @@ KEY_HEADINGS = ("Use", "Type", "Name", "Public key")
 
 def keys(binding: Binding) -> Table:
     rows = [(*describe(key), _served(key)) for key in map(tidy, json.loads(binding.bundle)["keys"])]
-    return Table("Its keys", (*KEY_HEADINGS, "Served by /v1/bundles"), rows)
+    return Table("Its keys", (*KEY_HEADINGS, "Served while active"), rows)
 
 
 def replacement(binding: Binding, bundle: bundles.Bundle, *, resets: bool) -> Iterator[Table]:
