@@ -2,6 +2,7 @@ from django.db import models
 from django.db.models import Q
 
 from changes.models import Epoch
+from feedsite.directory.suffixes import ReversedEnd
 
 CHALLENGE_LABEL = "_feedsite-challenge"
 
@@ -100,7 +101,7 @@ class Binding(Record):
     is_bundle_outdated = models.BooleanField(
         "bundle outdated by a restore", db_default=False, default=False
     )
-    # The highest spiffe_sequence so far, as text because it may exceed a bigint.
+    # The highest spiffe_sequence since any reset, as text because it may exceed a bigint.
     sequence = models.CharField(max_length=20, default="0")
     # Zero while the binding has never been public.
     version = models.PositiveIntegerField(default=0)
@@ -112,6 +113,14 @@ class Binding(Record):
         constraints = (
             models.UniqueConstraint(
                 fields=["trust_domain"], condition=Q(state="active"), name="one_active_binding"
+            ),
+        )
+        indexes = (
+            models.Index(ReversedEnd("trust_domain"), name="binding_suffix"),
+            # For the admin's filter. One index on the state could tempt SQLite in other queries.
+            *(
+                models.Index(fields=["id"], condition=Q(state=state), name=f"binding_{state}")
+                for state in ("pending", "suspended", "revoked")
             ),
         )
 
@@ -154,6 +163,19 @@ class Lock(models.Model):
 
     def __str__(self) -> str:
         return "the directory's lock"
+
+
+class Placeholder(models.Model):
+    """One row: the X.509 authority that is served for a name that has none."""
+
+    # A public key of a bundle, as JSON.
+    key = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return "the placeholder authority"
 
 
 class SigningKey(models.Model):
