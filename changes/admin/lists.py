@@ -129,9 +129,7 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         whole = [it for it in self.whole_matches(term) if records.filter(it).exists()]
         if not term.core or (whole and term.is_url):
             return self.newest(records, whole) if whole else Rows([])
-        in_part = Q(
-            *[(f"{it}__icontains", term.core) for it in self.search_fields], _connector=Q.OR
-        )
+        in_part = term.found_in(self.search_fields)
         scanned = records if self.has_related_filter(request) else self.scanned().filter(older)
         keys = scanned.order_by(*self.ordering).values_list("pk", flat=True)
         if len(edge := keys[self.most_scanned - 1 : self.most_scanned + 1]) < 2:

@@ -1,8 +1,8 @@
 import pytest
 
-from changes.admin.searching import read_term
 from feedsite.directory.actions import bindings, organizations
 from feedsite.directory.models import Binding
+from tests.admin.forms import listed
 from tests.directory.making import bundle
 
 pytestmark = pytest.mark.django_db
@@ -29,12 +29,8 @@ FOUND = {
 }
 
 
-def search(text):
-    return Binding.objects.filter(read_term(text).found_in(["trust_domain", "organization__name"]))
-
-
-def test_each_word_matches_some_field_in_any_case():
+def test_each_word_matches_some_field_in_any_case(admin_client):
     for name, owner in OWNERS.items():
         bindings.bind(organizations.add(owner).pk, name, bundle())
-    found = {text: [it.trust_domain for it in search(text)] for text in FOUND}
+    found = {q: [it.trust_domain for it in listed(admin_client, Binding, q=q)] for q in FOUND}
     assert found == FOUND
