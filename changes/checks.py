@@ -35,8 +35,8 @@ def check_scopes(**kwargs: Any) -> list[CheckMessage]:
     """Otherwise a misspelt scope would show only when a record is held, or a reader refused."""
     found: list[CheckMessage] = []
     for feed in registry.values():
-        named: list[tuple[Any, set[str]]]
-        named = [(it.function, syntax.keys_passed_as(it.function, "scopes")) for it in feed.sources]
+        functions: list[Any] = [source.function for source in feed.sources]
+        named = [(it, syntax.keys_passed(it, "Change", "scopes")) for it in functions]
         named += [(feed.scope_for, syntax.keys_returned(feed.scope_for))] if feed.scope_for else []
         for function, names in named:
             hint = f"See {getattr(function, '__qualname__', 'its function')}."

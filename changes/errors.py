@@ -26,8 +26,12 @@ class RetryLater(Refusal):
         self.wait = seconds
 
 
+def choose_from(names: Iterable[str]) -> str:
+    return f"Choose from: {listed}." if (listed := ", ".join(names)) else "There are none."
+
+
 def no_such_feed(name: str, choices: Iterable[str]) -> Refusal:
-    return Refusal(f"There is no feed {name[:80]!r}. Choose from: {', '.join(choices)}.")
+    return Refusal(f"There is no feed {name[:80]!r}. {choose_from(choices)}")
 
 
 class UntrackedWrite(RuntimeError):

@@ -16,6 +16,7 @@ from django.http import HttpResponseBase
 from django.urls import ResolverMatch
 from django.utils.module_loading import import_string
 
+from changes.errors import choose_from
 from changes.models import Audience, Event
 from changes.utils.ids import digest
 from changes.utils.prefetching import prefetch
@@ -98,7 +99,7 @@ class Source:
         self, record: models.Model, change: str, previous: models.Model | None = None
     ) -> Change | None:
         if self.prefetch_related:
-            self.prefetch([record] if previous is None else [record, previous])
+            self.prefetch([record] if previous is None else [previous, record])
         if self._previous is None:
             return self.function(record, change)
         if self._previous.kind == Parameter.POSITIONAL_ONLY:
@@ -241,8 +242,7 @@ class Feed:
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     def no_such_scope(self, name: object) -> str:
-        choices = f"Choose from: {', '.join(self.scopes)}." if self.scopes else "It has none."
-        return f"The feed {self.name!r} declares no scope {name!r}. {choices}"
+        return f"The feed {self.name!r} declares no scope {name!r}. {choose_from(self.scopes)}"
 
     def scope_keys(self, change: Change) -> list[str]:
         keys = set()

@@ -14,6 +14,8 @@ from changes.log import forgetting, reading
 from changes.log.forgetting import Record
 from changes.models import Event
 
+BACKLOG_SECONDS = 3
+
 
 class ForgettingAdmin(VerbAdmin):
     def to_forget(self, event: Event) -> Iterable[Part]:
@@ -43,7 +45,7 @@ class ForgettingAdmin(VerbAdmin):
 
         The events keep their places and the record's key. Readers who are past them are not told.
         """
-        count = forgetting.forget_record(record := _record_of(event))
+        count = forgetting.forget_record(record := _record_of(event), BACKLOG_SECONDS)
         return Done(f"Erased {many(count, 'event')} of {record}.", changed=bool(count))
 
 

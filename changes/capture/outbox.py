@@ -50,6 +50,8 @@ class Operation(StrEnum):
     BASELINE = "baseline"
     # Give the stored record a latest description, without an event.
     FILL = "fill"
+    # One of the stored record's related rows has changed.
+    RELATED = "related"
     # Go on through the records that a related row is part of. See `changes.pipeline.fan_out`.
     FAN_OUT = "fanout"
 

@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS
 from django.db.models import ForeignKey, Model, Prefetch, QuerySet
 
+from changes.errors import choose_from
 from changes.feeds import Source, concrete
 from changes.utils.prefetching import accessor_of
 
@@ -68,15 +69,22 @@ def check_lookups(source: Source) -> None:
     if (name := source.key.partition("__")[0]) != "pk" and not hasattr(source.model, name):
         _field(source.model, name, f"key={source.key!r}", "a field", lambda it: it.concrete)
     for path in source.select_related:
-        model = source.model
-        for name in path.split("__"):
-            where = f"select_related={path!r}"
-            model = _field(model, name, where, "a relation to one row", _is_to_one).related_model
+        _check_select(source.model, path)
     made = {
         it.prefetch_to for it in source.prefetch_related if isinstance(it, Prefetch) and it.to_attr
     }
     for lookup in source.prefetch_related:
         _check_prefetch(source.model, str(getattr(lookup, "prefetch_through", lookup)), made)
+
+
+def _check_select(model: Any, path: str) -> None:
+    for name in path.split("__"):
+        valid = {it.name: it for it in model._meta.get_fields() if _is_to_one(it)}
+        if name not in valid:
+            raise _refusal(
+                model, name, f"select_related={path!r}", "a relation to one row", [*valid]
+            )
+        model = valid[name].related_model
 
 
 def _check_prefetch(model: Any, path: str, made: set[str]) -> None:
@@ -109,7 +117,7 @@ def _field(
     fits: Callable[[Any], object],
     advice: str = "",
 ) -> Any:
-    fields: list[Any] = [it for it in model._meta.get_fields() if fits(it)]
+    fields: list[Any] = [it for it in model._meta.get_fields(include_hidden=True) if fits(it)]
     for spelling in (accessor_of, lambda it: it.name, lambda it: getattr(it, "attname", None)):
         for field in fields:
             if spelling(field) == name:
@@ -120,7 +128,7 @@ def _field(
 def _refusal(
     model: type[Model], name: str, where: str, noun: str, valid: list[str], advice: str = ""
 ) -> ImproperlyConfigured:
-    choices = f"Choose from: {', '.join(sorted(valid))}." if valid else "It has none."
+    choices = choose_from(sorted(it for it in valid if not it.endswith("+")))
     return ImproperlyConfigured(
         f"{name!r} in {where} is not {noun} of {model._meta.label}. {choices}{advice}"
     )

@@ -249,7 +249,7 @@ def _related(
 
 
 def _hop_back(model: type[Model], by: Any, join: Join | None) -> Hop:
-    """Through the model that `join` leads to or, with none, to the source's own."""
+    """`join` is how the path reached this model, or None if it is the source's own."""
     return Hop(model, by, join.far, _generic_in(model, join)) if join else Hop(model, by)
 
 

@@ -97,10 +97,10 @@ def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
     if dropped and tracked - known.keys():
         # It may have been renamed, and nothing ties its old records to the new ones.
         _resync(feed, f"Another model is tracked in place of {', '.join(dropped)}.")
-        _forget(feed, dropped)
+        _drop_descriptions(feed, dropped)
     elif dropped and feed.snapshot:
         _resync(feed, f"{', '.join(dropped)} is no longer tracked, and copies must lose it.")
-        _forget(feed, dropped)
+        _drop_descriptions(feed, dropped)
     elif lost := pending.first():
         _resync(
             feed, f"{lost.source} is no longer tracked, and had writes that were not yet events."
@@ -110,7 +110,7 @@ def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
         holds.schedule(feed.name)
 
 
-def _forget(feed: Feed, sources: list[str]) -> None:
+def _drop_descriptions(feed: Feed, sources: list[str]) -> None:
     descriptions = Description.objects.filter(feed=feed.name, source__in=sources)
     SnapshotEntry.objects.filter(feed=feed.name, place__in=descriptions.values("place")).delete()
     descriptions.delete()

@@ -1,5 +1,7 @@
 """Erases a deleted or hidden record's text from a feed. Its events keep their places."""
 
+import math
+import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +12,11 @@ from django.core.exceptions import ValidationError
 from django.db import DEFAULT_DB_ALIAS, DatabaseError
 from django.db.models import F, Model, Q, QuerySet
 
+from changes.capture import keys
 from changes.errors import Refusal
-from changes.feeds import Feed, Source, concrete, registry
+from changes.feeds import Change, Feed, Source, concrete, registry
 from changes.log import numbering
-from changes.log.remains import Remains, remains_of
+from changes.log.remains import Remains, State, remains_of
 from changes.models import Audience, Epoch, Event, Head, HeldRecord, OutboxRow, TakeBack
 from changes.pipeline import describing, holds, latest
 from changes.pipeline.describing import NoTombstone, fit_id
@@ -48,6 +51,8 @@ class Record(NamedTuple):
 
 
 def forget(feed: Feed, model: type[Model], key: object) -> int:
+    if key is None or isinstance(key, Model):
+        raise Refusal("forget needs the record's key. Read it first, since delete() clears it.")
     return forget_record(record_of(feed, concrete(model)._meta.label_lower, key))
 
 
@@ -77,9 +82,9 @@ def record_of(feed: Feed, label: str, key: object) -> Record:
         raise Refusal(f"That is no key of {label}: {' '.join(error.messages)}") from None
 
 
-def forget_record(record: Record) -> int:
-    """Returns how many events had text to lose."""
-    _number_backlog(record.feed)
+def forget_record(record: Record, seconds: float = math.inf) -> int:
+    """Returns how many events it erased. It gives the feed's backlog so many `seconds` first."""
+    _number_backlog(record.feed, seconds)
     with sql.short_transaction(LOCK_SECONDS):
         epochs.lock_heads(record.feed.name)
         found = check(record)
@@ -95,11 +100,14 @@ def check(record: Record) -> list[Remains]:
     """Raises a Refusal that says why the record cannot be forgotten."""
     found = [remains_of(source, record.id) for source in record.sources]
     for remains in found:
+        source = remains.source
+        if source.append_only and source.key == "pk" and keys.columns(source.model)[1:]:
+            raise Refusal(f"{record} cannot be looked up: it is append_only, with a composite key.")
         for state in remains.states.values():
             if isinstance(state, BaseException):
                 cause = type(state).__name__
                 raise Refusal(f"{record} may still be visible: describing it raised {cause}.")
-            if state and state.audience != Audience.PRIVATE:
+            if _may_be_visible(state):
                 raise Refusal(f"Readers can still see {record}. Delete it or hide it first.")
         if remains.writes:
             raise Refusal(
@@ -117,9 +125,16 @@ def other_feeds(record: Record) -> list[str]:
     return [other.feed.name for other in others if other.events().exists()]
 
 
-def _number_backlog(feed: Feed) -> None:
+def _may_be_visible(state: State) -> bool:
+    return state.audience != Audience.PRIVATE if isinstance(state, Change) else bool(state)
+
+
+def _number_backlog(feed: Feed, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     try:
-        numbering.number_all(feed)
+        while numbering.number(feed, min(seconds, LOCK_SECONDS)):
+            if time.monotonic() > deadline:
+                raise Refusal(f"The feed {feed.name} has a backlog. Try again when it has gone.")
     except DatabaseError as error:
         raise Refusal(f"Writes to the feed {feed.name} must become events first: {error}") from None
 
@@ -168,12 +183,9 @@ def _erase_the_rest(record: Record, found: Collection[Remains]) -> None:
 
 
 def _erased_description(remains: Remains, row_id: str, record_id: str) -> Latest:
-    """Its digest stays, so that a repair can tell whether the record has changed since."""
     source, last = remains.source, remains.descriptions.get(row_id)
-    state = remains.states.get(row_id)
-    digest: str = NoDigest.FAILED
-    if not isinstance(state, BaseException):
-        digest = describing.digest(source.feed, state)
+    is_back = _may_be_visible(remains.states.get(row_id))
+    digest = NoDigest.RESTORED if is_back else NoDigest.FORGOTTEN
     # Without a snapshot, readers may hold a hidden record until they get its deletion.
     if last and not source.feed.snapshot:
         tombstone = describing.erased_tombstone(last.tombstone)
@@ -182,14 +194,18 @@ def _erased_description(remains: Remains, row_id: str, record_id: str) -> Latest
 
 
 def _repeat(note: TakeBack, before: object) -> None:
-    """After a restore, which may also have brought the record back, or given its key to another."""
+    """Forget it again after a restore. Whatever has been written since the restore stays."""
     name, label, record_id, until = orjson.loads(note.record)
     if name not in registry:
         return
     record = Record(registry[name], label, record_id)
-    is_earlier = Q(position__lte=until) | Q(occurred_at__lte=time_of(until))
-    _erase_events(record, record.events().filter(is_earlier))
     found = [remains_of(source, record_id) for source in record.sources]
+    is_earlier = Q(position__lte=until)
+    # A reader may have numbered restored writes already. Their events have the writes' times,
+    # unless the function gives its own.
+    if not any(getattr(it, "occurred_at", None) for each in found for it in each.states.values()):
+        is_earlier |= Q(occurred_at__lte=time_of(until))
+    _erase_events(record, record.events().filter(is_earlier))
     writes = [write for remains in found for write in remains.writes]
     is_written = any(write.written > until for write in writes)
     if is_written or record.events().exclude(is_earlier).exists():

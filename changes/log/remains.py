@@ -65,9 +65,10 @@ def _stored_rows(source: Source, record_id: str) -> set[str]:
 
 
 def _pending_writes(source: Source, record_id: str, row_ids: set[str]) -> Iterator[Write]:
-    """A related row's write holds only keys, so it does not count."""
+    """Those to its own tables. A related row's write holds only keys."""
+    links = {link for link, it in captures(source).items() if it.is_parent or not link}
     for writes in outbox.of_source(source):
-        own = [(index, write) for index, write in enumerate(writes) if not write.link]
+        own = [(index, write) for index, write in enumerate(writes) if write.link in links]
         for touch in tracing.trace(source, own).touches:
             has_its_key = source.key != "pk" and record_id in _ids_in(source, touch.write)
             if touch.row_id in row_ids or has_its_key:
@@ -76,7 +77,7 @@ def _pending_writes(source: Source, record_id: str, row_ids: set[str]) -> Iterat
 
 def _ids_in(source: Source, write: Write) -> set[str]:
     capture = captures(source)[""]
-    is_readable = write.schema_hash == capture.schema_hash
+    is_readable = not write.link and write.schema_hash == capture.schema_hash
     texts = [image for image in (write.old_image, write.new_image) if image and is_readable]
     records = [it for it in images.records(capture, texts) if isinstance(it, Model)]
     return {attempt(partial(describing.record_id_of, source, it), "") for it in records}

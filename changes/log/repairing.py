@@ -11,10 +11,10 @@ from changes.capture import images, keys
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
 from changes.log.baseline import ask, record_id
-from changes.models import Description, Head
+from changes.models import Audience, Description, Head
 from changes.pipeline import describing, latest, stored, supervising
 from changes.pipeline.history import events_of
-from changes.pipeline.latest import Latest
+from changes.pipeline.latest import Latest, NoDigest
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
 from changes.utils.json import from_exact_json, to_exact_json
@@ -30,9 +30,9 @@ class Fault(Enum):
     DIFFERENT = "differs from its latest event."
     UNLISTED = "is missing from the snapshot."
     LISTED = "is in the snapshot, though its function now hides it."
-    FORGOTTEN = (
-        "was forgotten, and a restore has brought it back. Readers do not get it until it changes."
-        " Delete it again, or save it."
+    RESTORED = (
+        "was forgotten, and a restore has brought it back. Readers do not get it until it is saved."
+        " Delete it again."
     )
     GONE = "has events but is gone."
     # Readers cannot tell yet.
@@ -88,8 +88,10 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
             raise record
         state = source.describe(record, "created")
         last = known.get(row_id)
-        if last and last.is_erased and last.digest == describing.digest(source.feed, state):
-            return Fault.FORGOTTEN if source.feed.snapshot and _is_shown(state) else None
+        if last and last.digest == NoDigest.RESTORED:
+            return Fault.RESTORED
+        if last and last.is_forgotten:
+            return Fault.DIFFERENT if state and state.audience != Audience.PRIVATE else None
         if state and has_all_events and id not in last_events:
             return Fault.UNANNOUNCED
         if not source.append_only:
@@ -113,7 +115,7 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
 def _against_description(
     source: Source, record: Any, state: Change | None, id: str, last: Latest | None
 ) -> Fault | None:
-    is_shown = _is_shown(state)
+    is_shown = bool(state and state.audience in describing.SHOWN)
     if source.feed.snapshot and is_shown != bool(last and last.payload):
         return Fault.UNLISTED if is_shown else Fault.LISTED
     if last is None:
@@ -121,10 +123,6 @@ def _against_description(
     if (last.record_id, last.digest) != (id, describing.digest(source.feed, state)):
         return Fault.DIFFERENT
     return Fault.OLD_DELETION if last.tombstone != describing.tombstone_of(source, record) else None
-
-
-def _is_shown(state: Change | None) -> bool:
-    return bool(state and state.audience in describing.SHOWN)
 
 
 def _matches_event(source: Source, state: Change, *event: Any) -> bool:

@@ -89,7 +89,8 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
 def _check_records(source: Source, advance: Advance) -> Iterator[str]:
     feed = source.feed.name
     reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED, Fault.UNLISTED, Fault.LISTED}
-    reported |= {Fault.GONE, Fault.FORGOTTEN} if source.feed.snapshot else set()
+    reported |= {Fault.RESTORED}
+    reported |= {Fault.GONE} if source.feed.snapshot else set()
     awaits_repair = any(it.covers(source.label, feed) for it in Rewrite.objects.all())
     reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact or awaits_repair else set()
     pending = _pending_rows(source)

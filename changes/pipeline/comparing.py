@@ -130,8 +130,6 @@ def _changed_in_snapshot(
 def _unchanged(
     source: Source, last: Latest | None, state: Described, at: datetime, is_filling: bool
 ) -> Effect:
-    if last and last.is_erased:
-        return Effect((), last)
     latest, event = last or following(None, state), state.event
     if last and event and event.scope_keys == last.scope_keys:
         latest = last._replace(tombstone=state.tombstone)

@@ -21,7 +21,8 @@ from changes.pipeline.describing import attempt
 
 # If a table's writes in one batch reach more rows than this, they are followed in slices.
 MOST_TOUCHED, SLICE = 3000, 250
-# How often to set apart the values that reach many rows, so that the others need not wait.
+# A value that reaches many rows gets a remainder of its own, so that the others need not wait for
+# it. After so many searches for such values, all the rest share one.
 MOST_TRIES = 3
 
 # The indexes of the first and the last write that lead to a row.
@@ -91,9 +92,9 @@ def follow_slice(
 
 
 def whose_turn(remainders: Iterable[Remainder]) -> Remainder:
-    """The first, unless it would begin rows that another is still going through.
+    """The next to follow. A second pass over the same rows waits until the first has ended.
 
-    Equal remainders merge while they wait, so a row that changes often has only two.
+    Waiting passes are equal and merge, so a row that changes often has two at most.
     """
     waiting = list(remainders)
     begun = {it._replace(after=None) for it in waiting if it.after is not None}
@@ -106,7 +107,10 @@ def widen(spans: Reached, key: Key, span: Span) -> None:
 
 
 def _converted(hop: Hop, reached: Mapping[Key, Span]) -> Reached:
-    """A generic relation's id may be text. And SQLite lets a program store a key that is none."""
+    """The values in the type of the hop's field, without those that cannot be converted.
+
+    A generic relation may hold ids as text, and SQLite lets a column hold anything.
+    """
     found: Reached = {}
     for (value,), span in reached.items():
         if (converted := attempt(partial(hop.by.to_python, value), None)) is not None:

@@ -16,7 +16,6 @@ from changes.pipeline.describing import Described, NoTombstone, attempt
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import Changed, Deleted, Indexed, Outcome, Skipped
 from changes.pipeline.supervising import TooSlow
-from changes.utils.rows import fetch_related
 
 # What was learnt of some writes before the head was locked.
 Ahead = Mapping[Write, Described | BaseException]
@@ -154,10 +153,9 @@ def load(
     olds = _records(capture, {n: write.old_image for n, write in readable})
     news = _records(capture, {n: write.new_image for n, write in readable if n not in described})
     befores = [it for n, it in olds.items() if n in news and source.takes_previous]
-    sound = [record for record in (*news.values(), *befores) if isinstance(record, Model)]
-    # If this fails, each record fetches its own relations, and only those with a bad one fail.
-    stored.try_reading(lambda: fetch_related(sound, source.select_related))
-    stored.prefetch(source, sound)
+    # The new ones last, since a prefetched child points back to the last record with its key.
+    sound = [record for record in (*befores, *news.values()) if isinstance(record, Model)]
+    stored.fetch_relations(source, sound)
 
     def row_id(index: int, write: Write) -> str:
         if index in described:

@@ -13,7 +13,8 @@ from changes.capture import images, keys, outbox
 from changes.capture.keys import Key
 from changes.capture.outbox import CHANGES, Operation, Write
 from changes.capture.tables import Capture, captures
-from changes.feeds import PREFETCHED, Source
+from changes.feeds import Source
+from changes.models import Audience
 from changes.pipeline import describing, stored, tracing
 from changes.pipeline.describing import Described, attempt
 from changes.pipeline.history import announced
@@ -40,6 +41,8 @@ class StoredWrite:
     write: Write
     touches: Sequence[Touch]
     record: Model | images.Unreadable | None
+    # The record with the earliest old value of each field that was written, if any was copied.
+    previous: Model | None
     # The stored record shows a write that comes later, and must not overtake it.
     is_early: bool
     # No later write in the batch touches the record.
@@ -70,16 +73,13 @@ class StoredWrite:
 
     @property
     def operations(self) -> set[str]:
-        return set(map(self._operation, self.touches))
-
-    def _operation(self, touch: Touch) -> str:
-        """A snapshot's readers have the whole record, so they need no event unless it differs."""
-        is_compared = touch.is_related and self.source.feed.snapshot
-        return Operation.COMPARE if is_compared else touch.operation
+        # A snapshot's readers need no event for a related row unless the record then differs.
+        related = Operation.COMPARE if self.source.feed.snapshot else Operation.UPDATE
+        return {related if touch.is_related else touch.operation for touch in self.touches}
 
     def follow_ups(self, *, was_described: bool, done: int) -> Sequence[str]:
         left = () if was_described else self.touches
-        return sorted({self._operation(touch) for touch in left if touch.index < done})
+        return sorted({touch.request for touch in left if touch.index < done})
 
     def describe(self, last: Latest | None) -> Outcome:
         try:
@@ -100,13 +100,15 @@ class StoredWrite:
             return self._describe_deletion(last) if last and self.is_last else Skipped()
         if isinstance(record, images.Unreadable):
             raise record
+        if last and last.is_forgotten and not any(it.request in CHANGES for it in self.touches):
+            return self._describe_forgotten(record, last)
 
         record_id = describing.record_id_of(self.source, record)
         is_new = not last or last.record_id != record_id or last.digest == NoDigest.UNANNOUNCED
         if operations & CHANGES.keys():
             is_new &= self.knows_all or bool(last) or Operation.INSERT in operations
-            return Changed(self._ask(record, None if is_new else self._previous(record)), last)
-        if Operation.BASELINE in operations and not (self.has_event or (last and last.is_erased)):
+            return Changed(self._ask(record, None if is_new else self.previous or record), last)
+        if Operation.BASELINE in operations and not self.has_event:
             return Changed(self._ask(record), last)
         if self.source.append_only:
             return Skipped()
@@ -119,6 +121,11 @@ class StoredWrite:
         by_signal = Described.loads(texts[-1]) if texts else None
         return Changed(by_signal, last) if by_signal else Deleted(last)
 
+    def _describe_forgotten(self, record: Model, last: Latest) -> Outcome:
+        state = None if last.digest == NoDigest.RESTORED else self._ask(record)
+        is_visible = state and state.event and state.event.audience != Audience.PRIVATE
+        return Changed(state, last) if state and is_visible else Skipped()
+
     def _compare(self, record: Model, last: Latest | None) -> Outcome:
         assert last, "A record with no description is new."
         if (state := self._ask(record)).digest == last.digest:
@@ -128,19 +135,6 @@ class StoredWrite:
     def _ask(self, record: Model, previous: Model | None = None) -> Described:
         change = "created" if previous is None else "updated"
         return describing.describe(self.source, record, change, previous, self.write.time)
-
-    def _previous(self, record: Model) -> Model:
-        """The record with the earliest old value of each field that was written."""
-        old = {name: v for touch in reversed(self.touches) for name, v in touch.old.items()}
-        if not old:
-            return record
-        previous = copy.copy(record)
-        vars(previous).update(old)
-        links = [it.attname for it in record._meta.concrete_fields if it.is_relation]
-        if any(vars(previous).get(name) != vars(record).get(name) for name in links):
-            previous._state.fields_cache = {}
-            vars(previous._state).pop(PREFETCHED, None)
-        return previous
 
 
 def load(
@@ -181,6 +175,8 @@ def _load(
     records = stored.read(source, list(wanted.values())) if wanted else {}
     # After the records, so that this covers every write that they show.
     pending = _pending(own, wanted)
+    earlier = {id(it): _previous(records.get(it[0].row_id), it) for it in groups}
+    stored.fetch_relations(source, list(filter(None, earlier.values())))
     stored.prefetch(source, records.values())
     baselined = {
         touch.row_id: attempt(partial(describing.record_id_of, source, record), "")
@@ -196,14 +192,15 @@ def _load(
         at = touches[-1] if own.is_whole else touches[0]
         # An earlier write that stays held gives way to this one, or makes it wait.
         others = [
-            id
-            for id, is_held in pending.get(at.row_id, {}).items()
-            if id in indexes or not (is_held and id < at.write.id)
+            other
+            for other, is_held in pending.get(at.row_id, {}).items()
+            if other in indexes or not (is_held and other < at.write.id)
         ]
-        is_early = any(indexes.get(id, at.index) >= at.index for id in others)
+        is_early = any(indexes.get(other, at.index) >= at.index for other in others)
         only_asked = all(touch.operation not in CHANGES for touch in touches)
         return StoredWrite(
             *(source, at.row_id, at.index, at.write, touches, records.get(at.row_id)),
+            previous=earlier[id(touches)],
             # A baseline waits for earlier writes too, since one of them may announce the record.
             is_early=is_early or bool(others and only_asked and at.row_id in baselined),
             is_last=touches is last_groups[at.row_id],
@@ -213,6 +210,16 @@ def _load(
         )
 
     return list(map(loaded, groups))
+
+
+def _previous(record: object, touches: Sequence[Touch]) -> Model | None:
+    old = {name: value for touch in reversed(touches) for name, value in touch.old.items()}
+    if not (old and isinstance(record, Model)):
+        return None
+    previous = copy.copy(record)
+    previous._state.fields_cache = {}
+    vars(previous).update(old)
+    return previous
 
 
 def _pending(own: Capture, records: Mapping[str, Key]) -> dict[str, dict[int, bool]]:

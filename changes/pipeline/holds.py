@@ -158,7 +158,10 @@ class Holds:
             rows = [row for it in writes for index, row in it.writes if index < done]
             moves += [(ids[key], row.id) for row in rows if not row.link and row.ticket >= 0]
             if any(row.link for row in rows):
-                operation = Operation.COMPARE if self.feed.snapshot else Operation.UPDATE
+                asked = {
+                    op for it in writes for op in it.follow_ups(was_described=False, done=done)
+                }
+                operation = Operation.RELATED if asked == {Operation.RELATED} else Operation.UPDATE
                 outbox.request(writes[0].source, [Request(operation, key[1])], ids[key])
         outbox.hold(moves)
         HeldRecord.objects.bulk_create(

@@ -25,6 +25,10 @@ class NoDigest(StrEnum):
     LOST = "lost"
     # Its creation was skipped, so its next write is described as one.
     UNANNOUNCED = "unannounced"
+    # It was forgotten while hidden. Nothing more is stored until it is written or becomes visible.
+    FORGOTTEN = "forgotten"
+    # It was forgotten, and a restore has brought it back. Only a write to it publishes it again.
+    RESTORED = "restored"
 
 
 class Latest(NamedTuple):
@@ -41,9 +45,8 @@ class Latest(NamedTuple):
     event_uid: str = ""
 
     @property
-    def is_erased(self) -> bool:
-        """Whether it was forgotten. Nothing more is stored of it until it changes."""
-        return self.tombstone.startswith(NoTombstone.ERASED)
+    def is_forgotten(self) -> bool:
+        return self.digest in (NoDigest.FORGOTTEN, NoDigest.RESTORED)
 
     @property
     def can_be_deleted(self) -> bool:

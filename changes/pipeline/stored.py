@@ -11,6 +11,7 @@ from changes.capture.keys import Key
 from changes.feeds import Source
 from changes.pipeline import supervising
 from changes.utils import chunks
+from changes.utils.rows import fetch_related
 
 T = TypeVar("T")
 
@@ -42,6 +43,12 @@ def in_chunks(source: Source) -> Iterator[Records]:
             return
         yield found
         remaining = keys.after(source.records(), wanted[-1])
+
+
+def fetch_relations(source: Source, records: Sequence[Model]) -> None:
+    """For records that no query has made: `select_related`, and then as `prefetch`."""
+    try_reading(lambda: fetch_related(records, source.select_related))
+    prefetch(source, records)
 
 
 def prefetch(source: Source, records: Iterable[object]) -> None:

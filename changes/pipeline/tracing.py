@@ -32,6 +32,11 @@ class Touch:
     # The write was to a related row, and may have left the record's description as it was.
     is_related: bool = False
 
+    @property
+    def request(self) -> str:
+        """The operation that asks a later batch to do the same."""
+        return Operation.RELATED if self.is_related else self.operation
+
 
 @dataclass(frozen=True, slots=True)
 class Traced:
@@ -83,7 +88,9 @@ def _trace_own(capture: Capture, writes: Sequence[Indexed]) -> Traced:
         key = from_images[n] if n in from_images else keys.parse(model, write.row_key)
         if key or write.operation == Operation.COMPARE:
             row_id = keys.row_id(model, key) if key else write.row_key
-            touches.append(Touch(n, write, row_id, key, write.operation, olds.get(n, {})))
+            is_related = write.operation == Operation.RELATED
+            operation = Operation.UPDATE if is_related else write.operation
+            touches.append(Touch(n, write, row_id, key, operation, olds.get(n, {}), is_related))
     return Traced(touches, is_traced=len(touches) == len(writes))
 
 

@@ -37,10 +37,11 @@ def syntax_digest(function: Callable[..., Any], seen: tuple[object, ...] = ()) -
     return digest(_form(found), [syntax_digest(it, (*seen, *enclosed)) for it in enclosed])
 
 
-def keys_passed_as(function: Callable[..., Any], keyword: str) -> set[str]:
-    """Those of each literal dict that it passes to a call under this keyword."""
-    passed = [it for it in _nodes(function) if isinstance(it, ast.keyword) and it.arg == keyword]
-    return {key for it in passed for key in _keys(it.value)}
+def keys_passed(function: Callable[..., Any], callee: str, keyword: str) -> set[str]:
+    """Those of each literal dict that it passes as `callee(keyword={...})`."""
+    calls = [it for it in _nodes(function) if isinstance(it, ast.Call)]
+    passed = [it for call in calls if ast.unparse(call.func) == callee for it in call.keywords]
+    return {key for it in passed if it.arg == keyword for key in _keys(it.value)}
 
 
 def keys_returned(function: Callable[..., Any]) -> set[str]:

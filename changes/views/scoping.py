@@ -2,6 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.db import InterfaceError, OperationalError
@@ -48,6 +52,7 @@ def _only_item(feed: Feed, answer: object) -> tuple[str, object]:
     [(name, value)] = answer.items()
     if name not in feed.scopes:
         raise ImproperlyConfigured(feed.no_such_scope(name))
-    if isinstance(value, list | tuple | set):
-        raise ImproperlyConfigured(f"It must give the scope {name!r} one value, not a list.")
+    # A user's text is its name, which could be another user's id.
+    if not isinstance(value, str | int | UUID | Decimal | date | Enum | None):
+        raise ImproperlyConfigured(f"The scope {name!r} needs one plain value, such as a key.")
     return name, value

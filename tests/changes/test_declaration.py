@@ -57,6 +57,7 @@ def test_scopes_that_would_lose_an_event_are_refused(scopes, cause):
         ({"related": ["lines__quantity"]}, "shop.Line. Choose from: invoice, product."),
         ({"related": ["customer__comment_set__about"]}, "Choose from: author, kind."),
         ({"select_related": ["lines"]}, "to one row of shop.Invoice. Choose from: customer."),
+        ({"select_related": ["customer_id"]}, "Choose from: customer."),
         ({"prefetch_related": ["lines__products"]}, "Choose from: invoice, product."),
         ({"prefetch_related": [Prefetch("tag")]}, "Choose from: customer, lines, tags."),
         ({"prefetch_related": "lines"}, "must be a list"),
@@ -72,7 +73,8 @@ def test_bad_options_are_refused(options, cause):
 
 def test_a_misspelt_scope_fails_the_system_checks(declare):
     def describe(invoice, change):
-        return Change(change, scopes={"customer": [1], "client": [2]})
+        data = dict({"id": 1}, scopes={"read": 1})
+        return Change(change, data, scopes={"customer": [1], "client": [2]})
 
     def scope_for(request):
         return None if request.user.is_staff else {"custmer": request.user.pk}

@@ -142,7 +142,7 @@ def test_a_batch_costs_the_same_queries_whatever_its_size(declare, monkeypatch, 
         for _ in range(more):
             new_issue()
         numbering.number_all(feed)
-        Issue.objects.update(title=f"{more} more")
+        Issue.objects.update(title=f"{more} more", agent=Agent.objects.create())
         with CaptureQueriesContext(connection) as queries:
             numbering.number_all(feed)
         counts.append(len(queries))
@@ -164,6 +164,17 @@ def test_a_prefetch_object_works_wherever_a_record_is_described(declare, in_tran
     first.save()
     assert reader.told("shares") == [("created", [1]), ("updated", [1])]
     assert not any(repairing.findings(reader.feed.sources[0], lambda count: None))
+
+
+def test_previous_has_its_own_prefetched_attributes(declare):
+    def describe(issue, change, previous):
+        return Change(change, {"id": 1, "agents": [previous and previous.who.name, issue.who.name]})
+
+    new_issue()
+    options = {"related": ["agent"], "prefetch_related": [Prefetch("agent", to_attr="who")]}
+    reader = Reader(declare(Issue, describe, **options)).skip()
+    Issue.objects.update(agent=Agent.objects.create(name="b"))
+    assert reader.told("agents") == [("updated", ["a", "b"])]
 
 
 def test_a_prefetch_that_fails_for_one_record_holds_only_that_one(declare):

@@ -1,6 +1,8 @@
 import io
 import re
 import uuid
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 from django.apps import apps
@@ -11,15 +13,16 @@ from django.test.utils import CaptureQueriesContext
 from changes.errors import Refusal
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import cursors, numbering, reading, repairing
+from changes.log import cursors, forgetting, numbering, reading, repairing
 from changes.log.baseline import baseline
 from changes.models import Epoch, Event, TakeBack
 from changes.recovery import takebacks
 from changes.recovery.journal import Entry
 from changes.utils.sql import run
+from tests.changes import describing
 from tests.changes.holding import held, later
 from tests.changes.reading import payloads, verify
-from tests.shop.models import Seat, Team, Ticket
+from tests.shop.models import Book, Product, Seat, Team, Ticket
 from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
@@ -153,7 +156,7 @@ def test_a_batch_that_began_earlier_does_not_store_the_text_again(declare, ticke
     Ticket.objects.update(status="hidden")
     numbering.number_all(feed)
     lock, meanwhile = numbering.heads.lock, [lambda: feed.forget(Ticket, ticket.pk)]
-    monkeypatch.setattr(numbering, "number_all", lambda feed: None)
+    monkeypatch.setattr(forgetting, "_number_backlog", lambda *arguments: None)
 
     def snapshot_then_lock(*arguments, **options):
         if meanwhile:
@@ -194,12 +197,14 @@ def test_the_command_says_what_it_did_and_names_a_mistake(declare):
         f"{feed.name}: erased 2 of the 2 events of shop.team '{id}'.",
         f"These feeds have events of it too: {other.name}.",
     ]
+    assert "found no event" in forget(feed.name, "shop.team", uuid.uuid4())
+    with pytest.raises(Refusal, match="clears it"):
+        feed.forget(Team, None)
     for arguments, cause in [
         (("none", "shop.Team", id), "Choose from: "),
         ((feed.name, "shop.Ticket", 1), "It tracks: shop.team."),
         ((feed.name, "Team", 1), "It tracks: shop.team."),
         ((feed.name, "shop.team", "x"), "no key of shop.team"),
-        ((feed.name, "shop.team", uuid.uuid4()), "has no event"),
     ]:
         with pytest.raises(CommandError, match=cause):
             forget(*arguments)
@@ -212,13 +217,15 @@ def test_a_composite_key_is_a_tuple(declare):
         feed.forget(Seat, ("a", 1))
     Seat.objects.all().delete()
     assert (feed.forget(Seat, ("a", 1)), tables_with_the_text()) == (2, [])
+    with pytest.raises(Refusal, match="cannot be looked up"):
+        declare(Seat, describing.fields(), append_only=True).forget(Seat, ("a", 1))
 
 
-def lose_the_forgetting(feed, key):
+def lose_the_forgetting(feed, key, model=Ticket):
     """Rolls back to now, as a restore would. Returns what the state folder would remember."""
     with transaction.atomic():
-        Ticket.objects.all().delete()
-        feed.forget(Ticket, key)
+        model.objects.all().delete()
+        feed.forget(model, key)
         lost = list(map(Entry.of, TakeBack.objects.all()))
         transaction.set_rollback(True)
     return lost
@@ -242,9 +249,59 @@ def test_a_record_that_a_restore_brings_back_is_not_served_until_it_changes(decl
     assert verify() == []
 
 
-@pytest.mark.parametrize("is_pending", [False, True])
-def test_a_record_that_took_its_key_after_the_restore_is_left_alone(declare, is_pending):
-    feed = declare(Ticket, describe, scopes=["team"], snapshot=True)
+@pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.parametrize("status", ["private", "open"], ids=["hidden", "restored"])
+def test_no_related_row_or_new_function_brings_its_text_back(
+    declare, ticket, monkeypatch, status, snapshot
+):
+    def changing(ticket, change):
+        return replace(told := describe(ticket, change), data=told.data | extra)
+
+    extra, other = {}, Ticket.objects.create(pk=0, code="b", team=ticket.team)
+    feed = declare(Ticket, changing, scopes=["team"], related=["team"], snapshot=snapshot)
+    Ticket.objects.filter(pk=ticket.pk).update(status=status)
+    if status == "private":
+        feed.forget(Ticket, ticket.pk)
+    else:
+        with transaction.atomic():
+            takebacks.carry_over(lose_the_forgetting(feed, ticket.pk))
+    extra["more"] = 1
+    # The first batch ends after the other ticket, and leaves a request for this one.
+    monkeypatch.setattr(numbering, "SECONDS", -1)
+    Team.objects.update(id=ticket.team_id)
+    repairing.repair(feed.sources[0])
+    numbering.number_all(feed)
+    assert (events(feed)[-1]["data"]["id"], tables_with_the_text()) == (other.pk, [])
+
+
+def test_a_hidden_record_that_becomes_visible_without_a_write_is_published(declare, ticket):
+    is_hidden = [True]
+    feed = declare(Ticket, lambda it, change: None if is_hidden else Change(change, {"id": it.pk}))
+    feed.forget(Ticket, ticket.pk)
+    is_hidden.clear()
+    repairing.repair(feed.sources[0])
+    assert [event["data"] for event in events(feed)] == [{"id": ticket.pk}]
+
+
+def test_a_restored_write_to_its_parents_table_is_dropped_too(declare):
+    feed = declare(Book, describing.fields("name"), fields=["name"], snapshot=True)
+    book = Book.objects.create()
+    numbering.number_all(feed)
+    Product.objects.update(name=SECRET)
+    with transaction.atomic():
+        takebacks.carry_over(lose_the_forgetting(feed, book.pk, Book))
+    assert (tables_with_the_text(), events(feed, cursors.SNAPSHOT)) == ([], [])
+
+
+def backdated(ticket, change):
+    return replace(describe(ticket, change), occurred_at=datetime(2020, 1, 1, tzinfo=UTC))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_pending"), [(describe, False), (describe, True), (backdated, False)]
+)
+def test_a_record_that_took_its_key_after_the_restore_is_left_alone(declare, function, is_pending):
+    feed = declare(Ticket, function, scopes=["team"], snapshot=True)
     Ticket.objects.create(pk=5, code="a", text=SECRET).delete()
     numbering.number_all(feed)
     lost = lose_the_forgetting(feed, 5)

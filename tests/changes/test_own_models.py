@@ -58,12 +58,12 @@ print(json.dumps({
 
 def test_the_page_works_as_written(project):
     models, *blocks = manual()
-    more_models, more_feeds = code_blocks("documents.md", "python")
+    more_models, *more_blocks = code_blocks("documents.md", "python")
     project.configure("INSTALLED_APPS += ['taggit']")
     project.add([models, more_models]).run("makemigrations", "shop")
     project.run("migrate")
     project.python(BEFORE_THE_FEED)
-    project.add([*blocks, more_feeds]).run("migrate")
+    project.add([*blocks, *more_blocks]).run("migrate")
     later = ["order.updated 1", "order.updated 2", "order.deleted 1"]
     assert project.python(AFTER) == {
         "staff": ["order.created 1", "order.created 2", *later],

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from django.contrib.auth.models import User
 from django.db import OperationalError
 from rest_framework.exceptions import NotFound
 from rest_framework.test import APIRequestFactory
@@ -76,7 +77,11 @@ def test_a_cursor_is_good_for_its_own_scope_alone(ask):
     "scope",
     [
         *({}, False, 5, {"customer": None}, {"customer": [5, 6]}, {"client": 5}),
-        *({"customer": 5, "all": 1}, AttributeError("no profile")),
+        *(
+            {"customer": 5, "all": 1},
+            {"customer": User(username="5")},
+            AttributeError("no profile"),
+        ),
     ],
     ids=repr,
 )

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from changes.errors import Refusal, no_such_feed
+from changes.errors import no_such_feed
 from changes.feeds import registry
 from changes.log import forgetting
 from changes.management.base import Command as BaseCommand
@@ -21,11 +21,12 @@ class Command(BaseCommand):
             raise no_such_feed(feed, registry)
         record = forgetting.record_of(registry[feed], forgetting.label_of(model), key)
         count = forgetting.forget_record(record)
-        if not (total := record.events().count()):
-            raise Refusal(
-                f"The feed {feed} has no event of {record}. Either the key is wrong, or its events"
-                " have expired and nothing of it is left."
+        if total := record.events().count():
+            self.stdout.write(f"{feed}: erased {count} of the {total} events of {record}.")
+        else:
+            self.stdout.write(
+                f"{feed}: found no event of {record}, so check the key. It stays forgotten if a"
+                " restore brings it back."
             )
-        self.stdout.write(f"{feed}: erased {count} of the {total} events of {record}.")
         if others := forgetting.other_feeds(record):
             self.stdout.write(f"These feeds have events of it too: {', '.join(others)}.")
