@@ -7,6 +7,7 @@ import pytest
 from changes.log import attending
 from feedsite.web import throttling
 from feedsite.web.counters import Counters
+from tests.support import fork_server
 from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
 from tests.support.name_server import name_server
@@ -28,6 +29,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+fork_server.is_enabled = True
 
 
 @pytest.hookimpl(trylast=True)

@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 import httpx
 import psycopg
 
+from tests.support import fork_server
 from tests.support.environment import ROOT, clean_environment
 from tests.support.services import children
 from tests.support.waiting import eventually, free_port, listening
@@ -93,13 +94,8 @@ class Node:
             self.process = None
 
     def run(self, *arguments, input="", check=True):
-        done = subprocess.run(
-            [*self.manage, *map(str, arguments)],
-            env=self.environment(),
-            input=input,
-            capture_output=True,
-            text=True,
-        )
+        command = [*self.manage, *map(str, arguments)]
+        done = fork_server.run(command, self.environment(), input=input)
         assert not check or done.returncode == 0, done.stderr
         return done
 

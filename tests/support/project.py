@@ -1,11 +1,11 @@
 """A developer's own Django project `mysite`, with an app `shop`, in a folder."""
 
 import json
-import subprocess
 import sys
 
 import dj_database_url
 
+from tests.support import fork_server
 from tests.support.docs import code_blocks
 from tests.support.environment import ROOT, clean_environment
 
@@ -26,13 +26,8 @@ class Project:
             self.configure(f"DATABASES['default'] = {dj_database_url.parse(database_url)!r}")
 
     def run(self, *arguments, check=True):
-        done = subprocess.run(
-            [*self.command, *map(str, arguments)],
-            cwd=self.folder,
-            env=self.environment,
-            capture_output=True,
-            text=True,
-        )
+        command = [*self.command, *map(str, arguments)]
+        done = fork_server.run(command, self.environment, self.folder)
         assert not check or (done.returncode, "WARNINGS" in done.stderr) == (0, False), done.stderr
         return done
 
