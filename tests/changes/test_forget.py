@@ -153,7 +153,7 @@ def test_it_joins_the_transaction_that_deletes_the_record(declare, ticket):
 @postgres_only
 def test_a_batch_that_began_earlier_does_not_store_the_text_again(declare, ticket, monkeypatch):
     feed = declare(Ticket, describe, scopes=["team"], related=["team"])
-    Ticket.objects.update(status="hidden")
+    Ticket.objects.update(status="private")
     numbering.number_all(feed)
     lock, meanwhile = numbering.heads.lock, [lambda: feed.forget(Ticket, ticket.pk)]
     monkeypatch.setattr(forgetting, "_number_backlog", lambda *arguments: None)
