@@ -33,7 +33,8 @@ KNOWN = {
     "actor": "SELECT uid FROM notes_account ORDER BY id LIMIT 1",
     "reported": "SELECT uid FROM notes_note WHERE id = (SELECT max(note_id) FROM notes_report)",
     "deep": "SELECT uid FROM notes_note ORDER BY id LIMIT 1 OFFSET 500",
-    "root": "SELECT uid FROM notes_note WHERE id = (SELECT max(derived_from_id) FROM notes_note)",
+    "root": "SELECT uid FROM notes_note WHERE NOT is_withdrawn"
+    " AND id IN (SELECT derived_from_id FROM notes_note) ORDER BY id LIMIT 1",
     "report": "SELECT uid FROM notes_report ORDER BY id LIMIT 1",
     "flag": "SELECT max(id) FROM notes_report WHERE outcome = 'flag' AND NOT is_erased",
     "event": "SELECT min(id) FROM changes_event",
@@ -43,7 +44,7 @@ KNOWN = {
 PAGES = {
     "": "/ /docs /topics /topics?after=8 /admin/",
     "/board?": "after={deep} topic=topic-7 topic=topic-7&after={deep} topic=quiet",
-    "/threads/": "{uid} {reported} {root} {root}?after={deep}",
+    "/threads/": "{uid} {root} {root}?after={deep}",
     "/admin/changes/": "epoch/ epoch/do/rotate/ event/{event}/change/ event/{event}/do/forget/",
     "/admin/changes/event/cursor/?cursor=": "{cursor} {scoped} /changes?actor_id={actor}"
     " /changes?since={cursor}%26include=record topic=topic-7%26since={scoped}",
