@@ -140,6 +140,8 @@ class FlagAdmin(ReportAdmin):
     )
     ordering = ("-created_at", "-pk")
     order_in_words = "newest first"
+    # Each is joined to its note and two accounts.
+    most_scanned = 5000
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return self.admin_site.get_model_admin(Report).has_view_permission(request)
