@@ -1,9 +1,9 @@
 """A client for any node. It needs no Django settings and no database."""
 
+from changes.client.errors import ClientError, NotVerified, ResyncNeeded
+from changes.client.following import follow
 from feedsite.client.assertions import Resolution, resolve
-from feedsite.client.errors import ClientError, NotVerified, ResyncNeeded
-from feedsite.client.following import follow
-from feedsite.client.mirroring import mirror
+from feedsite.client.board import check, mirror
 from feedsite.client.syncing import sync_bundles
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "NotVerified",
     "Resolution",
     "ResyncNeeded",
+    "check",
     "follow",
     "mirror",
     "resolve",

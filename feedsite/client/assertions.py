@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 import jwt
 
+from changes.client.errors import ClientError, NotVerified
+from changes.client.transport import base_url, error_text, session, without_login
 from feedsite.assertion_format import ALGORITHM, bundle_hash, plain_name
-from feedsite.client.errors import ClientError, NotVerified
-from feedsite.client.transport import base_url, error_text, session, without_login
 
 # For clocks that differ.
 LEEWAY_SECONDS = 10

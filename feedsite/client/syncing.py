@@ -10,13 +10,15 @@ from pathlib import Path
 
 import httpx
 
+from changes.client.errors import ClientError
+from changes.client.fetching import Fetcher as Pages
+from changes.client.fetching import Page, fetch, identity
+from changes.client.files import alone_with
+from changes.client.pages import Expired
+from changes.client.records import Event
+from changes.client.transport import base_url, session
 from feedsite.assertion_format import plain_name
 from feedsite.client.assertions import Resolver
-from feedsite.client.errors import ClientError
-from feedsite.client.fetching import Expired, Page, Pages, fetch, identity
-from feedsite.client.files import alone_with
-from feedsite.client.state import Event
-from feedsite.client.transport import base_url, session
 from feedsite.client.trust_files import STATE, TrustFolder
 
 logger = logging.getLogger(__name__)

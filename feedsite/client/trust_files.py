@@ -6,10 +6,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from changes.client.errors import ClientError, NotVerified
+from changes.client.files import replace
 from feedsite import bundle_formats
 from feedsite.client.assertions import Resolution
-from feedsite.client.errors import ClientError, NotVerified
-from feedsite.client.files import replace
 
 FORMAT = 1
 STATE = ".sync-bundles.json"

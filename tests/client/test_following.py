@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from feedsite.client import ClientError, ResyncNeeded, fetching, follow, following, resolve, state
+from changes.client import fetching, following, state
+from feedsite.client import ClientError, ResyncNeeded, follow, resolve
 from tests.support.environment import ROOT, clean_environment
 
 

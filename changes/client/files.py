@@ -5,7 +5,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from feedsite.client.errors import ClientError
+from changes.client.errors import ClientError
 
 
 def replace(path: Path, text: str, mode: int = 0o600) -> None:

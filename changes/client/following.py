@@ -7,10 +7,12 @@ from pathlib import Path
 
 import httpx
 
-from feedsite.client.errors import ResyncNeeded
-from feedsite.client.fetching import Expired, Page, Pages, identity
-from feedsite.client.state import Event, State, opened
-from feedsite.client.transport import parse_url, session
+from changes.client.errors import ResyncNeeded
+from changes.client.fetching import Fetcher, Page, identity
+from changes.client.pages import Expired
+from changes.client.records import Event
+from changes.client.state import State, opened
+from changes.client.transport import parse_url, session
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ def follow(
     """Yield each event at least once, in order. It counts as handled when you ask for the next."""
     feed = parse_url(url)
     with opened(Path(state) if state else None, identity(feed)) as place, session(headers) as http:
-        pages = Pages(http, feed, once)
+        pages = Fetcher(http, feed, once)
         yield from _hand_over(place.owed, place)
         while True:
             asked_at = time.monotonic()
@@ -84,7 +86,7 @@ def _hand_over(
 
 
 def _recover(
-    expired: Expired, pages: Pages, place: State, on_resync: Callable[[], object] | None
+    expired: Expired, pages: Fetcher, place: State, on_resync: Callable[[], object] | None
 ) -> None:
     if expired.replayable or place.cursor_param == "since":
         logger.warning("%s; replaying", expired)
@@ -100,7 +102,7 @@ def _recover(
     place.save()
 
 
-def _rewind(pages: Pages, place: State) -> None:
+def _rewind(pages: Fetcher, place: State) -> None:
     """Go back to where this history and the one that was followed part."""
     cursor, resume, handled = "", "", list[Event]()
     while True:

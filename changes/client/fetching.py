@@ -9,9 +9,11 @@ from typing import Any
 
 import httpx
 
-from feedsite.client.errors import ClientError
-from feedsite.client.state import Event, are_events
-from feedsite.client.transport import TIMEOUT_SECONDS, error_text
+from changes.client import exact_json, pages
+from changes.client.errors import ClientError
+from changes.client.pages import Expired
+from changes.client.state import are_events
+from changes.client.transport import TIMEOUT_SECONDS, error_text
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +27,10 @@ LONGEST_PAUSE = 24 * 3600
 
 
 @dataclass
-class Page:
-    events: list[Event]
+class Page(pages.Page):
+    """With what only HTTP tells."""
+
     cursor_param: str
-    next_cursor: str
-    has_more: bool
     poll_after: float | None
 
     def pause(self, took: float) -> None:
@@ -41,13 +42,7 @@ class Page:
             time.sleep(POLL_SECONDS if self.poll_after is None else max(self.poll_after, 1))
 
 
-class Expired(Exception):
-    def __init__(self, message: str, next_cursor: str, *, replayable: bool) -> None:
-        super().__init__(message)
-        self.next_cursor, self.replayable = next_cursor, replayable
-
-
-class Pages:
+class Fetcher:
     def __init__(self, http: httpx.Client, url: httpx.URL, once: bool) -> None:
         self.http, self.attempts = http, ATTEMPTS_WHEN_ONCE if once else None
         self.url = url.copy_remove_param("wait")
@@ -97,11 +92,15 @@ def fetch(
             failures += response.status_code != 429 or asked is None
         if attempts and failures >= attempts:
             raise ClientError(problem)
-        # Jittered, so that followers do not all return at once.
-        backoff = min(2 ** min(failures, 10) / 4, LONGEST_BACKOFF) * random.uniform(0.75, 1)
-        pause = max(asked or 0, backoff)
-        logger.warning("%s; trying again in %.1f s", problem, pause)
-        time.sleep(pause)
+        back_off(problem, failures, asked or 0)
+
+
+def back_off(problem: str, failures: int, at_least: float = 0) -> None:
+    # Jittered, so that followers do not all return at once.
+    backoff = min(2 ** min(failures, 10) / 4, LONGEST_BACKOFF) * random.uniform(0.75, 1)
+    pause = max(at_least, backoff)
+    logger.warning("%s; trying again in %.1f s", problem.rstrip("."), pause)
+    time.sleep(pause)
 
 
 def identity(feed: httpx.URL) -> str:
@@ -143,7 +142,7 @@ def _retry_after(response: httpx.Response) -> float | None:
 
 def _parse(response: httpx.Response) -> Page:
     try:
-        body: Any = response.json()
+        body: Any = exact_json.loads(response.content)
     except ValueError:
         body = None
     match response.status_code, body:
@@ -157,7 +156,7 @@ def _parse(response: httpx.Response) -> Page:
             if are_events(events):
                 pause = body.get("poll_after_seconds")
                 usable = isinstance(pause, int | float) and 0 <= pause <= LONGEST_PAUSE
-                return Page(events, param, cursor, more, pause if usable else None)
+                return Page(events, cursor, more, param, pause if usable else None)
     if response.status_code == 200:
         raise ClientError(f"{response.url.path} is not a feed. Try /changes or /v1/changes.")
     raise ClientError(error_text(response))

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from feedsite.client.errors import ClientError
-from feedsite.client.files import alone_with, replace
+from changes.client.errors import ClientError
+from changes.client.files import alone_with, replace
+from changes.client.records import Event
 
 FORMAT = 1
 MOST_SEEN = 10_000
 # Smaller sequences come from a node that counts, and so repeats them when it is rebuilt.
 CLOCK_SIZED = 10**15
-
-Event = dict[str, Any]
 
 
 @dataclass

@@ -7,7 +7,7 @@ from functools import cache
 
 import httpx
 
-from feedsite.client.errors import ClientError
+from changes.client.errors import ClientError
 
 TIMEOUT_SECONDS = 15
 
@@ -42,7 +42,7 @@ def _tls(*roots: str | None) -> ssl.SSLContext:
 
 def without_login(url: object) -> str:
     """For messages. The text may be no URL at all, so all that could be a password goes."""
-    return re.sub(r"^(\s*\w+://)?.*@", r"\1", str(url), flags=re.DOTALL)
+    return re.sub(r"^(\s*[\w+.-]+://)?.*@", r"\1", str(url), flags=re.DOTALL)
 
 
 def parse_url(text: str) -> httpx.URL:

@@ -1,0 +1,203 @@
+"""The one algorithm that keeps a copy equal to a feed, whatever the destination."""
+
+import logging
+import random
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from changes.client.destinations.base import Checkpoint, Destination, has
+from changes.client.errors import ClientError, Conflict, Refused
+from changes.client.pages import Expired, Page, Pages
+from changes.client.records import SNAPSHOT_FEED, Cascade, Event, Format, Key, Record
+
+logger = logging.getLogger(__name__)
+
+# After a conflict. Without a random pause, two workers could interrupt each other for ever.
+LONGEST_PAUSE = 0.5
+# How long a page that was read ahead counts as new.
+AHEAD_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What one step came to."""
+
+    # Those that it stored.
+    events: list[Event]
+    # The destination's. Empty if it has none, and within the snapshot early in a rebuild.
+    cursor: str
+    has_more: bool
+    is_rebuilding: bool
+    # Why this step began a rebuild, if it did.
+    rebuild_reason: str = ""
+
+
+class Ahead(NamedTuple):
+    cursor: str
+    outcome: Page | Exception
+    until: float
+
+
+class Mirror:
+    """Carries a feed to a destination, a page at a time. All lasting state is the destination's."""
+
+    def __init__(
+        self, pages: Pages, destination: Destination, format: Format = SNAPSHOT_FEED
+    ) -> None:
+        self.pages, self.destination, self.format = pages, destination, format
+        # Both are kept only between the steps through a backlog.
+        self._checkpoint: Checkpoint | None = None
+        self._ahead: Ahead | None = None
+
+    def step(self, skip: Collection[Key] = ()) -> Progress:
+        """Store the next page, leaving out the records in `skip`.
+
+        After any error, it can be called again.
+        """
+        known, self._checkpoint = self._checkpoint, None
+        try:
+            return self._step(known or self.load(), skip)
+        except Conflict as conflict:
+            logger.info("%s: %s", self.destination, conflict)
+            time.sleep(random.uniform(0, LONGEST_PAUSE))
+            now = self.load()
+            return Progress([], now.cursor if now else "", True, not now or now.is_rebuilding)
+
+    def catch_up(self) -> Progress:
+        while (progress := self.step()).has_more:
+            pass
+        return progress
+
+    def rebuild(self) -> None:
+        """Have the next steps, of any worker, build the copy anew, even one of another feed."""
+        self._checkpoint = self._ahead = None
+        self._begin()
+
+    def load(self) -> Checkpoint | None:
+        stored, source = self.destination.load(), self.pages.source
+        if stored and stored.source != source:
+            raise ClientError(
+                f"{self.destination} mirrors {stored.source!r}, not {source!r}."
+                " Use another destination."
+            )
+        return stored
+
+    def _step(self, stored: Checkpoint | None, skip: Collection[Key]) -> Progress:
+        reason = reason_to_rebuild(stored)
+        if stored and not reason:
+            try:
+                page = self._read(stored.cursor)
+            except Expired as expired:
+                reason = str(expired)
+        if reason or not stored:
+            if stored and stored.cursor:
+                logger.warning("%s: %s; reading it all again", self.destination, reason.rstrip("."))
+            # Each read of a first page begins another snapshot, so each gets a copy of its own.
+            page = self._read(self.format.start)
+            stored = self._begin()
+        if page.events or page.next_cursor != stored.cursor:
+            stored = stored.next(cursor=page.next_cursor)
+            self._store(page, stored, skip)
+        if page.has_more:
+            self._checkpoint = stored
+        else:
+            if stored.is_rebuilding:
+                stored = self._finish(stored, skip)
+            self.destination.tidy()
+        return Progress(page.events, stored.cursor, page.has_more, stored.is_rebuilding, reason)
+
+    def _begin(self) -> Checkpoint:
+        source, build = self.pages.source, secrets.token_hex(6)
+        checkpoint = Checkpoint(source, self.format.cursor_param, build=build, is_rebuilding=True)
+        self.destination.begin_rebuild(checkpoint)
+        return checkpoint
+
+    def _finish(self, stored: Checkpoint, skip: Collection[Key]) -> Checkpoint:
+        try:
+            self.destination.finish_rebuild(finished := stored.next(is_rebuilding=False))
+        except Refused as refused:
+            # A user's constraint refuses a record only now, when it reaches the real table.
+            if not (skipped := refused.reasons.keys() & skip):
+                raise
+            deletions = [Record(*key, is_deleted=True) for key in skipped]
+            self.destination.apply(deletions, stored := stored.next())
+            return self._finish(stored, set(skip) - skipped)
+        return finished
+
+    def _read(self, cursor: str) -> Page:
+        ahead, self._ahead = self._ahead, None
+        if not (ahead and ahead.cursor == cursor and time.monotonic() < ahead.until):
+            return self.pages.read(cursor)
+        if isinstance(ahead.outcome, Exception):
+            raise ahead.outcome
+        return ahead.outcome
+
+    def _store(self, page: Page, checkpoint: Checkpoint, skip: Collection[Key]) -> None:
+        records = self._records(page.events)
+        left_out = set(skip)
+        while True:
+            for key in left_out:
+                records.pop(key, None)
+            try:
+                return self._apply(list(records.values()), page, checkpoint)
+            except Refused as refused:
+                # Otherwise mending the record at its source would not get the mirror past it.
+                left_out = refused.reasons.keys() & records.keys()
+                if not (left_out and page.has_more and self._are_written_again(left_out, page)):
+                    raise
+
+    def _apply(self, records: list[Record], page: Page, checkpoint: Checkpoint) -> None:
+        if not (page.has_more and self.destination.allows_threads):
+            return self.destination.apply(records, checkpoint)
+        # The reading stays in this thread, which may own a database connection.
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(self.destination.apply, records, checkpoint)
+            outcome: Page | Exception
+            try:
+                outcome = self.pages.read(page.next_cursor)
+            except Exception as error:
+                outcome = error
+        self._ahead = Ahead(page.next_cursor, outcome, time.monotonic() + AHEAD_SECONDS)
+        return writing.result()
+
+    def _records(self, events: Iterable[Event]) -> dict[Key, Record]:
+        """The last state of each record that the events change."""
+        records: dict[Key, Record] = {}
+        cascades: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for event in events:
+            for write in self.format.writes_of(event):
+                if isinstance(write, Cascade):
+                    cascades[write.type, write.field].add(write.value)
+                elif (earlier := records.pop(key := write[:2], None)) and earlier.is_redacted:
+                    records[key] = write._replace(is_redacted=True)
+                else:
+                    records[key] = write
+        for (type, field), values in cascades.items():
+            new = [it for it in records.values() if it.type == type and has(it.data, field, values)]
+            ids = [*self.destination.find(type, field, values), *(it.id for it in new)]
+            records |= {(type, id): Record(type, id, is_deleted=True) for id in ids}
+        return records
+
+    def _are_written_again(self, keys: set[Key], page: Page) -> bool:
+        waiting = set(keys)
+        while waiting and page.has_more:
+            try:
+                page = self._read(page.next_cursor)
+            except Expired:
+                return False
+            writes = (it for event in page.events for it in self.format.writes_of(event))
+            waiting -= {it.key for it in writes if isinstance(it, Record)}
+        return not waiting
+
+
+def reason_to_rebuild(stored: Checkpoint | None) -> str:
+    if not stored:
+        return "It holds no copy."
+    if not stored.is_intact:
+        return "It was emptied, restored or changed by another program."
+    return "" if stored.cursor else "A rebuild was begun."

@@ -1,0 +1,116 @@
+"""Keeps and checks a copy of a feed that is read over HTTP."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import TypeVar
+
+from changes.client.checking import Difference, Report, compare
+from changes.client.destinations import Target, open_destination
+from changes.client.errors import ClientError, Unavailable
+from changes.client.fetching import ATTEMPTS_WHEN_ONCE, Fetcher, Page, back_off, identity
+from changes.client.mirroring import Mirror
+from changes.client.records import SNAPSHOT_FEED, Event, Format
+from changes.client.transport import parse_url, session
+
+T = TypeVar("T")
+
+
+class HttpPages:
+    def __init__(self, fetcher: Fetcher, source: str, cursor_param: str) -> None:
+        self.fetcher, self.source, self.cursor_param = fetcher, source, cursor_param
+        # The cursor of the head, once it is reached, if a request from there should wait for news.
+        self.wait_at: str | None = None
+        self.waited: tuple[Page, float] | None = None
+
+    def read(self, cursor: str) -> Page:
+        asked_at, waits = time.monotonic(), cursor == self.wait_at
+        page = self.fetcher.get(self.cursor_param, cursor, wait=waits)
+        self.waited = (page, asked_at) if waits else None
+        return page
+
+    def rest_at(self, cursor: str) -> None:
+        if self.waited:
+            page, asked_at = self.waited
+            page.pause(time.monotonic() - asked_at)
+        self.wait_at = cursor
+
+
+def mirror(
+    url: str,
+    file: Target,
+    *,
+    once: bool = False,
+    headers: Mapping[str, str] | None = None,
+    on_page: Callable[[list[Event]], object] | None = None,
+    formats: Sequence[Format] = (SNAPSHOT_FEED,),
+) -> None:
+    """Keep `file`, which is any destination, equal to the feed.
+
+    `on_page` gets each page's events, once they are stored.
+    """
+    with _opened(url, file, once, headers, formats) as (copy, pages):
+        for step in count():
+            progress = _outlast(copy.step, once)
+            if on_page:
+                on_page(progress.events)
+            if not progress.has_more:
+                if once:
+                    return
+                pages.rest_at(progress.cursor)
+            elif progress.rebuild_reason and step:
+                # An epoch that ends again and again must not make this a busy loop.
+                time.sleep(0.5)
+
+
+def check(
+    url: str,
+    file: Target,
+    *,
+    repair: bool = False,
+    headers: Mapping[str, str] | None = None,
+    on_difference: Callable[[Difference], object] | None = None,
+    formats: Sequence[Format] = (SNAPSHOT_FEED,),
+) -> Report:
+    """Compare `file`, which is any destination, with the feed."""
+    with _opened(url, file, True, headers, formats) as (copy, _):
+        return compare(copy, repair=repair, on_difference=on_difference)
+
+
+@contextmanager
+def _opened(
+    url: str,
+    target: Target,
+    once: bool,
+    headers: Mapping[str, str] | None,
+    formats: Sequence[Format],
+) -> Iterator[tuple[Mirror, HttpPages]]:
+    feed = parse_url(url)
+    for name in ("since", "cursor", "include"):
+        feed = feed.copy_remove_param(name)
+    source = identity(feed)
+    with open_destination(target) as destination, session(headers) as http:
+        if stored := _outlast(destination.load, once):
+            param = stored.cursor_param
+        else:
+            param = Fetcher(http, feed.copy_set_param("limit", 1), once).get("", "").cursor_param
+        if not (format := next((it for it in formats if it.cursor_param == param), None)):
+            raise ClientError(f"{source} is not a snapshot feed. Try `feedsite mirror`.")
+        for name, value in format.params.items():
+            feed = feed.copy_set_param(name, value)
+        pages = HttpPages(Fetcher(http, feed, once), source, param)
+        yield Mirror(pages, destination, format), pages
+
+
+def _outlast(action: Callable[[], T], once: bool) -> T:
+    """Tries again for as long as the destination is unavailable."""
+    failures = 0
+    while True:
+        try:
+            return action()
+        except Unavailable as error:
+            failures += 1
+            if once and failures >= ATTEMPTS_WHEN_ONCE:
+                raise
+            back_off(str(error), failures)
