@@ -1,5 +1,6 @@
 from django.apps import AppConfig
-from django.db.models.signals import post_migrate, pre_migrate
+from django.db.models.signals import post_migrate, pre_migrate, pre_save
+from django.http import HttpRequest
 from django.utils.module_loading import autodiscover_modules
 
 
@@ -10,11 +11,19 @@ class ChangesConfig(AppConfig):
 
     def ready(self) -> None:
         from changes import checks, install  # noqa: F401
-        from changes.install.fixtures import watch_connections
+        from changes.install.fixtures import refuse_fixture, watch_connections
         from changes.log import forgetting  # noqa: F401
         from changes.pipeline import signals  # noqa: F401
+        from changes.subscriptions import failures, installing, models  # noqa: F401
 
         watch_connections()
+        pre_save.connect(refuse_fixture, models.Subscription)
         pre_migrate.connect(install.before_migrate, sender=self)
         post_migrate.connect(install.after_migrate, sender=self)
         autodiscover_modules("feeds")
+
+    def status_section(self, request: HttpRequest) -> str:
+        """HTML for the admin's status page."""
+        from changes.admin.subscriptions import status_section
+
+        return status_section(request)

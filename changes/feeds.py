@@ -27,9 +27,11 @@ ScopeFor = Callable[[Any], Mapping[str, object] | None]
 # A path, or a `Prefetch`.
 Lookup = Any
 D = TypeVar("D", bound=Describe)
+S = TypeVar("S", bound=Callable[[list[dict[str, Any]]], object])
 
 # By name, since they import this module.
 DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.forgetting.forget"
+DECLARATIONS = "changes.subscriptions.declarations"
 # A key in a record's `_state`: the source whose `prefetch_related` it has been given.
 PREFETCHED = "changes_prefetched"
 
@@ -220,6 +222,27 @@ class Feed:
             return describe
 
         return register
+
+    def subscribe(
+        self,
+        name: str,
+        *,
+        start: str = "now",
+        scope: Mapping[str, object] | None = None,
+        batch: int = 100,
+    ) -> Callable[[S], S]:
+        """Decorate a function that `upkeep` calls with each batch of this feed's events.
+
+        docs/subscriptions.md explains the options.
+        """
+        subscribe = import_string(f"{DECLARATIONS}.subscribe")
+        return cast(Callable[[S], S], subscribe(self, name, start, scope, batch))
+
+    def mirror(
+        self, name: str, destination: object, *, scope: Mapping[str, object] | None = None
+    ) -> None:
+        """Have `upkeep` keep a copy of the records at a path, a URL or a `client.Destination`."""
+        import_string(f"{DECLARATIONS}.mirror")(self, name, destination, scope)
 
     def forget(self, model: type[models.Model], key: object) -> int:
         """Erase a deleted or hidden record's text from its events. Returns how many had any.

@@ -12,6 +12,7 @@ from changes.feeds import Feed, registry
 from changes.install import healing
 from changes.log import attending, numbering, pruning, reading, rewrites
 from changes.recovery import epochs, witness
+from changes.subscriptions import runner
 
 
 def prepare() -> None:
@@ -57,4 +58,6 @@ def start() -> threading.Event:
     scheduling.every(5, healing.check_tables)
     scheduling.every(5, rewrites.repair_noted)
     scheduling.every(60, pruning.prune_all)
+    if runner.is_needed():
+        scheduling.always(runner.run)
     return scheduling.start()

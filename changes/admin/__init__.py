@@ -1,1 +1,1 @@
-from changes.admin import epochs, events, held  # noqa: F401
+from changes.admin import epochs, events, held, subscriptions  # noqa: F401

@@ -6,6 +6,7 @@ from django.apps import apps
 from django.core.management import CommandError
 from django.db import DEFAULT_DB_ALIAS, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
+from django.dispatch import Signal
 from django.utils import timezone
 
 from changes.capture import triggers
@@ -15,6 +16,9 @@ from changes.install import installing, migrating, reconciling
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
 from changes.recovery import epochs, restoring
+
+# Sent at the end of a `migrate` that has brought every table and feed up to date.
+feeds_installed = Signal()
 
 
 def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
@@ -44,6 +48,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     # Describing reads records through today's models, which need today's tables.
     if not behind:
         reconciling.reconcile()
+        feeds_installed.send(None)
 
 
 def is_migrated() -> bool:

@@ -9,6 +9,7 @@ from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import DEFAULT_DB_ALIAS, DatabaseError
 from django.db.models import F, Model, Q, QuerySet
+from django.dispatch import Signal
 
 from changes.errors import Refusal
 from changes.feeds import Feed, Source, concrete, registry
@@ -27,6 +28,9 @@ from changes.utils.times import time_of
 
 FORGETTING = "record forgotten"
 LOCK_SECONDS = 30
+
+# Sent with the name of the `feed`, in the transaction that erases a record's events.
+forgotten = Signal()
 
 
 class Record(NamedTuple):
@@ -132,6 +136,7 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
         sql.run_each("UPDATE changes_event SET payload = %s, subject = '' WHERE id = %s", rows)
         count += len(rows)
         remaining = events.filter(position__gt=chunk[-1].position).order_by("position")
+    forgotten.send(None, feed=record.feed.name)
     return count
 
 

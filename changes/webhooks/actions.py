@@ -1,42 +1,45 @@
-"""What operators do to webhooks, from the admin or the command."""
+"""What operators do only to webhooks. The rest is in `changes.subscriptions.actions`."""
 
 import re
-from typing import Any
 
 from django.db import transaction
 
 from changes.errors import Refusal, no_such_feed
 from changes.feeds import Feed, registry
-from changes.log import reading
 from changes.recovery import epochs, identity, takebacks
+from changes.subscriptions.actions import change, lock
+from changes.subscriptions.declarations import WEBHOOK_PREFIX, check_batch, check_start
+from changes.subscriptions.reading import Reader
 from changes.utils import sql
 from changes.utils.ids import new_id
 from changes.utils.text import one_line
 from changes.webhooks import addresses, signing
 from changes.webhooks.models import Webhook
 
-REMOVAL, PAUSE, NEW_SECRET = "webhook removed", "webhook paused", "webhook secret replaced"
+REMOVAL, NEW_SECRET = "webhook removed", "webhook secret replaced"
 LOCK_SECONDS = 30
 
 
-def add(feed: str, url: str, *, scope: str = "", from_start: bool = False) -> Webhook:
-    """`scope` is NAME=VALUE."""
+def add(
+    feed: str, url: str, *, scope: str = "", start: str = "now", batch: int | None = None
+) -> Webhook:
+    """`scope` is NAME=VALUE. Without `batch`, each event is a message of its own."""
     if not (found := registry.get(feed)):
         raise no_such_feed(feed, registry)
     addresses.check(url := url.strip())
     name, value = _parse_scope(found, scope) if scope else ("", "")
-    secret = signing.new_secret()
-    webhook = Webhook(new_id("whk"), feed, url, scope=name, scope_value=value, secret=secret)
+    check_start(found, start)
+    if batch is not None:
+        check_batch(batch)
+    webhook = Webhook(id=new_id(WEBHOOK_PREFIX), feed=feed, url=url, scope=name, scope_value=value)
+    webhook.batch, webhook.wants_snapshot = batch or 0, start == "snapshot"
+    webhook.secret, webhook.identity = signing.new_secret(), identity.present()
 
-    view = found.view(feed=found)
-    query = view.query_of(webhook.scope_query)
+    reader = Reader.of(webhook)
     if scope:
-        view.check_scope(name, value)
-    # A real cursor even for the start, so that events which expire unsent lead to a resync.
-    start = reading.oldest(found) if from_start else reading.read(found, None, limit=0).cursor
-    webhook.cursor = webhook.previous_cursor = view.cursor_text(query, start)
-    webhook.position, webhook.scope_key = start.position, query.scope_key
-    webhook.identity, webhook.sequence = identity.present(), start.position
+        reader.view.check_scope(name, value)
+    vars(webhook).update(reader.place(reader.start(start)), scope_key=reader.query.scope_key)
+    webhook.previous_cursor, webhook.sequence = webhook.cursor, webhook.position
     with sql.short_transaction(LOCK_SECONDS):
         # A lock in place of a unique index, since stored webhooks may hold duplicates.
         epochs.lock_heads(feed)
@@ -75,44 +78,22 @@ def _refuse_duplicate(new: Webhook) -> None:
 
 
 @transaction.atomic
-def pause(id: str, reason: str) -> Webhook:
-    if (webhook := _lock(id)).paused:
-        return webhook
-    takebacks.note(PAUSE, [id])
-    return _change(webhook, paused=reason)
-
-
-@transaction.atomic
-def resume(id: str) -> Webhook:
-    """It goes on from its cursor, at once. It also makes this database the real one for it."""
-    if not (webhook := _lock(id)).secret:
-        raise Refusal(f"A restore has lost the secret of {id}. Roll its secret first.")
-    takebacks.reverse(PAUSE, id)
-    return _change(webhook, paused="", failures=0, retry_at=0, identity=identity.present())
-
-
-@transaction.atomic
 def roll_secret(id: str) -> Webhook:
-    webhook = _lock(id)
+    webhook = lock(find(id))
     secrets = signing.rolled(webhook, sql.clock())
     takebacks.note(NEW_SECRET, [id])
-    return _change(webhook, **secrets)
+    return change(webhook, **secrets)
 
 
 @transaction.atomic
 def remove(id: str) -> None:
-    _lock(id).delete()
+    lock(find(id)).delete()
     takebacks.note(REMOVAL, [id])
 
 
-def _lock(id: str) -> Webhook:
+def find(id: str) -> Webhook:
     is_id = id.isascii() and id.isidentifier()
-    if not (is_id and (found := Webhook.objects.select_for_update().filter(pk=id).first())):
+    found: Webhook | None = Webhook.objects.filter(pk=id).first() if is_id else None
+    if not found:
         raise Refusal(f"There is no webhook {id[:80]!r}.")
     return found
-
-
-def _change(webhook: Webhook, **values: Any) -> Webhook:
-    vars(webhook).update(values)
-    webhook.save(update_fields=values)
-    return webhook

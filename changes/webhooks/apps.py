@@ -3,7 +3,6 @@ from importlib.util import find_spec
 from django.apps import AppConfig
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models.signals import pre_save
-from django.http import HttpRequest
 
 
 class WebhooksConfig(AppConfig):
@@ -15,17 +14,9 @@ class WebhooksConfig(AppConfig):
     def ready(self) -> None:
         if not all(map(find_spec, ("anyio", "httpcore", "standardwebhooks"))):
             raise ImproperlyConfigured("changes.webhooks needs feedsite-changes[webhooks].")
-        from changes import scheduling
         from changes.install.fixtures import refuse_fixture
-        from changes.webhooks import addresses, dispatching, takebacks  # noqa: F401
+        from changes.webhooks import addresses, takebacks  # noqa: F401
 
         addresses.allowed_networks()
         # A fixture could bring back a removed one, or have a copy of the site send to it.
         pre_save.connect(refuse_fixture, self.get_model("Webhook"))
-        scheduling.always(dispatching.run)
-
-    def status_section(self, request: HttpRequest) -> str:
-        """HTML for the admin's status page."""
-        from changes.webhooks.admin import status_section
-
-        return status_section(request)

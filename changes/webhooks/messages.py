@@ -1,18 +1,25 @@
-"""What a receiver is to get next. It is read as any client would read it."""
+"""What a receiver gets for a page of events.
+
+A single event's sequence follows from its position, so a retry has the same. A batch, or a record
+of the snapshot, may read differently a moment later, so its sequence is stored before it is sent.
+"""
 
 from typing import NamedTuple
 
 import orjson
-from django.utils import timezone
 
-from changes.errors import Refusal, RetryLater
-from changes.feeds import registry
-from changes.models import Event, Head
-from changes.utils import sql
-from changes.utils.ids import digest, new_id
-from changes.utils.json import to_json
-from changes.utils.times import format_time
+from changes.errors import RetryLater
+from changes.log.reading import Page
+from changes.models import Event
+from changes.subscriptions.reading import Reader, Resync
+from changes.utils.ids import digest
+from changes.utils.json import from_exact_json, to_json
+from changes.utils.times import format_time, time_of
 from changes.webhooks.models import Webhook
+
+BATCH = "feed.batch"
+# For a record of the snapshot, in a wire format that has no `event_type`.
+RECORD = "feed.record"
 
 
 class Message(NamedTuple):
@@ -22,66 +29,75 @@ class Message(NamedTuple):
     # JSON.
     data: str
     cursor: str
-    # It only rises, and is the same on each retry.
-    sequence: int
+    # Its last event's position or, in a snapshot, place. None for an order to resync.
+    last: int | None
+    # Whether its sequence must be stored before it is sent.
+    may_vary: bool = False
 
-    @property
-    def is_resync(self) -> bool:
-        return self.id.startswith("resync_")
+    def sequence(self, webhook: Webhook) -> int:
+        """It only rises, and is the same on each retry."""
+        if self.last is None or webhook.begun[:1] == [self.id]:
+            return webhook.sequence
+        return max(webhook.sequence + 1, self.last)
 
-    def body(self, previous_cursor: str) -> bytes:
+    def body(self, webhook: Webhook) -> bytes:
         content = {
             "type": self.type,
-            "sequence": self.sequence,
+            "sequence": self.sequence(webhook),
             "timestamp": self.timestamp,
             "data": orjson.Fragment(self.data),
         }
-        return to_json(content | {"cursor": self.cursor, "previous_cursor": previous_cursor})
-
-    def dumps(self) -> str:
-        """Without its sequence, which has a column of its own."""
-        return to_json(self[:-1]).decode()
-
-    @classmethod
-    def loads(cls, text: str, sequence: int) -> "Message":
-        return cls._make([*orjson.loads(text), sequence])
+        return to_json(
+            content | {"cursor": self.cursor, "previous_cursor": webhook.previous_cursor}
+        )
 
 
-def after(webhook: Webhook) -> tuple[list[Message], str]:
-    """A page of messages, or just an order to resync, and the cursor that follows."""
-    feed = registry[webhook.feed]
-    view = feed.view(feed=feed)
-    query = view.query_of(webhook.scope_query)
-    query.params[view.cursor_param] = webhook.cursor
-    try:
-        page = view.read(query)
-    except Refusal as refusal:
-        if refusal.status_code != 410:
-            raise
-        head, now = refusal.extra["next_cursor"], format_time(timezone.now())
-        data = to_json(refusal.detail).decode()
-        sequence = _resync_sequence(webhook)
-        return [Message(new_id("resync"), "feed.resync", now, data, head, sequence)], head
+def of(webhook: Webhook, reader: Reader, content: Page | Resync) -> list[Message]:
+    if isinstance(content, Resync):
+        return [Message(*content, last=None)]
+    if webhook.batch:
+        return [_batch(webhook, reader, content)]
+    is_snapshot = content.tags is None
+    items = reader.view.each_item(content)
+    kinds = [_kind_in(webhook, it) for it in items] if is_snapshot else _kinds(webhook, content)
+    messages = []
+    for (at, _), kind, item in zip(content.events, kinds, items, strict=True):
+        cursor = reader.text(content.cursor_after(at))
+        messages.append(Message(_id(webhook, cursor), *kind, item, cursor, at, is_snapshot))
+    return messages
 
-    events = Event.objects.filter(feed=feed.name, position__in=[at for at, _ in page.events])
-    kinds = {row[0]: row[1:] for row in events.values_list("position", "type", "occurred_at")}
-    if len(kinds) < len(page.events):
+
+def _batch(webhook: Webhook, reader: Reader, page: Page) -> Message:
+    # A retry ends where the first try did, whatever has come since.
+    events = [it for it in page.events if webhook.begun and it[0] <= webhook.begun[1]]
+    events = events or page.events
+    last = events[-1][0]
+    cursor = reader.text(page.cursor_after(last))
+    id = _id(webhook, cursor, [at for at, _ in events])
+    timestamp = format_time(time_of(webhook.started_at if page.tags is None else last))
+    return Message(id, BATCH, timestamp, reader.view.items(events), cursor, last, may_vary=True)
+
+
+def _id(webhook: Webhook, *parts: object) -> str:
+    # After a restart the same event is a new message, with a higher sequence.
+    since = [webhook.started_at] if webhook.started_at else []
+    return f"msg_{digest(webhook.pk, *parts, *since, size=16)}"
+
+
+def _kinds(webhook: Webhook, page: Page) -> list[tuple[str, str]]:
+    """Each event's type and time."""
+    events = Event.objects.filter(feed=webhook.feed, position__in=[at for at, _ in page.events])
+    rows = events.order_by("position").values_list("type", "occurred_at")
+    if len(rows) < len(page.events):
         raise RetryLater("The page has just been pruned.", seconds=0)
-    messages, sequence = [], webhook.sequence
-    for (at, _), item in zip(page.events, view.each_item(page), strict=True):
-        cursor, (type, time) = view.cursor_text(query, page.cursor_after(at)), kinds[at]
-        id = f"msg_{digest(webhook.pk, cursor, size=16)}"
-        sequence = max(sequence + 1, at)
-        messages.append(Message(id, type, format_time(time), item, cursor, sequence))
-    # A page's own cursor may stop short of the head, and the webhook would then always be due.
-    return messages, view.cursor_text(query, page.cursor if page.has_more else page.end)
+    return [(type, format_time(time)) for type, time in rows]
 
 
-def _resync_sequence(webhook: Webhook) -> int:
-    """Above that of every message so far, also in a history that a restore has lost."""
-    positions = Head.objects.values_list("position", "reserved").get(feed=webhook.feed)
-    # The receiver may have taken the message after the last one, though its answer never came.
-    return int(max(webhook.sequence + 1, *positions, sql.clock())) + 1
+def _kind_in(webhook: Webhook, item: str) -> tuple[str, str]:
+    """A record's last event may have been pruned, so only the item tells its type and time."""
+    fields = from_exact_json(item)
+    started = format_time(time_of(webhook.started_at))
+    return str(fields.get("event_type", RECORD)), str(fields.get("at", started))
 
 
 class Outcome(NamedTuple):

@@ -1,35 +1,30 @@
-from functools import cached_property
-from urllib.parse import urlencode
+from typing import Any, ClassVar
 
 from django.db import models
-from django.utils import timezone
+from django.db.models import Q
 
+from changes.errors import Refusal
 from changes.feeds import registry
-from changes.models import Primary
-from changes.recovery.identity import accepted
+from changes.models import Head
+from changes.subscriptions.models import BaseSubscription
+from changes.utils import sql
 from changes.utils.fields import UncheckedJSONField
 
-COPIED = (
-    "This database is a copy of the one where the webhook ran, or SECRET_KEY differs."
-    " Resume the webhook only if this is now the real database."
-)
 SECRET_FIELDS = ("secret", "old_secret", "rolled_at", "older_secrets")
 
 
-class Webhook(models.Model):
-    """Times that are whole numbers are by the database's clock, in microseconds."""
+class Webhook(BaseSubscription):
+    kind = "webhook"
+    workers: ClassVar[dict[str, str]] = {kind: "changes.webhooks.delivering.WebhookWorker"}
+    pause_takeback = "webhook paused"
+    reloaded = ("paused", *SECRET_FIELDS)
 
     id = models.CharField(max_length=30, primary_key=True)
-    feed = models.CharField(max_length=40)
     url = models.TextField("URL")
-    scope = models.TextField(blank=True)
-    scope_value = models.TextField(blank=True)
-    scope_key = models.UUIDField(null=True)
-    created_at = models.DateTimeField(default=timezone.now)
-    # Why an operator or its failures paused it. Empty if neither did.
-    paused = models.TextField(blank=True)
-    # The database where it may send. See `changes.recovery.identity`.
-    identity = models.CharField(max_length=32, db_default="")
+    # The most events in one `feed.batch`. Zero if each is a message of its own.
+    batch = models.IntegerField(default=0, db_default=0)
+    # Whether the snapshot follows each order to resync.
+    wants_snapshot = models.BooleanField(default=False, db_default=False)
 
     # Empty if a restore has lost it.
     secret = models.CharField(max_length=60, blank=True)
@@ -39,61 +34,47 @@ class Webhook(models.Model):
     # The same pair for each earlier one that still signed at that time, newest first.
     older_secrets = UncheckedJSONField(default=list, db_default=[])
 
-    # Where to read on, and that cursor's position.
-    cursor = models.TextField()
-    position = models.BigIntegerField()
     # The cursor of the last message that the receiver took. Hidden events may lie between the two.
     previous_cursor = models.TextField()
-    # An order to resync that goes before any event. Stored, so that each retry says the same.
-    owed = models.TextField(blank=True)
-    # That order's sequence, or else that of the last message that the receiver took.
+    # The highest that a message has had for certain. See `changes.webhooks.messages`.
     sequence = models.BigIntegerField(db_default=0)
-
-    # The worker that is sending, and when it last said so.
-    holder = models.CharField(max_length=16, blank=True)
-    held_at = models.BigIntegerField(default=0)
-
-    # Since the last success.
-    failures = models.IntegerField(default=0)
-    failing_since = models.BigIntegerField(default=0)
-    retry_at = models.BigIntegerField(default=0)
-
-    last_error = models.TextField(blank=True)
-    # Zero if it is not known.
-    last_error_at = models.BigIntegerField(default=0, db_default=0)
+    # The id of the batch or snapshot record that has that sequence, and the position or place of
+    # its last event. Empty once the receiver has taken it.
+    begun = UncheckedJSONField(default=list, db_default=[])
     # Newest first, each as its time, the message's type, the outcome and its milliseconds.
     attempts = UncheckedJSONField(default=list)
-
-    objects: "models.Manager[Webhook]" = Primary()
 
     class Meta:
         db_table = "changes_webhook"
         default_permissions = ("view", "add", "change")
 
-    def __str__(self) -> str:
-        return self.id
+    @classmethod
+    def runnable(cls) -> Q:
+        return Q(feed__in=list(registry))
 
     @property
-    def state(self) -> str:
-        if self.feed not in registry:
-            return "no feed"
-        return "paused" if self.paused_because else "failing" if self.failures else "active"
+    def obstacle(self) -> str:
+        return "" if self.feed in registry else "no feed"
 
     @property
-    def next_retry(self) -> int:
-        """Zero unless it is failing."""
-        return self.retry_at if self.state == "failing" else 0
+    def target(self) -> str:
+        return self.url
 
     @property
-    def paused_because(self) -> str:
-        """Empty unless it is paused. A copy says so first, since `resume` would end both pauses."""
-        copied = COPIED if self.identity not in self._accepted_identities else ""
-        return f"{copied} {self.paused}".strip()
-
-    @cached_property
-    def _accepted_identities(self) -> list[str]:
-        return accepted()
+    def batch_size(self) -> int:
+        return self.batch or 1
 
     @property
-    def scope_query(self) -> str:
-        return urlencode({self.scope: self.scope_value} if self.scope else {})
+    def resyncs_with_snapshot(self) -> bool:
+        return self.wants_snapshot and super().resyncs_with_snapshot
+
+    def values_to_start_anew(self, start: str = "") -> dict[str, Any]:
+        """The sequence is above that of every message so far, also in a history that was lost."""
+        positions = Head.objects.values_list("position", "reserved").get(feed=self.feed)
+        # The receiver may have taken the message after the last one, though its answer never came.
+        values = {"sequence": int(max(self.sequence + 1, *positions, sql.clock())) + 1, "begun": []}
+        return values | ({"wants_snapshot": True} if start == "snapshot" else {})
+
+    def check_resumable(self) -> None:
+        if not self.secret:
+            raise Refusal(f"A restore has lost the secret of {self}. Roll its secret first.")

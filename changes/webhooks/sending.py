@@ -60,13 +60,19 @@ class Guarded(httpcore.AnyIOBackend):
 
 class Sender:
     def __init__(self) -> None:
-        tls = _tls_context()
-        self.pools = {
-            scheme: httpcore.AsyncConnectionPool(
+        self.pools: dict[str, httpcore.AsyncConnectionPool] = {}
+
+    def pool(self, scheme: str) -> httpcore.AsyncConnectionPool:
+        if scheme not in self.pools:
+            tls = _tls_context() if scheme == "https" else None
+            self.pools[scheme] = httpcore.AsyncConnectionPool(
                 tls, max_connections=None, keepalive_expiry=2, network_backend=Guarded(scheme)
             )
-            for scheme in ("http", "https")
-        }
+        return self.pools[scheme]
+
+    async def close(self) -> None:
+        for pool in self.pools.values():
+            await pool.aclose()
 
     async def post(self, url: str, secrets: Sequence[str], id: str, body: bytes) -> Outcome:
         started, outcome = time.monotonic(), None
@@ -79,7 +85,7 @@ class Sender:
             target = httpcore.URL(
                 scheme=parts.scheme, host=parts.hostname or "", port=parts.port, target=path
             )
-            request = self.pools[parts.scheme].stream(
+            request = self.pool(parts.scheme).stream(
                 "POST", target, headers=headers, content=body, extensions={"trace": _trace}
             )
             async with asyncio.timeout(ANSWER_SECONDS) as deadline, request as response:

@@ -3,6 +3,7 @@
 from django.db.models import Q
 
 from changes.recovery.takebacks import Kind
+from changes.subscriptions.actions import keep_pauses_through_restores, pause
 from changes.webhooks import actions
 from changes.webhooks.models import SECRET_FIELDS, Webhook
 
@@ -13,7 +14,7 @@ def _replace_secret(webhook: Webhook, before: Webhook | None) -> None:
         stored.update(**{name: getattr(before, name) for name in SECRET_FIELDS})
     else:
         stored.update(secret="", old_secret="", older_secrets=[])
-        actions.pause(webhook.pk, "A restore brought back a secret that had been replaced.")
+        pause(webhook, "A restore brought back a secret that had been replaced.")
 
 
 Kind(
@@ -26,17 +27,7 @@ Kind(
     taken=Q(pk__in=()),
     repeat=lambda webhook, before: actions.remove(webhook.pk),
 )
-Kind(
-    actions.PAUSE,
-    "pause",
-    Webhook,
-    "id",
-    exposed=Q(paused=""),
-    taken=~Q(paused=""),
-    repeat=lambda webhook, before: actions.pause(
-        webhook.pk, before.paused if before else "It had been paused before a restore."
-    ),
-)
+keep_pauses_through_restores(Webhook)
 Kind(
     actions.NEW_SECRET,
     "change of the secret",

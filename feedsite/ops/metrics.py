@@ -25,9 +25,10 @@ from changes.feeds import registry
 from changes.log import reading
 from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
+from changes.subscriptions.lag import Lag
+from changes.subscriptions.status import every as every_subscription
 from changes.utils.files import replacing
 from changes.utils.times import SECOND
-from changes.webhooks.lag import lag_of
 from changes.webhooks.models import Webhook
 
 FILE_BYTES = 256 * 1024
@@ -92,7 +93,7 @@ def render() -> bytes:
     collected = CollectorRegistry()
     multiprocess.MultiProcessCollector(collected)  # type: ignore[no-untyped-call]
     collected.register(Feeds())
-    collected.register(Webhooks())
+    collected.register(Subscriptions())
     return generate_latest(collected)
 
 
@@ -113,9 +114,21 @@ class Feeds(Collector):
         yield GaugeMetricFamily("feedsite_epoch_start_seconds", "When the epoch began.", started)
 
 
-class Webhooks(Collector):
+class Subscriptions(Collector):
+    """Webhooks are also under names of their own."""
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        families = [
+        of_all = [
+            GaugeMetricFamily(name, meaning, labels=["subscription", "kind", "feed", "state"])
+            for name, meaning in (
+                ("feedsite_subscription_lag_events", "Events to deliver."),
+                ("feedsite_subscription_lag_seconds", "The age of the oldest of those."),
+                ("feedsite_subscription_resync", "1 if a resync comes next."),
+                ("feedsite_subscription_last_error_seconds", "When it last failed, or 0."),
+                ("feedsite_subscription_retry_seconds", "When its retry is due, or 0."),
+            )
+        ]
+        of_webhooks = [
             GaugeMetricFamily(name, meaning, labels=["webhook", "feed", "state"])
             for name, meaning in (
                 ("feedsite_webhook_lag_events", "Events to send."),
@@ -125,13 +138,14 @@ class Webhooks(Collector):
                 ("feedsite_webhook_retry_seconds", "When its retry is due, or 0."),
             )
         ]
-        for webhook in Webhook.objects.order_by("pk"):
-            lag, labels = lag_of(webhook), [webhook.pk, webhook.feed, webhook.state]
-            times = (webhook.last_error_at / SECOND, webhook.next_retry / SECOND)
+        for row in every_subscription():
+            lag, times = Lag(row), (row.last_error_at / SECOND, row.next_retry / SECOND)
             values = (lag.events, lag.seconds, bool(lag.resync_because), *times)
-            for family, value in zip(families, values, strict=True):
-                family.add_metric(labels, value)
-        yield from families
+            for general, own, value in zip(of_all, of_webhooks, values, strict=True):
+                general.add_metric([row.pk, row.kind, row.feed, row.state], value)
+                if isinstance(row, Webhook):
+                    own.add_metric([row.pk, row.feed, row.state], value)
+        yield from (*of_all, *of_webhooks)
 
 
 def _forget_dead_workers() -> None:

@@ -5,8 +5,11 @@ from contextlib import ExitStack
 import pytest
 from django.core.management import call_command
 
+from changes.subscriptions.due import scan
+from changes.subscriptions.failures import Failure
+from changes.subscriptions.leases import Lease
 from changes.webhooks import actions
-from changes.webhooks.leases import Lease
+from changes.webhooks.delivering import WebhookWorker
 from changes.webhooks.models import Webhook
 from tests.support.api import identities
 from tests.support.receiver import Receiver
@@ -19,21 +22,41 @@ def command(*arguments):
     return json.loads(out.getvalue())
 
 
+def due():
+    return [row.pk for row in scan([Webhook]).due]
+
+
+class Attempt:
+    """A worker's try at a webhook's next message, with no request. It is made at once."""
+
+    def __init__(self, webhook):
+        self.lease = Lease.take(Webhook, webhook.pk, at_once=True)
+        self.worker = WebhookWorker(self.lease, None)
+        self.batch = self.worker.next_batch(self.worker.page_size)
+        self.message = self.worker.messages_of(self.batch)[0]
+        self.body = json.loads(self.message.body(self.lease.row))
+
+    def end(self, outcome):
+        try:
+            self.worker.record(self.message, outcome, self.batch)
+        except Failure as failure:
+            self.lease.fail(failure)
+        self.lease.release()
+
+
 def answer(webhook, outcome):
     """Tries its next message now, with this outcome. Gives the message and the time."""
-    Webhook.objects.filter(pk=webhook.pk).update(retry_at=0)
-    lease = Lease.take(webhook.pk, "me")
-    lease.record(message := lease.next_messages()[0], outcome)
+    (attempt := Attempt(webhook)).end(outcome)
     webhook.refresh_from_db()
-    return message, lease.now
+    return attempt.message, attempt.lease.now
 
 
 @pytest.fixture
 def webhook(alice, settings):
-    """With one event to send, and no dispatcher."""
+    """With one event to send, and no runner."""
     settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
     alice.post(), identities()
-    return actions.add("notes", URL, from_start=True)
+    return actions.add("notes", URL, start="start")
 
 
 @pytest.fixture

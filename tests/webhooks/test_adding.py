@@ -5,13 +5,14 @@ from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 
 from changes.errors import Refusal
+from changes.subscriptions.actions import pause, resume
 from changes.utils import sql
-from changes.webhooks import actions, addresses, leases, signing
+from changes.webhooks import actions, addresses, signing
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from tests.admin.forms import Form, page_url, verb_url, words
 from tests.support.waiting import blocked_on_a_lock, eventually, in_thread
-from tests.webhooks.conftest import URL, answer, command
+from tests.webhooks.conftest import URL, answer, command, due
 
 VALID = "one NAME=VALUE, where NAME is one of: thread, topic, actor_id"
 
@@ -19,7 +20,7 @@ VALID = "one NAME=VALUE, where NAME is one of: thread, topic, actor_id"
 def test_the_same_webhook_twice_is_refused(webhook, admin_client):
     said = f"The webhook {webhook} has this feed, scope and URL already."
     assert said in Form(admin_client, verb_url(Webhook, "create")).submit(feed="notes", url=URL)
-    actions.pause(webhook.pk, "A test.")
+    pause(webhook, "A test.")
     with pytest.raises(CommandError, match=f"{said} It is paused"):
         command("add", "notes", URL.replace("http", "HTTP"), "--from", "start")
 
@@ -91,7 +92,7 @@ def test_duplicates_errors_and_secrets_of_release_0_2_go_on(webhook, admin_clien
     assert Webhook.objects.get(pk=webhook.pk).last_error_at == webhook.last_error_at > 0
     assert "Time unknown: HTTP 500" in words(admin_client.get(page_url(twin)))
     for it in (webhook, twin):
-        actions.pause(it.pk, "A test."), actions.resume(it.pk)
-        assert it.pk in leases.due("me", [])
+        pause(it, "A test."), resume(it)
+        assert it.pk in due()
         assert answer(it, Outcome(204))[0].type == "note"
         assert signing.secrets_at(it, sql.clock()) == secrets

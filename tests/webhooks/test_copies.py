@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from changes.webhooks.models import COPIED
+from changes.subscriptions.models import COPIED
 from tests.support.programs import program
 from tests.support.receiver import LOOPBACK
 from tests.support.waiting import eventually

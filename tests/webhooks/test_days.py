@@ -1,4 +1,4 @@
-"""What takes days, with the real dispatcher, a receiver on loopback and a clock that is moved."""
+"""What takes days, with the real runner, a receiver on loopback and a clock that is moved."""
 
 import threading
 from types import SimpleNamespace
@@ -7,9 +7,11 @@ import pytest
 from django.db import connection
 from standardwebhooks import WebhookVerificationError
 
+from changes.subscriptions import due, leases, runner
 from changes.utils import sql
 from changes.utils.times import HOUR
-from changes.webhooks import actions, dispatching, leases, status
+from changes.webhooks import actions
+from changes.webhooks.management.commands import webhook as webhook_command
 from changes.webhooks.models import Webhook
 from tests.support.waiting import eventually
 from tests.webhooks.conftest import command
@@ -36,17 +38,17 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (actions, leases, status):
+    for module in (actions, due, leases, webhook_command):
         monkeypatch.setattr(module, "sql", clock.sql)
     return clock
 
 
 @pytest.fixture(autouse=True)
-def dispatcher(transactional_db, clock, settings, monkeypatch):
+def running(transactional_db, clock, settings, monkeypatch):
     settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
-    monkeypatch.setattr(dispatching, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(runner, "SCAN_SECONDS", 0.02)
     stop = threading.Event()
-    (thread := threading.Thread(target=dispatching.run, args=[stop])).start()
+    (thread := threading.Thread(target=runner.run, args=[stop])).start()
     yield
     stop.set(), thread.join(30)
 
@@ -67,7 +69,7 @@ def test_three_days_of_failures_pause_it_and_lose_nothing(clock, alice, receiver
 
     tries, it.usually = len(it.attempts), 204
     clock.set(hours=100)
-    # Once another webhook has sent, the dispatcher has passed this one over.
+    # Once another webhook has sent, the runner has passed this one over.
     command("add", "notes", (other := receiver()).url, "--from", "start")
     eventually(other.messages)
     assert len(it.attempts) == tries

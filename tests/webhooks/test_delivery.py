@@ -19,7 +19,7 @@ from tests.support.waiting import eventually
 ADD = """
 import json
 from changes.webhooks import actions
-print(json.dumps([actions.add("notes", url, from_start=True).pk for url in %r]))
+print(json.dumps([actions.add("notes", url, start="start").pk for url in %r]))
 """
 PUBLISH = """
 from notes import accounts, actions
@@ -100,7 +100,7 @@ def test_a_receiver_that_hangs_or_has_left_the_allowed_network_is_tried_again(ma
 
 def test_four_workers_that_are_killed_deliver_every_event_in_order(make_node, receiver):
     node, dice, it = make_node(**LOOPBACK), random.Random(1), receiver()
-    node.patch("from changes.webhooks import leases; leases.LEASE = 1_500_000").start(
+    node.patch("from changes.subscriptions import leases; leases.LEASE = 1_500_000").start(
         "--workers", 4
     )
     node.python(PUBLISH)

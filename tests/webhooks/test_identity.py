@@ -8,12 +8,13 @@ from django.db import connection
 
 from changes.recovery import identity
 from changes.recovery.identity import WAIT_LOOKS, Succession
-from changes.webhooks import leases
-from changes.webhooks.copies import Adopter
-from changes.webhooks.leases import Lease
-from changes.webhooks.models import COPIED, Webhook
+from changes.subscriptions.copies import Adopter
+from changes.subscriptions.leases import Lease
+from changes.subscriptions.models import COPIED
+from changes.webhooks.models import Webhook
 from tests.admin.forms import Form, page_url, verb_url, words
 from tests.support.api import postgres_only
+from tests.webhooks.conftest import due
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,7 @@ def folder(settings, tmp_path):
 
 
 def run(name, stored, *, beside=None, looks=WAIT_LOOKS + 1):
-    """Whether a dispatcher that starts in the database `name` adopts what is stored there."""
+    """Whether a runner that starts in the database `name` adopts what is stored there."""
     succession = Succession()
     for _ in range(looks):
         found = succession.look([name], {stored})
@@ -64,7 +65,7 @@ def test_a_copy_of_the_folder_has_witnessed_nothing(folder):
 def test_a_folder_that_cannot_be_written_stops_nothing(webhook, folder):
     folder.touch()
     assert Adopter().check()
-    assert Lease.take(webhook.pk, "me")
+    assert Lease.take(Webhook, webhook.pk)
 
 
 def test_with_no_webhook_it_takes_one_query_and_no_file(db, folder, django_assert_num_queries):
@@ -76,10 +77,10 @@ def test_with_no_webhook_it_takes_one_query_and_no_file(db, folder, django_asser
 def test_another_secret_key_pauses_it_until_it_is_resumed(webhook, settings, client, admin_user):
     settings.SECRET_KEY, settings.CHANGES_STATE_DIR = "staging", None
     client.force_login(admin_user)
-    assert (leases.due("me", []), Lease.take(webhook.pk, "me")) == ([], None)
+    assert (due(), Lease.take(Webhook, webhook.pk)) == ([], None)
     assert f"Paused: {COPIED}" in words(client.get(page_url(webhook)))
     Form(client, verb_url(webhook, "resume")).submit()
-    assert leases.due("me", []) == [webhook.pk]
+    assert due() == [webhook.pk]
 
 
 def test_a_fallback_key_counts_and_can_then_be_dropped(webhook, settings):

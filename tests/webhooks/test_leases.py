@@ -3,15 +3,16 @@
 import pytest
 
 from changes.errors import Refusal, UntrackedWrite
+from changes.subscriptions import foreground
+from changes.subscriptions.leases import Lease
 from changes.utils import sql
 from changes.utils.times import DAY, SECOND
-from changes.webhooks import actions, leases
-from changes.webhooks.leases import Lease
+from changes.webhooks import actions
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from notes.api.feed_view import NotesFeedView
 from tests.support.environment import POSTGRES_URL
-from tests.webhooks.conftest import URL, answer
+from tests.webhooks.conftest import URL, Attempt, answer, due
 
 
 def attempt(webhook, outcome):
@@ -20,13 +21,12 @@ def attempt(webhook, outcome):
 
 
 def test_a_holder_that_was_replaced_moves_nothing(webhook):
-    first = Lease.take(webhook.pk, "first")
-    [message] = first.next_messages()
-    assert (Lease.take(webhook.pk, "second"), leases.due("second", [])) == (None, [])
-    Webhook.objects.update(held_at=first.now - 6 * SECOND)
-    assert Lease.take(webhook.pk, "second")
-    first.record(message, Outcome(204))
-    assert (first.is_held, Webhook.objects.get().cursor) == (False, webhook.cursor)
+    first = Attempt(webhook)
+    assert (Lease.take(Webhook, webhook.pk), due()) == (None, [])
+    Webhook.objects.update(held_at=first.lease.now - 6 * SECOND)
+    assert Lease.take(Webhook, webhook.pk)
+    first.end(Outcome(204))
+    assert (first.lease.is_held, Webhook.objects.get().cursor) == (False, webhook.cursor)
 
 
 def test_retries_back_off_to_ten_minutes_and_three_days_pause_it(webhook):
@@ -35,7 +35,7 @@ def test_retries_back_off_to_ten_minutes_and_three_days_pause_it(webhook):
     assert all(0.75 * most < it <= most for it, most in zip(delays, longest, strict=True))
     assert delays[-1] != delays[-2]
     assert attempt(webhook, Outcome(429, retry_after=5000)) == pytest.approx(5000, abs=1)
-    assert (webhook.state, leases.due("me", [])) == ("failing", [])
+    assert (webhook.state, due()) == ("failing", [])
 
     Webhook.objects.update(failing_since=webhook.failing_since - 3 * DAY)
     attempt(webhook, Outcome(error="No answer"))
@@ -45,7 +45,7 @@ def test_retries_back_off_to_ten_minutes_and_three_days_pause_it(webhook):
 def test_a_clock_that_was_set_back_holds_up_no_retry(webhook):
     attempt(webhook, Outcome(500))
     Webhook.objects.update(held_at=webhook.held_at + DAY, retry_at=webhook.retry_at + DAY)
-    assert leases.due("other", []) == [webhook.pk]
+    assert due() == [webhook.pk]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_webhook_that_could_not_work_is_refused(webhook, feed, url, scope, cau
 
 def test_a_webhook_that_can_never_send_does_not_look_active(webhook, monkeypatch):
     monkeypatch.setattr(NotesFeedView, "items", lambda view, events: view.request)
-    assert Lease.take(webhook.pk, "me").next_messages() == []
+    assert foreground.work(webhook, lambda worker: worker.run())
     webhook.refresh_from_db()
     assert (webhook.state, "request" in webhook.last_error) == ("failing", True)
     assert Webhook(feed="renamed").state == "no feed"

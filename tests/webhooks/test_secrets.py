@@ -8,12 +8,11 @@ from changes.errors import Refusal
 from changes.recovery import takebacks
 from changes.utils import sql
 from changes.webhooks import actions, signing
-from changes.webhooks.leases import Lease
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from tests.admin.forms import list_url, page_url, verb_url, words
 from tests.support.receiver import LOOPBACK
-from tests.webhooks.conftest import URL, command
+from tests.webhooks.conftest import URL, Attempt, command
 
 ROLL_TWICE = """
 from changes.webhooks import actions
@@ -36,10 +35,9 @@ def signers():
 
 
 def test_a_worker_that_is_sending_learns_of_each_roll(webhook):
-    lease = Lease.take(webhook.pk, "me")
-    [message], secrets = lease.next_messages(), roll(webhook, 3)
-    lease.record(message, Outcome(204))
-    assert signing.secrets_at(lease.webhook, lease.now) == secrets
+    attempt, secrets = Attempt(webhook), roll(webhook, 3)
+    attempt.end(Outcome(204))
+    assert signing.secrets_at(attempt.lease.row, attempt.lease.now) == secrets
 
 
 def test_a_roll_too_many_is_refused_and_ends_no_secret(webhook):

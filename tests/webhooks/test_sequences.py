@@ -11,21 +11,17 @@ import standardwebhooks
 from changes.recovery import epochs
 from changes.utils import sql
 from changes.utils.times import DAY
-from changes.webhooks.leases import Lease
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from tests.support.docs import code_blocks
 from tests.support.receiver import LOOPBACK
+from tests.webhooks.conftest import Attempt
 
 
 def send(status=204):
     """The body of the next message, which gets this answer."""
-    Webhook.objects.update(retry_at=0)
-    lease = Lease.take(Webhook.objects.get().pk, "me")
-    message = lease.next_messages()[0]
-    body = json.loads(message.body(lease.webhook.previous_cursor))
-    lease.record(message, Outcome(status))
-    return body
+    (attempt := Attempt(Webhook.objects.get())).end(Outcome(status))
+    return attempt.body
 
 
 def rotate():

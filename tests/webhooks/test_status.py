@@ -5,15 +5,16 @@ from datetime import timedelta
 import pytest
 
 from changes.admin.markup import moment
+from changes.admin.subscriptions import status_section
 from changes.log import pruning
 from changes.models import Event, Head
 from changes.recovery import epochs
+from changes.subscriptions.actions import pause
 from changes.utils.times import SECOND, format_time, time_of
 from changes.webhooks import actions
-from changes.webhooks.admin import status_section
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
-from feedsite.ops.metrics import Webhooks
+from feedsite.ops.metrics import Subscriptions
 from notes.feeds import feed
 from tests.admin.forms import Form, list_url, page_url, verb_url, words
 from tests.factories import StaffFactory
@@ -26,7 +27,8 @@ ONLY_A_RESYNC = "Only an order to resync will be sent"
 def metrics():
     return {
         it.name.removeprefix("feedsite_webhook_"): it.samples[0].value
-        for it in Webhooks().collect()
+        for it in Subscriptions().collect()
+        if "webhook" in it.name
     }
 
 
@@ -55,7 +57,7 @@ def replace_history(monkeypatch):
 @pytest.fixture
 def paused(webhook, alice):
     """With six notes to send."""
-    answer(webhook, Outcome(204)), actions.pause(webhook.pk, "A test.")
+    answer(webhook, Outcome(204)), pause(webhook, "A test.")
     [alice.post() for _ in range(6)], identities()
     return webhook
 
@@ -78,7 +80,7 @@ def test_each_says_that_only_a_resync_will_be_sent(
     for text in (words(admin_client.get(page_url(paused))), form.text):
         assert (ONLY_A_RESYNC in text, cause in text) == (True, True)
         assert ("6 events" in text, "where it stopped" in text) == (False, False)
-    assert "Only an order to resync" in words(admin_client.get(list_url(Webhook)))
+    assert "An order to resync comes next" in words(admin_client.get(list_url(Webhook)))
     [listed] = command("list")["webhooks"]
     assert (listed["lag_events"], metrics()["lag_events"], metrics()["resync"]) == (0, 0, 1)
 
@@ -129,12 +131,12 @@ def test_the_status_pages_section_has_those_that_are_not_active(webhook, rf, adm
     request = rf.get("/")
     request.user = admin_user
     assert status_section(request) == ""
-    gone, copied, _ = (actions.add("notes", f"{URL}/{n}", from_start=True) for n in range(3))
+    gone, copied, _ = (actions.add("notes", f"{URL}/{n}", start="start") for n in range(3))
     answer(webhook, Outcome(error="<b>No</b>")), answer(gone, Outcome(410))
     Webhook.objects.filter(pk=copied.pk).update(identity="another")
 
     section = status_section(request)
-    assert "3 webhooks failing or stopped" in section
+    assert "3 subscriptions failing or stopped" in section
     for part in (page_url(webhook), "&lt;b&gt;No", "answered 410", "is a copy"):
         assert part in section
     rotate()

@@ -1,17 +1,15 @@
-import signal
 from typing import Any
 
 from changes import upkeep
 from changes.management.base import Command as BaseCommand
+from changes.management.stopping import stop_on_signals
 
 
 class Command(BaseCommand):
-    help = "Number backlogs, send webhooks, prune and watch for restores, until stopped."
+    help = "Number backlogs, run subscriptions, prune and watch for restores, until stopped."
 
     def handle(self, **options: Any) -> None:
         upkeep.prepare()
-        stop = upkeep.start()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
-        stop.wait()
-        upkeep.finish()
+        with stop_on_signals(upkeep.start()) as stop:
+            stop.wait()
+            upkeep.finish()

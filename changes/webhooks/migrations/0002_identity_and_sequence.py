@@ -44,6 +44,17 @@ class Migration(migrations.Migration):
         AddUnlessLeft("webhook", "sequence", models.BigIntegerField(db_default=0)),
         AddUnlessLeft("webhook", "older_secrets", UncheckedJSONField(db_default=[], default=list)),
         AddUnlessLeft("webhook", "last_error_at", models.BigIntegerField(db_default=0, default=0)),
+        *(
+            AddUnlessLeft("webhook", name, field)
+            for name, field in [
+                ("started_at", models.BigIntegerField(db_default=0, default=0)),
+                ("erasures", models.IntegerField(db_default=0, default=0)),
+                ("skipped", UncheckedJSONField(db_default=[], default=list)),
+                ("batch", models.IntegerField(db_default=0, default=0)),
+                ("wants_snapshot", models.BooleanField(db_default=False, default=False)),
+                ("begun", UncheckedJSONField(db_default=[], default=list)),
+            ]
+        ),
         migrations.AlterField("webhook", "attempts", UncheckedJSONField(default=list)),
         migrations.RunPython(fill, migrations.RunPython.noop),
         migrations.RunPython(date_errors, migrations.RunPython.noop),

@@ -9,8 +9,10 @@ from changes.models import Epoch, TakeBack
 from changes.recovery import identity, journal, takebacks
 from changes.recovery.journal import Entry
 from changes.recovery.takebacks import Kind
+from changes.subscriptions.actions import resume
+from changes.subscriptions.models import BaseSubscription, tables
 from changes.utils.chunks import in_chunks
-from changes.webhooks.actions import PAUSE, REMOVAL, resume
+from changes.webhooks.actions import REMOVAL
 from changes.webhooks.models import Webhook
 
 
@@ -39,19 +41,21 @@ class Carrying:
         newer = {entry.subject for entry in takebacks.missing(_entries(restored), replaced)}
         self.subjects = self.loss.subjects | (differing - newer - self.loss.renewed)
 
-        # Otherwise the restore would leave their receivers in silence, with no order to resync.
-        then = dict(Webhook.objects.using(restored).values_list("pk", "paused"))
-        now = list(Webhook.objects.using(replaced)) if self.is_same_node else []
+        # Otherwise the restore would leave these subscriptions silent, with no order to resync.
+        then = {it.pk: it.paused for it in _subscriptions(restored)}
+        now = _subscriptions(replaced) if self.is_same_node else []
         self.added = [it for it in now if it.pk not in then and (REMOVAL, it.pk) not in newer]
         self.resumed = [
-            it for it in now if then.get(it.pk) and not it.paused and (PAUSE, it.pk) not in newer
+            it
+            for it in now
+            if then.get(it.pk) and not it.paused and (it.pause_takeback, it.pk) not in newer
         ]
-        self.replaced_webhooks = now
+        self.replaced_subscriptions = now
 
     def __iter__(self) -> Iterator[str]:
         for kind, record in takebacks.exposed(self.subjects, self.restored):
             yield _words(kind, record)
-        yield from self._webhooks()
+        yield from self._subscriptions()
 
     def carry_over(self) -> Iterator[str]:
         self.loss.adopt()
@@ -60,25 +64,27 @@ class Carrying:
             before = records.filter(**{kind.key: getattr(record, kind.key)}).first()
             kind.repeat(record, before if self.is_same_node or not kind.is_local else None)
             yield _words(kind, record)
-        Webhook.objects.bulk_create(self.added)
-        for webhook in self.resumed:
-            resume(webhook.pk)
+        for table in tables():
+            table.objects.bulk_create([it for it in self.added if type(it) is table])
+        for it in self.resumed:
+            resume(it)
             # That was no operator's word that this database is the real one.
-            Webhook.objects.filter(pk=webhook.pk).update(identity=webhook.identity)
+            type(it).objects.filter(pk=it.pk).update(identity=it.identity)
         self._keep_identities_and_sequences()
-        yield from self._webhooks()
+        yield from self._subscriptions()
 
     def _keep_identities_and_sequences(self) -> None:
-        """A webhook that could send here still can, and one that was a copy's stays so."""
+        """A subscription that could run here still can, and one that was a copy's stays so."""
         accepted = identity.accepted()
-        for it in self.replaced_webhooks:
-            restored = Webhook.objects.filter(pk=it.pk, url=it.url)
+        for it in self.replaced_subscriptions:
+            restored = type(it).objects.filter(pk=it.pk)
             restored.exclude(identity__in=accepted).update(identity=it.identity)
-            restored.filter(sequence__lt=it.sequence).update(sequence=it.sequence)
+            if isinstance(it, Webhook):
+                restored.filter(sequence__lt=it.sequence).update(sequence=it.sequence)
 
-    def _webhooks(self) -> list[str]:
+    def _subscriptions(self) -> list[str]:
         changes = {"addition": self.added, "resumption": self.resumed}
-        return [f"{noun} of {it}" for noun, webhooks in changes.items() for it in webhooks]
+        return [f"{noun} of {it}" for noun, rows in changes.items() for it in rows]
 
     def leave_undone(self) -> None:
         """Recorded as reversed, or the next restore of an older backup would carry them over."""
@@ -98,6 +104,10 @@ class Carrying:
             values = {key: value for _, key, value in chunk}
             twins = then.filter(kind.exposed, **{f"{kind.key}__in": values}).values_list(*columns)
             yield from (str(key) for key, old in twins if not kind.field or old != values[key])
+
+
+def _subscriptions(alias: str) -> list[BaseSubscription]:
+    return [row for table in tables() for row in table.objects.using(alias)]
 
 
 def _entries(alias: str) -> Iterator[Entry]:

@@ -6,7 +6,12 @@ from django.core.management.base import CommandParser
 from changes.errors import Refusal
 from changes.management.base import Command as BaseCommand
 from changes.management.base import add_verbs, operator_name
-from changes.webhooks import actions, status
+from changes.subscriptions import status
+from changes.subscriptions.actions import pause, resume
+from changes.subscriptions.declarations import STARTS
+from changes.subscriptions.models import with_identities
+from changes.utils import sql
+from changes.webhooks import actions, signing
 from changes.webhooks.models import Webhook
 
 VERBS = {
@@ -25,7 +30,8 @@ class Command(BaseCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         add = add_verbs(parser, VERBS)["add"]
         add.add_argument("--scope", metavar="NAME=VALUE", action="append", default=[])
-        add.add_argument("--from", choices=["now", "start"], default="now", help="default: now")
+        add.add_argument("--from", choices=STARTS, default="now", help="default: now")
+        add.add_argument("--batch", metavar="N", type=int, help="send up to N events in a message")
 
     def handle(self, *, verb: str, **given: Any) -> None:
         self.stdout.write(json.dumps(act(verb, given)))
@@ -34,11 +40,11 @@ class Command(BaseCommand):
 def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
     match verb:
         case "list":
-            return {"webhooks": list(map(status.show, Webhook.objects.order_by("pk")))}
+            return {"webhooks": [*map(show, with_identities(Webhook.objects.order_by("pk")))]}
         case "pause":
-            return status.show(actions.pause(given["id"], f"{operator_name()} paused it."))
+            return show(pause(actions.find(given["id"]), f"{operator_name()} paused it."))
         case "resume":
-            return status.show(actions.resume(given["id"]))
+            return show(resume(actions.find(given["id"])))
         case "remove":
             actions.remove(given["id"])
             return {"id": given["id"], "state": "removed"}
@@ -47,6 +53,18 @@ def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
         case _:
             if len(given["scope"]) > 1 or "" in given["scope"]:
                 raise Refusal("Give --scope at most once, as NAME=VALUE.")
-            start: Any = {"scope": "".join(given["scope"]), "from_start": given["from"] == "start"}
-            webhook = actions.add(given["feed"], given["url"], **start)
-    return status.show(webhook) | {"secret": webhook.secret}
+            options = {"start": given["from"], "batch": given["batch"]}
+            scope = "".join(given["scope"])
+            webhook = actions.add(given["feed"], given["url"], scope=scope, **options)
+    return show(actions.find(webhook.pk)) | {"secret": webhook.secret}
+
+
+def show(webhook: Webhook) -> dict[str, Any]:
+    ends = signing.old_secret_ends(webhook, sql.clock())
+    return {
+        "id": webhook.pk,
+        "url": webhook.url,
+        **status.show(webhook),
+        "batch": webhook.batch or None,
+        "old_secrets_until": [*map(status.time_text, ends)],
+    }

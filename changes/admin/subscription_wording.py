@@ -1,0 +1,69 @@
+"""Where a subscription stands, in the words of the admin's pages."""
+
+from changes.admin.markup import counted, moment
+from changes.subscriptions.actions import OBSTACLES
+from changes.subscriptions.declarations import MIRROR
+from changes.subscriptions.lag import Lag
+from changes.subscriptions.models import BaseSubscription
+from changes.utils.times import time_of
+
+
+def state(row: BaseSubscription) -> str:
+    if row.obstacle:
+        return f"It does not run, since {OBSTACLES[row.obstacle]}."
+    if row.state == "failing" and row.is_stalled:
+        return "Stalled. Resume gives up the batch that is running, and tries it again."
+    if row.state == "failing":
+        since, retry = moment_of(row.failing_since), moment_of(row.retry_at)
+        return f"Failing since {since}. The next try is due at {retry}."
+    return f"Paused: {row.paused_because}" if row.paused_because else "Active"
+
+
+def outlook(row: BaseSubscription) -> list[str]:
+    """Its state, and whether a resync is coming."""
+    lag = Lag(row)
+    return [state(row), *([f"{_resync(lag)} comes next."] if lag.resync_because else [])]
+
+
+def behind(lag: Lag) -> str:
+    """For a list, so it counts no events."""
+    if lag.resync_because:
+        return f"{_resync(lag)} comes next"
+    if lag.is_in_snapshot:
+        return f"In the snapshot, for {lag.seconds:,.0f} s"
+    return f"{lag.seconds:,.0f} s behind" if lag.seconds else "None"
+
+
+def lag(it: Lag) -> list[str]:
+    plain = f"{counted(it.events, 'event')}, for {it.seconds:,.0f} s" if it.events else "None"
+    return resync(it) or [plain]
+
+
+def resync(it: Lag) -> list[str]:
+    """Empty unless a resync comes next."""
+    if not it.resync_because:
+        return []
+    if it.row.kind == MIRROR:
+        return ["Its copy will be built anew.", f"The reason: “{it.resync_because}”"]
+    sent = (
+        "An order to resync will be sent in place of the events before it, "
+        f"and then {counted(it.events, 'event')}."
+        if it.events
+        else "Only an order to resync will be sent, in place of the events so far."
+    )
+    return [sent, f"It says: “{it.resync_because}”"]
+
+
+def last_error(row: BaseSubscription) -> str:
+    if not row.last_error:
+        return ""
+    at = moment_of(row.last_error_at) if row.last_error_at else "Time unknown"
+    return f"{at}: {row.last_error}"
+
+
+def moment_of(microseconds: int) -> str:
+    return moment(time_of(microseconds))
+
+
+def _resync(lag: Lag) -> str:
+    return "A rebuild" if lag.row.kind == MIRROR else "An order to resync"

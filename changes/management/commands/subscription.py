@@ -1,0 +1,96 @@
+import json
+from dataclasses import asdict
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+
+from changes.errors import Refusal
+from changes.management.base import Command as BaseCommand
+from changes.management.base import add_verbs, operator_name
+from changes.management.stopping import stop_on_signals
+from changes.subscriptions import actions, foreground, mirrors, runner, status
+from changes.subscriptions.declarations import STARTS
+from changes.subscriptions.models import Subscription
+
+VERBS = {
+    "list": ("print each function, mirror and webhook with its state, lag and last error",),
+    "pause": ("stop it, and keep its place", "name"),
+    "resume": ("go on from there, at once, even in a copy of the database", "name"),
+    "skip": ("go past the one event that fails, and record that", "name"),
+    "restart": ("begin anew from now, from the start or from the snapshot", "name"),
+    "run": ("run subscriptions without the rest of upkeep",),
+    "check": ("compare a mirror's copy with the feed, and exit 1 if they differ", "name"),
+    "remove": ("delete the place of one that is no longer declared", "name"),
+}
+MOST_NAMED = 1000
+
+
+class Command(BaseCommand):
+    help = "Manage functions, mirrors and webhooks. Each verb prints one JSON object."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        verbs = add_verbs(parser, VERBS)
+        verbs["restart"].add_argument("--from", choices=STARTS, required=True)
+        verbs["run"].add_argument("names", metavar="NAME", nargs="*", help="default: all")
+        verbs["run"].add_argument("--once", action="store_true", help="end when each has caught up")
+        verbs["check"].add_argument("--repair", action="store_true", help="mend what differs")
+
+    def handle(self, *, verb: str, **given: Any) -> None:
+        match verb:
+            case "list":
+                self.print({"subscriptions": [*map(status.show, status.every())]})
+            case "run":
+                self.run(given["names"], given["once"])
+            case "check":
+                self.compare(given["name"], given["repair"])
+            case _:
+                self.print(act(verb, given))
+
+    def print(self, answer: dict[str, Any]) -> None:
+        self.stdout.write(json.dumps(answer))
+
+    def run(self, names: list[str], once: bool) -> None:
+        for name in names:
+            actions.check_runnable(actions.find(name))
+        is_done = True
+        with stop_on_signals() as stop:
+            if once:
+                is_done = runner.run_once(stop, names)
+            else:
+                runner.run(stop, names)
+        rows = [row for row in status.every() if row.pk in names or not names]
+        self.print({"subscriptions": [*map(status.show, rows)]})
+        if once and (failing := [row.pk for row in rows if row.state == "failing"]):
+            raise CommandError(f"Failing: {', '.join(failing)}.")
+        if not is_done:
+            raise CommandError("It ended before each had caught up.")
+
+    def compare(self, name: str, repair: bool) -> None:
+        named: list[dict[str, str]] = []
+
+        def note(difference: Any) -> None:
+            if len(named) < MOST_NAMED:
+                named.append(difference._asdict())
+
+        report = mirrors.check(actions.find(name), repair=repair, on_difference=note)
+        self.print({"name": name, **asdict(report), "differing": named})
+        if report.differences and not repair:
+            raise CommandError("The copy differs from the feed. --repair mends it.")
+
+
+def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
+    row = actions.find(given["name"])
+    match verb:
+        case "pause":
+            return status.show(actions.pause(row, f"{operator_name()} paused it."))
+        case "resume":
+            return status.show(actions.resume(row))
+        case "restart":
+            return status.show(actions.restart(row, given["from"]))
+        case "skip":
+            skipped = foreground.skip(row, operator_name())
+            return status.show(actions.find(row.pk)) | {"skipped_now": skipped}
+    if not isinstance(row, Subscription):
+        raise Refusal(f"{row} is a webhook. Run: webhook remove {row}")
+    actions.remove(row)
+    return {"name": given["name"], "state": "removed"}

@@ -1,0 +1,131 @@
+"""What operators do to a subscription of any kind, from the admin or a command."""
+
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, transaction
+from django.db.models import Q
+
+from changes.errors import Refusal
+from changes.feeds import registry
+from changes.recovery import identity, takebacks
+from changes.subscriptions.declarations import MIRROR, check_start, declared
+from changes.subscriptions.models import (
+    COPIED,
+    UNDECLARED,
+    UNMIGRATED,
+    BaseSubscription,
+    S,
+    Subscription,
+    tables,
+    with_identities,
+)
+from changes.subscriptions.reading import Reader, Resync
+
+OBSTACLES = {
+    "no feed": "its feed is no longer declared",
+    UNDECLARED: "it is no longer declared",
+    UNMIGRATED: "its declaration differs from the one that migrate last saw",
+}
+
+
+def every() -> list[BaseSubscription]:
+    return with_identities(row for table in tables() for row in table.objects.order_by("pk"))
+
+
+def find(name: str) -> BaseSubscription:
+    for table in tables() if name.isascii() and name.isprintable() else ():
+        if found := table.objects.filter(pk=name).first():
+            return found  # type: ignore[no-any-return]
+    if name in declared:
+        raise Refusal(f"The subscription {name} has not begun. Run the migrate command.")
+    names = ", ".join(map(str, every()[:20]))
+    choices = f"Choose from: {names}." if names else "There are none."
+    raise Refusal(f"There is no subscription {name[:80]!r}. {choices}")
+
+
+@transaction.atomic
+def pause(row: S, reason: str) -> S:
+    if (row := lock(row)).paused:
+        return row
+    takebacks.note(row.pause_takeback, [row.pk])
+    return change(row, paused=reason)
+
+
+@transaction.atomic
+def resume(row: S) -> S:
+    """It goes on from its cursor, at once. It also makes this database the real one for it."""
+    (row := lock(row)).check_resumable()
+    takebacks.reverse(row.pause_takeback, row.pk)
+    # Without its lease, a call that hangs can commit nothing, and another can begin.
+    holder = "" if row.is_stalled else row.holder
+    values = {"failures": 0, "retry_at": 0, "holder": holder}
+    return change(row, paused="", identity=identity.present(), **values)
+
+
+def restart(row: S, start: str) -> S:
+    """Move its cursor to now, the start or the snapshot. A mirror builds its copy anew."""
+    check_runnable(row)
+    if row.kind == MIRROR and start != "snapshot":
+        raise Refusal(f"{row} is a mirror, which can restart only from: snapshot.")
+    check_start(registry[row.feed], start)
+    reader = Reader.of(row)
+    cursor = reader.start(start)
+    owed = Resync.because("It was restarted.", reader, cursor).dumps() if row.kind == MIRROR else ""
+    with transaction.atomic():
+        check_runnable(row := lock(row))
+        values = reader.place(cursor) | row.values_to_start_anew(start)
+        # A batch that is under way then moves no cursor.
+        return change(row, holder="", owed=owed, failures=0, retry_at=0, **values)
+
+
+@transaction.atomic
+def remove(row: Subscription) -> None:
+    """Delete the cursor that was kept in case its declaration came back."""
+    if (row := lock(row)).obstacle != UNDECLARED:
+        raise Refusal(f"{row} is still declared. Delete its declaration first.")
+    # Or a restore would pause a later one of the same name.
+    takebacks.reverse(row.pause_takeback, row.pk)
+    row.delete()
+
+
+def check_runnable(row: BaseSubscription) -> None:
+    if row.obstacle:
+        raise Refusal(f"{row} cannot run, since {OBSTACLES[row.obstacle]}.")
+
+
+def check_not_a_copy(row: BaseSubscription) -> None:
+    if row.is_in_a_copy:
+        raise Refusal(f"{row} is paused. {COPIED}")
+
+
+def lock(row: S) -> S:
+    """As it is stored now."""
+    found: S | None = type(row).objects.select_for_update().filter(pk=row.pk).first()
+    if not found:
+        raise Refusal(f"{row} has just been removed.")
+    return found
+
+
+def change(row: S, **values: Any) -> S:
+    vars(row).update(values)
+    row.save(using=DEFAULT_DB_ALIAS, update_fields=values)
+    return row
+
+
+def keep_pauses_through_restores(table: type[BaseSubscription], *, is_local: bool = False) -> None:
+    takebacks.Kind(
+        table.pause_takeback,
+        "pause",
+        table,
+        "id",
+        exposed=Q(paused=""),
+        taken=~Q(paused=""),
+        repeat=lambda row, before: pause(
+            row, before.paused if before else "It had been paused before a restore."
+        ),
+        is_local=is_local,
+    )
+
+
+# Another node's subscription of the same name is another subscription.
+keep_pauses_through_restores(Subscription, is_local=True)

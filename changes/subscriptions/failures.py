@@ -1,0 +1,48 @@
+"""Why a batch was not delivered.
+
+An error's own message may hold a record's text. So it is stored in quotes, after the cause, and is
+cut off when the feed forgets any record.
+"""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from django.db.models import F
+from django.dispatch import receiver
+
+from changes.log.forgetting import forgotten
+from changes.subscriptions.models import tables
+
+MOST_QUOTED = 1000
+
+
+class Failure(Exception):
+    def __init__(
+        self, message: str, *, retry_after: float = 0, pause: str = "", **values: Any
+    ) -> None:
+        """`pause` is a reason to stop trying. `values` are stored in the subscription's row."""
+        super().__init__(message)
+        self.retry_after, self.pause, self.values = retry_after, pause, values
+
+    @classmethod
+    def of(cls, error: BaseException, cause: str = "") -> "Failure":
+        message = cause or type(error).__name__
+        with suppress(Exception):
+            if text := str(error)[:MOST_QUOTED]:
+                message += f": {text!r}"
+        return cls(message)
+
+
+def without_quote(message: str) -> str:
+    return re.split(""": ['"]""", message, maxsplit=1)[0]
+
+
+@receiver(forgotten)
+def _erase_quotes(feed: str, **kwargs: Any) -> None:
+    for table in tables():
+        rows = table.objects.filter(feed=feed)
+        # A worker that read its batch before now sees this, and stores no quote.
+        rows.update(erasures=F("erasures") + 1)
+        for id, error in list(rows.exclude(last_error="").values_list("pk", "last_error")):
+            rows.filter(pk=id).update(last_error=without_quote(error))

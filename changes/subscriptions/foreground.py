@@ -1,0 +1,87 @@
+"""Runs one subscription in the caller's own thread and transaction, for `skip` and for tests."""
+
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.db import Error, connection
+
+from changes.errors import Refusal
+from changes.subscriptions import actions, leases
+from changes.subscriptions.failures import Failure
+from changes.subscriptions.leases import Lease
+from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.workers import Worker, worker_class
+from changes.utils.times import SECOND
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def skip(row: BaseSubscription, operator: str) -> list[str]:
+    """Go past the event that fails, and record that. Returns what was skipped.
+
+    Only trying tells which event of a batch it is, so those before it are delivered.
+    """
+    actions.check_runnable(row)
+    actions.check_not_a_copy(row)
+    if not row.failures:
+        raise Refusal(f"{row} is not failing, so it has nothing to skip.")
+    if row.is_stalled:
+        raise Refusal(f"{row} hangs, and only an event that fails can be skipped.")
+    try:
+        skipped = work(row, lambda worker: worker.skip(operator))
+    except Failure as failure:
+        raise Refusal(f"Nothing was skipped, since no event is the cause. {failure}") from None
+    if skipped:
+        logger.warning("%r skipped %r of the %s %s.", operator, skipped, row.kind, row)
+    return skipped
+
+
+def work(row: BaseSubscription, action: Callable[[Worker], Awaitable[T]]) -> T:
+    """It takes the lease even if the subscription is paused, or is waiting to retry."""
+
+    async def act(lease: Lease) -> T:
+        worker = worker_class(row)(lease, _call)
+        try:
+            return await action(worker)
+        finally:
+            await worker.close()
+
+    with _holding(row) as lease:
+        return async_to_sync(act)(lease)
+
+
+async def _call(function: Callable[..., T], /, *args: Any) -> T:
+    """On the thread that called `work`."""
+    return await sync_to_async(function)(*args)
+
+
+@contextmanager
+def _holding(row: BaseSubscription) -> Iterator[Lease]:
+    deadline = time.monotonic() + leases.LEASE / SECOND + 1
+    while not (lease := Lease.take(type(row), row.pk, at_once=True, even_if_paused=True)):
+        if time.monotonic() > deadline:
+            raise Refusal(f"A worker is running {row} just now. Pause it, and try again.")
+        time.sleep(0.05)
+    done = threading.Event()
+    # Inside a transaction, no other connection sees the lease.
+    if not connection.in_atomic_block:
+        threading.Thread(target=_renew, args=(lease, done), daemon=True).start()
+    try:
+        yield lease
+    finally:
+        done.set()
+        lease.release()
+
+
+def _renew(lease: Lease, done: threading.Event) -> None:
+    while not done.wait(leases.RENEW_SECONDS):
+        with suppress(Error):
+            lease.renew()
+    connection.close()

@@ -1,0 +1,58 @@
+"""Calls a project's function, and moves the cursor in the same transaction."""
+
+import logging
+from typing import Any
+
+from django.db import connections, transaction
+
+from changes.client import exact_json
+from changes.pipeline.describing import project_defaults
+from changes.subscriptions.declarations import declared
+from changes.subscriptions.failures import Failure
+from changes.subscriptions.reading import Resync
+from changes.subscriptions.transactions import expect_commit, function_transaction
+from changes.subscriptions.workers import Batch, Worker, unreadable
+
+logger = logging.getLogger(__name__)
+
+
+class FunctionWorker(Worker):
+    async def deliver(self, batch: Batch) -> None:
+        await self.call(self._deliver, batch)
+
+    def _deliver(self, batch: Batch) -> None:
+        events, before, commits = self._events(batch), dict(vars(self.row)), list[bool]()
+        try:
+            with project_defaults(), function_transaction():
+                transaction.on_commit(lambda: commits.append(True))
+                declared[self.row.pk].target(events)
+                expect_commit()
+                if not self.lease.succeed(batch.cursor):
+                    logger.warning("%s lost its lease, so its writes are rolled back.", self.row)
+                    transaction.set_rollback(True)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            _close_broken_connections()
+            if commits:
+                logger.exception("An on_commit callback of the function %s failed.", self.row)
+                return
+            # The commit itself may have failed, after the cursor had moved.
+            vars(self.row).update(before)
+            raise Failure.of(error) from error
+
+    def _events(self, batch: Batch) -> list[dict[str, Any]]:
+        if isinstance(it := batch.content, Resync):
+            event = {"id": it.id, "event_type": it.type, "at": it.timestamp, "subject": {}}
+            return [event | {"data": exact_json.loads(it.data)}]
+        try:
+            return list(exact_json.loads(self.reader.view.items(it.events)))
+        except Exception as error:
+            raise unreadable(error) from error
+
+
+def _close_broken_connections() -> None:
+    """Django does so after each request, and the function may use any of its databases."""
+    for it in connections.all(initialized_only=True):
+        if it.connection and it.errors_occurred and not it.in_atomic_block and not it.is_usable():
+            it.close()

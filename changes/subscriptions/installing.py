@@ -1,0 +1,62 @@
+"""Stores each declared subscription, at `migrate`.
+
+One that is no longer declared keeps its row, so that it goes on if its declaration comes back.
+"""
+
+from typing import Any
+
+from django.db import transaction
+from django.dispatch import receiver
+
+from changes import install
+from changes.log import numbering
+from changes.recovery import identity
+from changes.subscriptions import actions
+from changes.subscriptions.declarations import MIRROR, Declaration, declared
+from changes.subscriptions.models import Subscription, tables
+from changes.subscriptions.reading import Reader, Resync
+
+CHANGED = "The subscription's feed or scope has changed."
+
+
+@receiver(install.feeds_installed)
+def store_declared(**kwargs: Any) -> None:
+    for it in declared.values():
+        if not Subscription.objects.filter(pk=it.name, declaration=it.digest).exists():
+            _store(it)
+
+
+def as_row(it: Declaration) -> Subscription:
+    """Unsaved, and with no place in the feed."""
+    scope = {"scope": it.scope, "scope_value": it.scope_value}
+    return Subscription(
+        id=it.name, kind=it.kind, feed=it.feed.name, destination=it.destination_name, **scope
+    )
+
+
+def _store(it: Declaration) -> None:
+    # Writes from before now must not become its first events.
+    numbering.number_all(it.feed)
+    reader = Reader.of(new := as_row(it))
+    fields = ("kind", "feed", "scope", "scope_value", "destination")
+    values = {name: getattr(new, name) for name in fields}
+    values |= {"declaration": it.digest, "scope_key": reader.query.scope_key}
+    start = reader.start(it.start)
+    anew = reader.start("snapshot" if it.feed.snapshot else "now")
+    with transaction.atomic():
+        defaults = values | reader.place(start) | {"identity": _identity()}
+        row, _ = Subscription.objects.select_for_update().get_or_create(defaults, pk=it.name)
+        if row.declaration == it.digest:
+            return
+        # A mirror's order to resync takes its destination over, so a new destination gets none.
+        goes_on = row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination)
+        owed = Resync.because(CHANGED, reader, anew).dumps() if goes_on else ""
+        values |= reader.place(anew if goes_on else start)
+        actions.change(row, holder="", owed=owed, failures=0, retry_at=0, **values)
+
+
+def _identity() -> str:
+    """A new subscription is paused too if the others show that this database is a copy."""
+    accepted = identity.accepted()
+    stored = {it for table in tables() for it in table.objects.values_list("identity", flat=True)}
+    return accepted[0] if not stored or stored.intersection(accepted) else str(min(stored))

@@ -1,0 +1,152 @@
+"""One worker at a time holds a subscription, and only it can move the cursor."""
+
+import logging
+import random
+import time
+from typing import Any, Self
+
+import orjson
+from django.db import connection, transaction
+from django.db.models import Q, QuerySet
+
+from changes.log import cursors
+from changes.models import new_token
+from changes.recovery import identity
+from changes.subscriptions import actions
+from changes.subscriptions.failures import Failure, without_quote
+from changes.subscriptions.models import STALLED, BaseSubscription
+from changes.utils import sql
+from changes.utils.times import DAY, SECOND
+
+logger = logging.getLogger(__name__)
+
+LEASE = 5 * SECOND
+RENEW_SECONDS, STALL_SECONDS = 1.0, 60.0
+LONGEST_BACKOFF, LONGEST_RETRY_AFTER = 600 * SECOND, DAY
+PAUSE_AFTER = 3 * DAY
+SUCCESS = {"owed": "", "failures": 0, "retry_at": 0}
+
+Table = type[BaseSubscription]
+
+
+def allowed(table: Table) -> QuerySet[Any]:
+    """Those that this code may run in this database."""
+    return table.objects.filter(table.runnable(), identity__in=identity.accepted())
+
+
+def is_held(now: int) -> Q:
+    # A time too far ahead says nothing: the clock has been set back.
+    return ~Q(holder="") & Q(held_at__range=(now - LEASE, now + LEASE))
+
+
+def is_waiting(now: int) -> Q:
+    return Q(retry_at__gt=now, held_at__lt=now + LEASE)
+
+
+class Lease:
+    """It ends when a write finds the subscription paused, removed, moved or held by another."""
+
+    def __init__(self, row: BaseSubscription, even_if_paused: bool) -> None:
+        self.row: Any = row
+        self.is_held, self.even_if_paused = True, even_if_paused
+        # The database's clock at the last write.
+        self.now = row.held_at
+        self.written_at = self.renewed_at = time.monotonic()
+
+    @classmethod
+    def take(
+        cls, table: Table, id: str, *, at_once: bool = False, even_if_paused: bool = False
+    ) -> Self | None:
+        """`at_once` takes one whose retry is not due yet."""
+        now, holder = sql.clock(), new_token()
+        free = allowed(table).filter(pk=id).exclude(is_held(now))
+        if not at_once:
+            free = free.exclude(is_waiting(now))
+        if not even_if_paused:
+            free = free.filter(paused="")
+        if not free.update(holder=holder, held_at=now):
+            return None
+        row = table.objects.filter(pk=id, holder=holder).first()
+        return cls(row, even_if_paused) if row else None
+
+    def _own_row(self) -> QuerySet[Any]:
+        rows: QuerySet[Any] = type(self.row).objects
+        return rows.filter(pk=self.row.pk, holder=self.row.holder)
+
+    def release(self) -> None:
+        self._own_row().update(holder="")
+
+    @property
+    def needs_renewal(self) -> bool:
+        return time.monotonic() - max(self.written_at, self.renewed_at) > RENEW_SECONDS
+
+    def renew(self) -> bool:
+        """For another thread than the worker's, while that is busy. False if the lease is lost."""
+        self.renewed_at, now = time.monotonic(), sql.clock()
+        if self.renewed_at - self.written_at > STALL_SECONDS:
+            self._note_stall(now)
+        return bool(self._own_row().update(held_at=now))
+
+    def _note_stall(self, now: int) -> None:
+        self._own_row().filter(failures=0).update(failures=1, failing_since=now, last_error="")
+        error = {"last_error": STALLED, "last_error_at": now, "retry_at": 0}
+        if self._own_row().exclude(last_error=STALLED).update(**error):
+            logger.warning("The %s %s is stalled. %s", self.row.kind, self.row, STALLED)
+
+    def succeed(self, cursor: str, **values: Any) -> bool:
+        """Move the cursor, and end any run of failures."""
+        position = cursors.decode(cursor)[0].position
+        return self.write(**{"cursor": cursor, "position": position, **SUCCESS, **values})
+
+    @transaction.atomic
+    def fail(self, failure: Failure) -> None:
+        """Store the error and when to try again, and end the lease."""
+        it, self.now = self.row, sql.clock()
+        erasures = self._own_row().select_for_update().values_list("erasures", flat=True).first()
+        error = str(failure) if erasures == it.erasures else without_quote(str(failure))
+        since = it.failing_since if it.failures else self.now
+        backoff = min(2 ** min(it.failures, 10) * SECOND, LONGEST_BACKOFF) * random.uniform(0.8, 1)
+        delay = max(backoff, min(failure.retry_after * SECOND, LONGEST_RETRY_AFTER))
+        self.write(
+            failures=it.failures + 1,
+            failing_since=since,
+            retry_at=self.now + round(delay),
+            last_error=error,
+            last_error_at=self.now,
+            **failure.values,
+        )
+        if not self.is_held:
+            return
+        self.is_held = False
+        if it.failures == 1:
+            trace = failure.__cause__
+            logger.warning("The %s %s is failing: %s", it.kind, it, error, exc_info=trace)
+        # A clock that leaps ahead must not pause it at its first failures.
+        has_given_up = self.now - since > PAUSE_AFTER and it.failures > 3
+        if reason := "It has failed for three days." if has_given_up else failure.pause:
+            actions.pause(it, reason)
+            logger.error("The %s %s is paused. %s", it.kind, it, reason)
+
+    def write(self, **values: Any) -> bool:
+        """False if the lease was lost, so nothing was written.
+
+        It is one statement, since it may run for each event. It also learns what an operator has
+        done.
+        """
+        it = self.row
+        params = [orjson.dumps(v).decode() if isinstance(v, list) else v for v in values.values()]
+        rows = sql.run(
+            f"UPDATE {it._meta.db_table} SET {', '.join(f'{name} = %s' for name in values)},"
+            f" held_at = {sql.CLOCK[connection.vendor]}"
+            " WHERE id = %s AND holder = %s AND cursor = %s"
+            f" RETURNING held_at, {', '.join(it.reloaded)}",
+            [*params, it.pk, it.holder, it.cursor],
+        )
+        if rows:
+            vars(it).update(values)
+            self.written_at, (self.now, *stored) = time.monotonic(), rows[0]
+            for name, value in zip(it.reloaded, stored, strict=True):
+                is_json = isinstance(getattr(it, name), list)
+                setattr(it, name, orjson.loads(value) if is_json else value)
+        self.is_held = bool(rows) and (self.even_if_paused or not it.paused)
+        return bool(rows)

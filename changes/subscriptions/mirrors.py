@@ -1,0 +1,119 @@
+"""Runs the client's mirror on pages that come straight from the log.
+
+The destination holds the cursor that counts. The one in the subscription's row only gives its lag.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection
+from contextlib import closing
+
+from changes import client
+from changes.client import exact_json
+from changes.client.records import Key
+from changes.errors import Refusal, RetryLater
+from changes.pipeline.describing import project_defaults
+from changes.subscriptions import actions
+from changes.subscriptions.declarations import MIRROR, declared
+from changes.subscriptions.failures import Failure
+from changes.subscriptions.leases import Lease
+from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.reading import Reader
+from changes.subscriptions.workers import BACKLOG_SECONDS, Call, Worker
+
+
+class LogPages:
+    def __init__(self, row: BaseSubscription) -> None:
+        self.reader, self.limit = Reader.of(row), row.batch_size
+        self.source = f"feed:{row.feed}?{row.scope_query}".removesuffix("?")
+
+    def read(self, cursor: str) -> client.Page:
+        try:
+            page = self.reader.read(cursor, self.limit)
+        except Refusal as refusal:
+            if refusal.status_code == 410:
+                raise client.Expired(refusal.message) from None
+            raise
+        events = exact_json.loads(self.reader.view.items(page.events))
+        return client.Page(events, self.reader.after(page), page.has_more)
+
+
+class MirrorWorker(Worker):
+    def __init__(self, lease: Lease, call: Call) -> None:
+        super().__init__(lease, call)
+        self.declaration = declared[self.row.pk]
+        assert self.declaration.destination is not None
+        self.destination = self.declaration.destination
+        self.mirror = client.Mirror(LogPages(self.row), self.destination)
+
+    async def step(self) -> None:
+        if not await self.call(self._step) and self.has_more:
+            await asyncio.sleep(BACKLOG_SECONDS)
+
+    async def skip(self, operator: str) -> list[str]:
+        """Leaves out those records of the next page that the destination refuses."""
+        try:
+            await self.step()
+        except Failure as failure:
+            if not isinstance(refused := failure.__cause__, client.Refused):
+                raise
+            return await self._skip(dict.fromkeys(refused.reasons), operator, failure)
+        return []
+
+    async def _skip(self, keys: dict[Key, None], operator: str, failure: Failure) -> list[str]:
+        # A page is stored whole, and a destination may name only its first refusal.
+        while True:
+            try:
+                await self.call(self._step, keys.keys())
+                break
+            except Failure as further:
+                refused = further.__cause__
+                if not isinstance(refused, client.Refused) or refused.reasons.keys() <= keys.keys():
+                    raise
+                keys |= dict.fromkeys(refused.reasons)
+        skipped = [" ".join(key) for key in keys]
+        values = self.record_of_skip(skipped, operator, failure)
+        await self.call(lambda: self.lease.write(**values))
+        return skipped
+
+    async def close(self) -> None:
+        with self.declaration.lock:
+            await self.call(self.destination.close)
+
+    def _step(self, skip: Collection[Key] = ()) -> bool:
+        """Returns whether it got anywhere."""
+        it = self.row
+        try:
+            with self.declaration.lock, project_defaults():
+                if it.owed:
+                    self.mirror.rebuild()
+                    self.lease.write(owed="")
+                progress = self.mirror.step(skip)
+        except (RetryLater, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            raise Failure.of(error) from error
+        self.has_more = progress.has_more
+        self.has_delivered |= bool(progress.events)
+        cursor = progress.cursor or it.cursor
+        has_moved = cursor != it.cursor
+        if has_moved or it.failures or progress.rebuild_reason:
+            anew = {"started_at": self.lease.now} if progress.rebuild_reason else {}
+            self.lease.succeed(cursor, **anew)
+        return has_moved
+
+
+def check(
+    row: BaseSubscription, *, repair: bool, on_difference: Callable[[client.Difference], object]
+) -> client.Report:
+    """It needs no lease, so the mirror may be running."""
+    if row.kind != MIRROR:
+        raise Refusal(f"{row} is a {row.kind}. Only a mirror has a copy to check.")
+    actions.check_runnable(row)
+    if repair:
+        actions.check_not_a_copy(row)
+    try:
+        with closing(client.destination_of(declared[row.pk].target)) as destination:
+            mirror = client.Mirror(LogPages(row), destination)
+            return client.compare(mirror, repair=repair, on_difference=on_difference)
+    except client.ClientError as error:
+        raise Refusal(str(error)) from None

@@ -1,0 +1,212 @@
+"""Times that are whole numbers are by the database's clock, in microseconds."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+from urllib.parse import urlencode
+
+from django.apps import apps
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from changes.feeds import registry
+from changes.models import Primary
+from changes.recovery import identity
+from changes.subscriptions.declarations import FUNCTION, MIRROR, declared
+from changes.utils.fields import UncheckedJSONField
+
+COPIED = (
+    "This database is a copy of the one where it ran, or SECRET_KEY differs."
+    " Resume it only if this is now the real database."
+)
+STALLED = "One batch has been running for over a minute."
+UNDECLARED, UNMIGRATED = "not declared", "not migrated"
+
+S = TypeVar("S", bound="BaseSubscription")
+
+
+class BaseSubscription(models.Model):
+    """What every kind stores: its place in a feed, its lease and its failures."""
+
+    id: Any
+    kind: Any
+    # The dotted path of each kind's `Worker`.
+    workers: ClassVar[dict[str, str]]
+    # The name of the take-back that a pause is.
+    pause_takeback: ClassVar[str]
+    # What an operator can change while a worker holds it.
+    reloaded: ClassVar[tuple[str, ...]] = ("paused",)
+    # Whether the runner looks for its events many times a second.
+    is_urgent: ClassVar[bool] = False
+
+    feed = models.CharField(max_length=40)
+    scope = models.TextField(blank=True)
+    scope_value = models.TextField(blank=True)
+    scope_key = models.UUIDField(null=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    # Why an operator or its failures paused it. Empty if neither did.
+    paused = models.TextField(blank=True)
+    # The database where it may run. See `changes.recovery.identity`.
+    identity = models.CharField(max_length=32, db_default="")
+
+    # Where to read on, and that cursor's position.
+    cursor = models.TextField()
+    position = models.BigIntegerField()
+    # When it last began anew: at its start, a restart or a resync. Zero if it is not known.
+    started_at = models.BigIntegerField(default=0, db_default=0)
+    # An order to resync that goes before any event. Stored, so that each retry says the same.
+    owed = models.TextField(blank=True)
+
+    # The worker's lease, and when it was last renewed.
+    holder = models.CharField(max_length=16, blank=True)
+    held_at = models.BigIntegerField(default=0)
+
+    # Since the last success.
+    failures = models.IntegerField(default=0)
+    failing_since = models.BigIntegerField(default=0)
+    retry_at = models.BigIntegerField(default=0)
+
+    last_error = models.TextField(blank=True)
+    # Zero if it is not known.
+    last_error_at = models.BigIntegerField(default=0, db_default=0)
+    # How often its feed has forgotten a record. See `changes.subscriptions.failures`.
+    erasures = models.IntegerField(default=0, db_default=0)
+    # Newest first, each as its time, the operator, what was skipped and the error.
+    skipped = UncheckedJSONField(default=list, db_default=[])
+
+    objects: ClassVar["models.Manager[Any]"] = Primary()
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return str(self.pk)
+
+    @classmethod
+    def is_in_use(cls) -> bool:
+        """False if this code can run no row of the table, whatever it holds."""
+        return True
+
+    @classmethod
+    def runnable(cls) -> Q:
+        """Matches the rows that have no `obstacle`."""
+        raise NotImplementedError
+
+    @property
+    def obstacle(self) -> str:
+        """The state that it is in if this code cannot run it."""
+        raise NotImplementedError
+
+    @property
+    def target(self) -> str:
+        """Where its events go, with no password."""
+        raise NotImplementedError
+
+    @property
+    def batch_size(self) -> int:
+        """How many events it gets at once, at most."""
+        raise NotImplementedError
+
+    @property
+    def resyncs_with_snapshot(self) -> bool:
+        return registry[self.feed].snapshot
+
+    def values_to_start_anew(self, start: str = "") -> dict[str, Any]:
+        """What a kind stores besides the new cursor: at a resync, or a restart from `start`."""
+        return {}
+
+    def check_resumable(self) -> None:
+        """Raises a Refusal that says why it cannot be resumed."""
+
+    @property
+    def state(self) -> str:
+        if self.obstacle:
+            return self.obstacle
+        return "paused" if self.paused_because else "failing" if self.failures else "active"
+
+    @property
+    def next_retry(self) -> int:
+        """Zero unless it is failing."""
+        return self.retry_at if self.state == "failing" else 0
+
+    @property
+    def is_stalled(self) -> bool:
+        return bool(self.failures) and self.last_error == STALLED
+
+    @property
+    def is_in_a_copy(self) -> bool:
+        return self.identity not in self.accepted_identities
+
+    @property
+    def paused_because(self) -> str:
+        """Empty unless it is paused. A copy says so first, since `resume` would end both pauses."""
+        return f"{COPIED * self.is_in_a_copy} {self.paused}".strip()
+
+    @cached_property
+    def accepted_identities(self) -> list[str]:
+        return identity.accepted()
+
+    @property
+    def scope_query(self) -> str:
+        return urlencode({self.scope: self.scope_value} if self.scope else {})
+
+
+class Subscription(BaseSubscription):
+    """A function or a mirror. `migrate` stores it, from its declaration."""
+
+    workers: ClassVar[dict[str, str]] = {
+        FUNCTION: "changes.subscriptions.functions.FunctionWorker",
+        MIRROR: "changes.subscriptions.mirrors.MirrorWorker",
+    }
+    pause_takeback = "subscription paused"
+    is_urgent = True
+
+    id = models.CharField("name", max_length=60, primary_key=True)
+    kind = models.CharField(max_length=20)
+    # A mirror's, with no password.
+    destination = models.TextField(blank=True)
+    # Only code whose declaration has this digest runs it.
+    declaration = models.CharField(max_length=16)
+
+    class Meta:
+        default_permissions = ("view", "change")
+
+    @classmethod
+    def is_in_use(cls) -> bool:
+        return bool(declared)
+
+    @classmethod
+    def runnable(cls) -> Q:
+        return Q(declaration__in=[it.digest for it in declared.values()])
+
+    @property
+    def obstacle(self) -> str:
+        if self.pk not in declared:
+            return UNDECLARED
+        return "" if declared[self.pk].digest == self.declaration else UNMIGRATED
+
+    @property
+    def target(self) -> str:
+        if self.kind == MIRROR or self.obstacle:
+            return self.destination
+        function = declared[self.pk].target
+        named = function if hasattr(function, "__qualname__") else type(function)
+        return f"{named.__module__}.{named.__qualname__}"
+
+    @property
+    def batch_size(self) -> int:
+        return declared[self.pk].batch
+
+
+def tables() -> list[type[BaseSubscription]]:
+    """One for functions and mirrors, and one for webhooks if their app is installed."""
+    return [model for model in apps.get_models() if issubclass(model, BaseSubscription)]
+
+
+def with_identities(rows: Iterable[S]) -> list[S]:
+    """Looks up the database's identity once for them all."""
+    rows = list(rows)
+    for row in rows[1:]:
+        row.accepted_identities = rows[0].accepted_identities
+    return rows

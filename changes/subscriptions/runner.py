@@ -1,0 +1,186 @@
+"""Runs subscriptions of every kind side by side, from one event loop.
+
+Webhooks share the runner's database connection. A function or a mirror has a thread and a
+connection of its own, so one that hangs delays no other.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from django.db import Error
+from django.db.models import Q
+
+from changes.errors import RetryLater
+from changes.subscriptions import due, leases
+from changes.subscriptions.copies import Adopter
+from changes.subscriptions.declarations import declared
+from changes.subscriptions.leases import Lease
+from changes.subscriptions.models import BaseSubscription, Subscription, tables
+from changes.subscriptions.threads import DatabaseThread
+from changes.subscriptions.workers import worker_class
+from changes.utils import sql
+from changes.utils.rarely import rarely
+from changes.utils.times import SECOND
+
+logger = logging.getLogger(__name__)
+
+# Between two scans of the subscriptions, and two looks for a function's or a mirror's next event.
+SCAN_SECONDS, LOOK_SECONDS = 0.2, 0.02
+# A lookup of a webhook's host takes one of these, and may hang.
+DNS_THREADS = 64
+
+
+def is_needed() -> bool:
+    return any(table.is_in_use() for table in tables())
+
+
+def run(stop: threading.Event, names: Collection[str] = ()) -> None:
+    """Run those that are named, or all, until the event is set."""
+    runner = Runner(stop, names)
+    runner.finish(runner.run())
+
+
+def run_once(stop: threading.Event, names: Collection[str] = ()) -> bool:
+    """Run each until it has caught up or failed. One that is named does not wait for its retry.
+
+    Returns False if that was cut short, as by the database.
+    """
+    runner = Runner(stop, names)
+    runner.finish(runner.run_once())
+    return not (runner.was_interrupted or stop.is_set())
+
+
+class Runner:
+    def __init__(self, stop: threading.Event, names: Collection[str]) -> None:
+        self.stop, self.names = stop, names
+        self.database, self.adopter = DatabaseThread("subscriptions"), Adopter()
+        # All by the subscription's name.
+        self.tasks: dict[str, asyncio.Task[None]] = {}
+        self.leases: dict[str, Lease] = {}
+        self.threads: dict[str, DatabaseThread] = {}
+        self.scan_at, self.heads = 0.0, dict[str, int]()
+        self.must_scan = self.was_interrupted = False
+
+    def finish(self, work: Coroutine[Any, Any, None]) -> None:
+        async def main() -> None:
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(DNS_THREADS))
+            await work
+
+        try:
+            asyncio.run(main())
+        finally:
+            deadline = time.monotonic() + 1
+            for thread in (threads := [self.database, *self.threads.values()]):
+                thread.end()
+            for thread in threads:
+                thread.join(max(0, deadline - time.monotonic()))
+
+    async def run(self) -> None:
+        await self.database.call(_warn_of_unmigrated)
+        while not self.stop.is_set():
+            try:
+                await self.renew_leases()
+                must_scan, self.must_scan = self.must_scan, False
+                for row in await self.database.call(self.find_due, list(self.tasks), must_scan):
+                    self.start(row)
+            except Exception as error:
+                _warn(error)
+                self.heads = {}
+            is_urgent = self.heads or self.must_scan or self.tasks.keys() & self.threads.keys()
+            await asyncio.sleep(LOOK_SECONDS if is_urgent else SCAN_SECONDS)
+
+    def find_due(self, busy: list[str], must_scan: bool) -> list[BaseSubscription]:
+        if not (must_scan or time.monotonic() >= self.scan_at or due.has_news(self.heads)):
+            return []
+        self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
+        if not (filled := self.adopter.check()):
+            return []
+        found, self.heads = due.scan(filled, busy, self.names)
+        return found
+
+    async def run_once(self) -> None:
+        while await self.database.call(self.adopter.check) and self.adopter.is_undecided:
+            await asyncio.sleep(SCAN_SECONDS)
+        # Long enough for the lease of a worker that was killed to end.
+        deadline = time.monotonic() + leases.LEASE / SECOND + 1
+        for row in await self.database.call(self.active):
+            self.start(row, at_once=bool(self.names), deadline=deadline)
+        while self.tasks and not self.stop.is_set():
+            await asyncio.wait(self.tasks.values(), timeout=SCAN_SECONDS)
+            try:
+                await self.renew_leases()
+            except Error as error:
+                _warn(error)
+
+    def active(self) -> list[BaseSubscription]:
+        chosen = Q(pk__in=self.names) if self.names else ~leases.is_waiting(sql.clock())
+        return [row for it in tables() for row in leases.allowed(it).filter(chosen, paused="")]
+
+    def start(self, row: BaseSubscription, at_once: bool = False, deadline: float = 0) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            del self.tasks[row.pk]
+            self.leases.pop(row.pk, None)
+            if row.is_urgent:
+                # The last scan passed it over, and an event may have come since its last read.
+                self.must_scan = True
+
+        self.tasks[row.pk] = asyncio.create_task(self.take_turn(row, at_once, deadline))
+        self.tasks[row.pk].add_done_callback(forget)
+
+    async def take_turn(self, row: BaseSubscription, at_once: bool, deadline: float) -> None:
+        """It waits for another worker's lease until the deadline."""
+        try:
+            worker = worker_class(row)
+            if worker.blocks and row.pk not in self.threads:
+                self.threads[row.pk] = DatabaseThread(f"subscription {row}")
+            call = self.threads.get(row.pk, self.database).call
+            take = partial(Lease.take, type(row), row.pk, at_once=at_once)
+            while not (lease := await call(take)):
+                if time.monotonic() > deadline:
+                    return
+                await asyncio.sleep(SCAN_SECONDS)
+            self.leases[row.pk] = lease
+            try:
+                await worker(lease, call).run()
+            except RetryLater as error:
+                await self.rest_after(error)
+            del self.leases[row.pk]
+            await call(lease.release)
+        except Exception as error:
+            self.leases.pop(row.pk, None)
+            await self.rest_after(error)
+
+    async def rest_after(self, error: Exception) -> None:
+        self.was_interrupted = True
+        _warn(error)
+        await asyncio.sleep(1)
+
+    async def renew_leases(self) -> None:
+        for name, lease in list(self.leases.items()):
+            is_lost = lease.needs_renewal and not await self.database.call(lease.renew)
+            if is_lost and self.leases.get(name) is lease:
+                # Its call may never return, so the next turn gets a new thread.
+                self.tasks[name].cancel()
+                if thread := self.threads.pop(name, None):
+                    thread.end()
+
+
+def _warn_of_unmigrated() -> None:
+    if declared:
+        stored = Subscription.objects.filter(Subscription.runnable()).values_list("pk", flat=True)
+        if names := declared.keys() - set(stored):
+            logger.warning(
+                "Subscriptions wait for the migrate command: %s", ", ".join(sorted(names))
+            )
+
+
+@rarely
+def _warn(error: Exception) -> None:
+    trace = None if isinstance(error, Error | RetryLater) else error
+    logger.error("Subscriptions have to wait: %s", error, exc_info=trace)

@@ -1,0 +1,86 @@
+"""Sends a webhook's messages one after another, and stores how each went."""
+
+import asyncio
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from django.db import Error
+
+from changes.errors import RetryLater
+from changes.subscriptions.failures import Failure, without_quote
+from changes.subscriptions.reading import Resync
+from changes.subscriptions.workers import Batch, Worker, unreadable
+from changes.views.parameters import DEFAULT_LIMIT
+from changes.webhooks import messages, signing
+from changes.webhooks.messages import Message, Outcome
+from changes.webhooks.sending import Sender
+
+ATTEMPTS_KEPT = 10
+
+# A sender's connections belong to one event loop.
+_senders: WeakKeyDictionary[asyncio.AbstractEventLoop, Sender] = WeakKeyDictionary()
+
+
+class WebhookWorker(Worker):
+    blocks = False
+    # That of the message which was last sent.
+    sequence = 0
+
+    @property
+    def page_size(self) -> int:
+        return int(self.row.batch or DEFAULT_LIMIT)
+
+    async def deliver(self, batch: Batch) -> None:
+        for message in await self.call(self.messages_of, batch):
+            if message.may_vary:
+                await self.call(self.begin, message)
+            if not self.lease.is_held:
+                return
+            await self.call(self.record, message, await self.post(message), batch)
+
+    async def post(self, message: Message) -> Outcome:
+        if (loop := asyncio.get_running_loop()) not in _senders:
+            _senders[loop] = Sender()
+        secrets = signing.secrets_at(self.row, self.lease.now)
+        return await _senders[loop].post(self.row.url, secrets, message.id, message.body(self.row))
+
+    async def close(self) -> None:
+        if sender := _senders.pop(asyncio.get_running_loop(), None):
+            await sender.close()
+
+    def messages_of(self, batch: Batch) -> list[Message]:
+        try:
+            return messages.of(self.row, self.reader, batch.content)
+        except (Error, RetryLater):
+            raise
+        except Exception as error:
+            raise unreadable(error) from error
+
+    def begin(self, message: Message) -> None:
+        if self.row.begun[:1] != [message.id]:
+            self.lease.write(sequence=message.sequence(self.row), begun=[message.id, message.last])
+
+    def record(self, message: Message, outcome: Outcome, batch: Batch) -> None:
+        """Raises a Failure unless the receiver took it."""
+        self.sequence, took = message.sequence(self.row), round(outcome.seconds * 1000)
+        attempt = [self.lease.now, message.type, without_quote(str(outcome)), took]
+        attempts = [attempt, *self.row.attempts][:ATTEMPTS_KEPT]
+        if not 200 <= outcome.status < 300:
+            pause = "The receiver answered 410." * (outcome.status == 410)
+            wait = outcome.retry_after
+            raise Failure(str(outcome), retry_after=wait, pause=pause, attempts=attempts)
+        is_last = isinstance(batch.content, Resync) or message.last == batch.content.events[-1][0]
+        # A batch that is retried may end before its page does.
+        self.has_more |= not is_last and bool(self.row.batch)
+        self.lease.succeed(
+            batch.cursor if is_last else message.cursor,
+            previous_cursor=message.cursor,
+            attempts=attempts,
+            **self._ended(),
+        )
+
+    def pass_over(self, batch: Batch, **values: Any) -> None:
+        super().pass_over(batch, **values, **self._ended())
+
+    def _ended(self) -> dict[str, Any]:
+        return {"sequence": self.sequence, "begun": []}

@@ -1,0 +1,95 @@
+"""One list, one section of the status page and one set of metrics for the three kinds."""
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from changes.log import cursors
+from changes.subscriptions.declarations import declared
+from changes.subscriptions.models import Subscription
+from changes.testing import events, run_subscriptions
+from changes.webhooks import actions
+from changes.webhooks.admin import WebhookAdmin
+from changes.webhooks.models import Webhook
+from feedsite.ops.metrics import Subscriptions
+from tests.admin.forms import Form, list_url, listed, page_url, verb_url, words
+from tests.factories import StaffFactory
+from tests.subscriptions.conftest import command, order, stored, subscribe
+from tests.subscriptions.test_functions import fail_at, fails, noted
+from tests.webhooks.conftest import URL
+
+
+@pytest.fixture
+def kinds(feed, settings, tmp_path):
+    """One of each, with three events to get. The function fails at the second."""
+    settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
+    feed.mirror("copy", tmp_path / "copy.db"), subscribe(feed, "my_function", fail_at(2))
+    webhook = actions.add(feed.name, URL)
+    run_subscriptions("copy"), order(1, 2, 3), fails("my_function")
+    return [stored("copy"), stored("my_function"), webhook]
+
+
+def test_the_list_has_each_kind_that_the_user_may_see(kinds, admin_client, client):
+    page = admin_client.get(list_url(Subscription))
+    assert all(f'href="{page_url(it)}"' in page.text for it in kinds)
+    assert (words(page).count("s behind"), "ValueError: 'Bad total 2'" in words(page)) == (3, True)
+    assert listed(admin_client, Subscription, q="never-sent") == kinds[2:]
+    assert [it["kind"] for it in command("list")["subscriptions"]] == [it.kind for it in kinds]
+    client.force_login(StaffFactory(permissions=["view_subscription"]))
+    assert listed(client, Subscription) == kinds[:2]
+    assert "Pause" not in words(client.get(page_url(kinds[0])))
+
+
+def test_webhooks_go_on_to_further_pages_and_no_list_counts_events(
+    kinds, admin_client, monkeypatch
+):
+    monkeypatch.setattr(WebhookAdmin, "list_per_page", 1)
+    newer = actions.add("sales", f"{URL}/2", start="snapshot")
+    with CaptureQueriesContext(connection) as queries:
+        assert listed(admin_client, Subscription) == [*kinds[:2], newer]
+        assert listed(admin_client, Subscription, before=newer.pk) == kinds[2:]
+        assert listed(admin_client, Webhook) == [newer]
+    assert not [it for it in queries if "COUNT(" in it["sql"]]
+
+
+def test_each_kind_has_the_same_verbs(kinds, admin_client):
+    for row in kinds:
+        url = page_url(row).replace("/change/", "/do/{}/")
+        for verb, state in [("pause", "paused"), ("resume", "active")]:
+            Form(admin_client, url.format(verb)).submit(), row.refresh_from_db()
+            assert row.state == state
+        done = Form(admin_client, url.format("restart")).submit(start="snapshot")
+        row.refresh_from_db()
+        assert (f"Restarted the {row.kind}" in done, cursors.decode(row.cursor)[0].place < 0) == (
+            True,
+            True,
+        )
+    assert "only from: snapshot" in Form(admin_client, verb_url(kinds[0], "restart")).submit(
+        start="now"
+    )
+
+
+def test_skip_and_remove(kinds, feed, admin_client):
+    url, second = page_url(kinds[1]).replace("/change/", "/do/{}/"), events(feed)[1]["id"]
+    assert f"Skipped {second}" in Form(admin_client, url.format("skip")).submit()
+    assert noted() == ["1"]
+    assert f"admin {second} ValueError" in words(admin_client.get(page_url(kinds[1])))
+    del declared["my_function"]
+    assert "no longer declared" in words(admin_client.get("/admin/"))
+    assert "Removed the function" in Form(admin_client, url.format("remove")).submit()
+    assert Subscription.objects.count() == 1
+
+
+def test_the_status_page_and_the_metrics(kinds, admin_client):
+    command("pause", kinds[2].pk)
+    page = admin_client.get("/admin/")
+    assert "2 subscriptions failing or stopped" in words(page)
+    assert [page_url(it) in page.text for it in kinds] == [False, True, True]
+    families = {it.name: it.samples for it in Subscriptions().collect()}
+    lags = families["feedsite_subscription_lag_events"]
+    assert [(it.labels["kind"], it.labels["state"], it.value) for it in lags] == [
+        ("mirror", "active", 3),
+        ("function", "failing", 3),
+        ("webhook", "paused", 3),
+    ]
+    assert len(families["feedsite_webhook_lag_events"]) == 1

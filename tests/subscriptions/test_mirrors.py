@@ -1,0 +1,146 @@
+"""`feed.mirror`, to a SQLite file. tests/client has the algorithm and each destination."""
+
+import io
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from changes.client import ClientError, Refused
+from changes.subscriptions import due, foreground
+from changes.subscriptions.declarations import declared
+from changes.subscriptions.models import Subscription
+from changes.testing import run_subscriptions
+from tests.admin.forms import list_url, page_url
+from tests.shop.models import Customer, Order
+from tests.subscriptions.conftest import (
+    command,
+    committing,
+    listed,
+    migrate,
+    order,
+    rotate,
+    stored,
+    subscribe,
+)
+from tests.support.waiting import eventually, free_port
+
+
+class Copy:
+    def __init__(self, path):
+        self.path = path
+
+    def sql(self, statement):
+        with closing(sqlite3.connect(self.path, 30)) as file, file:
+            return file.execute(statement).fetchall()
+
+    @property
+    def totals(self):
+        if not (self.path.exists() and self.sql("PRAGMA table_info(records)")):
+            return []
+        return sorted(json.loads(it)["total"] for (it,) in self.sql("SELECT data FROM records"))
+
+
+@pytest.fixture
+def copy(feed, tmp_path):
+    order(1, 2)
+    feed.mirror("copy", tmp_path / "copy.db"), migrate()
+    return Copy(tmp_path / "copy.db")
+
+
+def test_it_fills_follows_and_is_rebuilt_in_a_new_epoch(copy):
+    assert (listed("copy")["lag_events"], listed("copy")["target"]) == (2, str(copy.path))
+    run_subscriptions()
+    assert copy.totals == [1, 2]
+    Order.objects.filter(total=1).delete(), order(3), run_subscriptions()
+    assert copy.totals == [2, 3]
+    Order.objects.filter(total=2).delete(), rotate(), run_subscriptions()
+    it = listed("copy")
+    assert (copy.totals, it["lag_events"], it["resync_because"]) == ([3], 0, None)
+    assert due.scan([Subscription]).due == []
+
+
+@committing
+def test_the_runner_notices_an_emptied_destination_on_a_quiet_feed(copy, start_runner, monkeypatch):
+    monkeypatch.setattr(due, "PROBE", 100_000)
+    start_runner(), start_runner(), eventually(lambda: copy.totals == [1, 2])
+    order(3), eventually(lambda: copy.totals == [1, 2, 3])
+    copy.sql("DELETE FROM records")
+    eventually(lambda: copy.totals == [1, 2, 3])
+
+
+def test_check_names_what_differs_and_repair_mends_it(copy, feed, settings):
+    run_subscriptions()
+    assert command("check", "copy")["differences"] == 0
+    [(id,)] = copy.sql("UPDATE records SET data = '{}' WHERE data LIKE '%:1}' RETURNING id")
+    with pytest.raises(CommandError, match="differs"):
+        call_command("subscription", "check", "copy", stdout=(out := io.StringIO()))
+    differing = [{"type": "shop.order", "id": id, "problem": "different"}]
+    assert json.loads(out.getvalue())["differing"] == differing
+
+    key, settings.SECRET_KEY = settings.SECRET_KEY, "staging"
+    with pytest.raises(CommandError, match="is a copy"):
+        command("check", "copy", "--repair")
+    settings.SECRET_KEY = key
+    assert (command("check", "copy", "--repair")["differing"], copy.totals) == (differing, [1, 2])
+    subscribe(feed)
+    with pytest.raises(CommandError, match="Only a mirror"):
+        command("check", "it")
+
+
+def test_a_refused_record_is_named_until_it_is_skipped(copy):
+    run_subscriptions()
+    copy.sql(
+        "CREATE TRIGGER picky BEFORE INSERT ON records WHEN json_extract(new.data, '$.total') = 13"
+        " BEGIN SELECT raise(ABORT, 'unlucky'); END"
+    )
+    first, second, _ = order(13), order(13), order(4)
+    with pytest.raises(Refused):
+        run_subscriptions()
+    assert f"shop.order:{first.pk}" in listed("copy")["last_error"]
+    # One at a time would not do: a page is stored whole.
+    assert command("skip", "copy")["skipped_now"] == [
+        f"shop.order {it.pk}" for it in (first, second)
+    ]
+    assert (copy.totals, listed("copy")["state"]) == ([1, 2, 4], "active")
+    assert len(listed("copy")["skipped"]) == 2
+
+
+def test_restart_builds_it_anew(copy):
+    run_subscriptions(), copy.sql("UPDATE records SET data = '{\"total\": 0}'")
+    with pytest.raises(CommandError, match="only from: snapshot"):
+        command("restart", "copy", "--from", "now")
+    command("restart", "copy", "--from", "snapshot"), run_subscriptions()
+    assert copy.totals == [1, 2]
+
+
+def test_a_new_scope_rebuilds_its_copy_but_another_feeds_copy_is_not_taken_over(
+    copy, feed, tmp_path
+):
+    def redeclare(path, **options):
+        declared.clear(), feed.mirror("copy", path, **options), migrate()
+
+    order(3, customer=(bob := Customer.objects.create(name="Bob"))), run_subscriptions()
+    redeclare(copy.path, scope={"customer": bob.pk}), run_subscriptions()
+    assert copy.totals == [3]
+    redeclare(tmp_path / "new.db"), run_subscriptions()
+    assert Copy(tmp_path / "new.db").totals == [1, 2, 3]
+    redeclare(copy.path)
+    with pytest.raises(ClientError, match="Use another destination"):
+        run_subscriptions()
+    with pytest.raises(CommandError, match="no event is the cause"):
+        command("skip", "copy")
+    assert copy.totals == [3]
+
+
+def test_no_password_reaches_a_log_a_page_or_the_database(feed, admin_client, caplog):
+    feed.mirror("copy", f"postgresql://me:hunter2@127.0.0.1:{free_port()}/db"), migrate()
+    assert foreground.work(stored("copy"), lambda worker: worker.run())
+    with pytest.raises(CommandError) as refusal:
+        command("check", "copy")
+    pages = (list_url(Subscription), page_url(stored("copy")), "/admin/")
+    texts = [admin_client.get(url).text for url in pages] + [caplog.text, str(refusal.value)]
+    texts += [str(Subscription.objects.values().get()), str(listed("copy"))]
+    assert [("127.0.0.1" in it, "hunter2" in it) for it in texts] == [(True, False)] * len(texts)
