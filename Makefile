@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test test-postgres lint bench soak
+.PHONY: serve test test-postgres test-services lint bench soak
 
 serve: .venv/.serve
 	@exec $(BIN)/python manage.py serve --demo $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/.test
 
 test-postgres: .venv/.test
 	$(BIN)/python -m tests.support.postgres $(MAKE) test
+
+test-services: .venv/.test
+	$(BIN)/python -m pytest -m services -ra $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check

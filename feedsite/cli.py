@@ -3,7 +3,6 @@
 import atexit
 import gc
 import os
-import signal
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -12,6 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, execute_from_command_line, load_command_class
 from django.db import Error, connection
 
+from changes.utils.exiting import exit_on_signals
 from feedsite.ops.database import patience
 from feedsite.ops.database.outages import is_outage
 
@@ -22,11 +22,7 @@ CLIENT_COMMANDS = ("follow", "mirror", "resolve", "sync-bundles")
 def main() -> None:
     # Collecting at the exit, and while Django loads, took a third of a short command's time.
     atexit.register(gc.freeze)
-    # Leaving by an exception removes drafts and saves a follower's state, with no traceback.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hang-up stays ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     command = sys.argv[1] if sys.argv[1:] else ""
     if command in ("version", "--version"):
         print(version("feedsite"))

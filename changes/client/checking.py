@@ -70,6 +70,18 @@ class Report:
     rebuild_reason: str
     is_repaired: bool
 
+    def __str__(self) -> str:
+        counts = {
+            "In the source": self.records,
+            "Repaired" if self.is_repaired else "Differences": self.differences,
+            "Not compared, since the mirror has yet to get their events": self.pending,
+        }
+        text = " ".join(f"{label}: {count:,}." for label, count in counts.items())
+        if self.rebuild_reason:
+            verb = "was rebuilt" if self.is_repaired else "is due for a rebuild"
+            text += f" The copy {verb}. {self.rebuild_reason}"
+        return text
+
 
 def compare(
     mirror: Mirror,

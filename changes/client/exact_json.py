@@ -33,7 +33,7 @@ def _spelt_out(value: Any) -> Any:
     """With the values that orjson refuses as text: long numbers, and half a surrogate pair."""
     if isinstance(value, dict):
         return {name: _spelt_out(member) for name, member in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_spelt_out(item) for item in value]
     if isinstance(value, int) and value.bit_length() >= 64:
         return orjson.Fragment(f"{Decimal(value):f}")

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-import httpx
-
-from changes.client import exact_json, pages
+from changes.client import pages
 from changes.client.errors import ClientError
 from changes.client.pages import Expired
 from changes.client.state import are_events
-from changes.client.transport import TIMEOUT_SECONDS, error_text
+from changes.client.transport import TIMEOUT_SECONDS, HTTPError, Response, Session, error_text
+from changes.client.urls import URL
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +21,8 @@ POLL_SECONDS = 10
 # Between caught-up requests, to stay within each format's rate limit on a busy feed.
 PACE_SECONDS = {"since": 0.12, "cursor": 1.05}
 ATTEMPTS_WHEN_ONCE = 7
+# An epoch that ends again and again must not make a busy loop.
+RESYNC_SECONDS = 0.5
 LONGEST_BACKOFF = 30
 LONGEST_PAUSE = 24 * 3600
 
@@ -43,26 +44,19 @@ class Page(pages.Page):
 
 
 class Fetcher:
-    def __init__(self, http: httpx.Client, url: httpx.URL, once: bool) -> None:
+    def __init__(self, http: Session, url: URL, once: bool) -> None:
         self.http, self.attempts = http, ATTEMPTS_WHEN_ONCE if once else None
-        self.url = url.copy_remove_param("wait")
-        if url.params.get("stream") == "sse":
-            self.url = self.url.copy_remove_param("stream")
-        self.wait: str | None = url.params.get("wait", str(WAIT_SECONDS))
+        self.url = url.with_params(wait=None, limit=url.param("limit") or "500")
+        if url.param("stream") == "sse":
+            self.url = self.url.with_params(stream=None)
+        self.wait: str | None = url.param("wait") or str(WAIT_SECONDS)
 
     def get(self, cursor_param: str, cursor: str, *, wait: bool = False) -> Page:
         # Built on the caller's URL, not on next_url, so that its headers go to no other host.
-        url = self.url.copy_set_param("limit", self.url.params.get("limit", "500"))
-        if cursor_param:
-            url = (
-                url.copy_set_param(cursor_param, cursor)
-                if cursor
-                else url.copy_remove_param(cursor_param)
-            )
+        url = self.url.with_params(**{cursor_param: cursor or None}) if cursor_param else self.url
         if wait and self.wait:
-            response = fetch(
-                self.http, url.copy_set_param("wait", self.wait), self.attempts, WAIT_SECONDS
-            )
+            waiting = url.with_params(wait=self.wait)
+            response = fetch(self.http, waiting, self.attempts, WAIT_SECONDS)
             if response.status_code != 400:
                 return _parse(response)
             # This node does not know the parameter.
@@ -70,18 +64,13 @@ class Fetcher:
         return _parse(fetch(self.http, url, self.attempts))
 
 
-def fetch(
-    http: httpx.Client, url: httpx.URL, attempts: int | None, held: int = 0
-) -> httpx.Response:
+def fetch(http: Session, url: URL, attempts: int | None, held: int = 0) -> Response:
     failures = 0
     while True:
         try:
             response = http.get(url, timeout=TIMEOUT_SECONDS + held)
-        except httpx.RequestError as error:
-            problem, asked = (
-                f"Cannot reach {url.netloc.decode()}: {str(error) or type(error).__name__}",
-                None,
-            )
+        except HTTPError as error:
+            problem, asked = f"Cannot reach {url.host}: {error}", None
             failures += 1
         else:
             is_cut = _is_cut_short(response)
@@ -103,20 +92,7 @@ def back_off(problem: str, failures: int, at_least: float = 0) -> None:
     time.sleep(pause)
 
 
-def identity(feed: httpx.URL) -> str:
-    """The feed and its scope, without the starting point, page size or credentials."""
-    passing = ("since", "cursor", "limit", "wait")
-    scope = tuple(
-        sorted(
-            pair
-            for pair in feed.params.multi_items()
-            if pair[0] not in passing and pair != ("stream", "sse")
-        )
-    )
-    return str(feed.copy_with(params=scope, userinfo=b"", fragment=None))
-
-
-def _is_cut_short(response: httpx.Response) -> bool:
+def _is_cut_short(response: Response) -> bool:
     """A proxy that ends an answer by closing the connection leaves no other sign of it."""
     if "Content-Length" in response.headers:
         return False
@@ -129,7 +105,7 @@ def _is_cut_short(response: httpx.Response) -> bool:
     return False
 
 
-def _retry_after(response: httpx.Response) -> float | None:
+def _retry_after(response: Response) -> float | None:
     text = response.headers.get("Retry-After", "")
     try:
         seconds = (
@@ -140,9 +116,9 @@ def _retry_after(response: httpx.Response) -> float | None:
     return min(seconds, LONGEST_PAUSE)
 
 
-def _parse(response: httpx.Response) -> Page:
+def _parse(response: Response) -> Page:
     try:
-        body: Any = exact_json.loads(response.content)
+        body: Any = response.json()
     except ValueError:
         body = None
     match response.status_code, body:

@@ -5,14 +5,13 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-import httpx
-
 from changes.client.errors import ResyncNeeded
-from changes.client.fetching import Fetcher, Page, identity
+from changes.client.fetching import RESYNC_SECONDS, Fetcher, Page
 from changes.client.pages import Expired
 from changes.client.records import Event
 from changes.client.state import State, opened
-from changes.client.transport import parse_url, session
+from changes.client.transport import Session
+from changes.client.urls import URL, identity, parse_url
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ def follow(
 ) -> Generator[Event, None, None]:
     """Yield each event at least once, in order. It counts as handled when you ask for the next."""
     feed = parse_url(url)
-    with opened(Path(state) if state else None, identity(feed)) as place, session(headers) as http:
+    with opened(Path(state) if state else None, identity(feed)) as place, Session(headers) as http:
         pages = Fetcher(http, feed, once)
         yield from _hand_over(place.owed, place)
         while True:
@@ -37,7 +36,7 @@ def follow(
                 waiting = bool(place.cursor_param) and not once
                 page = pages.get(place.cursor_param, place.cursor, wait=waiting)
             except Expired as expired:
-                _recover(expired, pages, place, on_resync)
+                _recover(expired, pages, place, feed, on_resync)
                 continue
             if not place.cursor and page.cursor_param == "cursor":
                 _begin(page, place, feed, on_resync)
@@ -49,9 +48,7 @@ def follow(
                     page.pause(time.monotonic() - asked_at)
 
 
-def _begin(
-    page: Page, place: State, feed: httpx.URL, on_resync: Callable[[], object] | None
-) -> None:
+def _begin(page: Page, place: State, feed: URL, on_resync: Callable[[], object] | None) -> None:
     """Save the first page's events in the state: no cursor could fetch them again later."""
     if on_resync:
         # Older events have expired, so a first start must reload everything too.
@@ -59,14 +56,14 @@ def _begin(
     # Events expire oldest first, so none is lost while one that was handled is still served.
     elif place.cursor_param and not any(map(place.has_seen, page.events)):
         raise ResyncNeeded("An earlier run stopped in its first page, which may have expired.")
-    if feed.params.get("cursor") in (None, "snapshot"):
+    if feed.param("cursor") in (None, "snapshot"):
         place.cursor_param, place.cursor, place.owed = "cursor", page.next_cursor, page.events
         place.save()
 
 
-def _deliver(page: Page, place: State, feed: httpx.URL) -> Generator[Event, None, None]:
+def _deliver(page: Page, place: State, feed: URL) -> Generator[Event, None, None]:
     if not place.cursor_param:
-        place.cursor_param, place.cursor = page.cursor_param, feed.params.get(page.cursor_param, "")
+        place.cursor_param, place.cursor = page.cursor_param, feed.param(page.cursor_param) or ""
     yield from _hand_over(page.events, place, page.next_cursor)
 
 
@@ -86,13 +83,22 @@ def _hand_over(
 
 
 def _recover(
-    expired: Expired, pages: Fetcher, place: State, on_resync: Callable[[], object] | None
+    expired: Expired,
+    pages: Fetcher,
+    place: State,
+    feed: URL,
+    on_resync: Callable[[], object] | None,
 ) -> None:
     if expired.replayable or place.cursor_param == "since":
         logger.warning("%s; replaying", expired)
         # If it expires again meanwhile, the old cursor brings us back here.
         with suppress(Expired):
             _rewind(pages, place)
+    elif feed.param("cursor") == "snapshot":
+        logger.warning("%s; reading the snapshot again", expired)
+        # As on a first start. The snapshot repeats events that were handled, so none is skipped.
+        place.cursor_param, place.cursor, place.seen = "", "", {}
+        time.sleep(RESYNC_SECONDS)
     elif on_resync:
         logger.warning("%s; resyncing", expired)
         on_resync()

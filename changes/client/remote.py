@@ -9,10 +9,11 @@ from typing import TypeVar
 from changes.client.checking import Difference, Report, compare
 from changes.client.destinations import Target, open_destination
 from changes.client.errors import ClientError, Unavailable
-from changes.client.fetching import ATTEMPTS_WHEN_ONCE, Fetcher, Page, back_off, identity
+from changes.client.fetching import ATTEMPTS_WHEN_ONCE, RESYNC_SECONDS, Fetcher, Page, back_off
 from changes.client.mirroring import Mirror
 from changes.client.records import SNAPSHOT_FEED, Event, Format
-from changes.client.transport import parse_url, session
+from changes.client.transport import Session
+from changes.client.urls import identity, parse_url
 
 T = TypeVar("T")
 
@@ -60,8 +61,7 @@ def mirror(
                     return
                 pages.rest_at(progress.cursor)
             elif progress.rebuild_reason and step:
-                # An epoch that ends again and again must not make this a busy loop.
-                time.sleep(0.5)
+                time.sleep(RESYNC_SECONDS)
 
 
 def check(
@@ -86,20 +86,16 @@ def _opened(
     headers: Mapping[str, str] | None,
     formats: Sequence[Format],
 ) -> Iterator[tuple[Mirror, HttpPages]]:
-    feed = parse_url(url)
-    for name in ("since", "cursor", "include"):
-        feed = feed.copy_remove_param(name)
+    feed = parse_url(url).with_params(since=None, cursor=None, include=None)
     source = identity(feed)
-    with open_destination(target) as destination, session(headers) as http:
+    with open_destination(target) as destination, Session(headers) as http:
         if stored := _outlast(destination.load, once):
             param = stored.cursor_param
         else:
-            param = Fetcher(http, feed.copy_set_param("limit", 1), once).get("", "").cursor_param
+            param = Fetcher(http, feed.with_params(limit="1"), once).get("", "").cursor_param
         if not (format := next((it for it in formats if it.cursor_param == param), None)):
             raise ClientError(f"{source} is not a snapshot feed. Try `feedsite mirror`.")
-        for name, value in format.params.items():
-            feed = feed.copy_set_param(name, value)
-        pages = HttpPages(Fetcher(http, feed, once), source, param)
+        pages = HttpPages(Fetcher(http, feed.with_params(**format.params), once), source, param)
         yield Mirror(pages, destination, format), pages
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from changes.client import exact_json
 from changes.client.errors import ClientError
 from changes.client.files import alone_with, replace
 from changes.client.records import Event
@@ -54,11 +55,14 @@ class State:
     def save(self) -> None:
         if not self.path or not self.cursor_param:
             return
-        fields = {name: getattr(self, name) for name in ("url", "cursor_param", "cursor", "seen")}
-        fields |= {"owed": self.owed} if self.owed else {}
-        if (text := json.dumps({"format": FORMAT, **fields})) != self.saved:
+        if (text := self.text()) != self.saved:
             replace(self.path, text)
         self.saved, self.saved_at = text, time.monotonic()
+
+    def text(self) -> str:
+        fields = {name: getattr(self, name) for name in ("url", "cursor_param", "cursor", "seen")}
+        fields |= {"owed": self.owed} if self.owed else {}
+        return exact_json.dumps({"format": FORMAT, **fields}).decode()
 
 
 @contextmanager
@@ -72,7 +76,7 @@ def opened(path: Path | None, url: str) -> Iterator[State]:
 
 def _load(path: Path, url: str) -> State:
     try:
-        stored = json.loads(path.read_bytes())
+        stored = exact_json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         stored = None
     match stored:
@@ -87,7 +91,9 @@ def _load(path: Path, url: str) -> State:
             "cursor": str(cursor),
             "seen": dict(seen),
         } if are_events(owed := stored.get("owed", [])):
-            return State(url, path, param, cursor, seen, owed)
+            state = State(url, path, param, cursor, seen, owed)
+            state.saved = state.text()
+            return state
     raise ClientError(f"{path} is damaged. Put back a copy, or delete it to start again.")
 
 

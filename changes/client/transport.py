@@ -1,71 +1,131 @@
+"""GET requests, on urllib3. httpx would add seven distributions to the engine."""
+
 import os
 import re
 import ssl
+from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from typing import Any, Self
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import urllib3
 
+from changes.client import exact_json
 from changes.client.errors import ClientError
+from changes.client.urls import URL
+
+__all__ = ["URL", "HTTPError", "Response", "Session", "basic_authorization", "error_text"]
 
 TIMEOUT_SECONDS = 15
+HEADERS = {"Accept": "*/*", "Accept-Encoding": "gzip", "User-Agent": "feedsite"}
 
 
-def session(headers: Mapping[str, str] | None = None) -> httpx.Client:
-    for name, value in (headers or {}).items():
-        # The value stays out of the message, since it may be a secret.
-        if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
-            raise ClientError("A header's name has a character that HTTP does not allow.")
-        if name.lower() in ("content-length", "transfer-encoding"):
-            raise ClientError(f"The header {name} describes a body, and these requests have none.")
-        if not re.fullmatch(r"([!-~]([\t -~]*[!-~])?)?", value):
-            raise ClientError(f"The header {name} must be printable ASCII, on one line.")
-    roots = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
-    try:
-        return httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS, verify=_tls(*roots))
-    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
-        cause = (
-            "SOCKS is not supported." if isinstance(error, ImportError) else type(error).__name__
-        )
-        raise ClientError(
-            "A proxy or certificate setting in the environment (ALL_PROXY, HTTP_PROXY, "
-            f"HTTPS_PROXY, SSL_CERT_FILE) cannot be used: {cause}"
-        ) from None
+class HTTPError(Exception):
+    """No whole answer came."""
+
+
+@dataclass(frozen=True)
+class Response:
+    url: URL
+    status_code: int
+    reason: str
+    headers: Mapping[str, str]
+    content: bytes
+
+    def json(self) -> Any:
+        try:
+            return exact_json.loads(self.content)
+        except RecursionError:
+            raise ValueError("The JSON is nested too deeply") from None
+
+
+class Session:
+    """It follows no redirect, so its headers go to no other host."""
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        self.headers = urllib3.HTTPHeaderDict(HEADERS)
+        for name, value in (headers or {}).items():
+            _check_header(name, value)
+            self.headers[name] = value
+        try:
+            tls = _tls(*map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
+            self.direct = urllib3.PoolManager(ssl_context=tls)
+            self.proxies = {
+                scheme: _proxy(url, tls)
+                for scheme, url in getproxies().items()
+                if scheme in ("http", "https", "all") and os.environ.get("NO_PROXY") != "*"
+            }
+        except (OSError, ValueError, NotImplementedError) as error:
+            cause = str(error) if isinstance(error, NotImplementedError) else type(error).__name__
+            raise ClientError(
+                "A proxy or certificate setting in the environment (ALL_PROXY, HTTP_PROXY, "
+                f"HTTPS_PROXY, SSL_CERT_FILE) cannot be used: {cause}"
+            ) from None
+
+    def get(self, url: URL, timeout: float = TIMEOUT_SECONDS) -> Response:
+        proxy = self.proxies.get(url.scheme) or self.proxies.get("all")
+        pool = proxy if proxy and not proxy_bypass(url.host) else self.direct
+        headers = self.headers.copy()
+        if url.login:
+            headers["Authorization"] = basic_authorization(url.login)
+        try:
+            got = pool.request(
+                "GET", str(url), headers=headers, timeout=timeout, retries=False, redirect=False
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise HTTPError(str(error.__cause__ or error) or type(error).__name__) from None
+        return Response(url, got.status, got.reason or "", got.headers, got.data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for pool in (self.direct, *self.proxies.values()):
+            pool.clear()
+
+
+def _check_header(name: str, value: str) -> None:
+    """The value stays out of the message, since it may be a secret."""
+    if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
+        raise ClientError("A header's name has a character that HTTP does not allow.")
+    if name.lower() in ("content-length", "transfer-encoding"):
+        raise ClientError(f"The header {name} describes a body, and these requests have none.")
+    if not re.fullmatch(r"([!-~]([\t -~]*[!-~])?)?", value):
+        raise ClientError(f"The header {name} must be printable ASCII, on one line.")
+
+
+def basic_authorization(login: tuple[str, str]) -> str:
+    return f"Basic {b64encode(':'.join(login).encode()).decode()}"
+
+
+def _proxy(text: str, tls: ssl.SSLContext) -> urllib3.ProxyManager:
+    if text.lower().startswith("socks"):
+        raise NotImplementedError("SOCKS is not supported.")
+    url = URL(text if "://" in text else f"http://{text}")
+    headers = {"Proxy-Authorization": basic_authorization(url.login)} if url.login else {}
+    return urllib3.ProxyManager(str(url), proxy_headers=headers, ssl_context=tls)
 
 
 @cache
-def _tls(*roots: str | None) -> ssl.SSLContext:
-    """Cached, since loading root certificates is slow. `roots` is only the cache's key."""
-    return httpx.create_ssl_context()
+def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
+    """Cached, since loading root certificates is slow."""
+    context = ssl.create_default_context(cafile=file or None, capath=folder or None)
+    if not (file or folder):
+        # Some builds of Python find no root certificates of the system's.
+        with suppress(ImportError):
+            import certifi
+
+            context.load_verify_locations(certifi.where())
+    return context
 
 
-def without_login(url: object) -> str:
-    """For messages. The text may be no URL at all, so all that could be a password goes."""
-    return re.sub(r"^(\s*[\w+.-]+://)?.*@", r"\1", str(url), flags=re.DOTALL)
-
-
-def parse_url(text: str) -> httpx.URL:
-    # The user's name would be taken for the host.
-    if re.search(r"//[^/@]*:(\d*#|[/?]).*@", text):
-        raise ClientError(f"In {without_login(text)!r}, percent-encode the password's #, / and ?.")
-    with suppress(httpx.InvalidURL, UnicodeError):
-        url = httpx.URL(text.strip())
-        if url.scheme in ("http", "https") and url.host:
-            return url
-    raise ClientError(f"{without_login(text)!r} is not an http(s) URL.")
-
-
-def base_url(text: str) -> str:
-    parse_url(text)
-    return text.strip().rstrip("/")
-
-
-def error_text(response: httpx.Response) -> str:
-    said = response.headers.get("Location", response.reason_phrase)
+def error_text(response: Response) -> str:
+    said = response.headers.get("Location", response.reason)
     with suppress(ValueError, KeyError, TypeError):
         body = response.json()
         said = body.get("message") or body["detail"] if isinstance(body, dict) else said
     # Quoted, so that another node's words cannot drive this terminal.
-    url = response.url.copy_with(query=None, userinfo=b"")
-    return f"{url} answered {response.status_code}: {said!r}"
+    return f"{response.url.with_pairs([])} answered {response.status_code}: {said!r}"

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
 import jwt
 
+from changes.client import transport as httpx
 from changes.client.errors import ClientError, NotVerified
-from changes.client.transport import base_url, error_text, session, without_login
+from changes.client.transport import Session as session
+from changes.client.transport import error_text
+from changes.client.urls import base_url, without_login
 from feedsite.assertion_format import ALGORITHM, bundle_hash, plain_name
 
 # For clocks that differ.

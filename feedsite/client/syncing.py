@@ -8,15 +8,15 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-import httpx
-
+from changes.client import transport as httpx
 from changes.client.errors import ClientError
 from changes.client.fetching import Fetcher as Pages
-from changes.client.fetching import Page, fetch, identity
+from changes.client.fetching import Page, fetch
 from changes.client.files import alone_with
 from changes.client.pages import Expired
 from changes.client.records import Event
-from changes.client.transport import base_url, session
+from changes.client.transport import Session as session
+from changes.client.urls import base_url, identity
 from feedsite.assertion_format import plain_name
 from feedsite.client.assertions import Resolver
 from feedsite.client.trust_files import STATE, TrustFolder

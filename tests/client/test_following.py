@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import closing
 from itertools import islice
 from types import SimpleNamespace
 
@@ -48,7 +49,7 @@ def drain(peer, *answers, path="/feed", **options):
 
 
 def test_it_imports_without_django():
-    code = "import sys, feedsite.client; sys.exit('django' in sys.modules)"
+    code = "import sys, feedsite.client, changes.__main__; sys.exit('django' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code], cwd=ROOT, env=clean_environment()) == 0
 
 
@@ -164,6 +165,27 @@ def test_a_directory_follower_resyncs_at_first_and_on_410(peer, file):
     assert drain(peer, GONE, directory("ab"), **options) == ["b"]
     assert calls == [1, 2]
     assert peer.asked[-1]["cursor"] == "head"
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_after_a_410_a_snapshot_is_read_again_whole(peer, file, has_hook):
+    calls = []
+    hook = (lambda: calls.append(len(peer.asked))) if has_hook else None
+    options = {"path": "/feed?cursor=snapshot", "state": file, "on_resync": hook}
+    assert drain(peer, directory("ab"), **options) == ["a", "b"]
+    with pytest.raises(ClientError, match="403"):
+        drain(peer, GONE, (403, {}), **options)
+    assert drain(peer, GONE, directory("bc"), **options) == ["b", "c"]
+    assert [asked["cursor"] for asked in peer.asked] == ["snapshot", *["end", "snapshot"] * 2]
+    assert calls == [1, 5] * has_hook
+
+
+def test_whole_numbers_of_any_size_arrive_and_are_kept_exactly(peer, file):
+    text = b'{"events": [{"id": "a", "n": [%s, 1%s]}], "next_cursor": "c", "has_more": false}'
+    peer.answers += [(200, text % (b"18446744073709551617", b"0" * 5000)), directory("")]
+    for _ in range(2):
+        with closing(follow(peer.url, state=file)) as events:
+            assert next(events)["n"] == [2**64 + 1, 10**5000]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,9 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from django.core.management import CommandError
 
+from changes.client.commands import headers_of
 from feedsite.client import ClientError, mirror
-from feedsite.management.clients import headers_of
 from tests.support.docs import code_blocks
 from tests.support.environment import clean_environment
 from tests.support.mirrors import board, rows
@@ -84,11 +83,18 @@ def test_a_resync_that_is_cut_off_still_drops_what_is_gone(peer, tmp_path):
     ]
 
 
+def test_an_erased_event_is_a_deletion(peer, tmp_path):
+    erased = {"id": "evt", "record": {"type": "t", "id": "1"}, "change": "deleted", "erased": True}
+    peer.answers += [page(), page(event(1), event(2), has_more=True), page(erased, cursor="d")]
+    mirror(peer.url, tmp_path / "copy", once=True)
+    assert rows(tmp_path / "copy") == {("t", "2"): ""}
+
+
 def test_a_page_that_cannot_be_stored_moves_nothing(peer, tmp_path):
     peer.answers += [page(), page(event(1), {"id": "bare"})]
     with pytest.raises(ClientError, match="has no record"):
         mirror(peer.url, tmp_path / "copy", once=True)
-    assert rows(tmp_path / "copy") == {}
+    assert not rows(tmp_path / "copy")
 
 
 def test_deleted_text_leaves_the_file_however_its_pages_were_split_and_merged(peer, tmp_path):
@@ -133,7 +139,7 @@ def test_a_header_file_as_people_save_it(tmp_path, encoding):
 
 
 def test_a_bad_header_is_named_but_never_shown(peer, tmp_path):
-    with pytest.raises(CommandError, match=r"^A --header is not NAME: VALUE\.$"):
+    with pytest.raises(ClientError, match=r"^A --header is not NAME: VALUE\.$"):
         headers_of({"header_file": [], "header": ["secret"]})
     with pytest.raises(ClientError, match=r"^The header A must be printable ASCII, on one line\.$"):
         mirror(peer.url, tmp_path / "copy", headers={"A": "secret\r\nB: c"})
@@ -148,6 +154,7 @@ def test_the_manuals_search_index_stays_fresh(shared_node, tmp_path):
     with closing(sqlite3.connect(tmp_path / "board.db")) as index:
         index.executescript(*code_blocks("reading.md", "sql"))
         note = shared_node.post(auth := shared_node.register(), "About a quokka.")
+        index.executescript("UPDATE mirror SET cursor = ''")
         assert found() == [(note["id"],)]
         shared_node.http.post(f"/notes/{note['id']}/withdraw", headers=auth)
         assert found() == []

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from changes.client.destinations.base import Destination
 from changes.client.destinations.sqlite import SQLite
 from changes.client.errors import ClientError
-from changes.client.transport import without_login
+from changes.client.urls import without_login
 
 Target = str | os.PathLike[str] | Destination
+# In what was meant as a URL, or as libpq's list of settings, and would be taken for a path.
+LOGIN = re.compile(r"(^|[\s?&])(password|dbname)\s*=|:[^/\\]*@")
 
 
 class Driver(NamedTuple):
@@ -40,12 +42,16 @@ def destination_of(target: Target) -> Destination:
     if not isinstance(target, str | os.PathLike):
         raise ClientError("A destination is a path, a URL or an instance of Destination.")
     if not isinstance(target, str) or not (scheme := _scheme(target)):
-        if re.search(r"(^|\s)(password|dbname)\s*=|:[^/\\]*@", str(target)):
+        if LOGIN.search(str(target)):
             raise ClientError("This destination looks like a login. Give a path, or a whole URL.")
         return SQLite(Path(target))
     if not (driver := DRIVERS.get(scheme)):
         schemes = ", ".join(f"{it}://" for it in DRIVERS)
         raise ClientError(f"{name_of(target)!r} is no destination. Use a path, or {schemes}.")
+    if _has_unclear_login(target):
+        raise ClientError(
+            "In the destination, percent-encode the password's @, /, ? and #, and each later @."
+        )
     try:
         module = import_module(f"{__name__}.{driver.extra}")
     except ModuleNotFoundError as error:
@@ -68,13 +74,18 @@ def open_destination(target: Target) -> Iterator[Destination]:
 def name_of(target: Target) -> str:
     """With no password, even if the text is a bad one. It needs no driver."""
     if not (isinstance(target, str) and _scheme(target)):
-        return str(target)
-    # libpq also takes passwords as parameters, and those may hold an @.
+        return "..." if LOGIN.search(str(target)) else str(target)
+    if _has_unclear_login(target):
+        return f"{_scheme(target)}://..."
+    # libpq also takes passwords as parameters.
     address, _, query = target.strip().partition("?")
-    if "@" in query and re.search(r"://[^/@]*:(?!\d+(/|$))[^@]*$", address):
-        address, _, query = without_login(target.strip()).partition("?")
-    tables = [it for it in query.split("&") if re.fullmatch(r"table=[^@]*", it)]
+    tables = [it for it in query.split("&") if it.startswith("table=")]
     return "?".join([without_login(address), *tables[:1]])
+
+
+def _has_unclear_login(text: str) -> bool:
+    """Part of the password could then be taken for a host or a path, and be shown."""
+    return bool(re.search(r"[@/?#].*@", text.partition("://")[2], re.DOTALL))
 
 
 def _scheme(text: str) -> str:

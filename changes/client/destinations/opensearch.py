@@ -1,0 +1,412 @@
+"""A copy in OpenSearch. Readers use the alias NAME, and each rebuild fills an index NAME-BUILD.
+
+The checkpoint is a document of that index, which the alias's filter hides. It is saved after
+the records, and only if no other worker has saved one since.
+
+Two things keep a late request from undoing a newer one. Each bulk request has a higher external
+version than any before it. A deleted document's version is forgotten after a while, so a worker
+also writes through an alias of its own, which is removed when it fails or another takes over.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import opensearchpy
+from opensearchpy import helpers
+
+from changes.client import exact_json
+from changes.client.destinations import name_of
+from changes.client.destinations.base import Checkpoint, Destination, has
+from changes.client.errors import ClientError, Conflict, Refused, Unavailable
+from changes.client.records import Key, Record
+from changes.client.transport import basic_authorization
+from changes.client.urls import DEFAULT_PORTS, URL
+
+# The id of the checkpoint's document, and its one field.
+STATE = "feedsite_mirror"
+ONLY_RECORDS = {"bool": {"must_not": {"ids": {"values": [STATE]}}}}
+TIMEOUT_SECONDS = 60
+LONGEST_ID = 512
+# Another program's write raises a document's version by one, which must not block ours.
+VERSION_STEP = 2**20
+OUTAGES = ("cluster_block_exception", "index_closed_exception", "index_create_block_exception")
+CREATED, REFRESH = "index.creation_date", "index.refresh_interval"
+NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
+
+
+class Serializer(opensearchpy.JSONSerializer):
+    def loads(self, s: str) -> Any:
+        return exact_json.loads(s)
+
+
+@dataclass(frozen=True)
+class State:
+    """What the checkpoint's document holds."""
+
+    checkpoint: str
+    # Restoring a snapshot changes it.
+    history: str
+    # The index's own setting, for when it is filled.
+    refresh_interval: str | None
+    # The highest that any request may have used, but for the next of the present writer.
+    version: int = 0
+    writer: str = ""
+    # The id of one document that the index has. Deleting all through the alias spares the state.
+    sample: str | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    index: str
+    checkpoint: Checkpoint
+    state: State
+    # The parameters that make a write of the state fail if there has been another.
+    unchanged: dict[str, int]
+
+
+class Index(NamedTuple):
+    name: str
+    is_live: bool
+    history: str
+    refresh_interval: str | None
+
+
+class OpenSearch(Destination):
+    allows_threads = True
+
+    def __init__(self, text: str) -> None:
+        self.name = name_of(text)
+        try:
+            url = URL(text.partition("+")[2])
+        except ValueError:
+            raise ClientError(f"{self} has a bad host or port.") from None
+        prefix, _, self.alias = url.path.rstrip("/").rpartition("/")
+        if url.pairs or not NAME.fullmatch(self.alias):
+            raise ClientError(
+                f"{self} must end with an alias's name, of lowercase letters, digits, - _ and dots."
+            )
+        port = "" if re.search(r":\d+$", url.host) else f":{DEFAULT_PORTS[url.scheme]}"
+        # The login goes apart from the address, which the driver logs.
+        self.client = opensearchpy.OpenSearch(
+            f"{url.scheme}://{url.host}{port}{prefix}",
+            headers={"authorization": basic_authorization(url.login)} if url.login else None,
+            serializer=Serializer(),
+            timeout=TIMEOUT_SECONDS,
+            max_retries=0,
+        )
+        self._loaded: Loaded | None = None
+        self._writer = self._unrefreshed = ""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def load(self) -> Checkpoint | None:
+        with self._requests():
+            loaded = self._load()
+        return loaded and loaded.checkpoint
+
+    def apply(self, records: Sequence[Record], checkpoint: Checkpoint) -> None:
+        documents = _by_id(records)
+        with self._requests():
+            loaded = self._take_over(checkpoint)
+            if (sample := documents.get(loaded.state.sample or "")) and sample.is_deleted:
+                loaded = self._replace_sample(loaded, documents)
+            version = loaded.state.version + VERSION_STEP
+            if documents:
+                self._unrefreshed = loaded.index
+                self._bulk(loaded, documents, version)
+            kept = next((id for id, it in documents.items() if not it.is_deleted), None)
+            self._save(loaded, checkpoint, version=version, sample=loaded.state.sample or kept)
+
+    def begin_rebuild(self, checkpoint: Checkpoint) -> None:
+        with self._requests():
+            self._drop_unfinished()
+            name, writer = f"{self.alias}-{checkpoint.build}", self._new_writer()
+            mappings = {"properties": {STATE: {"type": "object", "enabled": False}}}
+            self.client.indices.create(
+                index=name, body={"mappings": mappings, "aliases": {writer: {}}}
+            )
+            if not (index := next((it for it in self._indexes() if it.name == name), None)):
+                raise Conflict("Another worker has begun a rebuild.")
+            self.client.indices.put_settings(index=name, body={"refresh_interval": "-1"})
+            self._writer = writer
+            state = State("", index.history, index.refresh_interval)
+            self._save(Loaded(name, checkpoint, state, {}), checkpoint)
+
+    def finish_rebuild(self, checkpoint: Checkpoint) -> None:
+        with self._requests():
+            loaded = self._take_over(checkpoint)
+            index, writer = loaded.index, self._new_writer()
+            settings = {"refresh_interval": loaded.state.refresh_interval}
+            self.client.indices.put_settings(index=index, body=settings)
+            self._refresh(index)
+            if not self._has_sample(loaded):
+                raise Conflict("The new index has been emptied.")
+            self._change_aliases(
+                # Fails the whole change if this rebuild has been given up.
+                {"remove": {"index": index, "alias": self._writer, "must_exist": True}},
+                {"add": {"index": index, "alias": writer}},
+                {"add": {"index": index, "alias": self.alias, "filter": ONLY_RECORDS}},
+                *(
+                    {"remove_index": {"index": it.name}}
+                    for it in self._indexes()
+                    if it.name != index
+                ),
+            )
+            self._writer = writer
+            self._save(loaded, checkpoint)
+
+    def records(self) -> Iterator[Record]:
+        with self._requests():
+            if index := _current(self._indexes()):
+                yield from self._scan(index.name, ONLY_RECORDS)
+
+    def find(self, type: str, field: str, values: Collection[str]) -> list[str]:
+        with self._requests():
+            if not (index := _current(self._indexes())):
+                return []
+            query: dict[str, Any] = ONLY_RECORDS
+            # The user's mapping may leave the field unsearchable.
+            found = self.client.field_caps(index=index.name, fields=field)["fields"].get(field, {})
+            if any(found.get(it, {}).get("searchable") for it in ("keyword", "text")):
+                query = {"bool": {"should": [{"match_phrase": {field: it}} for it in values]}}
+            records = self._scan(index.name, query)
+            return [it.id for it in records if it.type == type and has(it.data, field, values)]
+
+    def close(self) -> None:
+        # So that a search right after `mirror --once` finds everything.
+        if self._unrefreshed:
+            with suppress(opensearchpy.OpenSearchException, Unavailable):
+                self._refresh(self._unrefreshed)
+        self._loaded, self._unrefreshed = None, ""
+        self.client.close()
+
+    @contextmanager
+    def _requests(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # A request may still be under way, so the next write takes over from it.
+            self._loaded, self._writer = None, ""
+            if isinstance(error, opensearchpy.OpenSearchException):
+                raise self._translated(error) from None
+            raise
+
+    def _translated(self, error: opensearchpy.OpenSearchException) -> ClientError:
+        if isinstance(error, opensearchpy.ConnectionError):
+            return Unavailable(f"Cannot reach {self}: {error.error}")
+        if not isinstance(error, opensearchpy.TransportError):
+            return Unavailable(f"{self} gave an incomplete answer: {str(error)[:300]!r}")
+        cause = error.info.get("error") if isinstance(error.info, dict) else None
+        cause = cause if isinstance(cause, dict) else {"reason": str(error.error)}
+        return self._failure(int(error.status_code), cause)
+
+    def _failure(self, status: int, cause: dict[str, Any]) -> ClientError:
+        kind, text = cause.get("type", ""), f"{self} answered {status}: {_reason(cause)[:300]!r}"
+        if status == 409 or kind in ("index_not_found_exception", "aliases_not_found_exception"):
+            return Conflict(text)
+        # A full disk blocks writes.
+        if status in (408, 429) or status >= 500 or kind in OUTAGES:
+            return Unavailable(text)
+        return ClientError(text)
+
+    def _indexes(self) -> list[Index]:
+        """This copy's, oldest first."""
+        found = self.client.indices.get(
+            index=f"{self.alias},{self.alias}-*",
+            ignore_unavailable=True,
+            expand_wildcards="all",
+            flat_settings=True,
+        )
+        indexes = []
+        for name, it in sorted(found.items(), key=lambda it: it[1]["settings"][CREATED]):
+            settings, is_live = it["settings"], self.alias in it.get("aliases", {})
+            if re.fullmatch(rf"{re.escape(self.alias)}-[0-9a-f]{{12}}", name):
+                history = f"{settings['index.uuid']} {settings.get('index.history.uuid')}"
+                indexes.append(Index(name, is_live, history, settings.get(REFRESH)))
+            elif is_live or name == self.alias:
+                raise ClientError(
+                    f"{self} is the index {name!r}, which no mirror made. Use another name."
+                )
+        return indexes
+
+    def _load(self) -> Loaded | None:
+        self._loaded, indexes = None, self._indexes()
+        if not (index := _current(indexes)):
+            return None
+        if not (loaded := self._get(index.name)):
+            # Another worker may have just put a new index in its place.
+            return None if self._indexes() == indexes else self._load()
+        while not (has_sample := self._has_sample(loaded)):
+            # Another worker may have chosen a new sample, and then deleted this one.
+            if (again := self._get(index.name)) == loaded:
+                break
+            if not (loaded := again):
+                return None
+        is_in_place = loaded.checkpoint.is_rebuilding or (index.is_live and len(indexes) == 1)
+        if not is_in_place and self._indexes() != indexes:
+            # Another worker has just finished the rebuild.
+            return self._load()
+        is_intact = has_sample and is_in_place and loaded.state.history == index.history
+        self._loaded = replace(loaded, checkpoint=replace(loaded.checkpoint, is_intact=is_intact))
+        return self._loaded
+
+    def _get(self, index: str) -> Loaded | None:
+        found = self.client.get(index=index, id=STATE, ignore=404)
+        if not found.get("found"):
+            return None
+        if STATE not in found.get("_source", {}):
+            raise ClientError(f"The index template of {self} must keep each document's _source.")
+        state = State(**found["_source"][STATE])
+        return Loaded(index, Checkpoint.from_json(state.checkpoint), state, _unchanged(found))
+
+    def _has_sample(self, loaded: Loaded) -> bool:
+        sample = loaded.state.sample
+        if not sample:
+            return True
+        [found] = self.client.mget(index=loaded.index, body={"ids": [sample]}, _source=False)[
+            "docs"
+        ]
+        if "error" in found:
+            raise self._failure(503, found["error"])
+        return bool(found["found"])
+
+    def _save(self, loaded: Loaded, checkpoint: Checkpoint, **changes: Any) -> Loaded:
+        state = replace(
+            loaded.state, checkpoint=checkpoint.to_json(), writer=self._writer, **changes
+        )
+        saved = self.client.index(
+            index=self._writer,
+            id=STATE,
+            body={STATE: asdict(state)},
+            params={"require_alias": "true", "pipeline": "_none", **loaded.unchanged},
+        )
+        self._loaded = Loaded(loaded.index, checkpoint, state, _unchanged(saved))
+        return self._loaded
+
+    def _take_over(self, checkpoint: Checkpoint) -> Loaded:
+        """Become the only writer, unless this is it already."""
+        if not (loaded := self._loaded or self._load()):
+            raise Conflict("The copy has been dropped.")
+        checkpoint.must_follow(loaded.checkpoint)
+        if loaded.state.writer == self._writer:
+            return loaded
+        self._writer = self._new_writer()
+        adding = {"add": {"index": loaded.index, "alias": self._writer}}
+        self._change_aliases(self._no_writers(loaded.index), adding)
+        return self._save(loaded, loaded.checkpoint, version=loaded.state.version + VERSION_STEP)
+
+    def _new_writer(self) -> str:
+        return f"{self.alias}-writer-{secrets.token_hex(4)}"
+
+    def _no_writers(self, index: str) -> dict[str, Any]:
+        return {"remove": {"index": index, "alias": f"{self.alias}-writer-*"}}
+
+    def _change_aliases(self, *actions: dict[str, Any]) -> None:
+        if not self.client.indices.update_aliases(body={"actions": actions})["acknowledged"]:
+            raise Unavailable(f"Not every node of {self} has confirmed a change of aliases.")
+
+    def _drop_unfinished(self) -> None:
+        """Each first loses its state and its writer, so that none can go live as it is deleted."""
+        if not (names := [it.name for it in self._indexes() if not it.is_live]):
+            return
+        for name in names:
+            # Unlike an indexing request, this one never creates the index.
+            self.client.delete(index=name, id=STATE, ignore=404)
+            with suppress(opensearchpy.NotFoundError):
+                self._change_aliases(self._no_writers(name))
+        for index in self._indexes():
+            if index.name in names and not index.is_live:
+                self.client.indices.delete(index=index.name, ignore=404)
+
+    def _replace_sample(self, loaded: Loaded, documents: dict[str, Record]) -> Loaded:
+        """With a random one, since records are often deleted in the order of their writing."""
+        deleted = [STATE, *(id for id, it in documents.items() if it.is_deleted)]
+        others = {"bool": {"must_not": {"ids": {"values": deleted}}}}
+        query = {"function_score": {"query": others, "random_score": {}}}
+        self._refresh(loaded.index)
+        found = self.client.search(index=loaded.index, body={"query": query}, size=1, _source=False)
+        if not self._has_sample(loaded):
+            raise Conflict("The index has been emptied.")
+        sample = next((it["_id"] for it in found["hits"]["hits"]), None)
+        return self._save(loaded, loaded.checkpoint, sample=sample)
+
+    def _bulk(self, loaded: Loaded, documents: dict[str, Record], version: int) -> None:
+        action = b'{"%%s":{"_id":%%s,"version":%d,"version_type":"external"}}\n' % version
+        lines = [
+            action % (b"delete", exact_json.dumps(id))
+            if it.is_deleted
+            else b"%s%s\n" % (action % (b"index", exact_json.dumps(id)), exact_json.dumps(it.data))
+            for id, it in documents.items()
+        ]
+        if all(it.is_deleted for it in documents.values()):
+            # require_alias does not cover deletions, which would create an index of that name.
+            lines.append(b'{"update":{"_id":"%s"}}\n{"doc":{}}\n' % STATE.encode())
+        answer = self.client.bulk(
+            index=self._writer,
+            body=b"".join(lines),
+            params={"require_alias": "true", "filter_path": "items.*.status,items.*.error"},
+        )
+        if len(answer.get("items", ())) != len(lines):
+            raise Unavailable(f"{self} did not answer for every document.")
+        reasons: dict[Key, str] = {}
+        for (id, record), item in zip(documents.items(), answer["items"], strict=False):
+            [result] = item.values()
+            if "error" in result:
+                failure = self._failure(result["status"], result["error"])
+                if result["status"] not in (400, 409) or isinstance(failure, Unavailable):
+                    raise failure
+                reasons[record.key] = _reason(result["error"])
+            elif result["status"] == 201 and id == loaded.state.sample:
+                # It was missing, so the index was emptied after the load.
+                self._save(loaded, loaded.checkpoint, history="")
+                raise Conflict("The index has been emptied.")
+        if reasons:
+            # Raises Conflict if it is another worker's versions that are in the way.
+            self._save(loaded, loaded.checkpoint)
+            raise Refused(reasons)
+
+    def _refresh(self, index: str) -> None:
+        if self.client.indices.refresh(index=index)["_shards"]["failed"]:
+            raise Unavailable(f"Not every shard of {self} could be refreshed.")
+        self._unrefreshed = ""
+
+    def _scan(self, index: str, query: dict[str, Any]) -> Iterator[Record]:
+        self._refresh(index)
+        for hit in helpers.scan(self.client, {"query": query}, index=index, size=500):
+            type, colon, id = hit["_id"].partition(":")
+            # Another program's document has no type.
+            yield Record(type, id, hit["_source"]) if colon else Record("", type, hit["_source"])
+
+
+def _current(indexes: list[Index]) -> Index | None:
+    """The index that is being filled, or else the one that readers see."""
+    candidates = [it for it in indexes if not it.is_live] or indexes
+    return candidates[-1] if candidates else None
+
+
+def _by_id(records: Sequence[Record]) -> dict[str, Record]:
+    documents, reasons = {}, {}
+    for record in records:
+        id = f"{record.type}:{record.id}" if record.type else record.id
+        # One such id would fail the whole request.
+        if len(id.encode()) <= LONGEST_ID and ":" not in record.type:
+            documents[id] = record
+        elif not record.is_deleted:
+            reasons[record.key] = f"An _id has at most {LONGEST_ID} bytes, and a type no colon"
+    if reasons:
+        raise Refused(reasons)
+    return documents
+
+
+def _unchanged(answer: dict[str, Any]) -> dict[str, int]:
+    return {"if_seq_no": answer["_seq_no"], "if_primary_term": answer["_primary_term"]}
+
+
+def _reason(cause: dict[str, Any]) -> str:
+    """Without the value that a mapping error quotes, which is a record's data."""
+    return str(cause.get("reason") or cause.get("type")).partition(" Preview of field's value")[0]

@@ -1,0 +1,168 @@
+"""What only OpenSearch needs, since it has no transactions."""
+
+from itertools import count
+
+import opensearchpy
+import pytest
+
+from changes.client import ClientError, Conflict, Unavailable, compare
+
+pytestmark = pytest.mark.stores("opensearch")
+
+
+class Killed(BaseException):
+    pass
+
+
+def intercept(mirror, function):
+    """`function(send, method, path)` handles each request, and `send()` makes it."""
+    transport = mirror.destination.client.transport
+    real = transport.perform_request
+    transport.perform_request = lambda method, path, **rest: function(
+        lambda: real(method, path, **rest), method, path
+    )
+
+
+def hold_back(mirror, ending):
+    """The first such request times out. The list that is returned gets a way to send it late."""
+    held = []
+
+    def handle(send, method, path):
+        if held or not path.endswith(ending):
+            return send()
+        held.append(send)
+        raise opensearchpy.ConnectionTimeout("TIMEOUT", "timed out", None)
+
+    intercept(mirror, handle)
+    return held
+
+
+def test_a_kill_after_each_write_of_a_rebuild(source, store, mirror, worker):
+    source.limit = 2
+    for survived in count():
+        old, writes = source.records, count()
+        source.restore(survived, "a", "b")
+
+        def handle(send, method, path, writes=writes, survived=survived):
+            answer = send()
+            if method != "GET" and not path.endswith("_mget") and next(writes) == survived:
+                raise Killed
+            return answer
+
+        intercept(doomed := worker(), handle)
+        try:
+            doomed.catch_up()
+            break
+        except Killed:
+            assert store.seen() in (old, source.records)
+        mirror.catch_up()
+        assert (store.seen(), len(store.indexes())) == (source.records, 1)
+    assert survived > 8
+
+
+@pytest.mark.parametrize("late", ["put", "delete"])
+@pytest.mark.parametrize("has_rebuilt", [False, True])
+def test_a_late_request_undoes_nothing_when_tombstones_have_expired(
+    source, store, mirror, late, has_rebuilt
+):
+    store.call("PUT", f"/{store.name}/_settings", {"gc_deletes": "0s"})
+    held = hold_back(mirror, "_bulk")
+    getattr(source, late)(3)
+    with pytest.raises(Unavailable):
+        mirror.step()
+    source.delete(3) if late == "put" else source.put(3)
+    if has_rebuilt:
+        mirror.rebuild()
+    mirror.catch_up()
+    store.seen()
+    held[0]()
+    assert (store.seen(), len(store.indexes())) == (source.records, 1)
+
+
+def test_a_request_that_was_already_past_its_alias_undoes_nothing(source, store, mirror):
+    held = hold_back(mirror, "_bulk")
+    [(index, found)] = store.call("GET", f"/_alias/{store.name}-writer-*").items()
+    source.put(3, 4)
+    with pytest.raises(Unavailable):
+        mirror.step()
+    source.put(3)
+    mirror.catch_up()
+    store.call("PUT", f"/{index}/_alias/{next(iter(found['aliases']))}")
+    held[0]()
+    assert store.seen() == source.records
+
+
+def test_a_request_that_landed_unanswered_does_not_block_a_newer_state(source, store, mirror):
+    held = hold_back(mirror, "_bulk")
+    source.put(3)
+    with pytest.raises(Unavailable):
+        mirror.step()
+    held[0]()
+    source.put(3)
+    mirror.catch_up()
+    assert store.seen() == source.records
+
+
+def test_an_index_that_is_being_given_up_cannot_go_live(source, store, mirror, worker):
+    held, old = hold_back(mirror, "_aliases"), source.records
+    source.restore(1)
+    with pytest.raises(Unavailable):
+        mirror.step()
+
+    def handle(send, method, path):
+        if method == "DELETE" and "_doc" not in path:
+            with pytest.raises(opensearchpy.NotFoundError):
+                held[0]()
+        return send()
+
+    intercept(other := worker(), handle)
+    other.rebuild()
+    assert store.seen() == old
+
+
+def test_a_failed_checkpoint_of_a_second_worker_is_a_conflict(source, store, mirror, worker):
+    (other := worker()).load()
+    stale = mirror.load().next(cursor="0.7")
+    source.put(1)
+    mirror.catch_up()
+    with pytest.raises(Conflict):
+        other.destination.apply([], stale)
+    source.put(2)
+    assert (mirror.catch_up().cursor, store.seen()) == ("0.9", source.records)
+
+
+def test_the_template_counts_and_the_cursor_is_not_seen(source, store, worker):
+    mappings = {"dynamic": "strict", "properties": {"at": {"type": "keyword"}}}
+    store.template(mappings=mappings, settings={"refresh_interval": "7s", "number_of_shards": 2})
+
+    def refresh_interval():
+        [index] = store.call("GET", f"/{store.name}-*/_settings").values()
+        return index["settings"]["index"]["refresh_interval"]
+
+    (mirror := worker()).step()
+    assert refresh_interval() == "-1"
+    mirror.catch_up()
+    assert (refresh_interval(), store.call("GET", f"/{store.name}/_count")["count"]) == ("7s", 7)
+    source.put(9)
+    mirror.catch_up()
+    mirror.destination.close()
+    assert store.call("GET", f"/{store.name}/_count?q=at:7")["count"] == 1
+    store.call("DELETE", f"/{store.name}/_doc/feedsite_mirror")
+    assert mirror.step().is_rebuilding
+
+
+def test_a_restored_index_is_rebuilt_since_its_shards_may_be_of_different_moments(store, mirror):
+    store.back_up()
+    store.restore()
+    assert "restored" in mirror.step().rebuild_reason
+
+
+def test_other_programs_indexes_stay_and_their_documents_are_extra(source, store, worker):
+    store.call("PUT", f"/{store.name}-theirs", {"aliases": {store.name: {}}})
+    with pytest.raises(ClientError, match="which no mirror made"):
+        worker().step()
+    store.drop()
+    (mirror := worker()).catch_up()
+    store.call("PUT", f"/{store.name}/_doc/stray", {})
+    assert compare(mirror, repair=True).differences == 1
+    assert (store.seen(), len(store.indexes())) == (source.records, 2)
