@@ -19,11 +19,11 @@ MOST_QUOTED = 1000
 
 class Failure(Exception):
     def __init__(
-        self, message: str, *, retry_after: float = 0, pause: str = "", **values: Any
+        self, message: str, *, at: int = 0, retry_after: float = 0, pause: str = "", **values: Any
     ) -> None:
-        """`pause` is a reason to stop trying. `values` are stored in the subscription's row."""
+        """`at` is by default now. `pause` is a reason to stop trying. `values` go in its row."""
         super().__init__(message)
-        self.retry_after, self.pause, self.values = retry_after, pause, values
+        self.at, self.retry_after, self.pause, self.values = at, retry_after, pause, values
 
     @classmethod
     def of(cls, error: BaseException, cause: str = "") -> "Failure":

@@ -31,7 +31,8 @@ Table = type[BaseSubscription]
 
 def allowed(table: Table) -> QuerySet[Any]:
     """Those that this code may run in this database."""
-    return table.objects.filter(table.runnable(), identity__in=identity.accepted())
+    rows: QuerySet[Any] = table.objects.filter(table.runnable())
+    return rows.filter(identity__in=identity.accepted())
 
 
 def is_held(now: int) -> Q:
@@ -101,7 +102,7 @@ class Lease:
     @transaction.atomic
     def fail(self, failure: Failure) -> None:
         """Store the error and when to try again, and end the lease."""
-        it, self.now = self.row, sql.clock()
+        it, self.now = self.row, failure.at or sql.clock()
         erasures = self._own_row().select_for_update().values_list("erasures", flat=True).first()
         error = str(failure) if erasures == it.erasures else without_quote(str(failure))
         since = it.failing_since if it.failures else self.now

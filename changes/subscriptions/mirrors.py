@@ -95,7 +95,7 @@ class MirrorWorker(Worker):
         self.has_more = progress.has_more
         self.has_delivered |= bool(progress.events)
         cursor = progress.cursor or it.cursor
-        has_moved = cursor != it.cursor
+        has_moved: bool = cursor != it.cursor
         if has_moved or it.failures or progress.rebuild_reason:
             anew = {"started_at": self.lease.now} if progress.rebuild_reason else {}
             self.lease.succeed(cursor, **anew)

@@ -10,6 +10,7 @@ from changes.errors import RetryLater
 from changes.subscriptions.failures import Failure, without_quote
 from changes.subscriptions.reading import Resync
 from changes.subscriptions.workers import Batch, Worker, unreadable
+from changes.utils import sql
 from changes.views.parameters import DEFAULT_LIMIT
 from changes.webhooks import messages, signing
 from changes.webhooks.messages import Message, Outcome
@@ -63,12 +64,15 @@ class WebhookWorker(Worker):
     def record(self, message: Message, outcome: Outcome, batch: Batch) -> None:
         """Raises a Failure unless the receiver took it."""
         self.sequence, took = message.sequence(self.row), round(outcome.seconds * 1000)
-        attempt = [self.lease.now, message.type, without_quote(str(outcome)), took]
+        is_taken = 200 <= outcome.status < 300
+        # A success spares the query, since there may be hundreds a second.
+        at = self.lease.now if is_taken else sql.clock()
+        attempt = [at, message.type, without_quote(str(outcome)), took]
         attempts = [attempt, *self.row.attempts][:ATTEMPTS_KEPT]
-        if not 200 <= outcome.status < 300:
+        if not is_taken:
             pause = "The receiver answered 410." * (outcome.status == 410)
             wait = outcome.retry_after
-            raise Failure(str(outcome), retry_after=wait, pause=pause, attempts=attempts)
+            raise Failure(str(outcome), at=at, retry_after=wait, pause=pause, attempts=attempts)
         is_last = isinstance(batch.content, Resync) or message.last == batch.content.events[-1][0]
         # A batch that is retried may end before its page does.
         self.has_more |= not is_last and bool(self.row.batch)

@@ -157,7 +157,7 @@ def test_skip_names_a_record_of_the_snapshot_and_an_order_to_resync(feed):
 def test_after_a_410_it_gets_one_resync_and_then_the_snapshot_or_the_head(feed):
     with_snapshot, without = subscribe(feed), subscribe(orders, "plain")
     order(1), run_subscriptions(), order(2).delete(), order(3), rotate()
-    assert (listed("it")["lag_events"], "epoch" in listed("it")["resync_because"]) == (1, True)
+    assert (listed("it")["lag_events"], "epoch" in listed("it")["resync_because"]) == (2, True)
     run_subscriptions(), order(4), run_subscriptions()
     assert with_snapshot.totals == [1, "feed.resync", 1, 3, 4]
     assert without.totals[-2:] == ["feed.resync", 4]

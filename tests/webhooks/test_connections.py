@@ -43,7 +43,7 @@ def url_of(port, scheme="http"):
 def post(url):
     async def run():
         sender = sending.Sender()
-        async with sender.pools["http"], sender.pools["https"]:
+        async with sender.pool("http"), sender.pool("https"):
             return await sender.post(url, [signing.new_secret()], "id", b"{}")
 
     return str(asyncio.run(run()))
