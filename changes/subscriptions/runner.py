@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 # Between two scans of the subscriptions, and two looks for a function's or a mirror's next event.
 SCAN_SECONDS, LOOK_SECONDS = 0.2, 0.02
+# After news, more is likely: for `BUSY_SECONDS`, looks come every `LEAST_SECONDS`.
+BUSY_SECONDS, LEAST_SECONDS = 0.25, 0.005
 # A lookup of a webhook's host takes one of these, and may hang.
 DNS_THREADS = 64
 
@@ -65,6 +67,7 @@ class Runner:
         self.leases: dict[str, Lease] = {}
         self.threads: dict[str, DatabaseThread] = {}
         self.scan_at, self.heads = 0.0, dict[str, int]()
+        self.busy_until = 0.0
         self.must_scan = self.was_interrupted = False
 
     def finish(self, work: Coroutine[Any, Any, None]) -> None:
@@ -93,11 +96,18 @@ class Runner:
                 _warn(error)
                 self.heads = {}
             is_urgent = self.heads or self.must_scan or self.tasks.keys() & self.threads.keys()
-            await asyncio.sleep(LOOK_SECONDS if is_urgent else SCAN_SECONDS)
+            await asyncio.sleep(self.look_seconds if is_urgent else SCAN_SECONDS)
+
+    @property
+    def look_seconds(self) -> float:
+        return LEAST_SECONDS if time.monotonic() < self.busy_until else LOOK_SECONDS
 
     def find_due(self, busy: list[str], must_scan: bool) -> list[BaseSubscription]:
-        if not (must_scan or time.monotonic() >= self.scan_at or due.has_news(self.heads)):
-            return []
+        while not (must_scan or time.monotonic() >= self.scan_at or due.has_news(self.heads)):
+            if busy:
+                return []
+            # Nothing else needs this thread, and waiting here costs half as much.
+            time.sleep(self.look_seconds)
         self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
         if not (filled := self.adopter.check()):
             return []
@@ -136,8 +146,8 @@ class Runner:
     async def take_turn(self, row: BaseSubscription, at_once: bool, deadline: float) -> None:
         """It waits for another worker's lease until the deadline."""
         try:
-            worker = worker_class(row)
-            if worker.blocks and row.pk not in self.threads:
+            kind = worker_class(row)
+            if kind.blocks and row.pk not in self.threads:
                 self.threads[row.pk] = DatabaseThread(f"subscription {row}")
             call = self.threads.get(row.pk, self.database).call
             take = partial(Lease.take, type(row), row.pk, at_once=at_once)
@@ -145,11 +155,13 @@ class Runner:
                 if time.monotonic() > deadline:
                     return
                 await asyncio.sleep(SCAN_SECONDS)
-            self.leases[row.pk] = lease
+            self.leases[row.pk], worker = lease, kind(lease, call)
             try:
-                await worker(lease, call).run()
+                await worker.run()
             except RetryLater as error:
                 await self.rest_after(error)
+            if worker.has_delivered and row.is_urgent:
+                self.busy_until = time.monotonic() + BUSY_SECONDS
             del self.leases[row.pk]
             await call(lease.release)
         except Exception as error:

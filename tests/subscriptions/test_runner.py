@@ -164,6 +164,6 @@ def test_a_quiet_feed_costs_one_statement_a_look_and_no_write(feed, django_asser
     assert [it for it in queries if "UPDATE" in it["sql"]] == []
     idle.scan_at = math.inf
     with django_assert_num_queries(1):
-        assert idle.find_due([], must_scan=False) == []
+        assert idle.find_due(["a busy one"], must_scan=False) == []
     order(1)
     assert idle.find_due([], must_scan=False) == [stored("it")]
