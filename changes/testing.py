@@ -19,7 +19,7 @@ from changes.subscriptions.workers import Worker
 MOST_ROUNDS = 100
 
 
-def events(feed: Feed | str, /, **scope: object) -> list[dict[str, Any]]:
+def events(feed: Feed | str, **scope: object) -> list[dict[str, Any]]:
     """The events so far of a feed or of one scope, each as an HTTP reader gets it."""
     if isinstance(feed, str):
         if feed not in registry:

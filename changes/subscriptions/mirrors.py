@@ -76,8 +76,11 @@ class MirrorWorker(Worker):
         return skipped
 
     async def close(self) -> None:
+        await self.call(self._close)
+
+    def _close(self) -> None:
         with self.declaration.lock:
-            await self.call(self.destination.close)
+            self.destination.close()
 
     def _step(self, skip: Collection[Key] = ()) -> bool:
         """Returns whether it got anywhere."""

@@ -40,7 +40,7 @@ def expect_commit() -> None:
 
 
 class BeginAtFirstWrite:
-    """On SQLite, holds back `atomic`'s BEGIN until a statement is more than a read.
+    """On SQLite, holds back `atomic`'s BEGIN until a write, or a statement in an inner `atomic`.
 
     BEGIN IMMEDIATE would stop every writer while the function waits for the network. After BEGIN
     DEFERRED and a read, a write fails at once if anyone else has committed meanwhile.
@@ -53,7 +53,7 @@ class BeginAtFirstWrite:
         if not self.has_begun:
             if statement.startswith("BEGIN"):
                 return None
-            if not READ.match(statement):
+            if connection.atomic_blocks[1:] or not READ.match(statement):
                 sql.run_uncounted("BEGIN IMMEDIATE")
                 self.has_begun = True
         return execute(statement, *rest)

@@ -2,15 +2,17 @@
 
 import math
 import threading
+from contextlib import nullcontext
 
 import pytest
 from django.core.management import CommandError
-from django.db import connection, connections
+from django.db import connection, connections, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
 from changes.subscriptions import leases, runner
 from changes.subscriptions.models import STALLED, Subscription
+from changes.testing import run_subscriptions
 from changes.utils import sql
 from changes.utils.times import SECOND
 from tests.shop.models import Customer
@@ -26,6 +28,7 @@ from tests.subscriptions.conftest import (
 )
 from tests.subscriptions.test_functions import fail_at, note, noted
 from tests.support.api import postgres_only
+from tests.support.environment import POSTGRES_URL
 from tests.support.waiting import eventually
 
 pytestmark = committing
@@ -43,6 +46,20 @@ def test_a_hanging_and_a_failing_function_delay_no_other_and_no_writer(feed, sta
     # And after them, its own write would fail if its read had begun a transaction.
     gate.open(), eventually(lambda: noted() == ["1", "2"])
     assert stored("slow").last_error == ""
+
+
+@pytest.mark.skipif(bool(POSTGRES_URL), reason="needs SQLite")
+@pytest.mark.parametrize("savepoint", [True, False])
+def test_on_sqlite_an_inner_atomic_reads_under_the_write_lock(feed, savepoint):
+    has_begun = []
+
+    def action(event):
+        for block in (nullcontext(), transaction.atomic(savepoint=savepoint)):
+            with block:
+                Customer.objects.count(), has_begun.append(connection.connection.in_transaction)
+
+    subscribe(feed, action=action), order(1), run_subscriptions()
+    assert has_begun == [False, True]
 
 
 def test_a_function_that_hangs_does_not_hold_up_a_stop(feed, gate):
