@@ -19,7 +19,8 @@ from tests.support.waiting import eventually, free_port
 
 # OpenSearch refuses to run as root.
 OWNER = "nobody" if os.geteuid() == 0 else None
-MODULES = ("analysis-common", "reindex", "transport-netty4")
+# Each one slows the start.
+MODULES = ("reindex", "transport-netty4")
 # For a short life, a quick start counts for more than the best compiled code.
 SHORT_LIVED = "-Xms256m -Xmx256m -XX:TieredStopAtLevel=1"
 SETTINGS = """

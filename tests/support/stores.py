@@ -156,9 +156,9 @@ class OpenSearchStore:
     @contextmanager
     def full(self):
         """The block that a node sets when its disk is nearly full."""
-        self.call("PUT", f"/{self.name}/_settings", {"blocks.read_only_allow_delete": True})
+        self.call("PUT", f"/{self.name}/_settings", {"index.blocks.read_only_allow_delete": True})
         yield
-        self.call("PUT", f"/{self.name}/_settings", {"blocks.read_only_allow_delete": None})
+        self.call("PUT", f"/{self.name}/_settings", {"index.blocks.read_only_allow_delete": None})
 
     def close(self):
         self.destroy()
