@@ -1,105 +1,93 @@
 from collections.abc import Iterable
+from typing import Any
 
 from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
+from django.utils.functional import lazy
 
+from changes.admin import subscription_wording as wording
 from changes.admin.declaring import Done, Verb
-from changes.admin.markup import Table, counted, short
-from changes.admin.verbs import VerbAdmin
+from changes.admin.markup import Table, many, short
+from changes.admin.subscription_pages import STARTS, SubscriptionPages
 from changes.feeds import registry
+from changes.subscriptions.declarations import LARGEST_BATCH
+from changes.utils import sql
 from changes.utils.times import time_of
-from changes.webhooks import actions, status
+from changes.webhooks import actions, signing
 from changes.webhooks.models import Webhook
 
 SECRET = "Signing secret"
 
 
+def _scope_help() -> str:
+    rules = map(actions.scope_rule, registry.values())
+    return " ".join(["For part of the feed.", *rules])
+
+
 class WebhookForm(forms.Form):
     feed = forms.ChoiceField(choices=lambda: [(name, name) for name in registry])
     url = forms.CharField(label="URL", help_text="https, at a public address.")
-    scope = forms.CharField(required=False, help_text="NAME=VALUE, for part of the feed.")
-    from_start = forms.BooleanField(required=False, label="Also send the events so far")
+    scope = forms.CharField(required=False, help_text=lazy(_scope_help, str)())
+    start = forms.ChoiceField(
+        label="From",
+        choices=STARTS.items(),
+        required=False,
+        help_text="From the snapshot, it also gets the snapshot after each order to resync.",
+    )
+    batch = forms.IntegerField(
+        required=False,
+        min_value=1,
+        max_value=LARGEST_BATCH,
+        help_text="The most events in one feed.batch message. Leave it empty to send them singly.",
+    )
 
 
 @admin.register(Webhook)
-class WebhookAdmin(VerbAdmin):
-    list_display = ("receiver", "feed", "part", "condition", "lag", "error")
+class WebhookAdmin(SubscriptionPages):
+    list_display = ("receiver", "feed", "part", "condition", "behind", "error")
     search_fields = ("url", "feed")
     search_help_text = "An id, or part of a URL or feed."
-    fields = ("id", "url", "feed", "part", "condition", "lag", "last_error")
+    fields = ("id", "url", *SubscriptionPages.fields, "messages", "old_secrets")
 
     @admin.display(description="URL")
     def receiver(self, webhook: Webhook) -> str:
         return short(webhook.url)
 
-    @admin.display(description="scope")
-    def part(self, webhook: Webhook) -> str:
-        return f"{webhook.scope}={webhook.scope_value}" if webhook.scope else "The whole feed"
+    def messages(self, webhook: Webhook) -> list[str]:
+        size = f"Up to {many(webhook.batch, 'event')} each." if webhook.batch else "One event each."
+        return [size, *["The snapshot follows each order to resync."] * webhook.wants_snapshot]
 
-    @admin.display(description="state")
-    def condition(self, webhook: Webhook) -> str:
-        if webhook.state == "no feed":
-            return "Nothing is sent, since its feed is no longer declared."
-        if webhook.state == "failing":
-            return f"Failing. The next try is at {time_of(webhook.retry_at):%H:%M:%S} UTC."
-        return f"Paused: {webhook.paused_because}" if webhook.paused_because else "Active"
-
-    def lag(self, webhook: Webhook) -> str:
-        events, seconds = status.lag(webhook)
-        owed = "An order to resync" if webhook.owed else "None"
-        return f"{counted(events, 'event')}, for {seconds:,.0f} s" if events else owed
-
-    @admin.display(description="present error")
-    def error(self, webhook: Webhook) -> str:
-        return webhook.last_error if webhook.failures else "-"
+    def old_secrets(self, webhook: Webhook) -> list[str]:
+        ends = signing.old_secret_ends(webhook, sql.clock())
+        return [f"One signs until {wording.moment_of(end)}." for end in ends]
 
     def related(self, request: HttpRequest, webhook: Webhook) -> Iterable[Table]:
         rows = [(time_of(at), *rest, f"{took} ms") for at, *rest, took in webhook.attempts]
         yield Table("Recent attempts", ("Time", "Type", "Outcome", "Took"), rows)
+        yield from super().related(request, webhook)
 
     def caption(self, webhook: Webhook) -> str:
         return webhook.url
 
     def fingerprint(self, webhook: Webhook | None) -> object:
-        return webhook and (webhook.rolled_at, webhook.paused_because)
-
-    def standing(self, webhook: Webhook | None) -> str:
-        return (
-            f"Its state: {self.condition(webhook).removesuffix('.')}. {super().standing(webhook)}"
-            if webhook
-            else ""
-        )
+        return webhook and (webhook.rolled_at, super().fingerprint(webhook))
 
     @Verb("Add webhook", form=WebhookForm, permissions="add_webhook", atomic=False)
-    def create(
-        self, request: HttpRequest, feed: str, url: str, scope: str, from_start: bool
-    ) -> Done:
+    def create(self, request: HttpRequest, feed: str, url: str, start: str, **options: Any) -> Done:
         """The URL gets every event of the feed or scope, whoever else may read it.
 
         The next page shows the secret that signs them, once.
         """
-        webhook = actions.add(feed, url, scope=scope, from_start=from_start)
+        webhook = actions.add(feed, url, start=start or "now", **options)
         return Done(f"Added the webhook {webhook}.", webhook, (SECRET, webhook.secret))
-
-    @Verb("Pause", when=lambda webhook: not webhook.paused_because)
-    def pause(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """Nothing more is sent. The webhook keeps its place in the feed."""
-        actions.pause(webhook.pk, f"{request.user.get_username()} paused it.")
-        return Done(f"Paused the webhook {webhook}.")
-
-    @Verb("Resume", when=lambda webhook: webhook.state in ("paused", "failing"))
-    def resume(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """Sending goes on at once, from where it stopped.
-
-        In a copy of the database, the receiver then gets the copy's events as if they were real.
-        """
-        actions.resume(webhook.pk)
-        return Done(f"Resumed the webhook {webhook}.")
 
     @Verb("Roll secret", when=lambda webhook: True)
     def roll_secret(self, request: HttpRequest, webhook: Webhook) -> Done:
-        """The next page shows a new secret, once. For a day, the present one signs too."""
+        """The next page shows a new secret, once.
+
+        For a day, the present one signs too. Each earlier one signs until its own day is over.
+        """
         secret = actions.roll_secret(webhook.pk).secret
         return Done(f"Rolled the secret of the webhook {webhook}.", secret=(SECRET, secret))
 

@@ -3,19 +3,18 @@
 from django.db.models import Q
 
 from changes.recovery.takebacks import Kind
+from changes.subscriptions.actions import keep_pauses_through_restores, pause
 from changes.webhooks import actions
-from changes.webhooks.models import Webhook
-
-SECRETS = ("secret", "old_secret", "rolled_at")
+from changes.webhooks.models import SECRET_FIELDS, Webhook
 
 
 def _replace_secret(webhook: Webhook, before: Webhook | None) -> None:
     stored = Webhook.objects.filter(pk=webhook.pk)
     if before:
-        stored.update(**{name: getattr(before, name) for name in SECRETS})
+        stored.update(**{name: getattr(before, name) for name in SECRET_FIELDS})
     else:
-        stored.update(secret="", old_secret="")
-        actions.pause(webhook.pk, "A restore brought back a secret that had been replaced.")
+        stored.update(secret="", old_secret="", older_secrets=[])
+        pause(webhook, "A restore brought back a secret that had been replaced.")
 
 
 Kind(
@@ -28,17 +27,7 @@ Kind(
     taken=Q(pk__in=()),
     repeat=lambda webhook, before: actions.remove(webhook.pk),
 )
-Kind(
-    actions.PAUSE,
-    "pause",
-    Webhook,
-    "id",
-    exposed=Q(paused=""),
-    taken=~Q(paused=""),
-    repeat=lambda webhook, before: actions.pause(
-        webhook.pk, before.paused if before else "It had been paused before a restore."
-    ),
-)
+keep_pauses_through_restores(Webhook)
 Kind(
     actions.NEW_SECRET,
     "change of the secret",
