@@ -40,18 +40,15 @@ class HttpPages:
 
 def mirror(
     url: str,
-    file: Target,
+    destination: Target,
     *,
     once: bool = False,
     headers: Mapping[str, str] | None = None,
     on_page: Callable[[list[Event]], object] | None = None,
     formats: Sequence[Format] = (SNAPSHOT_FEED,),
 ) -> None:
-    """Keep `file`, which is any destination, equal to the feed.
-
-    `on_page` gets each page's events, once they are stored.
-    """
-    with _opened(url, file, once, headers, formats) as (copy, pages):
+    """`on_page` gets each page's events, once they are stored."""
+    with _opened(url, destination, once, headers, formats) as (copy, pages):
         for step in count():
             progress = _outlast(copy.step, once)
             if on_page:
@@ -66,15 +63,14 @@ def mirror(
 
 def check(
     url: str,
-    file: Target,
+    destination: Target,
     *,
     repair: bool = False,
     headers: Mapping[str, str] | None = None,
     on_difference: Callable[[Difference], object] | None = None,
     formats: Sequence[Format] = (SNAPSHOT_FEED,),
 ) -> Report:
-    """Compare `file`, which is any destination, with the feed."""
-    with _opened(url, file, True, headers, formats) as (copy, _):
+    with _opened(url, destination, True, headers, formats) as (copy, _):
         return compare(copy, repair=repair, on_difference=on_difference)
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from changes.client import remote
+from changes.client.destinations import Target
 from changes.client.records import SNAPSHOT_FEED, Cascade, Event, Format, Record, no_record
 
 
@@ -25,5 +27,9 @@ def _writes(event: Event) -> Iterator[Record | Cascade]:
 
 FORMATS = (SNAPSHOT_FEED, Format("since", "", _writes, {"include": "record"}))
 
-mirror = partial(remote.mirror, formats=FORMATS)
 check = partial(remote.check, formats=FORMATS)
+
+
+def mirror(url: str, file: Target, **options: Any) -> None:
+    """`changes.client.mirror`, also for the board. `file` is any destination."""
+    remote.mirror(url, file, formats=FORMATS, **options)

@@ -25,6 +25,7 @@ SECTIONS = (
     "waiters",
     "snapshot",
     "copies",
+    "destinations",
     "bundles",
     "bulk",
     "bulk_sqlite",

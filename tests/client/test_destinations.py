@@ -7,12 +7,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
 import feedsite.client
-from changes.client import ClientError, Conflict, Record, Refused, Unavailable
+from changes.client import ClientError, Conflict, Record, Refused, Unavailable, fetching
 from tests.support.environment import ROOT, clean_environment
 from tests.support.mirrors import board
 from tests.support.services import Relay
@@ -273,6 +274,21 @@ def test_the_command_through_kills_and_then_check_and_repair(source, store):
             (0, named),
             (0, []),
         ]
+
+
+@pytest.mark.stores("own")
+@pytest.mark.parametrize("outages", [2, fetching.ATTEMPTS_WHEN_ONCE])
+def test_once_outlasts_an_outage_but_not_for_ever(source, store, monkeypatch, outages):
+    def apply(*given, real=store.target.apply):
+        if len(pauses) < outages:
+            raise Unavailable("Down.")
+        real(*given)
+
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=(pauses := []).append))
+    store.target.apply = apply
+    with served(source) as url, suppress(Unavailable):
+        feedsite.client.mirror(url, store.target, once=True)
+    assert (store.seen(), len(pauses)) == ((source.records, 2) if outages == 2 else ({}, 6))
 
 
 def test_a_withdrawal_drops_its_notes_reports(shared_node, store):

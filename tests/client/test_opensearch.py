@@ -103,6 +103,16 @@ def test_a_request_that_landed_unanswered_does_not_block_a_newer_state(source, s
     assert store.seen() == source.records
 
 
+def test_a_first_page_that_landed_unanswered_is_not_kept(source, store, worker):
+    held = hold_back(mirror := worker(), "_bulk")
+    with pytest.raises(Unavailable):
+        mirror.step()
+    held[0]()
+    source.delete(1)
+    mirror.catch_up()
+    assert (store.seen(), len(store.indexes())) == (source.records, 1)
+
+
 def test_an_index_that_is_being_given_up_cannot_go_live(source, store, mirror, worker):
     held, old = hold_back(mirror, "_aliases"), source.records
     source.restore(1)

@@ -131,10 +131,10 @@ def test_a_delete_that_overlaps_a_write_is_noticed(source, store, mirror):
     assert store.seen() == source.records
 
 
-@postgresql
+@pytest.mark.stores("sqlite", "postgresql")
 def test_a_rebuilds_table_that_is_emptied_is_filled_again(source, store, mirror):
     mirror.rebuild()
     mirror.step()
-    store.run(f"DELETE FROM {store.table}__rebuild")
+    store.run(f"DELETE FROM {store.rebuild}")
     mirror.catch_up()
     assert store.seen() == source.records

@@ -33,6 +33,11 @@ cluster.routing.allocation.disk.threshold_enabled: false
 """
 
 
+def installed():
+    named = os.environ.get("OPENSEARCH_URL") or os.environ.get("OPENSEARCH_HOME")
+    return bool(named or shutil.which("opensearch"))
+
+
 @contextmanager
 def opensearch(java_options=SHORT_LIVED):
     """Yields its URL. With OPENSEARCH_URL set, that server is used instead."""

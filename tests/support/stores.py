@@ -31,7 +31,7 @@ class SqlStore:
 
 
 class SQLiteStore(SqlStore):
-    table = "records"
+    table, rebuild = "records", "rebuild"
 
     def __init__(self, folder):
         self.target, self.backup = folder / "copy.db", folder / "backup.db"
@@ -62,7 +62,7 @@ class SQLiteStore(SqlStore):
 class PostgreSQLStore(SqlStore):
     def __init__(self, url):
         self.url, self.table = url, f"copy_{secrets.token_hex(4)}"
-        self.target = f"{url}?table={self.table}"
+        self.target, self.rebuild = f"{url}?table={self.table}", f"{self.table}__rebuild"
 
     def run(self, script):
         with psycopg.connect(self.url, autocommit=True) as db:
@@ -75,7 +75,7 @@ class PostgreSQLStore(SqlStore):
         return {}
 
     def destroy(self):
-        self.run(f"DROP TABLE {self.table}, {self.table}__mirror, {self.table}__rebuild")
+        self.run(f"DROP TABLE {self.table}, {self.table}__mirror, {self.rebuild}")
 
     def back_up(self):
         self.run(f"CREATE TABLE {self.table}_backup AS TABLE {self.table}")
@@ -102,7 +102,7 @@ class OpenSearchStore:
     def __init__(self, url):
         self.url, self.name = url, f"copy{secrets.token_hex(4)}"
         self.target = f"opensearch+{url}/{self.name}"
-        self.http = httpx.Client(base_url=url, trust_env=False, timeout=60, verify=False)
+        self.http = httpx.Client(base_url=url, trust_env=False, timeout=60)
 
     def call(self, method, path, body=None):
         answer = self.http.request(method, path, json=body)

@@ -189,7 +189,7 @@ class OpenSearch(Destination):
     def _requests(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             # A request may still be under way, so the next write takes over from it.
             self._loaded, self._writer = None, ""
             if isinstance(error, opensearchpy.OpenSearchException):

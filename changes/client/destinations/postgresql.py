@@ -98,8 +98,12 @@ class PostgreSQL(Destination):
         return self.name
 
     def load(self) -> Checkpoint | None:
-        with self._transaction(READING):
-            stored = self._stored(lock=False)
+        # A snapshot does not hide another worker's TRUNCATE, so bad news is checked again.
+        for _ in range(2):
+            with self._transaction(READING):
+                stored = self._stored(lock=False)
+            if not stored or stored.checkpoint.is_intact:
+                break
         return stored and stored.checkpoint
 
     def apply(self, records: Sequence[Record], checkpoint: Checkpoint) -> None:

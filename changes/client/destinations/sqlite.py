@@ -22,11 +22,14 @@ ROWS_PER_READ = 1000
 OUTAGES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
 
 COLUMNS = "(type TEXT NOT NULL, id TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (type, id))"
+REBUILD = f"CREATE TABLE rebuild {COLUMNS}"
 RECORDS = (
     f"CREATE TABLE IF NOT EXISTS records {COLUMNS}",
     "CREATE TRIGGER IF NOT EXISTS traces AFTER DELETE ON records"
     " BEGIN UPDATE mirror SET has_traces = 1; END",
 )
+HAS_RECORDS = """CASE WHEN is_rebuilding THEN EXISTS (SELECT * FROM rebuild)
+    ELSE EXISTS (SELECT * FROM records) END"""
 FORMAT_1 = (
     *RECORDS,
     "CREATE TABLE unconfirmed (type TEXT, id TEXT)",
@@ -35,17 +38,17 @@ FORMAT_1 = (
     f"PRAGMA application_id = {APPLICATION_ID}",
 )
 FORMAT_2 = (
-    f"CREATE TABLE rebuild {COLUMNS}",
+    REBUILD,
     "ALTER TABLE mirror ADD build TEXT DEFAULT ''",
     *(
         f"ALTER TABLE mirror ADD {it} INTEGER DEFAULT 0"
         for it in ("serial", "is_rebuilding", "has_records")
     ),
     # Format 1 rebuilt in place, and listed the records that the feed had not yet shown again.
-    "UPDATE mirror SET has_records = EXISTS (SELECT * FROM records),"
-    " is_rebuilding = cursor = '' OR EXISTS (SELECT * FROM unconfirmed)",
+    "UPDATE mirror SET is_rebuilding = cursor = '' OR EXISTS (SELECT * FROM unconfirmed)",
     "INSERT INTO rebuild SELECT type, id, data FROM records"
     " WHERE (SELECT is_rebuilding FROM mirror) AND (type, id) NOT IN (SELECT * FROM unconfirmed)",
+    f"UPDATE mirror SET has_records = {HAS_RECORDS}",
     "DROP TABLE unconfirmed",
     "PRAGMA user_version = 2",
 )
@@ -87,7 +90,7 @@ class SQLite(Destination):
     def begin_rebuild(self, checkpoint: Checkpoint) -> None:
         with self._connected() as file, self._writing(file):
             file.execute("DROP TABLE IF EXISTS rebuild")
-            for statement in (*RECORDS, FORMAT_2[0]):
+            for statement in (*RECORDS, REBUILD):
                 file.execute(statement)
             _store(file, checkpoint)
 
@@ -103,6 +106,8 @@ class SQLite(Destination):
             try:
                 file.execute(f"{put} true {UPSERT}")
             except sqlite3.IntegrityError:
+                if not file.in_transaction:
+                    raise
                 # A constraint of the user's. Row by row, to learn which it refuses.
                 for key in file.execute("SELECT type, id FROM rebuild"):
                     try:
@@ -203,7 +208,7 @@ class SQLite(Destination):
 
     def _stored(self, file: sqlite3.Connection) -> Checkpoint | None:
         is_whole = _exists(file, "records") and _exists(file, "rebuild")
-        is_intact = "is_rebuilding OR NOT has_records OR EXISTS (SELECT * FROM records)"
+        is_intact = f"NOT has_records OR {HAS_RECORDS}"
         row = file.execute(
             "SELECT url, cursor_param, cursor, build, serial, is_rebuilding,"
             f" {is_intact if is_whole else 0} FROM mirror"
@@ -245,9 +250,10 @@ def _store(file: sqlite3.Connection, it: Checkpoint) -> None:
     file.execute("INSERT INTO mirror (has_traces) SELECT 1 WHERE NOT EXISTS (SELECT * FROM mirror)")
     file.execute(
         "UPDATE mirror SET url = ?, cursor_param = ?, cursor = ?, build = ?, serial = ?,"
-        " is_rebuilding = ?, has_records = EXISTS (SELECT * FROM records)",
+        " is_rebuilding = ?",
         [it.source, it.cursor_param, it.cursor, it.build, it.serial, it.is_rebuilding],
     )
+    file.execute(f"UPDATE mirror SET has_records = {HAS_RECORDS}")
 
 
 def _parsed(data: str | bytes) -> object:
