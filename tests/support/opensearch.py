@@ -19,7 +19,8 @@ from tests.support.waiting import eventually, free_port
 
 # OpenSearch refuses to run as root.
 OWNER = "nobody" if os.geteuid() == 0 else None
-MODULES = ("analysis-common", "reindex", "transport-netty4")
+# Each one slows the start.
+MODULES = ("reindex", "transport-netty4")
 # For a short life, a quick start counts for more than the best compiled code.
 SHORT_LIVED = "-Xms256m -Xmx256m -XX:TieredStopAtLevel=1"
 SETTINGS = """
@@ -30,6 +31,11 @@ transport.port: {transport}
 path.repo: {folder}/snapshots
 cluster.routing.allocation.disk.threshold_enabled: false
 """
+
+
+def installed():
+    named = os.environ.get("OPENSEARCH_URL") or os.environ.get("OPENSEARCH_HOME")
+    return bool(named or shutil.which("opensearch"))
 
 
 @contextmanager
