@@ -7,6 +7,7 @@ from django.db.models import Q
 
 from changes.errors import Refusal
 from changes.feeds import registry
+from changes.log import numbering
 from changes.recovery import identity, takebacks
 from changes.subscriptions.declarations import MIRROR, check_start, declared
 from changes.subscriptions.models import (
@@ -68,6 +69,9 @@ def restart(row: S, start: str) -> S:
     if row.kind == MIRROR and start != "snapshot":
         raise Refusal(f"{row} is a mirror, which can restart only from: snapshot.")
     check_start(registry[row.feed], start)
+    if start == "now":
+        # Writes from before now must not become its first events.
+        numbering.number_all(registry[row.feed])
     reader = Reader.of(row)
     cursor = reader.start(start)
     owed = Resync.because("It was restarted.", reader, cursor).dumps() if row.kind == MIRROR else ""

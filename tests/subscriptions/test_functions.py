@@ -12,6 +12,7 @@ from rest_framework.test import APIRequestFactory
 from changes import testing
 from changes.errors import Refusal
 from changes.feeds import Change, Feed
+from changes.log import numbering
 from changes.subscriptions import foreground
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import Subscription
@@ -21,6 +22,7 @@ from changes.utils.times import SECOND
 from tests.shop.feeds import orders
 from tests.shop.models import Customer, Order
 from tests.subscriptions.conftest import (
+    Consumer,
     command,
     committing,
     listed,
@@ -64,6 +66,14 @@ def test_it_begins_at_the_migrate_that_first_sees_it(feed, start, expected):
     consumer = subscribe(feed, start=start)
     order(4), run_subscriptions()
     assert consumer.totals == expected
+
+
+def test_now_is_after_a_backlog_of_any_length(feed, monkeypatch):
+    monkeypatch.setattr(numbering, "BATCH", 1)
+    feed.subscribe("it")(consumer := Consumer())
+    order(1, 2, 3, 4, 5), run_subscriptions()
+    order(6, 7, 8), command("restart", "it", "--from", "now"), order(9), run_subscriptions()
+    assert consumer.totals == [9]
 
 
 def test_events_come_in_order_in_batches_and_as_an_http_reader_gets_them(db):
