@@ -69,10 +69,10 @@ def test_it_begins_at_the_migrate_that_first_sees_it(feed, start, expected):
 
 
 def test_now_is_after_a_backlog_of_any_length(feed, monkeypatch):
-    monkeypatch.setattr(numbering, "BATCH", 1)
+    monkeypatch.setattr(numbering, "BATCH", 3)
     feed.subscribe("it")(consumer := Consumer())
     order(1, 2, 3, 4, 5), run_subscriptions()
-    order(6, 7, 8), command("restart", "it", "--from", "now"), order(9), run_subscriptions()
+    order(*range(10, 17)), command("restart", "it", "--from", "now"), order(9), run_subscriptions()
     assert consumer.totals == [9]
 
 
