@@ -46,10 +46,11 @@ ROWS = """INSERT INTO shop_{} (customer, status, total, note)
     SELECT n %% 1000, 'new', n / 4.0, 'Leave parcel ' || md5(n::text) || repeat(' by the door', 12)
     FROM generate_series(1, %s) AS n"""
 FEED = """# shop/feeds.py
+from rest_framework.permissions import AllowAny
 from changes.feeds import Change, Feed
 from shop.models import Order
 
-orders = Feed("orders", snapshot=True, permission_classes=[])
+orders = Feed("orders", snapshot=True, permission_classes=[AllowAny])
 
 @orders.track(Order)
 def describe(order, change):
@@ -76,6 +77,7 @@ import io, json, time, orjson, psycopg
 from django.core.management import call_command
 from opensearchpy.connection.connections import get_connection
 from changes.log.numbering import number_all
+from changes.management.commands import subscription
 from shop import feeds
 from shop.documents import OrderDocument
 from shop.models import Order, Untracked
@@ -124,13 +126,12 @@ with psycopg.connect({target!r}) as target:
 print(json.dumps({{"ours": timed(lambda: mirror("table")), "a bare read and COPY": timed(bare)}}))
 """
 FILL_INDEX = """
-search.indices.create(index="bench-bare", body={"settings": {"refresh_interval": "-1"}})
-OrderDocument._index.create()
+unrefreshed = {"index": "bench-bare", "body": {"settings": {"refresh_interval": "-1"}}}
 ready = bodies()
 times = {
     "ours": timed(lambda: mirror("search")),
-    "a bare bulk load": timed(lambda: bare_bulk(ready)),
-    "django-opensearch-dsl": timed(dsl),
+    "a bare bulk load": timed(lambda: (search.indices.create(**unrefreshed), bare_bulk(ready))),
+    "django-opensearch-dsl": timed(lambda: (OrderDocument._index.create(), dsl())),
 }
 search.indices.put_settings(index="bench-bare", body={"refresh_interval": None})
 print(json.dumps(times))
@@ -144,8 +145,8 @@ Untracked.objects.update(status={status!r})
 times["django-opensearch-dsl, told to index all again"] = timed(dsl)
 Order.objects.update(status="again")
 number_all(feeds.orders)
-times["ours, with the events already made"] = timed(lambda: mirror("search"))
-print(json.dumps(times))
+made = {{"ours": timed(lambda: mirror("search")), "a bare bulk load": times["a bare bulk load"]}}
+print(json.dumps([times, made]))
 """
 
 
@@ -244,14 +245,18 @@ def indexes(bench, project, db, search, count):
     # The first round only warms the server up.
     for round in range(1 + bench.scaled(3)):
         http.delete("/bench-*").raise_for_status()
-        pgsync.run("bootstrap")
-        fills.append(project.python(PRELUDE + FILL_INDEX) | {"PGSync": pgsync.sync()})
-        check("*", "ours", "bare", "dsl", "pgsync")
-        times = project.python(PRELUDE + UPDATE.format(status=(status := f"round{round}")))
-        db.execute("UPDATE shop_synced SET status = %s", [status])
-        updates.append(times | {"PGSync": pgsync.sync()})
-        check(status, "bare", "dsl", "pgsync")
+        fills.append(project.python(PRELUDE + FILL_INDEX))
+        check("*", "ours", "bare", "dsl")
+        updates.append(project.python(PRELUDE + UPDATE.format(status=f"round{round}")))
+        check(f"round{round}", "bare", "dsl")
         check("again", "ours")
-        pgsync.run("bootstrap", "--teardown")
-    report(f"Filling an index with {count:,} documents", fills[1:])
-    report("From the commit of one update() of all to the index", updates[1:])
+    # Once only, since its update takes minutes.
+    pgsync.run("bootstrap")
+    filled = {"PGSync": pgsync.sync()}
+    db.execute("UPDATE shop_synced SET status = 'paid'")
+    updated = {"PGSync": pgsync.sync()}
+    check("paid", "pgsync")
+    pgsync.run("bootstrap", "--teardown")
+    report(f"Filling an index with {count:,} documents", [it | filled for it in fills[1:]])
+    report("One update() of all, from its commit", [it | updated for it, _ in updates[1:]])
+    report("The same, once its events are made", [it for _, it in updates[1:]])

@@ -5,7 +5,7 @@ from itertools import count
 import opensearchpy
 import pytest
 
-from changes.client import ClientError, Conflict, Unavailable, compare
+from changes.client import ClientError, Conflict, Refused, Unavailable, compare
 
 pytestmark = pytest.mark.stores("opensearch")
 
@@ -139,6 +139,23 @@ def test_a_failed_checkpoint_of_a_second_worker_is_a_conflict(source, store, mir
         other.destination.apply([], stale)
     source.put(2)
     assert (mirror.catch_up().cursor, store.seen()) == ("0.9", source.records)
+
+
+def test_a_page_that_is_split_among_requests_names_the_right_record(
+    source, store, mirror, monkeypatch
+):
+    monkeypatch.setattr("changes.client.destinations.opensearch.SMALLEST_BULK", 2)
+    store.refuse_text()
+    source.limit = 20
+    source.delete(1, 2, 3)
+    source.put(*range(10, 16))
+    source.put(14, n="text")
+    with pytest.raises(Refused) as refused:
+        mirror.step()
+    assert list(refused.value.reasons) == [("t", "14")]
+    source.put(14)
+    mirror.step()
+    assert store.seen() == source.records
 
 
 def test_the_template_counts_and_the_cursor_is_not_seen(source, store, worker):

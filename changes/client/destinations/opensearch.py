@@ -8,11 +8,15 @@ version than any before it. A deleted document's version is forgotten after a wh
 also writes through an alias of its own, which is removed when it fails or another takes over.
 """
 
+import math
 import re
 import secrets
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import opensearchpy
@@ -31,6 +35,7 @@ STATE = "feedsite_mirror"
 ONLY_RECORDS = {"bool": {"must_not": {"ids": {"values": [STATE]}}}}
 TIMEOUT_SECONDS = 60
 LONGEST_ID = 512
+PARALLEL_BULKS, SMALLEST_BULK = 4, 500
 # Another program's write raises a document's version by one, which must not block ours.
 VERSION_STEP = 2**20
 OUTAGES = ("cluster_block_exception", "index_closed_exception", "index_create_block_exception")
@@ -97,6 +102,7 @@ class OpenSearch(Destination):
             serializer=Serializer(),
             timeout=TIMEOUT_SECONDS,
             max_retries=0,
+            pool_maxsize=PARALLEL_BULKS,
         )
         self._loaded: Loaded | None = None
         self._writer = self._unrefreshed = ""
@@ -336,26 +342,14 @@ class OpenSearch(Destination):
         return self._save(loaded, loaded.checkpoint, sample=sample)
 
     def _bulk(self, loaded: Loaded, documents: dict[str, Record], version: int) -> None:
-        action = b'{"%%s":{"_id":%%s,"version":%d,"version_type":"external"}}\n' % version
-        lines = [
-            action % (b"delete", exact_json.dumps(id))
-            if it.is_deleted
-            else b"%s%s\n" % (action % (b"index", exact_json.dumps(id)), exact_json.dumps(it.data))
-            for id, it in documents.items()
-        ]
-        if all(it.is_deleted for it in documents.values()):
-            # require_alias does not cover deletions, which would create an index of that name.
-            lines.append(b'{"update":{"_id":"%s"}}\n{"doc":{}}\n' % STATE.encode())
-        answer = self.client.bulk(
-            index=self._writer,
-            body=b"".join(lines),
-            params={"require_alias": "true", "filter_path": "items.*.status,items.*.error"},
-        )
-        if len(answer.get("items", ())) != len(lines):
-            raise Unavailable(f"{self} did not answer for every document.")
+        pairs = list(documents.items())
+        size = max(SMALLEST_BULK, math.ceil(len(pairs) / PARALLEL_BULKS))
+        parts = [pairs[at : at + size] for at in range(0, len(pairs), size)]
+        # A shard works through each request with one thread.
+        with ThreadPoolExecutor(PARALLEL_BULKS) as pool:
+            results = chain.from_iterable(pool.map(partial(self._send, version), parts))
         reasons: dict[Key, str] = {}
-        for (id, record), item in zip(documents.items(), answer["items"], strict=False):
-            [result] = item.values()
+        for (id, record), result in zip(pairs, results, strict=True):
             if "error" in result:
                 failure = self._failure(result["status"], result["error"])
                 if result["status"] not in (400, 409) or isinstance(failure, Unavailable):
@@ -369,6 +363,27 @@ class OpenSearch(Destination):
             # Raises Conflict if it is another worker's versions that are in the way.
             self._save(loaded, loaded.checkpoint)
             raise Refused(reasons)
+
+    def _send(self, version: int, part: list[tuple[str, Record]]) -> list[dict[str, Any]]:
+        """One bulk request. Returns a result for each record."""
+        action = b'{"%%s":{"_id":%%s,"version":%d,"version_type":"external"}}\n' % version
+        lines = [
+            action % (b"delete", exact_json.dumps(id))
+            if it.is_deleted
+            else b"%s%s\n" % (action % (b"index", exact_json.dumps(id)), exact_json.dumps(it.data))
+            for id, it in part
+        ]
+        if all(it.is_deleted for _, it in part):
+            # require_alias does not cover deletions, which would create an index of that name.
+            lines.append(b'{"update":{"_id":"%s"}}\n{"doc":{}}\n' % STATE.encode())
+        answer = self.client.bulk(
+            index=self._writer,
+            body=b"".join(lines),
+            params={"require_alias": "true", "filter_path": "items.*.status,items.*.error"},
+        )
+        if len(answer.get("items", ())) != len(lines):
+            raise Unavailable(f"{self} did not answer for every document.")
+        return [result for item in answer["items"][: len(part)] for result in item.values()]
 
     def _refresh(self, index: str) -> None:
         if self.client.indices.refresh(index=index)["_shards"]["failed"]:
