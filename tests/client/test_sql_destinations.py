@@ -7,7 +7,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from changes.client import ClientError, Refused, Unavailable
+from changes.client import ClientError, Conflict, Record, Refused, Unavailable
 from tests.support.services import filled, small_disk
 from tests.support.stores import SQLiteStore
 from tests.support.waiting import eventually
@@ -116,15 +116,35 @@ def test_a_nul_character_is_named_as_the_cause(source, store, mirror):
         mirror.step()
 
 
+def waits_for_a_lock(store):
+    return store.run(
+        "SELECT count(*) FROM pg_stat_activity"
+        f" WHERE wait_event_type = 'Lock' AND query ~ '{store.table}'"
+    )[0][0]
+
+
+@postgresql
+def test_of_two_writes_at_the_same_moment_one_fails(store, mirror, worker):
+    checkpoint = mirror.load().next()
+    with ThreadPoolExecutor() as pool, psycopg.connect(store.url) as other:
+        other.execute(f"LOCK {store.table} IN SHARE MODE")
+        writes = [
+            pool.submit(worker().destination.apply, [Record("t", id, {})], checkpoint)
+            for id in "ab"
+        ]
+        eventually(lambda: waits_for_a_lock(store) == 2)
+    assert {type(it.exception()) for it in writes} == {type(None), Conflict}
+
+
 @postgresql
 def test_a_delete_that_overlaps_a_write_is_noticed(source, store, mirror):
     source.put(9)
-    is_ours = f"query ~ '{store.table}'"
-    waiting = f"SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND {is_ours}"
     with psycopg.connect(store.url) as other, ThreadPoolExecutor() as pool:
         other.execute(f"DELETE FROM {store.table}")
+        # Holds up a step that has found the table whole, and is about to write.
+        other.execute(f"INSERT INTO {store.table} VALUES ('t', '9', '0')")
         step = pool.submit(mirror.step)
-        eventually(lambda: step.done() or store.run(waiting))
+        eventually(lambda: step.done() or waits_for_a_lock(store))
         other.commit()
     step.result()
     mirror.catch_up()
