@@ -113,7 +113,7 @@ class OpenSearch(Destination):
     def load(self) -> Checkpoint | None:
         with self._requests():
             loaded = self._load()
-        return loaded and loaded.checkpoint
+        return loaded.checkpoint if loaded else None
 
     def apply(self, records: Sequence[Record], checkpoint: Checkpoint) -> None:
         documents = _by_id(records)
