@@ -197,7 +197,7 @@ class Mirror:
 
 def reason_to_rebuild(stored: Checkpoint | None) -> str:
     if not stored:
-        return "It holds no copy."
+        return "The destination has no cursor."
     if not stored.is_intact:
         return "It was emptied, restored or changed by another program."
     return "" if stored.cursor else "A rebuild was begun."
