@@ -79,7 +79,7 @@ def _number_on_sqlite(feed: Feed, timeout: float) -> bool:
     ahead = batches.describe_ahead(feed, writes, SECONDS)
     if (has_more := _number(feed, timeout, ahead)) and not ahead:
         # Writers poll for the lock, and would never find it free between two batches.
-        time.sleep(0.02)
+        time.sleep(sql.SQLITE_PAUSE_SECONDS)
     return has_more
 
 

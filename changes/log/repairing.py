@@ -20,8 +20,8 @@ from changes.utils.chunks import CHUNK, Advance, chunks
 from changes.utils.json import from_exact_json, to_exact_json
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
-# On SQLite, writers wait while these are described. They poll for the lock every 25 ms by then.
-SQLITE_CHUNK, SQLITE_PAUSE_SECONDS = 200, 0.03
+# On SQLite, writers wait while these are described.
+SQLITE_CHUNK = 200
 
 
 class Fault(Enum):
@@ -67,7 +67,7 @@ def repair(source: Source, advance: Advance = lambda count: None) -> None:
         for some in chunks(found, SQLITE_CHUNK if on_sqlite else CHUNK):
             ask(source, [Request(_remedy(it.fault), it.row_id) for it in some])
             if on_sqlite:
-                time.sleep(SQLITE_PAUSE_SECONDS)
+                time.sleep(sql.SQLITE_PAUSE_SECONDS)
 
 
 def _remedy(fault: Fault) -> Operation:

@@ -7,11 +7,14 @@ import asyncio
 from collections.abc import Callable, Collection
 from contextlib import closing
 
+from django.core import mail
+
 from changes import client
 from changes.client import exact_json
 from changes.client.records import Key
 from changes.errors import Refusal, RetryLater
 from changes.pipeline.describing import project_defaults
+from changes.recovery import journal
 from changes.subscriptions import actions
 from changes.subscriptions.declarations import MIRROR, declared
 from changes.subscriptions.failures import Failure
@@ -24,7 +27,9 @@ from changes.subscriptions.workers import BACKLOG_SECONDS, Call, Worker
 class LogPages:
     def __init__(self, row: BaseSubscription) -> None:
         self.reader, self.limit = Reader.of(row), row.batch_size
-        self.source = f"feed:{row.feed}?{row.scope_query}".removesuffix("?")
+        # With its database, or a test run or a new site would replace the real copy.
+        origin = "tests" if hasattr(mail, "outbox") else f"database {journal.origin()}"
+        self.source = f"feed:{row.feed}?{row.scope_query}".removesuffix("?") + f" of {origin}"
 
     def read(self, cursor: str) -> client.Page:
         try:

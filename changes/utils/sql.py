@@ -13,6 +13,8 @@ CLOCK = {
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS integer)",
 }
 IDLE_SECONDS = 10
+# Between two long transactions. A writer that waits for SQLite's lock polls it every 25 ms.
+SQLITE_PAUSE_SECONDS = 0.03
 BYTES_OF = {"postgresql": "octet_length({})", "sqlite": "length(CAST({} AS blob))"}
 JOIN_TEXT = {"postgresql": "string_agg", "sqlite": "group_concat"}
 LOCK_ROW = {"postgresql": "FOR NO KEY UPDATE", "sqlite": ""}

@@ -7,10 +7,9 @@ from typing import Any
 
 import jwt
 
-from changes.client import transport as httpx
+from changes.client import transport
 from changes.client.errors import ClientError, NotVerified
-from changes.client.transport import Session as session
-from changes.client.transport import error_text
+from changes.client.transport import Session, error_text
 from changes.client.urls import base_url, without_login
 from feedsite.assertion_format import ALGORITHM, bundle_hash, plain_name
 
@@ -28,14 +27,16 @@ class Resolution:
 def resolve(url: str, trust_domain: str, *, issuer: str | None = None) -> Resolution | None:
     """The verified answer of the node at `url`, or None if it publishes no such binding."""
     node = base_url(url)
-    with session() as http:
+    with Session() as http:
         return Resolver(node, issuer, http.get).resolve(plain_name(trust_domain))
 
 
 class Resolver:
     """It keeps the key set, so use one for a short while only."""
 
-    def __init__(self, node: str, issuer: str | None, get: Callable[[httpx.URL], httpx.Response]):
+    def __init__(
+        self, node: str, issuer: str | None, get: Callable[[transport.URL], transport.Response]
+    ):
         self.node, self.get = node, get
         self.issuer = re.sub(r"://[^/]*@", "://", base_url(issuer or node), count=1)
         self.keys: Any = None
@@ -52,14 +53,14 @@ class Resolver:
             if all(key["kid"] != kid for key in self.keys["keys"]):
                 # A cache may hold the last epoch's key for a minute; a new query steps past it.
                 self.keys = _json(self._get("/.well-known/jwks.json", kid=kid))
-        except httpx.HTTPError as error:
+        except transport.HTTPError as error:
             raise ClientError(f"Cannot reach {without_login(self.node)}: {error}") from None
         except (jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
             raise NotVerified(f"The answer holds no readable assertion: {error}") from None
         return verify(body, self.keys, issuer=self.issuer, trust_domain=name)
 
-    def _get(self, path: str, **params: str) -> httpx.Response:
-        return self.get(httpx.URL(self.node + path, params=params))
+    def _get(self, path: str, **params: str) -> transport.Response:
+        return self.get(transport.URL(self.node + path, params=params))
 
 
 def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str) -> Resolution:
@@ -90,7 +91,7 @@ def verify(answer: dict[str, Any], keys: Any, *, issuer: str, trust_domain: str)
     return Resolution(claims, bundle)
 
 
-def _json(response: httpx.Response) -> Any:
+def _json(response: transport.Response) -> Any:
     if response.status_code != 200:
         raise ClientError(error_text(response))
     return response.json()

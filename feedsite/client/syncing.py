@@ -8,14 +8,13 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from changes.client import transport as httpx
+from changes.client import transport
 from changes.client.errors import ClientError
-from changes.client.fetching import Fetcher as Pages
-from changes.client.fetching import Page, fetch
+from changes.client.fetching import Fetcher, Page, fetch
 from changes.client.files import alone_with
 from changes.client.pages import Expired
 from changes.client.records import Event
-from changes.client.transport import Session as session
+from changes.client.transport import Session
 from changes.client.urls import base_url, identity
 from feedsite.assertion_format import plain_name
 from feedsite.client.assertions import Resolver
@@ -42,11 +41,11 @@ def sync_bundles(
 ) -> None:
     """`on_change` is called after the first round, and after each that changed a file."""
     node, wanted = base_url(url), _checked(names)
-    feed = httpx.URL(f"{node}/v1/changes")
+    feed = transport.URL(f"{node}/v1/changes")
     (path := Path(folder)).mkdir(parents=True, exist_ok=True)
-    with alone_with(path / STATE, "sync-bundles"), session() as http:
+    with alone_with(path / STATE, "sync-bundles"), Session() as http:
         get = partial(fetch, http, attempts=RESOLVE_ATTEMPTS)
-        sync = Sync(TrustFolder(path, identity(feed)), wanted, Pages(http, feed, once))
+        sync = Sync(TrustFolder(path, identity(feed)), wanted, Fetcher(http, feed, once))
         is_first = True
         while True:
             asked_at, waits = time.monotonic(), not (is_first or sync.due)
@@ -66,7 +65,7 @@ def sync_bundles(
 
 
 class Sync:
-    def __init__(self, folder: TrustFolder, names: set[str], pages: Pages) -> None:
+    def __init__(self, folder: TrustFolder, names: set[str], pages: Fetcher) -> None:
         self.folder, self.names, self.pages = folder, names, pages
         # The saved cursor waits until every due name is resolved. This one reads on meanwhile.
         self.cursor = folder.cursor or NO_CURSOR

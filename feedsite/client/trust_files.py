@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from feedsite.client.assertions import Resolution
 from changes.client.errors import ClientError, NotVerified
 from changes.client.files import replace
+from feedsite.client.assertions import Resolution
 from feedsite.trust import formats, placeholder
 from feedsite.trust.formats import Document
 from feedsite.trust.keys import checked_key

@@ -26,6 +26,7 @@ SECTIONS = (
     "snapshot",
     "copies",
     "destinations",
+    "subscriptions",
     "bundles",
     "bulk",
     "bulk_sqlite",

@@ -4,8 +4,8 @@ from changes import scheduling
 from changes.log import attending, retrying, rewrites
 from changes.pipeline import deploys, holds, supervising
 from changes.recovery import identity
+from changes.subscriptions import leases
 from changes.utils.times import SECOND
-from changes.webhooks import dispatching, leases
 
 TIMES = {
     holds: {"GIVE_UP_AFTER": SECOND, "SHORTEST_DELAY": SECOND // 5},
@@ -15,8 +15,7 @@ TIMES = {
     attending: {"PAUSE_SECONDS": 0.2},
     rewrites: {"SILENCE": 3 * SECOND // 2},
     identity: {"LOOK_SECONDS": 0.1},
-    leases: {"LEASE": SECOND},
-    dispatching: {"RENEW_SECONDS": 0.3},
+    leases: {"LEASE": SECOND, "RENEW_SECONDS": 0.3},
 }
 LONGEST_INTERVAL = 0.7
 
