@@ -6,9 +6,11 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from django.core import mail
 from django.core.management import CommandError, call_command
 
 from changes.client import ClientError, Refused
+from changes.recovery import journal
 from changes.subscriptions import due, foreground
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.models import Subscription
@@ -133,6 +135,23 @@ def test_a_new_scope_rebuilds_its_copy_but_another_feeds_copy_is_not_taken_over(
     with pytest.raises(CommandError, match="no event is the cause"):
         command("skip", "copy")
     assert copy.totals == [3]
+
+
+def test_neither_a_test_run_nor_another_database_replaces_the_real_copy(copy, monkeypatch):
+    def run_as(origin):
+        with monkeypatch.context() as patch:
+            patch.delattr(mail, "outbox")
+            patch.setattr(journal, "origin", lambda: origin)
+            run_subscriptions()
+
+    run_as("real")
+    Order.objects.all().delete(), rotate()
+    for other in (run_subscriptions, lambda: run_as("new")):
+        with pytest.raises(ClientError, match="of database real"):
+            other()
+    assert copy.totals == [1, 2]
+    command("restart", "copy", "--from", "snapshot"), run_as("new")
+    assert copy.totals == []
 
 
 def test_no_password_reaches_a_log_a_page_or_the_database(feed, admin_client, caplog):
