@@ -6,6 +6,7 @@ The destination holds the cursor that counts. The one in the subscription's row 
 import asyncio
 from collections.abc import Callable, Collection
 from contextlib import closing
+from functools import cached_property
 
 from django.core import mail
 
@@ -27,9 +28,13 @@ from changes.subscriptions.workers import BACKLOG_SECONDS, Call, Worker
 class LogPages:
     def __init__(self, row: BaseSubscription) -> None:
         self.reader, self.limit = Reader.of(row), row.batch_size
-        # With its database, or a test run or a new site would replace the real copy.
+        self.name = f"feed:{row.feed}?{row.scope_query}".removesuffix("?")
+
+    @cached_property
+    def source(self) -> str:
+        """With its database, or a test run or a new site would replace the real copy."""
         origin = "tests" if hasattr(mail, "outbox") else f"database {journal.origin()}"
-        self.source = f"feed:{row.feed}?{row.scope_query}".removesuffix("?") + f" of {origin}"
+        return f"{self.name} of {origin}"
 
     def read(self, cursor: str) -> client.Page:
         try:

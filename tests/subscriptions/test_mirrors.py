@@ -67,6 +67,7 @@ def test_it_fills_follows_and_is_rebuilt_in_a_new_epoch(copy):
 @committing
 def test_the_runner_notices_an_emptied_destination_on_a_quiet_feed(copy, start_runner, monkeypatch):
     monkeypatch.setattr(due, "PROBE", 100_000)
+    monkeypatch.delattr(mail, "outbox")
     start_runner(), start_runner(), eventually(lambda: copy.totals == [1, 2])
     order(3), eventually(lambda: copy.totals == [1, 2, 3])
     copy.sql("DELETE FROM records")
