@@ -4,10 +4,13 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
 from functools import cached_property, reduce
 from inspect import Parameter, signature
 from typing import Any, TypeVar, cast
+from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, models, transaction
@@ -16,7 +19,7 @@ from django.http import HttpResponseBase
 from django.urls import ResolverMatch
 from django.utils.module_loading import import_string
 
-from changes.errors import choose_from
+from changes.errors import Refusal, choose_from
 from changes.models import Audience, Event
 from changes.utils.ids import digest
 from changes.utils.prefetching import prefetch
@@ -266,6 +269,18 @@ class Feed:
 
     def no_such_scope(self, name: object) -> str:
         return f"The feed {self.name!r} declares no scope {name!r}. {choose_from(self.scopes)}"
+
+    def only_scope(self, scope: object) -> tuple[str, object]:
+        """The name and value in a dict of one scope. The value may be None."""
+        if not (isinstance(scope, Mapping) and len(scope) == 1):
+            raise Refusal(f"A scope is a dict of one name and value. {choose_from(self.scopes)}")
+        [(name, value)] = scope.items()
+        if name not in self.scopes:
+            raise Refusal(self.no_such_scope(name))
+        # A user's text is its name, which could be another user's id.
+        if not isinstance(value, str | int | UUID | Decimal | date | Enum | None):
+            raise Refusal(f"The scope {name!r} takes one value, such as a key.")
+        return name, value
 
     def scope_keys(self, change: Change) -> list[str]:
         keys = set()

@@ -43,10 +43,10 @@ def run_subscriptions(*names: str) -> None:
     """
     installing.store_declared()
     # The parallel test runner gives each process a copy of the database.
-    for table in tables():
+    for table in tables() if identity.is_test_run() else ():
         table.objects.update(identity=identity.present())
     rows = [*map(actions.find, names)] or actions.every()
-    rows = [row for row in rows if not (row.paused or row.obstacle)]
+    rows = [row for row in rows if not (row.paused_because or row.obstacle)]
     failures: dict[str, Failure] = {}
 
     async def run(worker: Worker) -> bool:

@@ -4,14 +4,20 @@ import logging
 import random
 import time
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from changes.client import pages
 from changes.client.errors import ClientError
 from changes.client.pages import Expired
 from changes.client.state import are_events
-from changes.client.transport import TIMEOUT_SECONDS, HTTPError, Response, Session, error_text
+from changes.client.transport import (
+    TIMEOUT_SECONDS,
+    HTTPError,
+    Response,
+    Session,
+    error_text,
+    retry_after,
+)
 from changes.client.urls import URL
 
 logger = logging.getLogger(__name__)
@@ -77,11 +83,11 @@ def fetch(http: Session, url: URL, attempts: int | None, held: int = 0) -> Respo
             if not is_cut and response.status_code not in (408, 429) and response.status_code < 500:
                 return response
             problem = "An answer was cut short" if is_cut else error_text(response)
-            asked = _retry_after(response)
+            asked = retry_after(response.headers.get("Retry-After", ""))
             failures += response.status_code != 429 or asked is None
         if attempts and failures >= attempts:
             raise ClientError(problem)
-        back_off(problem, failures, asked or 0)
+        back_off(problem, failures, min(asked or 0, LONGEST_PAUSE))
 
 
 def back_off(problem: str, failures: int, at_least: float = 0) -> None:
@@ -103,17 +109,6 @@ def _is_cut_short(response: Response) -> bool:
     except ValueError:
         return True
     return False
-
-
-def _retry_after(response: Response) -> float | None:
-    text = response.headers.get("Retry-After", "")
-    try:
-        seconds = (
-            int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
-        )
-    except (ValueError, OverflowError):
-        return None
-    return min(seconds, LONGEST_PAUSE)
 
 
 def _parse(response: Response) -> Page:

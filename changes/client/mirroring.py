@@ -83,7 +83,7 @@ class Mirror:
         if stored and stored.source != source:
             raise ClientError(
                 f"{self.destination} mirrors {stored.source!r}, not {source!r}."
-                " Use another destination."
+                " Use another destination, or restart a subscription to replace that copy."
             )
         return stored
 

@@ -3,13 +3,15 @@
 import os
 import re
 import ssl
+import time
 from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any, Self
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import getproxies, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import urllib3
 
@@ -56,7 +58,7 @@ class Session:
             self.proxies = {
                 scheme: _proxy(url, tls)
                 for scheme, url in getproxies().items()
-                if scheme in ("http", "https", "all") and os.environ.get("NO_PROXY") != "*"
+                if scheme in ("http", "https", "all")
             }
         except (OSError, ValueError, NotImplementedError) as error:
             cause = str(error) if isinstance(error, NotImplementedError) else type(error).__name__
@@ -67,7 +69,7 @@ class Session:
 
     def get(self, url: URL, timeout: float = TIMEOUT_SECONDS) -> Response:
         proxy = self.proxies.get(url.scheme) or self.proxies.get("all")
-        pool = proxy if proxy and not proxy_bypass(url.host) else self.direct
+        pool = proxy if proxy and not _is_exempt(url) else self.direct
         headers = self.headers.copy()
         if url.login:
             headers["Authorization"] = basic_authorization(url.login)
@@ -99,6 +101,23 @@ def _check_header(name: str, value: str) -> None:
 
 def basic_authorization(login: tuple[str, str]) -> str:
     return f"Basic {b64encode(':'.join(login).encode()).decode()}"
+
+
+def _is_exempt(url: URL) -> bool:
+    """By NO_PROXY, whose entries may also be URLs, bare IPv6 addresses or *."""
+    entries = [it.strip().rpartition("://")[2] for it in getproxies().get("no", "").split(",")]
+    hosts = [f"[{it}]" if it.count(":") > 1 and "[" not in it else it for it in entries]
+    return "*" in hosts or bool(proxy_bypass_environment(url.host, {"no": ",".join(hosts)}))
+
+
+def retry_after(header: str) -> float | None:
+    """The seconds that a Retry-After header asks for."""
+    try:
+        if header.isdigit():
+            return float(header)
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
 
 
 def _proxy(text: str, tls: ssl.SSLContext) -> urllib3.ProxyManager:

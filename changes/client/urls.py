@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from typing import Self
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit, urlunsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit, urlunsplit
 
 from changes.client.errors import ClientError
 
@@ -20,13 +20,19 @@ class URL:
         parts = urlsplit(text)
         if parts.scheme not in DEFAULT_PORTS or not parts.hostname:
             raise ValueError("Not an http(s) URL")
+        # Python's IDNA of 2003 would turn these into other letters, and so name another host.
+        if re.search("[ßς\u200c\u200d]", parts.hostname):
+            raise ClientError(f"Give the host {parts.hostname!r} in its xn-- form.")
         host = parts.hostname.encode("idna").decode()
         if not re.fullmatch(r"[\w.:%~-]+", host):
             raise ValueError("Not a host")
-        self.scheme, self.host = parts.scheme, f"[{host}]" if ":" in host else host
+        # Stored names keep an IPv6 address in the letter case that it was given in.
+        address = parts.netloc.rpartition("[")[2].partition("]")[0]
+        self.scheme, self.host = parts.scheme, f"[{address}]" if ":" in host else host
         if parts.port not in (None, DEFAULT_PORTS[parts.scheme]):
             self.host += f":{parts.port}"
-        self.path = quote(parts.path, SAFE_IN_PATH)
+        has_dots = {".", ".."}.intersection(parts.path.split("/"))
+        self.path = quote(urljoin("/", parts.path) if has_dots else parts.path, SAFE_IN_PATH)
         self.pairs = [*parse_qsl(parts.query, keep_blank_values=True), *(params or {}).items()]
         self.login: tuple[str, str] | None = None
         if parts.username or parts.password:
@@ -51,7 +57,8 @@ class URL:
 
 def without_login(url: object) -> str:
     """For messages. The text may be no URL at all, so all that could be a password goes."""
-    return re.sub(r"^(\s*[\w+.-]+://)?.*@", r"\1", str(url), flags=re.DOTALL)
+    text = re.sub(r"^(\s*[\w+.-]+://)?.*@", r"\1", str(url), flags=re.DOTALL)
+    return re.sub(r"(?is)(password\s*=).*", r"\1...", text)
 
 
 def parse_url(text: str) -> URL:

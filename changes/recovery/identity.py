@@ -11,6 +11,7 @@ from pathlib import Path
 
 import orjson
 from django.conf import settings
+from django.core import mail
 from django.db import connection
 from django.utils.crypto import salted_hmac
 
@@ -49,6 +50,11 @@ def accepted() -> list[str]:
         salted_hmac("changes.identity", facts, key, algorithm="sha256").hexdigest()[:32]
         for key in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
     ]
+
+
+def is_test_run() -> bool:
+    """By two things that Django's test set-up does. Its databases are neither real nor copies."""
+    return hasattr(mail, "outbox") and "testserver" in settings.ALLOWED_HOSTS
 
 
 def _postgresql_facts() -> list[object]:

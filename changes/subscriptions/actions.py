@@ -5,7 +5,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Q
 
-from changes.errors import Refusal
+from changes.errors import Refusal, choose_from
 from changes.feeds import registry
 from changes.log import numbering
 from changes.recovery import identity, takebacks
@@ -22,6 +22,7 @@ from changes.subscriptions.models import (
 )
 from changes.subscriptions.reading import Reader, Resync
 
+RESTARTED = "It was restarted."
 OBSTACLES = {
     "no feed": "its feed is no longer declared",
     UNDECLARED: "it is no longer declared",
@@ -39,8 +40,7 @@ def find(name: str) -> BaseSubscription:
             return found  # type: ignore[no-any-return]
     if name in declared:
         raise Refusal(f"The subscription {name} has not begun. Run the migrate command.")
-    names = ", ".join(map(str, every()[:20]))
-    choices = f"Choose from: {names}." if names else "There are none."
+    choices = choose_from(map(str, every()[:20]))
     raise Refusal(f"There is no subscription {name[:80]!r}. {choices}")
 
 
@@ -74,7 +74,7 @@ def restart(row: S, start: str) -> S:
         numbering.number_all(registry[row.feed])
     reader = Reader.of(row)
     cursor = reader.start(start)
-    owed = Resync.because("It was restarted.", reader, cursor).dumps() if row.kind == MIRROR else ""
+    owed = Resync.because(RESTARTED, reader, cursor).dumps() if row.kind == MIRROR else ""
     with transaction.atomic():
         check_runnable(row := lock(row))
         values = reader.place(cursor) | row.values_to_start_anew(start)

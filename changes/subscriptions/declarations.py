@@ -23,6 +23,7 @@ LARGEST_BATCH = 10_000
 # A mirror is clearly faster with pages of this size than with an HTTP reader's 500.
 MIRROR_BATCH = 2000
 WEBHOOK_PREFIX = "whk"
+NOT_PLAIN = "It needs a plain function, with no async and no yield."
 
 Function = Callable[[list[dict[str, Any]]], object]
 
@@ -69,14 +70,14 @@ def subscribe(
 
     def register(function: Function) -> Function:
         _check_name(name)
-        # Calling one of these runs none of its body, so every event would be lost.
+        # Calling one of these runs none of its body.
         lazy = (
             inspect.iscoroutinefunction,
             inspect.isgeneratorfunction,
             inspect.isasyncgenfunction,
         )
         if not callable(function) or any(is_lazy(function) for is_lazy in lazy):
-            raise _wrong(name, "It needs a plain function, with no async and no yield.")
+            raise _wrong(name, NOT_PLAIN)
         declared[name] = Declaration(name, FUNCTION, feed, *part, start, batch, function)
         return function
 
@@ -118,13 +119,8 @@ def parse_scope(feed: Feed, scope: Mapping[str, object] | None) -> tuple[str, st
     """Its name, and its value as a parameter would spell it."""
     if scope is None:
         return "", ""
-    if not (isinstance(scope, Mapping) and len(scope) == 1):
-        names = ", ".join(feed.scopes) or "there are none"
-        raise Refusal(f"A scope is a dict with one of the feed's scopes as its key: {names}.")
-    [(name, value)] = scope.items()
-    if name not in feed.scopes:
-        raise Refusal(feed.no_such_scope(name))
-    if value is None or isinstance(value, list | tuple | set | dict):
+    name, value = feed.only_scope(scope)
+    if value is None:
         raise Refusal(f"The scope {name!r} takes one value.")
     one_line(str(value), "scope's value")
     return name, str(value)

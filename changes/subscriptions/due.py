@@ -1,6 +1,6 @@
 """Finds the subscriptions that have something to do."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from django.db import connection
 from django.db.models import Exists, OuterRef
 
 from changes.capture import queue
-from changes.feeds import registry
+from changes.feeds import Feed, registry
 from changes.log import cursors, reading
 from changes.log.reading import Page
 from changes.models import ScopeEntry
@@ -33,7 +33,12 @@ class Scan(NamedTuple):
     heads: dict[str, int]
 
 
-def scan(tables: Iterable[Table], busy: Collection[str] = (), names: Collection[str] = ()) -> Scan:
+def scan(
+    tables: Iterable[Table],
+    busy: Collection[str] = (),
+    names: Collection[str] = (),
+    catch_up: Callable[[Feed], Page] = reading.catch_up,
+) -> Scan:
     """Among those that are free and not `busy`. Given `names`, only among those."""
     now, found, pages = sql.clock(), Scan([], {}), dict[str, Page]()
     for table in tables:
@@ -41,7 +46,7 @@ def scan(tables: Iterable[Table], busy: Collection[str] = (), names: Collection[
         free = free.exclude(leases.is_held(now) | leases.is_waiting(now))
         rows = [it for it in free if it.pk not in busy and (it.pk in names or not names)]
         for name in {row.feed for row in rows} - pages.keys():
-            pages[name] = reading.catch_up(registry[name])
+            pages[name] = catch_up(registry[name])
         # After that numbering, whose events may be in their scopes.
         scoped = [row.pk for row in rows if row.scope and row.position < pages[row.feed].head]
         with_entries = _with_entries(table, scoped) if scoped else set()

@@ -1,13 +1,14 @@
 """Calls a project's function, and moves the cursor in the same transaction."""
 
 import logging
+from collections.abc import AsyncGenerator, Awaitable, Generator
 from typing import Any
 
 from django.db import connections, transaction
 
 from changes.client import exact_json
 from changes.pipeline.describing import project_defaults
-from changes.subscriptions.declarations import declared
+from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.reading import Resync
 from changes.subscriptions.transactions import expect_commit, function_transaction
@@ -25,7 +26,10 @@ class FunctionWorker(Worker):
         try:
             with project_defaults(), function_transaction():
                 transaction.on_commit(lambda: commits.append(True))
-                declared[self.row.pk].target(events)
+                result = declared[self.row.pk].target(events)
+                # A decorator hides these from the check at start-up.
+                if isinstance(result, Awaitable | Generator | AsyncGenerator):
+                    raise TypeError(NOT_PLAIN)
                 expect_commit()
                 if not self.lease.succeed(batch.cursor):
                     logger.warning("%s lost its lease, so its writes are rolled back.", self.row)

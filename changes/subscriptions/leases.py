@@ -52,6 +52,8 @@ class Lease:
         self.is_held, self.even_if_paused = True, even_if_paused
         # The database's clock at the last write.
         self.now = row.held_at
+        # At that write too. The row's own is from when the worker's page was read.
+        self.erasures = row.erasures
         self.written_at = self.renewed_at = time.monotonic()
 
     @classmethod
@@ -81,9 +83,13 @@ class Lease:
     def needs_renewal(self) -> bool:
         return time.monotonic() - max(self.written_at, self.renewed_at) > RENEW_SECONDS
 
+    @transaction.atomic
     def renew(self) -> bool:
         """For another thread than the worker's, while that is busy. False if the lease is lost."""
         self.renewed_at, now = time.monotonic(), sql.clock()
+        # The worker's own transaction may have locked the row, and other workers need this thread.
+        if not self._own_row().select_for_update(skip_locked=True).values_list("pk"):
+            return self._own_row().exists()
         if self.renewed_at - self.written_at > STALL_SECONDS:
             self._note_stall(now)
         return bool(self._own_row().update(held_at=now))
@@ -140,12 +146,12 @@ class Lease:
             f"UPDATE {it._meta.db_table} SET {', '.join(f'{name} = %s' for name in values)},"
             f" held_at = {sql.CLOCK[connection.vendor]}"
             " WHERE id = %s AND holder = %s AND cursor = %s"
-            f" RETURNING held_at, {', '.join(it.reloaded)}",
+            f" RETURNING held_at, erasures, {', '.join(it.reloaded)}",
             [*params, it.pk, it.holder, it.cursor],
         )
         if rows:
             vars(it).update(values)
-            self.written_at, (self.now, *stored) = time.monotonic(), rows[0]
+            self.written_at, (self.now, self.erasures, *stored) = time.monotonic(), rows[0]
             for name, value in zip(it.reloaded, stored, strict=True):
                 is_json = isinstance(getattr(it, name), list)
                 setattr(it, name, orjson.loads(value) if is_json else value)

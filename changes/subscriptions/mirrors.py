@@ -4,24 +4,24 @@ The destination holds the cursor that counts. The one in the subscription's row 
 """
 
 import asyncio
+import threading
 from collections.abc import Callable, Collection
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
-
-from django.core import mail
 
 from changes import client
 from changes.client import exact_json
 from changes.client.records import Key
 from changes.errors import Refusal, RetryLater
 from changes.pipeline.describing import project_defaults
-from changes.recovery import journal
+from changes.recovery import identity, journal
 from changes.subscriptions import actions
 from changes.subscriptions.declarations import MIRROR, declared
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
-from changes.subscriptions.reading import Reader
+from changes.subscriptions.reading import Reader, Resync
 from changes.subscriptions.workers import BACKLOG_SECONDS, Call, Worker
 
 
@@ -31,10 +31,13 @@ class LogPages:
         self.name = f"feed:{row.feed}?{row.scope_query}".removesuffix("?")
 
     @cached_property
+    def origin(self) -> str:
+        """Without it in the source, a test run or a new site would replace the real copy."""
+        return " of tests" if identity.is_test_run() else f" of database {journal.origin()}"
+
+    @property
     def source(self) -> str:
-        """With its database, or a test run or a new site would replace the real copy."""
-        origin = "tests" if hasattr(mail, "outbox") else f"database {journal.origin()}"
-        return f"{self.name} of {origin}"
+        return self.name + self.origin
 
     def read(self, cursor: str) -> client.Page:
         try:
@@ -50,10 +53,15 @@ class LogPages:
 class MirrorWorker(Worker):
     def __init__(self, lease: Lease, call: Call) -> None:
         super().__init__(lease, call)
-        self.declaration = declared[self.row.pk]
+        self.declaration = it = declared[self.row.pk]
+        if it.lock.locked() and it.destination is not it.target:
+            # A call that has lost its lease is hanging with the old one.
+            fresh = replace(it, destination=client.destination_of(it.target), lock=threading.Lock())
+            self.declaration = declared[it.name] = fresh
         assert self.declaration.destination is not None
         self.destination = self.declaration.destination
-        self.mirror = client.Mirror(LogPages(self.row), self.destination)
+        self.pages = LogPages(self.row)
+        self.mirror = client.Mirror(self.pages, self.destination)
 
     async def step(self) -> None:
         if not await self.call(self._step) and self.has_more:
@@ -92,13 +100,21 @@ class MirrorWorker(Worker):
         with self.declaration.lock:
             self.destination.close()
 
+    def _rebuild(self, order: Resync) -> None:
+        """Only an operator's `restart` takes over a copy that another source has made."""
+        stored = None if order.message == actions.RESTARTED else self.destination.load()
+        if stored and not stored.source.endswith(self.pages.origin):
+            # It raises, with the cause.
+            self.mirror.load()
+        self.mirror.rebuild()
+
     def _step(self, skip: Collection[Key] = ()) -> bool:
         """Returns whether it got anywhere."""
         it = self.row
         try:
             with self.declaration.lock, project_defaults():
                 if it.owed:
-                    self.mirror.rebuild()
+                    self._rebuild(Resync.loads(it.owed))
                     self.lease.write(owed="")
                 progress = self.mirror.step(skip)
         except (RetryLater, KeyboardInterrupt):

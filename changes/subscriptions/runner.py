@@ -18,11 +18,11 @@ from django.db.models import Q
 
 from changes.errors import RetryLater
 from changes.subscriptions import due, leases
-from changes.subscriptions.copies import Adopter
+from changes.subscriptions.adopting import Adopter
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription, Subscription, tables
-from changes.subscriptions.threads import DatabaseThread
+from changes.subscriptions.threads import DatabaseThread, Numbering
 from changes.subscriptions.workers import worker_class
 from changes.utils import sql
 from changes.utils.rarely import rarely
@@ -62,6 +62,7 @@ class Runner:
     def __init__(self, stop: threading.Event, names: Collection[str]) -> None:
         self.stop, self.names = stop, names
         self.database, self.adopter = DatabaseThread("subscriptions"), Adopter()
+        self.numbering = Numbering()
         # All by the subscription's name.
         self.tasks: dict[str, asyncio.Task[None]] = {}
         self.leases: dict[str, Lease] = {}
@@ -79,7 +80,8 @@ class Runner:
             asyncio.run(main())
         finally:
             deadline = time.monotonic() + 1
-            for thread in (threads := [self.database, *self.threads.values()]):
+            threads = [self.database, *self.threads.values(), *self.numbering.threads.values()]
+            for thread in threads:
                 thread.end()
             for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
@@ -111,7 +113,7 @@ class Runner:
         self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
         if not (filled := self.adopter.check()):
             return []
-        found, self.heads = due.scan(filled, busy, self.names)
+        found, self.heads = due.scan(filled, busy, self.names, self.numbering.catch_up)
         return found
 
     async def run_once(self) -> None:

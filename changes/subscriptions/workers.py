@@ -63,9 +63,15 @@ class Worker:
             while self.has_more and self.lease.is_held:
                 await self.step()
         except Failure as failure:
-            await self.call(self.lease.fail, failure)
-            return failure
-        return None
+            error = failure
+        except (Error, RetryLater):
+            raise
+        except Exception as unexpected:
+            (error := Failure.of(unexpected)).__cause__ = unexpected
+        else:
+            return None
+        await self.call(self.lease.fail, error)
+        return error
 
     async def step(self) -> None:
         cursor = self.row.cursor

@@ -1,13 +1,8 @@
 """Asks a feed's `scope_for` which scope a reader is confined to."""
 
 import logging
-from collections.abc import Mapping
-from datetime import date
-from decimal import Decimal
-from enum import Enum
-from uuid import UUID
 
-from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.core.exceptions import PermissionDenied
 from django.db import InterfaceError, OperationalError
 from django.http import Http404
 from rest_framework.exceptions import APIException
@@ -21,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # DRF has an answer for these. And a database that is down is no verdict on the reader.
 PASSED_ON = (APIException, PermissionDenied, Http404, InterfaceError, OperationalError)
+FAILED = "The feed %s refuses a reader, since its scope_for %s"
 
 
 def own_scope(feed: Feed, view: APIView, request: Request) -> tuple[str, str] | None:
@@ -28,15 +24,20 @@ def own_scope(feed: Feed, view: APIView, request: Request) -> tuple[str, str] | 
     if not feed.scope_for:
         return None
     try:
-        if (answer := feed.scope_for(request)) is None:
-            return None
-        name, value = _only_item(feed, answer)
-        if value is not None:
-            return name, feed.scope_key(name, value)
+        answer = feed.scope_for(request)
     except PASSED_ON:
         raise
     except Exception:
-        logger.exception("The feed %s refuses a reader, since its scope_for failed.", feed.name)
+        logger.exception(FAILED, feed.name, "raised")
+    else:
+        if answer is None:
+            return None
+        try:
+            name, value = feed.only_scope(answer)
+            if value is not None:
+                return name, feed.scope_key(name, value)
+        except Refusal as refusal:
+            logger.error(FAILED, feed.name, f"gave a wrong answer. {refusal}")
     view.permission_denied(request, "You have no scope in this feed.")
 
 
@@ -44,15 +45,3 @@ def not_yours(name: str) -> Refusal:
     return Refusal(
         f"You may read only your own {name}. Leave the scope out.", code="forbidden", status=403
     )
-
-
-def _only_item(feed: Feed, answer: object) -> tuple[str, object]:
-    if not (isinstance(answer, Mapping) and len(answer) == 1):
-        raise ImproperlyConfigured("It must return None, or a dict of one scope and its value.")
-    [(name, value)] = answer.items()
-    if name not in feed.scopes:
-        raise ImproperlyConfigured(feed.no_such_scope(name))
-    # A user's text is its name, which could be another user's id.
-    if not isinstance(value, str | int | UUID | Decimal | date | Enum | None):
-        raise ImproperlyConfigured(f"The scope {name!r} needs one plain value, such as a key.")
-    return name, value

@@ -37,6 +37,10 @@ class WebhookWorker(Worker):
                 await self.call(self.begin, message)
             if not self.lease.is_held:
                 return
+            if self.lease.erasures != self.row.erasures:
+                # The rest of the page may hold text that has just been forgotten.
+                self.row.erasures, self.has_more = self.lease.erasures, True
+                return
             await self.call(self.record, message, await self.post(message), batch)
 
     async def post(self, message: Message) -> Outcome:

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import h11
 import httpcore
 import standardwebhooks
 
+from changes.client.transport import retry_after
 from changes.errors import Refusal
 from changes.webhooks import addresses, causes
 from changes.webhooks.causes import Stage
@@ -134,10 +134,5 @@ def _signed(secrets: Sequence[str], id: str, body: bytes) -> dict[str, str]:
 
 
 def _retry_after(response: httpcore.Response) -> float:
-    for name, value in response.headers:
-        if name.lower() == b"retry-after":
-            with suppress(ValueError, OverflowError):
-                if value.isdigit():
-                    return float(value)
-                return parsedate_to_datetime(value.decode()).timestamp() - time.time()
-    return 0
+    headers = {name.lower(): value for name, value in response.headers}
+    return retry_after(headers.get(b"retry-after", b"").decode("latin-1")) or 0

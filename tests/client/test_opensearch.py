@@ -144,7 +144,7 @@ def test_a_failed_checkpoint_of_a_second_worker_is_a_conflict(source, store, mir
 def test_a_page_that_is_split_among_requests_names_the_right_record(
     source, store, mirror, monkeypatch
 ):
-    monkeypatch.setattr("changes.client.destinations.opensearch.SMALLEST_BULK", 2)
+    monkeypatch.setattr("changes.client.destinations.opensearch.bulk.SMALLEST_BULK", 2)
     store.refuse_text()
     source.limit = 20
     source.delete(1, 2, 3)

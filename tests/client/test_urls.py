@@ -5,7 +5,7 @@ import base64
 import httpx
 import pytest
 
-from changes.client import ClientError, destination_of, follow, name_of
+from changes.client import ClientError, destination_of, follow, name_of, transport
 from changes.client.urls import identity, parse_url
 
 PAGE = 200, {"events": [{"id": "a"}], "next_cursor": "c", "has_more": False}
@@ -15,6 +15,7 @@ PAGE = 200, {"events": [{"id": "a"}], "next_cursor": "c", "has_more": False}
     "url",
     [
         "http://a.example",
+        "http://[FE80::1]/a/../changes",
         "HTTPS://ann:pw@A.Example:443/v1/changes/?b=2&a=x+y%2Fz#part",
         "http://[::1]:8000/a b/ü/%7e[1]|^?topic=ü:&empty=",
         "http://bücher.example:81/changes?limit=5&topic=a,b~*",
@@ -25,6 +26,23 @@ def test_a_feed_has_the_name_that_released_clients_stored(url):
     pairs = tuple(sorted(released.params.multi_items()))
     stored = str(released.copy_with(params=pairs, userinfo=b"", fragment=None))
     assert identity(parse_url(url)) == stored
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("http://straße.example/", "xn-- form"), ("postgresql://db/x?password=secret", "not an http")],
+)
+def test_a_url_that_could_mislead_is_refused(text, cause):
+    with pytest.raises(ClientError, match=cause) as error:
+        parse_url(text)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("entries", ["localhost, ::1", "localhost,*", "http://[::1]", "[::1]:81"])
+def test_no_proxy_takes_addresses_urls_and_a_star(entries, monkeypatch):
+    monkeypatch.setenv("no_proxy", entries)
+    assert transport._is_exempt(parse_url("http://[::1]:81/"))
+    assert transport._is_exempt(parse_url("http://a.example/")) == ("*" in entries)
 
 
 def test_a_login_and_headers_are_sent_through_a_proxy(peer, monkeypatch):

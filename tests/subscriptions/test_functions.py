@@ -26,6 +26,7 @@ from tests.subscriptions.conftest import (
     command,
     committing,
     listed,
+    migrate,
     order,
     rotate,
     stored,
@@ -122,7 +123,10 @@ def test_a_failure_undoes_the_batch_and_backs_off(feed):
 
 
 @pytest.mark.parametrize("error", [SystemExit(3), StopIteration(), OSError("\0 \ud800\n")])
-def test_any_exception_is_a_failure(feed, error):
+def test_any_exception_is_a_failure(feed, error, caplog):
+    # pytest-xdist cannot report a log that holds a lone surrogate.
+    caplog.set_level("ERROR", "changes.subscriptions.leases")
+
     def action(event):
         raise error
 
@@ -275,3 +279,22 @@ def test_the_helpers_work_after_a_flush_and_in_a_copy_of_the_test_database(feed)
     Subscription.objects.update(identity="another process's")
     order(2), run_subscriptions()
     assert (consumer.totals, totals(testing.events(feed))) == ([1, 2], [2])
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_async_function_behind_a_decorator_fails_and_loses_no_event(feed):
+    async def handle(events):
+        pass
+
+    feed.subscribe("it")(lambda events: handle(events)), migrate(), order(1)
+    with pytest.raises(TypeError, match="no async"):
+        run_subscriptions()
+    assert (listed("it")["state"], listed("it")["lag_events"]) == ("failing", 1)
+
+
+def test_outside_a_test_run_a_copy_of_the_database_stays_paused(feed, settings, monkeypatch):
+    it = subscribe(feed)
+    monkeypatch.delattr("django.core.mail.outbox")
+    settings.SECRET_KEY = "staging"
+    order(1), run_subscriptions()
+    assert (it.totals, listed("it")["state"]) == ([], "paused")

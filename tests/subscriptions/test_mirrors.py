@@ -11,7 +11,7 @@ from django.core.management import CommandError, call_command
 
 from changes.client import ClientError, Refused
 from changes.recovery import journal
-from changes.subscriptions import due, foreground
+from changes.subscriptions import due, foreground, leases
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.models import Subscription
 from changes.testing import run_subscriptions
@@ -138,7 +138,7 @@ def test_a_new_scope_rebuilds_its_copy_but_another_feeds_copy_is_not_taken_over(
     assert copy.totals == [3]
 
 
-def test_neither_a_test_run_nor_another_database_replaces_the_real_copy(copy, monkeypatch):
+def test_neither_a_test_run_nor_another_database_replaces_the_real_copy(copy, feed, monkeypatch):
     def run_as(origin):
         with monkeypatch.context() as patch:
             patch.delattr(mail, "outbox")
@@ -150,6 +150,9 @@ def test_neither_a_test_run_nor_another_database_replaces_the_real_copy(copy, mo
     for other in (run_subscriptions, lambda: run_as("new")):
         with pytest.raises(ClientError, match="of database real"):
             other()
+    declared.clear(), feed.mirror("copy", copy.path, scope={"customer": 0}), migrate()
+    with pytest.raises(ClientError, match="restart"):
+        run_as("new")
     assert copy.totals == [1, 2]
     command("restart", "copy", "--from", "snapshot"), run_as("new")
     assert copy.totals == []
@@ -164,3 +167,14 @@ def test_no_password_reaches_a_log_a_page_or_the_database(feed, admin_client, ca
     texts = [admin_client.get(url).text for url in pages] + [caplog.text, str(refusal.value)]
     texts += [str(Subscription.objects.values().get()), str(listed("copy"))]
     assert [("127.0.0.1" in it, "hunter2" in it) for it in texts] == [(True, False)] * len(texts)
+
+
+@committing
+def test_resume_gives_up_a_call_that_hangs(copy, start_runner, gate, monkeypatch):
+    monkeypatch.setattr(leases, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(declared["copy"].destination, "load", gate)
+    start_runner(), gate.wait(), eventually(lambda: stored("copy").is_stalled)
+    try:
+        command("resume", "copy"), eventually(lambda: copy.totals == [1, 2], 10)
+    finally:
+        gate.open()

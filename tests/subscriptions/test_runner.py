@@ -9,13 +9,15 @@ from django.core.management import CommandError
 from django.db import connection, connections, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
+from rest_framework.permissions import AllowAny
 
+from changes.feeds import Change, Feed
 from changes.subscriptions import leases, runner
 from changes.subscriptions.models import STALLED, Subscription
 from changes.testing import run_subscriptions
 from changes.utils import sql
 from changes.utils.times import SECOND
-from tests.shop.models import Customer
+from tests.shop.models import Customer, Invoice, Tag
 from tests.subscriptions.conftest import (
     command,
     committing,
@@ -29,7 +31,7 @@ from tests.subscriptions.conftest import (
 from tests.subscriptions.test_functions import fail_at, note, noted
 from tests.support.api import postgres_only
 from tests.support.environment import POSTGRES_URL
-from tests.support.waiting import eventually
+from tests.support.waiting import blocked_on_a_lock, eventually, in_thread
 
 pytestmark = committing
 
@@ -184,3 +186,38 @@ def test_a_quiet_feed_costs_one_statement_a_look_and_no_write(feed, django_asser
         assert idle.find_due(["a busy one"], must_scan=False) == []
     order(1)
     assert idle.find_due([], must_scan=False) == [stored("it")]
+
+
+@postgres_only
+def test_a_function_whose_commit_waits_for_a_lock_delays_no_other(feed, start_runner, gate):
+    bob = Customer.objects.create(name="Bob")
+    subscribe(feed, "invoices", lambda event: Invoice.objects.create(customer=bob))
+    other = subscribe(feed, "other")
+
+    @transaction.atomic
+    def hold():
+        Customer.objects.select_for_update().get(pk=bob.pk)
+        gate()
+
+    held = in_thread(hold)
+    gate.wait(), start_runner(), order(1), eventually(blocked_on_a_lock)
+    try:
+        for total in range(2, 12):
+            order(total), eventually(lambda: total in other.totals, 10)  # noqa: B023
+    finally:
+        gate.open(), held.result()
+
+
+def test_a_feed_whose_function_hangs_delays_no_subscription_of_another(
+    feed, start_runner, gate, monkeypatch
+):
+    monkeypatch.setattr("changes.pipeline.supervising.SECONDS", 60)
+    tags = Feed("tags", permission_classes=[AllowAny])
+    tags.track(Tag)(lambda tag, change: gate() or Change("tag"))
+    slow, other = subscribe(tags, "slow"), subscribe(feed, "other")
+    start_runner(), Tag.objects.create(), gate.wait()
+    try:
+        order(1), eventually(lambda: other.events, 8)
+    finally:
+        gate.open()
+    eventually(lambda: slow.events)

@@ -132,3 +132,19 @@ def test_wrong_options_are_refused_and_the_admin_has_them(add, admin_client):
         feed="sales", url=URL, start="snapshot", batch=7
     )
     assert list(Webhook.objects.values_list("batch", "wants_snapshot")) == [(7, True)]
+
+
+def test_the_rest_of_a_page_is_read_again_after_a_record_is_forgotten(feed, add, monkeypatch):
+    it, record = add(), WebhookWorker.record
+    key = order(1, 2, 777).pk
+    Order.objects.filter(pk=key).delete()
+
+    def forget_after_the_first(worker, *arguments):
+        record(worker, *arguments)
+        if len(it.taken) == 1:
+            feed.forget(Order, key)
+
+    monkeypatch.setattr(WebhookWorker, "record", forget_after_the_first)
+    run_subscriptions()
+    # It learns of that when it stores the next success.
+    assert [item["data"].get("total") for item in it.items()] == [1, 2, None, None]

@@ -8,15 +8,11 @@ version than any before it. A deleted document's version is forgotten after a wh
 also writes through an alias of its own, which is removed when it fails or another takes over.
 """
 
-import math
 import re
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import opensearchpy
@@ -25,20 +21,17 @@ from opensearchpy import helpers
 from changes.client import exact_json
 from changes.client.destinations import name_of
 from changes.client.destinations.base import Checkpoint, Destination, has
+from changes.client.destinations.opensearch import bulk, failures
+from changes.client.destinations.opensearch.bulk import STATE
 from changes.client.errors import ClientError, Conflict, Refused, Unavailable
 from changes.client.records import Key, Record
 from changes.client.transport import basic_authorization
 from changes.client.urls import DEFAULT_PORTS, URL
 
-# The id of the checkpoint's document, and its one field.
-STATE = "feedsite_mirror"
 ONLY_RECORDS = {"bool": {"must_not": {"ids": {"values": [STATE]}}}}
 TIMEOUT_SECONDS = 60
-LONGEST_ID = 512
-PARALLEL_BULKS, SMALLEST_BULK = 4, 500
 # Another program's write raises a document's version by one, which must not block ours.
 VERSION_STEP = 2**20
-OUTAGES = ("cluster_block_exception", "index_closed_exception", "index_create_block_exception")
 CREATED, REFRESH = "index.creation_date", "index.refresh_interval"
 NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
 
@@ -57,7 +50,7 @@ class State:
     history: str
     # The index's own setting, for when it is filled.
     refresh_interval: str | None
-    # The highest that any request may have used, but for the next of the present writer.
+    # The external version of the last bulk request that is known to have ended.
     version: int = 0
     writer: str = ""
     # The id of one document that the index has. Deleting all through the alias spares the state.
@@ -102,7 +95,7 @@ class OpenSearch(Destination):
             serializer=Serializer(),
             timeout=TIMEOUT_SECONDS,
             max_retries=0,
-            pool_maxsize=PARALLEL_BULKS,
+            pool_maxsize=bulk.PARALLEL_BULKS,
         )
         self._loaded: Loaded | None = None
         self._writer = self._unrefreshed = ""
@@ -116,7 +109,7 @@ class OpenSearch(Destination):
         return loaded.checkpoint if loaded else None
 
     def apply(self, records: Sequence[Record], checkpoint: Checkpoint) -> None:
-        documents = _by_id(records)
+        documents = bulk.by_id(records)
         with self._requests():
             loaded = self._take_over(checkpoint)
             if (sample := documents.get(loaded.state.sample or "")) and sample.is_deleted:
@@ -199,26 +192,8 @@ class OpenSearch(Destination):
             # A request may still be under way, so the next write takes over from it.
             self._loaded, self._writer = None, ""
             if isinstance(error, opensearchpy.OpenSearchException):
-                raise self._translated(error) from None
+                raise failures.of_exception(self.name, error) from None
             raise
-
-    def _translated(self, error: opensearchpy.OpenSearchException) -> ClientError:
-        if isinstance(error, opensearchpy.ConnectionError):
-            return Unavailable(f"Cannot reach {self}: {error.error}")
-        if not isinstance(error, opensearchpy.TransportError):
-            return Unavailable(f"{self} gave an incomplete answer: {str(error)[:300]!r}")
-        cause = error.info.get("error") if isinstance(error.info, dict) else None
-        cause = cause if isinstance(cause, dict) else {"reason": str(error.error)}
-        return self._failure(int(error.status_code), cause)
-
-    def _failure(self, status: int, cause: dict[str, Any]) -> ClientError:
-        kind, text = cause.get("type", ""), f"{self} answered {status}: {_reason(cause)[:300]!r}"
-        if status == 409 or kind in ("index_not_found_exception", "aliases_not_found_exception"):
-            return Conflict(text)
-        # A full disk blocks writes.
-        if status in (408, 429) or status >= 500 or kind in OUTAGES:
-            return Unavailable(text)
-        return ClientError(text)
 
     def _indexes(self) -> list[Index]:
         """This copy's, oldest first."""
@@ -278,7 +253,7 @@ class OpenSearch(Destination):
             "docs"
         ]
         if "error" in found:
-            raise self._failure(503, found["error"])
+            raise failures.of_answer(self.name, 503, found["error"])
         return bool(found["found"])
 
     def _save(self, loaded: Loaded, checkpoint: Checkpoint, **changes: Any) -> Loaded:
@@ -342,19 +317,14 @@ class OpenSearch(Destination):
         return self._save(loaded, loaded.checkpoint, sample=sample)
 
     def _bulk(self, loaded: Loaded, documents: dict[str, Record], version: int) -> None:
-        pairs = list(documents.items())
-        size = max(SMALLEST_BULK, math.ceil(len(pairs) / PARALLEL_BULKS))
-        parts = [pairs[at : at + size] for at in range(0, len(pairs), size)]
-        # A shard works through each request with one thread.
-        with ThreadPoolExecutor(PARALLEL_BULKS) as pool:
-            results = chain.from_iterable(pool.map(partial(self._send, version), parts))
+        results = bulk.write(self.client, self._writer, documents, version)
         reasons: dict[Key, str] = {}
-        for (id, record), result in zip(pairs, results, strict=True):
+        for (id, record), result in zip(documents.items(), results, strict=True):
             if "error" in result:
-                failure = self._failure(result["status"], result["error"])
+                failure = failures.of_answer(self.name, result["status"], result["error"])
                 if result["status"] not in (400, 409) or isinstance(failure, Unavailable):
                     raise failure
-                reasons[record.key] = _reason(result["error"])
+                reasons[record.key] = failures.reason(result["error"])
             elif result["status"] == 201 and id == loaded.state.sample:
                 # It was missing, so the index was emptied after the load.
                 self._save(loaded, loaded.checkpoint, history="")
@@ -363,27 +333,6 @@ class OpenSearch(Destination):
             # Raises Conflict if it is another worker's versions that are in the way.
             self._save(loaded, loaded.checkpoint)
             raise Refused(reasons)
-
-    def _send(self, version: int, part: list[tuple[str, Record]]) -> list[dict[str, Any]]:
-        """One bulk request. Returns a result for each record."""
-        action = b'{"%%s":{"_id":%%s,"version":%d,"version_type":"external"}}\n' % version
-        lines = [
-            action % (b"delete", exact_json.dumps(id))
-            if it.is_deleted
-            else b"%s%s\n" % (action % (b"index", exact_json.dumps(id)), exact_json.dumps(it.data))
-            for id, it in part
-        ]
-        if all(it.is_deleted for _, it in part):
-            # require_alias does not cover deletions, which would create an index of that name.
-            lines.append(b'{"update":{"_id":"%s"}}\n{"doc":{}}\n' % STATE.encode())
-        answer = self.client.bulk(
-            index=self._writer,
-            body=b"".join(lines),
-            params={"require_alias": "true", "filter_path": "items.*.status,items.*.error"},
-        )
-        if len(answer.get("items", ())) != len(lines):
-            raise Unavailable(f"{self} did not answer for every document.")
-        return [result for item in answer["items"][: len(part)] for result in item.values()]
 
     def _refresh(self, index: str) -> None:
         if self.client.indices.refresh(index=index)["_shards"]["failed"]:
@@ -404,24 +353,5 @@ def _current(indexes: list[Index]) -> Index | None:
     return candidates[-1] if candidates else None
 
 
-def _by_id(records: Sequence[Record]) -> dict[str, Record]:
-    documents, reasons = {}, {}
-    for record in records:
-        id = f"{record.type}:{record.id}" if record.type else record.id
-        # One such id would fail the whole request.
-        if len(id.encode()) <= LONGEST_ID and ":" not in record.type:
-            documents[id] = record
-        elif not record.is_deleted:
-            reasons[record.key] = f"An _id has at most {LONGEST_ID} bytes, and a type no colon"
-    if reasons:
-        raise Refused(reasons)
-    return documents
-
-
 def _unchanged(answer: dict[str, Any]) -> dict[str, int]:
     return {"if_seq_no": answer["_seq_no"], "if_primary_term": answer["_primary_term"]}
-
-
-def _reason(cause: dict[str, Any]) -> str:
-    """Without the value that a mapping error quotes, which is a record's data."""
-    return str(cause.get("reason") or cause.get("type")).partition(" Preview of field's value")[0]

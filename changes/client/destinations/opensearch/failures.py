@@ -1,0 +1,34 @@
+"""Turns OpenSearch's errors into the client's, by whether trying again may help."""
+
+from typing import Any
+
+import opensearchpy
+
+from changes.client.errors import ClientError, Conflict, Unavailable
+
+OUTAGES = ("cluster_block_exception", "index_closed_exception", "index_create_block_exception")
+
+
+def of_exception(name: str, error: opensearchpy.OpenSearchException) -> ClientError:
+    if isinstance(error, opensearchpy.ConnectionError):
+        return Unavailable(f"Cannot reach {name}: {error.error}")
+    if not isinstance(error, opensearchpy.TransportError):
+        return Unavailable(f"{name} gave an incomplete answer: {str(error)[:300]!r}")
+    cause = error.info.get("error") if isinstance(error.info, dict) else None
+    cause = cause if isinstance(cause, dict) else {"reason": str(error.error)}
+    return of_answer(name, int(error.status_code), cause)
+
+
+def of_answer(name: str, status: int, cause: dict[str, Any]) -> ClientError:
+    kind, text = cause.get("type", ""), f"{name} answered {status}: {reason(cause)[:300]!r}"
+    if status == 409 or kind in ("index_not_found_exception", "aliases_not_found_exception"):
+        return Conflict(text)
+    # A full disk blocks writes.
+    if status in (408, 429) or status >= 500 or kind in OUTAGES:
+        return Unavailable(text)
+    return ClientError(text)
+
+
+def reason(cause: dict[str, Any]) -> str:
+    """Without the value that a mapping error quotes, which is a record's data."""
+    return str(cause.get("reason") or cause.get("type")).partition(" Preview of field's value")[0]
