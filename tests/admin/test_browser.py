@@ -8,8 +8,9 @@ from playwright.sync_api import expect
 from tests.admin import browsing
 from tests.admin.browsing import click, confirm, log_in
 from tests.support.api import ok, refused
-from tests.support.environment import POSTGRES_URL
 from tests.support.streams import chromium
+
+pytestmark = pytest.mark.portable
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 ADD_VIEWER = """
@@ -163,7 +164,6 @@ def test_the_home_page_follows_the_stream_also_across_an_epoch(page, shared_node
     expect(page.locator("b, img")).to_have_count(0)
 
 
-@pytest.mark.skipif(bool(POSTGRES_URL), reason="slow, and the same on both databases")
 def test_the_references_examples_work_as_prefilled_under_another_name(page, shared_node):
     page.goto(f"http://localhost:{shared_node.port}/docs")
 

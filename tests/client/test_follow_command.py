@@ -4,9 +4,13 @@ import shlex
 import subprocess
 import time
 
+import pytest
+
 from tests.support.environment import clean_environment
 from tests.support.node import MANAGE
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.portable
 
 
 def command(*arguments):

@@ -182,6 +182,7 @@ def test_a_name_cannot_lead_out_of_the_folder_or_onto_another_file(peer, tmp_pat
     assert (list(tmp_path.iterdir()), peer.asked) == ([], [])
 
 
+@pytest.mark.portable
 def test_the_command_follows_a_revocation_and_outlasts_the_node(make_node, tmp_path):
     node, names = make_node().start("--demo"), ["prod.example.com", "staging.example.com"]
     trusted, reloads, log = (

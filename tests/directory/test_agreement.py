@@ -3,10 +3,14 @@
 import json
 import subprocess
 
+import pytest
+
 from feedsite.client import resolve, sync_bundles
 from tests.directory.making import is_placeholder
 from tests.directory.test_lifecycles import NAMES
 from tests.faults.test_takebacks import snapshot
+
+pytestmark = pytest.mark.portable
 
 # One process for the whole test, since starting one for each step would take most of its time.
 ACTOR = """

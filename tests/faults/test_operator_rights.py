@@ -1,6 +1,10 @@
 """Groups and permissions that were taken from an operator outlive a restore."""
 
+import pytest
+
 from tests.faults.test_takebacks import do, quiet, snapshot  # noqa: F401
+
+pytestmark = pytest.mark.portable
 
 PRELUDE = """
 from django.contrib.auth.models import Group, Permission

@@ -7,6 +7,8 @@ import pytest
 from tests.faults.test_takebacks import do, quiet, snapshot  # noqa: F401
 from tests.support.api import postgres_only
 
+pytestmark = pytest.mark.portable
+
 START = "from changes import upkeep; upkeep.prepare()\n"
 SETUP = """
 Account.objects.filter(pk=accounts.register("label")[0].pk).update(uid="a")

@@ -43,6 +43,7 @@ def test_a_backup_taken_under_load_restores_whole_into_either_database(make_node
         assert target.log_in(source.password)
 
 
+@pytest.mark.portable
 def test_restore_asks_first_and_keeps_what_it_replaces(node, tmp_path):
     node.run("backup", file := tmp_path / "backup")
     note = node.post(node.register())
@@ -115,6 +116,7 @@ def edited(statement):
         (edited("UPDATE django_migrations SET name = '9999' WHERE app = 'notes'"), "later release"),
     ],
 )
+@pytest.mark.portable
 def test_a_bad_file_is_refused_with_the_live_data_untouched(
     shared_node, backup, tmp_path, spoil, cause
 ):
@@ -150,6 +152,7 @@ print(len(ticks))
 """
 
 
+@pytest.mark.portable
 def test_the_work_of_a_backup_grows_no_faster_than_the_data(make_node, tmp_path):
     node, file = make_node(), str(tmp_path / "backup")
     once, fourfold = (int(node.python(COUNT_SQLITE_STEPS % (n, file)).stdout) for n in (200, 600))

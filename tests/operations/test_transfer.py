@@ -202,6 +202,7 @@ BAD_LINES = {
 
 
 @pytest.mark.parametrize("cause", BAD_LINES)
+@pytest.mark.portable
 def test_a_bad_line_is_reported_by_number_before_anything_is_written(load, cause):
     load(note("stored"))
     with pytest.raises(CommandError, match=r"^Line 3: ") as caught:

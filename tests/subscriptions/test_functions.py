@@ -281,15 +281,16 @@ def test_the_helpers_work_after_a_flush_and_in_a_copy_of_the_test_database(feed)
     assert (consumer.totals, totals(testing.events(feed))) == ([1, 2], [2])
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_an_async_function_behind_a_decorator_fails_and_loses_no_event(feed):
     async def handle(events):
         pass
 
-    feed.subscribe("it")(lambda events: handle(events)), migrate(), order(1)
+    made = []
+    feed.subscribe("it")(lambda events: made.append(handle(events)) or made[0]), migrate(), order(1)
     with pytest.raises(TypeError, match="no async"):
         run_subscriptions()
     assert (listed("it")["state"], listed("it")["lag_events"]) == ("failing", 1)
+    made[0].close()
 
 
 def test_outside_a_test_run_a_copy_of_the_database_stays_paused(feed, settings, monkeypatch):

@@ -1,3 +1,5 @@
+import itertools
+import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +7,8 @@ from contextlib import suppress
 from random import SystemRandom
 
 from django.db import connection
+
+_turns = itertools.count(SystemRandom().randrange(1000))
 
 
 def eventually(check, seconds=30):
@@ -17,11 +21,14 @@ def eventually(check, seconds=30):
 
 
 def free_port():
-    # Below the range that the system hands to clients, one of which could take it meanwhile.
+    """A server may bind it much later, so it is given out once, and to no other xdist worker."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
     while True:
+        # Below the range that the system hands to clients, one of which could take it meanwhile.
+        port = 12_000 + next(_turns) % 1000 * 18 + worker % 18
         with suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", SystemRandom().randrange(12_000, 30_000)))
-            return probe.getsockname()[1]
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def listening(port):

@@ -102,6 +102,7 @@ def test_restore_pauses_nothing_at_home_and_everything_elsewhere(
         assert states(staging) == ["paused"]
 
 
+@pytest.mark.portable
 def test_a_resumption_that_restore_keeps_does_not_start_a_copy(production, make_node, tmp_path):
     production.webhook("pause", production.webhook_id)
     production.run("backup", tmp_path / "backup")

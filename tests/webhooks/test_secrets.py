@@ -65,6 +65,7 @@ def test_a_restore_that_loses_the_newest_leaves_no_old_one(webhook):
     assert [actions.roll_secret(webhook.pk).secret] == signers()
 
 
+@pytest.mark.portable
 def test_restore_keeps_those_rolled_since_and_a_backup_holds_its_own(make_node, tmp_path):
     node = make_node(**LOOPBACK)
     added = node.webhook("add", "notes", URL)

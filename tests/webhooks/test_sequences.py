@@ -62,6 +62,7 @@ def test_an_order_to_resync_that_release_0_2_stored_is_sent(webhook):
 
 
 @pytest.mark.parametrize("options", [[], ["--exact"]])
+@pytest.mark.portable
 def test_restore_does_not_set_it_back(make_node, tmp_path, options):
     node = make_node(**LOOPBACK)
     node.webhook("add", "notes", "http://127.0.0.1:9/never-sent")
