@@ -32,7 +32,7 @@ class HeldRecordAdmin(VerbAdmin):
         return ~self.as_new_as(int(key))
 
     def as_new_as(self, key: Any) -> Q:
-        since = Subquery(HeldRecord.objects.filter(pk=key).values("since"))
+        since = Subquery(HeldRecord.objects.filter(pk=key).values("since")[:1])
         return Q(since__gt=since) | Q(since=since, pk__gte=key)
 
     def record(self, held: HeldRecord) -> str:
