@@ -28,7 +28,7 @@ def notes(given: dict[str, str]) -> dict[str, Any]:
         found = found.filter(topic_key=topic_key(given["topic"]))
     if "actor_id" in given:
         author = Account.objects.filter(uid=given["actor_id"])
-        found = found.filter(account=Subquery(author.values("pk")))
+        found = found.filter(account=Subquery(author.values("pk")[:1]))
     if "kind" in given:
         if given["kind"] not in Note.Kind.values:
             raise parameters.invalid(f"The parameter kind must be {' or '.join(Note.Kind.values)}.")
