@@ -185,7 +185,8 @@ def test_a_quiet_feed_costs_one_statement_a_look_and_no_write(feed, django_asser
     with django_assert_num_queries(1):
         assert idle.find_due(["a busy one"], must_scan=False) == []
     order(1)
-    assert idle.find_due([], must_scan=False) == [stored("it")]
+    # A scan does not wait for a slow batch, so it may take a second look.
+    assert eventually(lambda: idle.find_due([], must_scan=False)) == [stored("it")]
 
 
 @postgres_only
