@@ -12,7 +12,7 @@ from django.core.management import CommandError, execute_from_command_line, load
 from django.db import Error, connection
 
 from changes.utils.exiting import exit_on_signals
-from feedsite.ops.database import patience
+from feedsite.ops.database import timeouts
 from feedsite.ops.database.outages import is_outage
 
 # These read another node, so they need no settings, data folder or database.
@@ -31,7 +31,7 @@ def main() -> None:
         load_command_class("feedsite", command).run_from_argv(sys.argv)
     else:
         if command == "upkeep":
-            patience.hurry()
+            timeouts.enable()
         gc.set_threshold(20_000)
         _manage()
 

@@ -71,7 +71,7 @@ INSTALLED_APPS = [
 ]
 # A feed's shared reads pass only through those in feedsite.ops.server.routes.
 MIDDLEWARE = [
-    "feedsite.web.middleware.edge",
+    "feedsite.web.middleware.common",
     "django.middleware.security.SecurityMiddleware",
     "feedsite.web.browser.StaticFiles",
     "feedsite.web.restore_gate.RestoreGate",
@@ -131,7 +131,7 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _url.scheme =
 SECURE_SSL_HOST = _url.netloc
 # The API also answers over http, for health checks and scrapers that reach a host directly.
 SECURE_REDIRECT_EXEMPT = [f"^(?!{re.escape(f'{_url.path}/'[1:])}(admin|static/))"]
-# No client can send this key: the edge sets it.
+# No client can send this key: our first middleware sets it.
 SECURE_PROXY_SSL_HEADER = ("feedsite.scheme", "https")
 SECURE_HSTS_SECONDS = 365 * 24 * 3600 if _url.scheme == "https" else 0
 # HSTS for subdomains and browsers' preload lists would bind hosts that are not this node.
@@ -157,7 +157,7 @@ LOGGING = {
         "feedsite": {"level": _level},
         "changes": {"level": _level},
         "django": {"handlers": [], "level": "WARNING"},
-        # The edge logs each request and each failure, with the request's id.
+        # Our first middleware logs each request and each failure, with the request's id.
         "django.request": {"level": "CRITICAL"},
     },
 }

@@ -4,8 +4,8 @@ import os
 
 from django.core.wsgi import get_wsgi_application
 
-from feedsite.ops.database import patience
+from feedsite.ops.database import timeouts
 
-patience.hurry()
+timeouts.enable()
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "feedsite.settings")
 application = get_wsgi_application()

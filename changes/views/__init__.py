@@ -21,7 +21,7 @@ from changes.log.reading import Expiry, Page
 from changes.utils.times import format_time
 from changes.views import frames, parameters, scoping
 from changes.views.rendering import IgnoreAccept, JSONRenderer
-from changes.views.waiting import MAX_WAIT, Hold, slot_of
+from changes.views.waiting import MAX_WAIT, Hold, read_context_of
 
 EXPIRED = {
     Expiry.EPOCH: "This cursor belongs to another epoch: it comes from another node, or this one "
@@ -72,27 +72,29 @@ class FeedView(APIView):
         # A charset in Content-Type would show a permission class other parameters than are served.
         if request._request.encoding:
             request._request.encoding = "utf-8"
-        self.slot = slot_of(request._request) if request.method == "GET" else None
+        self.read_context = read_context_of(request._request) if request.method == "GET" else None
         super().initial(request, *args, **kwargs)
         self.own_scope = scoping.own_scope(self.feed, self, request)
 
     def check_throttles(self, request: Request) -> None:
         # The server has counted a shared read's clients, and a held one counts only on arrival.
-        if not (self.slot and self.slot.is_counted):
+        if not (self.read_context and self.read_context.is_counted):
             super().check_throttles(request)
 
     def get(self, request: Request, *args: Any, **kwargs: Any) -> HttpResponse:
         query = self.parse_query(request)
-        if not self.slot:
+        if not self.read_context:
             query.wait = 0
-        query.is_woken = bool(self.slot and self.slot.is_reread)
+        query.is_woken = bool(self.read_context and self.read_context.is_reread)
         if query.is_stream and (last_id := request.META.get("HTTP_LAST_EVENT_ID")):
             query.params[self.cursor_param] = last_id
         page = self.read(query)
         response = self.as_stream(query, page) if query.is_stream else self.as_page(query, page)
-        if self.slot and (query.is_stream or (query.wait and not (page.events or page.has_more))):
-            again = self.query_string(query, self.cursor_text(query, self.onward(query, page)))
-            self.slot.hold = Hold(
+        is_waiting = query.wait and not (page.events or page.has_more)
+        if self.read_context and (query.is_stream or is_waiting):
+            cursor = self.cursor_text(query, self.reread_cursor(query, page))
+            again = self.query_string(query, cursor)
+            self.read_context.hold = Hold(
                 *(self.feed.name, query.scope_key, page.epoch, page.head),
                 query_string=f"{again}&stream=sse" if query.is_stream else again,
                 seconds=math.inf if query.is_stream else query.wait,
@@ -101,7 +103,7 @@ class FeedView(APIView):
             )
         return response
 
-    def onward(self, query: Query, page: Page) -> Cursor:
+    def reread_cursor(self, query: Query, page: Page) -> Cursor:
         """Where a held reader reads on.
 
         A scoped page's cursor is the feed's head, which differs from reader to reader. Reading on
@@ -129,7 +131,7 @@ class FeedView(APIView):
             text = frames.checkpoint(next_cursor)
         else:
             text = frames.COMMENT
-        if not self.slot:
+        if not self.read_context:
             # The stream ends with this page, so the client's reconnecting is its polling.
             text = frames.retry(0.1 if page.has_more else POLL_SECONDS) + text
         elif not query.is_woken:

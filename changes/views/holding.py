@@ -17,11 +17,11 @@ from changes.views import frames
 from changes.views.waiting import Hold, Watcher
 
 # A quiet stream is owed a comment every 15 s, and a read comes first.
-BEAT_SECONDS = 14
+HEARTBEAT_SECONDS = 14
 TICK_SECONDS = 0.1
 
 # Gives a future that is done once the client has hung up.
-Gone = Callable[[], asyncio.Future[Any]]
+OnDisconnect = Callable[[], asyncio.Future[Any]]
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ Read = Callable[[Hold], Awaitable[Answer | None]]
 
 class Holder:
     def __init__(self, together: int = 1) -> None:
-        """About `together` quiet streams of a scope beat at one moment, and can share that read."""
+        """About `together` quiet streams of a scope get heartbeats at once, from one read."""
         self.watcher, self.together = Watcher(), together
         self.is_stopping = False
 
@@ -70,11 +70,11 @@ class Holder:
             if callable(first := signal.getsignal(number)):
                 signal.signal(number, chain(first))
 
-    async def wait(self, answer: Answer, read: Read, gone: Gone) -> Answer:
+    async def wait(self, answer: Answer, read: Read, disconnected: OnDisconnect) -> Answer:
         """The first answer with news, or the last before the time is up."""
         deadline = time.monotonic() + answer.seconds
         while answer.hold and (left := deadline - time.monotonic()) > 0:
-            if not (following := await self._next(answer.hold, left, read, gone)):
+            if not (following := await self._next(answer.hold, left, read, disconnected)):
                 break
             answer = following
         return answer
@@ -83,37 +83,39 @@ class Holder:
         self,
         answer: Answer | None,
         read: Read,
-        gone: Gone,
+        disconnected: OnDisconnect,
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
         hold: Hold | None = None
-        patience, phase = 0.0, self._phase(answer.hold) if answer and answer.hold else 0
+        timeout, phase = 0.0, self._phase(answer.hold) if answer and answer.hold else 0
         while answer:
             if answer.status >= 500:
                 # A browser that reconnected now would get this status, and give up for good.
                 await send(frames.COMMENT.encode())
                 await asyncio.sleep(random.uniform(1, 3))
-                patience = 0
+                timeout = 0
             elif answer.hold:
                 is_same = hold and hold.next_cursor == answer.hold.next_cursor
                 await send(frames.COMMENT.encode() if is_same else answer.body)
                 hold = answer.hold
-                patience = BEAT_SECONDS - (time.monotonic() - phase) % BEAT_SECONDS
+                timeout = HEARTBEAT_SECONDS - (time.monotonic() - phase) % HEARTBEAT_SECONDS
             else:
                 await send(frames.resync(answer.body) if answer.status == 410 else b"")
                 return
             # A stream may stay quiet for days, and must not keep its last page.
             answer.body = b""
-            answer = await self._next(hold, patience, read, gone) if hold else None
+            answer = await self._next(hold, timeout, read, disconnected) if hold else None
 
     def _phase(self, hold: Hold) -> float:
         group = random.randrange(1 + self.watcher.count(hold) // self.together)
-        return hash((hold.scope_key, group)) % 1000 / 1000 * BEAT_SECONDS
+        return hash((hold.scope_key, group)) % 1000 / 1000 * HEARTBEAT_SECONDS
 
-    async def _next(self, hold: Hold, seconds: float, read: Read, gone: Gone) -> Answer | None:
+    async def _next(
+        self, hold: Hold, seconds: float, read: Read, disconnected: OnDisconnect
+    ) -> Answer | None:
         if seconds and not (hold.has_more or self.is_stopping):
             # Round the end up to a tick, so that waits end together and share a read.
             seconds += -(time.monotonic() + seconds) % TICK_SECONDS
             with self.watcher.watch(hold) as woken:
-                await pause(woken, seconds, gone())
-        return None if gone().done() or self.is_stopping else await read(hold)
+                await pause(woken, seconds, disconnected())
+        return None if disconnected().done() or self.is_stopping else await read(hold)

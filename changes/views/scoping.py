@@ -20,7 +20,7 @@ FAILED = "The feed %s refuses a reader, since its scope_for %s"
 
 
 def own_scope(feed: Feed, view: APIView, request: Request) -> tuple[str, str] | None:
-    """A scope's name and key, or None for a reader who may choose. Any doubt is a refusal."""
+    """A scope's name and key, or None for a reader who may choose. A failure is a refusal."""
     if not feed.scope_for:
         return None
     try:

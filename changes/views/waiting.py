@@ -28,8 +28,8 @@ SCAN_SECONDS, LEAST_SECONDS = 0.025, 0.005
 # After news, more is likely: for so long, scans come every `LEAST_SECONDS`.
 BUSY_SECONDS = 0.1
 SCAN_ROWS = 5000
-# A server that can hold requests puts a Slot under this key of the ASGI scope.
-SLOT = "changes.slot"
+# A server that can hold requests puts a ReadContext under this key of the ASGI scope.
+READ_CONTEXT = "changes.read_context"
 
 # A feed, and a scope's key or None for all of it.
 Part = tuple[str, str | None]
@@ -53,7 +53,7 @@ class Hold:
 
 
 @dataclass(slots=True)
-class Slot:
+class ReadContext:
     """The server tells the view what kind of read this is. The view sets `hold` to make it wait."""
 
     # The server is reading on for a client that it holds.
@@ -63,13 +63,13 @@ class Slot:
     hold: Hold | None = None
 
 
-def slot_of(request: HttpRequest) -> Slot | None:
-    slot: Slot | None = getattr(request, "scope", {}).get(SLOT)
-    return slot
+def read_context_of(request: HttpRequest) -> ReadContext | None:
+    context: ReadContext | None = getattr(request, "scope", {}).get(READ_CONTEXT)
+    return context
 
 
 @dataclass
-class News:
+class ScanResult:
     epochs: dict[str, str] = field(default_factory=dict)
     # How far each feed was scanned, and the newest visible position in each scope.
     scanned: dict[str, int] = field(default_factory=dict)
@@ -81,23 +81,23 @@ class Watcher:
 
     def __init__(self) -> None:
         self.waiters: dict[Part, dict[asyncio.Future[None], Hold]] = defaultdict(dict)
-        self.newcomers: dict[asyncio.Future[None], Hold] = {}
+        self.new_waiters: dict[asyncio.Future[None], Hold] = {}
         self.task: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="watcher")
-        self.nudged = asyncio.Event()
+        self.scan_requested = asyncio.Event()
 
     @contextmanager
     def watch(self, hold: Hold) -> Iterator[asyncio.Future[None]]:
         """A future that is done when the reader should read again."""
         scope = (hold.feed, hold.scope_key)
         woken = asyncio.get_running_loop().create_future()
-        self.waiters[scope][woken] = self.newcomers[woken] = hold
+        self.waiters[scope][woken] = self.new_waiters[woken] = hold
         if self.task is None or self.task.done():
             self.task = asyncio.create_task(self.run())
         try:
             yield woken
         finally:
-            self.newcomers.pop(woken, None)
+            self.new_waiters.pop(woken, None)
             del self.waiters[scope][woken]
             if not self.waiters[scope]:
                 del self.waiters[scope]
@@ -106,9 +106,9 @@ class Watcher:
         """How many wait on the same scope."""
         return len(self.waiters.get((hold.feed, hold.scope_key), ()))
 
-    def nudge(self) -> None:
+    def scan_soon(self) -> None:
         """This process has written something, so the next scan comes sooner."""
-        self.nudged.set()
+        self.scan_requested.set()
 
     def wake_all(self) -> None:
         for waiters in self.waiters.values():
@@ -116,22 +116,22 @@ class Watcher:
 
     async def run(self) -> None:
         # An event belongs to one loop, and a project's tests may use several.
-        last, self.nudged, busy_until = News(), asyncio.Event(), 0.0
+        last, self.scan_requested, busy_until = ScanResult(), asyncio.Event(), 0.0
         while self.waiters:
-            newcomers, self.newcomers = self.newcomers, {}
-            self.nudged.clear()
+            new_waiters, self.new_waiters = self.new_waiters, {}
+            self.scan_requested.clear()
             # Events may have come between a reader's page and its arrival here.
             starts = dict(last.scanned)
-            for hold in newcomers.values():
+            for hold in new_waiters.values():
                 starts[hold.feed] = min(hold.head, starts.get(hold.feed, hold.head))
             try:
                 news = await asyncio.get_running_loop().run_in_executor(self.thread, scan, starts)
             except Exception as error:
                 logger.warning("Cannot watch the feeds: %s", error)
                 self.wake_all()
-                last = News()
+                last = ScanResult()
             else:
-                self.deliver(news, newcomers, last)
+                self.deliver(news, new_waiters, last)
                 last = news
             if last.latest:
                 busy_until = time.monotonic() + BUSY_SECONDS
@@ -139,23 +139,25 @@ class Watcher:
             if time.monotonic() < busy_until:
                 continue
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.nudged.wait(), SCAN_SECONDS - LEAST_SECONDS)
+                await asyncio.wait_for(self.scan_requested.wait(), SCAN_SECONDS - LEAST_SECONDS)
 
-    def deliver(self, news: News, newcomers: dict[asyncio.Future[None], Hold], last: News) -> None:
+    def deliver(
+        self, news: ScanResult, new_waiters: dict[asyncio.Future[None], Hold], last: ScanResult
+    ) -> None:
         if rotated := {feed for feed, epoch in last.epochs.items() if news.epochs[feed] != epoch}:
             for (feed, _), waiters in self.waiters.items():
                 wake(waiters if feed in rotated else ())
-        wake(w for w, hold in newcomers.items() if hold.epoch != news.epochs[hold.feed])
+        wake(w for w, hold in new_waiters.items() if hold.epoch != news.epochs[hold.feed])
         for scope, position in news.latest.items():
             waiters = self.waiters.get(scope, {})
             wake(woken for woken, hold in waiters.items() if hold.head < position)
 
 
-def scan(starts: dict[str, int]) -> News:
+def scan(starts: dict[str, int]) -> ScanResult:
     # Not by its age: under Django's default, that would mean a new one for every scan.
     if connection.errors_occurred:
         connection.close()
-    news = News()
+    news = ScanResult()
     for feed, start in starts.items():
         page = reading.catch_up(registry[feed])
         news.epochs[feed], news.scanned[feed] = page.epoch, page.head

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs
 from changes.views import protocol
 from changes.views.holding import Answer, Holder
 from changes.views.protocol import Receive, Scope, Send
-from changes.views.waiting import SLOT, Hold, Slot
+from changes.views.waiting import READ_CONTEXT, Hold, ReadContext
 
 # Django gives each a thread and a database connection.
 MOST_READS = 4
@@ -22,7 +22,7 @@ DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
 class Waiting:
     def __init__(self, inner: Callable[[Scope, Receive, Send], Awaitable[None]], most: int) -> None:
         self.inner, self.free = inner, most
-        self.turns = asyncio.Semaphore(MOST_READS)
+        self.read_limit = asyncio.Semaphore(MOST_READS)
 
     @cached_property
     def holder(self) -> Holder:
@@ -39,7 +39,7 @@ class Waiting:
         )
         if not (self.free and asked.keys() & {"wait", "stream"}):
             return await self.inner(scope, receive, send)
-        scope = {**scope, SLOT: Slot()}
+        scope = {**scope, READ_CONTEXT: ReadContext()}
         if asked.get("stream") == ["sse"]:
             # A middleware would compress each page apart.
             scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"accept-encoding"]
@@ -55,7 +55,7 @@ class Waiting:
         messages = []
 
         async def keep(message: dict[str, Any]) -> None:
-            if send and not scope[SLOT].hold:
+            if send and not scope[READ_CONTEXT].hold:
                 await send(message)
             else:
                 messages.append(message)
@@ -64,26 +64,28 @@ class Waiting:
         if not messages:
             return None
         start, body = messages[0], b"".join([it.get("body", b"") for it in messages[1:]])
-        hold = scope[SLOT].hold if start["status"] == 200 else None
+        hold = scope[READ_CONTEXT].hold if start["status"] == 200 else None
         return Answer(start["status"], list(start["headers"]), body, hold)
 
     async def hold(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         async def read(hold: Hold) -> Answer | None:
             # Nothing is shared here: any middleware of the project may tell readers apart.
-            async with self.turns:
-                if gone.done() or self.holder.is_stopping:
+            async with self.read_limit:
+                if disconnected.done() or self.holder.is_stopping:
                     return None
                 request = asyncio.Queue[dict[str, Any]]()
                 request.put_nowait({"type": "http.request"})
-                return await self.ask(_reading_on(scope, hold), request.get, None)
+                return await self.ask(_reread_scope(scope, hold), request.get, None)
 
-        gone = asyncio.create_task(protocol.hang_up(receive))
+        disconnected = asyncio.create_task(protocol.hang_up(receive))
         try:
             if answer.is_stream:
                 await send(protocol.stream_start(answer))
-                await self.holder.stream(answer, read, lambda: gone, partial(_send_body, send))
+                await self.holder.stream(
+                    answer, read, lambda: disconnected, partial(_send_body, send)
+                )
             else:
-                answer = await self.holder.wait(answer, read, lambda: gone)
+                answer = await self.holder.wait(answer, read, lambda: disconnected)
                 start = {"status": answer.status, "headers": answer.headers}
                 await send({"type": "http.response.start", **start})
                 await _send_body(send, answer.body)
@@ -92,9 +94,9 @@ class Waiting:
             # ASGI has no way to drop a client, and uvicorn would wait for ever to flush its data.
             with suppress(AttributeError):
                 send.__self__.transport.abort()  # type: ignore[attr-defined]
-                await gone
+                await disconnected
         finally:
-            gone.cancel()
+            disconnected.cancel()
 
 
 async def _send_body(send: Send, body: bytes) -> None:
@@ -103,9 +105,9 @@ async def _send_body(send: Send, body: bytes) -> None:
             await send(piece)
 
 
-def _reading_on(scope: Scope, hold: Hold) -> Scope:
+def _reread_scope(scope: Scope, hold: Hold) -> Scope:
     """The same request, from the held page's cursor. Asking for `now` again would skip the news."""
     headers = [pair for pair in scope["headers"] if pair[0] not in DROPPED_HEADERS]
     query = hold.query_string.encode()
-    slot = Slot(is_reread=True, is_counted=True)
-    return {**scope, "query_string": query, "headers": headers, SLOT: slot}
+    context = ReadContext(is_reread=True, is_counted=True)
+    return {**scope, "query_string": query, "headers": headers, READ_CONTEXT: context}

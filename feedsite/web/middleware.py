@@ -9,7 +9,7 @@ from django.utils.deprecation import MiddlewareMixin
 
 from changes.errors import Refusal
 from changes.utils.ids import new_id
-from changes.views.waiting import slot_of
+from changes.views.waiting import read_context_of
 from feedsite.directory.spiffe import bundles
 from feedsite.ops import metrics
 from feedsite.web import errors, pages, proxies, request_log
@@ -27,7 +27,7 @@ def body_limit(request: HttpRequest) -> int:
     return settings.DATA_UPLOAD_MAX_MEMORY_SIZE if is_admin(request) else MAX_BODY
 
 
-def edge(get_response: Handler) -> Handler:
+def common(get_response: Handler) -> Handler:
     def middleware(request: HttpRequest) -> HttpResponseBase:
         started = time.perf_counter()
         identify(request)
@@ -61,8 +61,8 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
         response["Access-Control-Allow-Origin"] = "*"
         response["Access-Control-Expose-Headers"] = "Retry-After, X-Request-ID"
 
-    # Only a shared read has a slot, and each of its clients is logged apart.
-    if slot_of(request):
+    # Only a shared read has a read context, and each of its clients is logged apart.
+    if read_context_of(request):
         return response
     who, outcome = (meta[REQUEST_ID], meta["REMOTE_ADDR"]), response.status_code
     request_log.write(request_log.line(*who, str(request.method), request.path, outcome, took))

@@ -22,10 +22,10 @@ class Checks:
 
     def __init__(self) -> None:
         self.checks = Coalescer[None, None](self.check)
-        self.doubted_at = 0.0
+        self.invalidated_at = 0.0
 
-    def doubt(self) -> None:
-        self.doubted_at = time.monotonic()
+    def invalidate(self) -> None:
+        self.invalidated_at = time.monotonic()
 
     def await_fresh(self) -> None:
         if not self.is_fresh():
@@ -37,7 +37,7 @@ class Checks:
         return requests
 
     def is_fresh(self) -> bool:
-        return witness.passed.at > max(self.doubted_at, time.monotonic() - FRESH_SECONDS)
+        return witness.passed.at > max(self.invalidated_at, time.monotonic() - FRESH_SECONDS)
 
 
 # For all of a process's gates: each public feed has its own.
@@ -52,13 +52,13 @@ class RestoreGate:
         is_read = request.method in ("GET", "HEAD")
         try:
             if _has_lost_connection() or not (is_read or _is_unchanged(witness.passed)):
-                _checks.doubt()
+                _checks.invalidate()
             _checks.await_fresh()
             passed = witness.passed
             response = self.get_response(request)
             # A small dump is loaded between two checks, or while a read waits for its locks.
             if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
-                _checks.doubt()
+                _checks.invalidate()
                 raise restoring.refusal()
         except Exception as error:
             connection.close()

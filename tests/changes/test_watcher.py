@@ -24,7 +24,7 @@ def test_an_event_between_a_readers_page_and_its_wait_still_wakes_it():
 
     async def wait():
         with watcher.watch(caught_up) as quiet:
-            while watcher.newcomers:
+            while watcher.new_waiters:
                 await asyncio.sleep(0.01)
             # The watcher has passed the event by now.
             with watcher.watch(behind) as woken:

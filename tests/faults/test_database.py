@@ -17,8 +17,8 @@ from tests.support.waiting import eventually, in_thread
 SETTINGS = """
 from django.db import transaction
 from changes.utils.sql import run
-from feedsite.ops.database import patience
-patience.hurry()
+from feedsite.ops.database import timeouts
+timeouts.enable()
 names = ("transaction_isolation", "synchronous_commit", "statement_timeout")
 shown = ", ".join(f"current_setting('{name}')" for name in names)
 print(*run(f"UPDATE changes_epoch SET reason = reason RETURNING {shown}")[0], sep="|")

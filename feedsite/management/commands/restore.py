@@ -11,7 +11,7 @@ from changes.management.progress import progress
 from changes.recovery import witness
 from feedsite.ops.backups import archive
 from feedsite.ops.backups.actions import restore
-from feedsite.ops.backups.carrying import Carrying
+from feedsite.ops.backups.carry_over import CarryOver
 
 
 class Command(BaseCommand):
@@ -32,7 +32,7 @@ class Command(BaseCommand):
         with archive.opened(path) as backup:
             call_command("migrate", verbosity=0)
             witness.check()
-            listed = list(Carrying(DEFAULT_DB_ALIAS, backup))
+            listed = list(CarryOver(DEFAULT_DB_ALIAS, backup))
             for words in listed:
                 self.stdout.write(f"This {'undoes' if exact else 'keeps'} the {words}.")
             if not no_input:

@@ -42,7 +42,7 @@ class Command(BaseCommand):
 
         each = capacity.of_each(workers)
         startup.warn_if_not_durable()
-        with startup.alone():
+        with startup.lock():
             call_command("migrate", verbosity=0, interactive=False)
             upkeep.prepare()
             archive.sweep()

@@ -20,7 +20,7 @@ from changes.utils import sql
 from changes.utils.chunks import Advance
 from changes.utils.files import replacing
 from feedsite.ops.backups import archive
-from feedsite.ops.backups.carrying import Carrying
+from feedsite.ops.backups.carry_over import CarryOver
 from notes import erasure
 
 LOCK_SECONDS = 60
@@ -57,10 +57,10 @@ def restore(backup: str, *, by: str, name: str, exact: bool, advance: Advance) -
             _execute([_advance_sequence(model) for model in models if model._meta.auto_field])
 
         with archive.attached(kept) as replaced:
-            carrying = Carrying(replaced, DEFAULT_DB_ALIAS)
-            carried = [] if exact else list(carrying.carry_over())
+            carry_over = CarryOver(replaced, DEFAULT_DB_ALIAS)
+            carried = [] if exact else list(carry_over.apply())
             if exact:
-                carrying.leave_undone()
+                carry_over.leave_undone()
 
         epochs.reserve(used)
         epoch = epochs.rotate(

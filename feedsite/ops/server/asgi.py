@@ -14,7 +14,7 @@ from changes.views.holding import Answer
 from changes.views.protocol import Receive, Scope, Send
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
-from feedsite.ops.server.clients import UNHEARD, Client, drop_stalled_clients
+from feedsite.ops.server.clients import DISCONNECTED, Client, drop_stalled_clients
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.readers import Readers
 from feedsite.ops.server.threads import Threads, refuse, request_of
@@ -29,7 +29,7 @@ class Application:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self.live(receive, send)
+            await self.lifespan(receive, send)
             return
         # Paths work with and without the prefix, so health checks need not know it.
         if not f"{scope['path']}/".startswith(f"{self.prefix}/"):
@@ -41,7 +41,7 @@ class Application:
             if answer := await serve(scope, client):
                 await client.answer(answer)
 
-    async def live(self, receive: Receive, send: Send) -> None:
+    async def lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         self.readers.holder.release_on_signals()
         with lifetime.worker():
@@ -62,14 +62,14 @@ class Application:
                 await client.read_body(request)
             if request.path_info == "/healthz" and client.bodies.is_overloaded:
                 raise Busy("The server has no room for more requests' bodies.")
-            answer = await self.threads.answer(request, client.gone)
+            answer = await self.threads.answer(request, client.disconnected)
             # A write's answer cannot be refused, since the write is done.
             if request.method == "GET":
-                client.make_room_for(answer)
+                client.reserve_memory_for(answer)
             elif request.method == "POST" and answer.status < 400:
-                self.readers.holder.watcher.nudge()
+                self.readers.holder.watcher.scan_soon()
         except Refusal as refusal:
             return refuse(request, refusal)
         except ConnectionAbortedError:
-            return UNHEARD
+            return DISCONNECTED
         return answer

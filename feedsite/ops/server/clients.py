@@ -21,10 +21,10 @@ BODY_SECONDS = 30
 SEND_SECONDS = 120
 MEGABYTE = 1024 * 1024
 # For a client that has left. ASGI still wants an answer.
-UNHEARD = Answer(400, [], b"")
+DISCONNECTED = Answer(400, [], b"")
 
 
-class Room:
+class MemoryBudget:
     def __init__(self, size: int) -> None:
         self.left, self.refused_at = size, -float("inf")
 
@@ -41,7 +41,8 @@ class Room:
 
 class Client:
     # A worker's share of memory for each. Uploads are apart, so that they cannot keep notes out.
-    bodies, uploads, outbound = Room(24 * MEGABYTE), Room(16 * MEGABYTE), Room(48 * MEGABYTE)
+    bodies, uploads = MemoryBudget(24 * MEGABYTE), MemoryBudget(16 * MEGABYTE)
+    outbound = MemoryBudget(48 * MEGABYTE)
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.receive, self.send = receive, send
@@ -56,13 +57,13 @@ class Client:
         if self.hang_up:
             self.hang_up.cancel()
 
-    def gone(self) -> asyncio.Future[None]:
+    def disconnected(self) -> asyncio.Future[None]:
         """Done once the client has hung up. Call it after the body has been read."""
         self.hang_up = self.hang_up or asyncio.create_task(protocol.hang_up(self.receive))
         return self.hang_up
 
     async def read_body(self, request: HttpRequest) -> None:
-        """Stops once past the limit, and leaves the edge to refuse the length."""
+        """Stops once past the limit, and leaves the middleware to refuse the length."""
         limit, declared = middleware.body_limit(request), int(request.META.get("CONTENT_LENGTH", 0))
         more = declared <= limit
         if (declared or limit) > middleware.MAX_BODY:
@@ -85,7 +86,7 @@ class Client:
         request.META["CONTENT_LENGTH"] = str(max(declared, self.received))
         self.body.seek(0)
 
-    def make_room_for(self, answer: Answer) -> None:
+    def reserve_memory_for(self, answer: Answer) -> None:
         # Up to one piece fits in the system's own buffers.
         if len(answer.body) > protocol.PIECE:
             self.outbound.take(len(answer.body))

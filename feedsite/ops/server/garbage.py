@@ -9,12 +9,12 @@ THRESHOLD = 700
 # Waking a waiter makes a few objects that are no garbage, and would only set collections off.
 PER_WAITER = 5
 # The collector counts objects, but a few of them can hold megabytes.
-MOST_UNSWEPT = 16 * 1024 * 1024
+MOST_UNCOLLECTED = 16 * 1024 * 1024
 
-_unswept = 0
+_uncollected = 0
 
 
-def settle() -> None:
+def freeze() -> None:
     """What is loaded by now lives for ever, so collections need not visit it."""
     gc.collect()
     gc.freeze()
@@ -27,14 +27,14 @@ def allow_for(waiters: int) -> None:
 
 def dispose_of(response: HttpResponseBase, size: int) -> None:
     """`size` is that of the request's body and of the answer's."""
-    global _unswept
+    global _uncollected
     if context := getattr(response, "renderer_context", None):
         # DRF's view, request and response refer to each other, and would await a collection.
         for part in (response, context["view"], context["request"]):
             vars(part).clear()
         return
     # Exceptions and templates leave cycles too, which only a collection frees.
-    _unswept += size
-    if _unswept > MOST_UNSWEPT:
-        _unswept = 0
+    _uncollected += size
+    if _uncollected > MOST_UNCOLLECTED:
+        _uncollected = 0
         gc.collect()

@@ -12,7 +12,7 @@ from django.urls import set_script_prefix
 
 from changes.errors import RetryLater
 from changes.utils.futures import pause, wake
-from changes.views.holding import Gone
+from changes.views.holding import OnDisconnect
 
 T = TypeVar("T")
 
@@ -40,10 +40,10 @@ class Job(Generic[T]):
             return self.untaken.pop()
         return None
 
-    async def ends_within(self, seconds: float, gone: Gone | None = None) -> bool:
+    async def ends_within(self, seconds: float, disconnected: OnDisconnect | None = None) -> bool:
         if not self.outcome:
             self.woken = asyncio.get_running_loop().create_future()
-            await pause(self.woken, seconds, gone() if gone else None)
+            await pause(self.woken, seconds, disconnected() if disconnected else None)
         return bool(self.outcome)
 
 
@@ -60,7 +60,9 @@ class Pool:
     def is_overloaded(self) -> bool:
         return self.queued > 0 and time.monotonic() - self.refused_at < 1
 
-    async def run(self, work: Callable[[], T], gone: Gone | None, since: float = 0) -> T:
+    async def run(
+        self, work: Callable[[], T], disconnected: OnDisconnect | None, since: float = 0
+    ) -> T:
         """Raises Busy, or ConnectionAbortedError if the client left before its turn.
 
         Its time limits run from `since`, by the monotonic clock, or from now.
@@ -71,10 +73,12 @@ class Pool:
         self.queued += 1
         self.threads.submit(self._do, job, asyncio.get_running_loop())
         if not await job.ends_within(UNWATCHED_SECONDS):
-            patience = since + min(QUEUE_SECONDS, self.seconds) - time.monotonic()
-            if job.untaken and not await job.ends_within(patience, gone) and job.take():
+            timeout = since + min(QUEUE_SECONDS, self.seconds) - time.monotonic()
+            if job.untaken and not await job.ends_within(timeout, disconnected) and job.take():
                 self.queued -= 1
-                raise ConnectionAbortedError if gone and gone().done() else self._refusal(Busy())
+                if disconnected and disconnected().done():
+                    raise ConnectionAbortedError
+                raise self._refusal(Busy())
             if not await job.ends_within(since + self.seconds - time.monotonic()):
                 slow = Busy("The database is slow to answer. A write may yet be stored.")
                 raise self._refusal(slow)

@@ -1,4 +1,4 @@
-"""Serves feed readers on the event loop. They share reads, but not ids, log lines or seats."""
+"""Serves feed readers on the event loop. They share reads, but not ids, log lines or limits."""
 
 import io
 import time
@@ -13,20 +13,20 @@ from changes.views.holding import Answer, Holder
 from changes.views.protocol import Scope
 from changes.views.waiting import Hold
 from feedsite.ops import metrics
-from feedsite.ops.server.clients import UNHEARD, Client
+from feedsite.ops.server.clients import DISCONNECTED, Client
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.seats import Seats
-from feedsite.ops.server.sharing import ID_HEADER, Question, Shared, SharedReads
+from feedsite.ops.server.sharing import ID_HEADER, ReadKey, SharedAnswer, SharedReads
 from feedsite.ops.server.threads import Threads, refuse, request_of
+from feedsite.ops.server.waiter_limits import WaiterLimits
 from feedsite.web import proxies, request_log
 from feedsite.web.errors import REQUEST_ID
 
-# A larger group of quiet streams would hold up everyone else at each beat.
-BEAT_TOGETHER = 200
+# A larger group of quiet streams would hold up everyone else at each heartbeat.
+HEARTBEAT_TOGETHER = 200
 
 
-class Visit:
-    __slots__ = ("address", "bucket", "client", "id", "question")
+class FeedRequest:
+    __slots__ = ("address", "bucket", "client", "id", "key")
 
     def __init__(self, scope: Scope, client: Client) -> None:
         self.client, self.id = client, new_id("req")
@@ -40,15 +40,15 @@ class Visit:
                 last_event_id = value
         self.address, _ = proxies.client_of(scope["client"][0], ",".join(hops), ",".join(proto))
         self.bucket = proxies.bucket(self.address)
-        self.question = Question(scope["path"], scope["query_string"], last_event_id)
+        self.key = ReadKey(scope["path"], scope["query_string"], last_event_id)
         # The server keeps it until the request ends, which for thousands of waiters adds up.
         scope.clear()
 
 
 class Readers:
     def __init__(self, threads: Threads, most_waiters: int) -> None:
-        self.holder = Holder(BEAT_TOGETHER)
-        self.seats, self.log = Seats(most_waiters), request_log.Batch()
+        self.holder = Holder(HEARTBEAT_TOGETHER)
+        self.waiter_limits, self.log = WaiterLimits(most_waiters), request_log.Batch()
         self.shared = SharedReads(threads, self.holder)
 
     def takes(self, scope: Scope) -> bool:
@@ -56,54 +56,52 @@ class Readers:
 
     async def serve(self, scope: Scope, client: Client) -> Answer | None:
         """None once a stream has ended."""
-        visit = Visit(scope, client)
-        answer = await self.read(visit, visit.question) or UNHEARD
+        request = FeedRequest(scope, client)
+        answer = await self.read(request, request.key) or DISCONNECTED
         if not answer.hold:
             return answer
         try:
-            with self.seats.take(visit.bucket, visit.id, answer.seconds):
-                read = partial(self.read_on, visit)
+            with self.waiter_limits.admit(request.bucket, request.id, answer.seconds):
+                read = partial(self.reread, request)
                 if not answer.is_stream:
-                    return await self.holder.wait(answer, read, client.gone)
+                    return await self.holder.wait(answer, read, client.disconnected)
                 await client.send(protocol.stream_start(answer))
                 # With no room for a page the stream ends, and its client reconnects.
                 with suppress(TimeoutError, Busy):
-                    await self.holder.stream(answer, read, client.gone, client.send_page)
+                    await self.holder.stream(answer, read, client.disconnected, client.send_page)
                 await client.end()
                 return None
         except Refusal as refusal:
-            return self.refuse(visit, refusal)
+            return self.refuse(request, refusal)
 
-    def read_on(self, visit: Visit, hold: Hold) -> Awaitable[Answer | None]:
+    def reread(self, request: FeedRequest, hold: Hold) -> Awaitable[Answer | None]:
         """From the held page's cursor. Asking for `now` again would skip the news."""
-        return self.read(
-            visit, Question(visit.question.path, hold.query_string.encode(), None, True)
-        )
+        return self.read(request, ReadKey(request.key.path, hold.query_string.encode(), None, True))
 
-    async def read(self, visit: Visit, question: Question) -> Answer | None:
+    async def read(self, request: FeedRequest, key: ReadKey) -> Answer | None:
         began = time.perf_counter()
-        shared = await self.shared.ask(question, visit.bucket, visit.client.gone)
-        if not isinstance(shared, Shared):
-            return self.refuse(visit, shared) if shared else None
+        shared = await self.shared.join(key, request.bucket, request.client.disconnected)
+        if not isinstance(shared, SharedAnswer):
+            return self.refuse(request, shared) if shared else None
         status, headers, body, hold, read_id = shared
         if status != 200:
-            body = body.replace(read_id.encode(), visit.id.encode())
-        answer = Answer(status, [*headers, (ID_HEADER, visit.id.encode())], body, hold)
-        if hold and question.is_reread:
+            body = body.replace(read_id.encode(), request.id.encode())
+        answer = Answer(status, [*headers, (ID_HEADER, request.id.encode())], body, hold)
+        if hold and key.is_reread:
             return answer
         try:
             if not hold:
-                visit.client.make_room_for(answer)
+                request.client.reserve_memory_for(answer)
         except Busy as busy:
-            return self.refuse(visit, busy)
+            return self.refuse(request, busy)
         outcome, took = request_log.WAITING if hold else status, time.perf_counter() - began
-        line = request_log.line(visit.id, visit.address, "GET", question.path, outcome, took)
+        line = request_log.line(request.id, request.address, "GET", key.path, outcome, took)
         self.log.add(f"{line} as {read_id}" if status >= 500 else line)
-        metrics.count_request(self.shared.routes[question.path].match.route, outcome, took)
+        metrics.count_request(self.shared.routes[key.path].match.route, outcome, took)
         return answer
 
-    def refuse(self, visit: Visit, error: Exception) -> Answer:
-        request, _ = request_of({"method": "GET", "path": visit.question.path}, io.BytesIO())
-        request.META |= {REQUEST_ID: visit.id, "REMOTE_ADDR": visit.address}
-        request.resolver_match = self.shared.routes[visit.question.path].match
-        return refuse(request, error)
+    def refuse(self, request: FeedRequest, error: Exception) -> Answer:
+        bare, _ = request_of({"method": "GET", "path": request.key.path}, io.BytesIO())
+        bare.META |= {REQUEST_ID: request.id, "REMOTE_ADDR": request.address}
+        bare.resolver_match = self.shared.routes[request.key.path].match
+        return refuse(bare, error)

@@ -14,7 +14,7 @@ from rest_framework.response import Response
 
 from changes.feeds import feed_at
 from feedsite.web import throttling
-from feedsite.web.middleware import Handler, edge
+from feedsite.web.middleware import Handler, common
 from feedsite.web.restore_gate import FEEDS, RestoreGate
 
 
@@ -39,5 +39,5 @@ def _handler(match: ResolverMatch) -> Handler:
         response: HttpResponseBase = match.func(request)
         return response.render() if isinstance(response, Response) else response
 
-    layers: list[Any] = [XFrameOptionsMiddleware, RestoreGate, SecurityMiddleware, edge]
+    layers: list[Any] = [XFrameOptionsMiddleware, RestoreGate, SecurityMiddleware, common]
     return reduce(lambda inner, layer: layer(inner), layers, view)

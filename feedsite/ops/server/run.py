@@ -11,7 +11,7 @@ from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
 from granian.server.mp import MPServer
 
-from feedsite.ops.database import patience
+from feedsite.ops.database import timeouts
 from feedsite.ops.server import garbage
 from feedsite.ops.server.asgi import Application
 from feedsite.ops.server.capacity import Capacity
@@ -35,7 +35,7 @@ def run(
 ) -> None:
     # Workers inherit the loaded project, and the FEEDSITE_URL that `serve` settled on.
     multiprocessing.set_start_method("fork", force=True)
-    patience.hurry()
+    timeouts.enable()
     server = Server(
         "feedsite",
         address=address,
@@ -52,7 +52,7 @@ def run(
         log_level=LogLevels.warning,
         log_dictconfig=settings.LOGGING,
     )
-    garbage.settle()
+    garbage.freeze()
     sys.setswitchinterval(SWITCH_SECONDS)
     first = multiprocessing.Lock()
 

@@ -14,8 +14,8 @@ from threading import Lock
 from typing import NamedTuple
 
 from changes.utils.futures import pause, wake
-from changes.views.holding import Gone, Holder
-from changes.views.waiting import SLOT, Hold, Slot
+from changes.views.holding import Holder, OnDisconnect
+from changes.views.waiting import READ_CONTEXT, Hold, ReadContext
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.routes import public_feeds
 from feedsite.ops.server.threads import Threads, request_of, respond
@@ -28,7 +28,7 @@ MOST_REREADS = 2
 ID_HEADER = b"X-Request-ID"
 
 
-class Question(NamedTuple):
+class ReadKey(NamedTuple):
     """All that the view gets of a request, so nothing else can change its answer."""
 
     path: str
@@ -37,7 +37,7 @@ class Question(NamedTuple):
     is_reread: bool = False
 
 
-class Shared(NamedTuple):
+class SharedAnswer(NamedTuple):
     """An answer without the header that names its request."""
 
     status: int
@@ -49,13 +49,13 @@ class Shared(NamedTuple):
 
 
 # A reader's own error, or None if the readers have left or the server is stopping.
-Outcome = Shared | Exception | None
+Outcome = SharedAnswer | Exception | None
 
 
 class Reader(NamedTuple):
     # Who its rate limit counts.
     bucket: str
-    gone: Gone
+    disconnected: OnDisconnect
     outcome: asyncio.Future[Outcome]
 
 
@@ -63,89 +63,90 @@ class Reader(NamedTuple):
 class Group:
     readers: list[Reader] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
-    # Done when the read before it has ended.
-    turn: asyncio.Future[None] | None = None
+    previous_ended: asyncio.Future[None] | None = None
 
-    def staying(self) -> Reader | None:
-        return next((reader for reader in self.readers if not reader.gone().done()), None)
+    def connected_reader(self) -> Reader | None:
+        return next((reader for reader in self.readers if not reader.disconnected().done()), None)
 
 
 class SharedReads:
     def __init__(self, threads: Threads, holder: Holder) -> None:
         self.threads, self.holder = threads, holder
         self.routes = dict(public_feeds())
-        # Thousands of waiters with different questions must not queue ahead of new requests.
+        # Thousands of waiters with different queries must not queue ahead of new requests.
         self.rereads = asyncio.Semaphore(MOST_REREADS)
         # Threads close groups while the event loop adds to them.
-        self.joining = Lock()
-        self.gathering: dict[Question, Group] = {}
-        self.under_way: dict[Question, Group] = {}
+        self.lock = Lock()
+        self.gathering: dict[ReadKey, Group] = {}
+        self.under_way: dict[ReadKey, Group] = {}
         self.tasks: set[asyncio.Task[None]] = set()
         self.failed_at = -float("inf")
 
-    def ask(self, question: Question, bucket: str, gone: Gone) -> asyncio.Future[Outcome]:
+    def join(
+        self, key: ReadKey, bucket: str, disconnected: OnDisconnect
+    ) -> asyncio.Future[Outcome]:
         loop = asyncio.get_running_loop()
-        with self.joining:
-            if not (group := self.gathering.get(question)):
-                group = self.gathering[question] = Group()
-                self.tasks.add(task := loop.create_task(self.serve(question, group)))
+        with self.lock:
+            if not (group := self.gathering.get(key)):
+                group = self.gathering[key] = Group()
+                self.tasks.add(task := loop.create_task(self.serve(key, group)))
                 task.add_done_callback(self.tasks.discard)
-            group.readers.append(reader := Reader(bucket, gone, loop.create_future()))
+            group.readers.append(reader := Reader(bucket, disconnected, loop.create_future()))
         return reader.outcome
 
-    def close(self, question: Question, group: Group) -> None:
+    def close(self, key: ReadKey, group: Group) -> None:
         """Before the read: a later reader may have made a write that it would miss."""
-        with self.joining:
-            if self.gathering.get(question) is group:
-                del self.gathering[question]
+        with self.lock:
+            if self.gathering.get(key) is group:
+                del self.gathering[key]
 
-    async def serve(self, question: Question, group: Group) -> None:
-        if question in self.under_way:
-            group.turn = asyncio.get_running_loop().create_future()
-            await pause(group.turn, GATHER_SECONDS)
-        self.under_way[question] = group
+    async def serve(self, key: ReadKey, group: Group) -> None:
+        if key in self.under_way:
+            group.previous_ended = asyncio.get_running_loop().create_future()
+            await pause(group.previous_ended, GATHER_SECONDS)
+        self.under_way[key] = group
         try:
-            outcomes = await (self.reread if question.is_reread else self.read)(question, group)
+            outcomes = await (self.reread if key.is_reread else self.read)(key, group)
         except Exception as error:
-            self.close(question, group)
+            self.close(key, group)
             is_wanted = not isinstance(error, ConnectionAbortedError)
             outcomes = [error if is_wanted else None] * len(group.readers)
-        if self.under_way.get(question) is group:
-            del self.under_way[question]
-        if (following := self.gathering.get(question)) and following.turn:
-            wake([following.turn])
+        if self.under_way.get(key) is group:
+            del self.under_way[key]
+        if (following := self.gathering.get(key)) and following.previous_ended:
+            wake([following.previous_ended])
         for reader, outcome in zip(group.readers, outcomes, strict=True):
             if not reader.outcome.done():
                 reader.outcome.set_result(outcome)
 
-    async def read(self, question: Question, group: Group) -> list[Outcome]:
+    async def read(self, key: ReadKey, group: Group) -> list[Outcome]:
         def within_limits() -> list[Outcome]:
-            # Only now, so that the queue holds one read of a question however many ask it.
-            self.close(question, group)
-            scope = self.routes[question.path].throttle_scope
+            # Only now, so that the queue holds one read of a key however many want it.
+            self.close(key, group)
+            scope = self.routes[key.path].throttle_scope
             refusals = throttling.spend_each([it.bucket for it in group.readers], scope)
-            answer = None if all(refusals) else self.run_view(question)
+            answer = None if all(refusals) else self.run_view(key)
             return [refusal or answer for refusal in refusals]
 
         reader: Reader | None = group.readers[0]
         while reader:
             with suppress(ConnectionAbortedError):
-                return await self.threads.feeds.run(within_limits, reader.gone, group.began)
+                return await self.threads.feeds.run(within_limits, reader.disconnected, group.began)
             # The read was dropped with that reader, but another may still want it.
-            reader = group.staying()
+            reader = group.connected_reader()
         raise ConnectionAbortedError
 
-    async def reread(self, question: Question, group: Group) -> list[Outcome]:
+    async def reread(self, key: ReadKey, group: Group) -> list[Outcome]:
         """A long poll or a stream was counted against its limit when it arrived."""
         async with self.rereads:
-            self.close(question, group)
-            if self.holder.is_stopping or not group.staying():
+            self.close(key, group)
+            if self.holder.is_stopping or not group.connected_reader():
                 raise ConnectionAbortedError
             # Otherwise each group would wait its turn to find the database down.
             if self.failed_at > group.began:
                 raise Busy("The database is unavailable. Try again shortly.")
             try:
-                answer = await self.threads.feeds.run(partial(self.run_view, question), None)
+                answer = await self.threads.feeds.run(partial(self.run_view, key), None)
             except Busy:
                 self.failed_at = time.monotonic()
                 raise
@@ -153,15 +154,17 @@ class SharedReads:
             self.failed_at = time.monotonic()
         return [answer] * len(group.readers)
 
-    def run_view(self, question: Question) -> Shared:
-        path, query, last_event_id, is_reread = question
+    def run_view(self, key: ReadKey) -> SharedAnswer:
+        path, query, last_event_id, is_reread = key
         headers = [(b"last-event-id", last_event_id)] if last_event_id else []
         asked = {"method": "GET", "path": path, "query_string": query, "headers": headers}
         request, malformed = request_of(
-            asked | {SLOT: Slot(is_reread, is_counted=True)}, io.BytesIO()
+            asked | {READ_CONTEXT: ReadContext(is_reread, is_counted=True)}, io.BytesIO()
         )
         if malformed:
             raise malformed
         answer = respond(self.routes[path].handler, request)
         common = [header for header in answer.headers if header[0] != ID_HEADER]
-        return Shared(answer.status, common, answer.body, answer.hold, request.META[REQUEST_ID])
+        return SharedAnswer(
+            answer.status, common, answer.body, answer.hold, request.META[REQUEST_ID]
+        )

@@ -20,7 +20,7 @@ STARTUP_LOCK = int.from_bytes(b"feedsite")
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def lock() -> Iterator[None]:
     """Without this, two servers started together would both migrate, and one would fail."""
     if connection.vendor == "sqlite":
         with FileLock(settings.DATA_DIR / "startup.lock", mode=0o600):

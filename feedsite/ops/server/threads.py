@@ -9,9 +9,9 @@ from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
 from changes.errors import Refusal
-from changes.views.holding import Answer, Gone
+from changes.views.holding import Answer, OnDisconnect
 from changes.views.protocol import Scope
-from changes.views.waiting import slot_of
+from changes.views.waiting import read_context_of
 from feedsite.ops.monitoring import ARRIVED
 from feedsite.ops.server import garbage
 from feedsite.ops.server.pools import Busy, Pool
@@ -30,7 +30,7 @@ class Threads:
         self.writes = Pool("write", count - 2 * readers)
         self.health = Pool("health", 1, HEALTH_SECONDS)
 
-    async def answer(self, request: HttpRequest, gone: Gone) -> Answer:
+    async def answer(self, request: HttpRequest, disconnected: OnDisconnect) -> Answer:
         if request.method not in ("GET", "HEAD", "OPTIONS"):
             pool = self.writes
         elif request.path_info != "/healthz":
@@ -40,7 +40,7 @@ class Threads:
         else:
             pool = self.health
             request.META[ARRIVED] = time.monotonic()
-        return await pool.run(partial(respond, self.django.get_response, request), gone)
+        return await pool.run(partial(respond, self.django.get_response, request), disconnected)
 
 
 def respond(handler: middleware.Handler, request: HttpRequest) -> Answer:
@@ -52,8 +52,8 @@ def respond(handler: middleware.Handler, request: HttpRequest) -> Answer:
     # Neither a static file nor a body that is too large was ever in a view's hands.
     if not (response.streaming or answer.status == 413):
         garbage.dispose_of(response, int(request.META.get("CONTENT_LENGTH", 0)) + len(answer.body))
-    if (slot := slot_of(request)) and answer.status == 200:
-        answer.hold = slot.hold
+    if (context := read_context_of(request)) and answer.status == 200:
+        answer.hold = context.hold
     return answer
 
 

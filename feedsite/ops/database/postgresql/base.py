@@ -13,7 +13,7 @@ from django.db.backends.postgresql import base
 from psycopg.pq import TransactionStatus
 
 from changes.utils.sql import IDLE_SECONDS
-from feedsite.ops.database import patience
+from feedsite.ops.database import timeouts
 
 # READ WRITE fails on a standby, even one that a pooler has just switched to.
 MODE = "ISOLATION LEVEL READ COMMITTED READ WRITE"
@@ -27,8 +27,8 @@ class Connection(psycopg.Connection[Any]):
     durability = "on"
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        if timeout is None and patience.seconds:
-            timeout = patience.seconds + SILENCE_SECONDS
+        if timeout is None and timeouts.seconds:
+            timeout = timeouts.seconds + SILENCE_SECONDS
         try:
             return super().wait(gen, interval, timeout)
         except psycopg.OperationalError:
@@ -51,7 +51,7 @@ class Cursor(psycopg.ClientCursor[Any]):
         if not (is_alone and isinstance(query, str) and (match := ORDINARY.match(query))):
             return super().execute(query, params, **options)
         # Statements that are sent together are one transaction.
-        start = _settings(patience.seconds, None if match[1] else self.connection.durability)
+        start = _settings(timeouts.seconds, None if match[1] else self.connection.durability)
         super().execute(f"SET TRANSACTION {MODE};{start}{query}", params, **options)
         return self.set_result(1 + start.count(";"))
 
@@ -69,7 +69,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
         """The driver stays in autocommit mode, so BEGIN and the settings are one round trip."""
         if not autocommit:
             idle = f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'"
-            settings = _settings(patience.seconds, self.connection.durability)
+            settings = _settings(timeouts.seconds, self.connection.durability)
             with self.wrap_database_errors:
                 try:
                     self.connection.execute(f"BEGIN {MODE};{settings}{idle}")

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.backends.sqlite3 import base
 
-from feedsite.ops.database import patience
+from feedsite.ops.database import timeouts
 from notes.utils import checkpoints
 
 MEGABYTE = 1024 * 1024
@@ -15,7 +15,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
     stuck_at = 0
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
-        timeout = patience.seconds or conn_params["timeout"]
+        timeout = timeouts.seconds or conn_params["timeout"]
         connection = super().get_new_connection(conn_params | {"timeout": timeout})
         connection.executescript(checkpoints.PRAGMAS)
         return connection
@@ -26,5 +26,5 @@ class DatabaseWrapper(base.DatabaseWrapper):
         size = checkpoints.log_size(path)
         self.stuck_at = min(self.stuck_at, size)
         # Commands checkpoint less often: bulk work rewrites a page often, and it is copied once.
-        if size - self.stuck_at > (4 if patience.seconds else 200) * MEGABYTE:
+        if size - self.stuck_at > (4 if timeouts.seconds else 200) * MEGABYTE:
             self.stuck_at = 0 if checkpoints.checkpoint(path) else size

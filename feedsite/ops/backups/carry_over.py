@@ -16,7 +16,7 @@ from changes.webhooks.actions import REMOVAL
 from changes.webhooks.models import Webhook
 
 
-class Carrying:
+class CarryOver:
     """Between two databases, by alias: the one that is replaced, and the one that replaces it."""
 
     def __init__(self, replaced: str, restored: str) -> None:
@@ -57,7 +57,7 @@ class Carrying:
             yield _words(kind, record)
         yield from self._subscriptions()
 
-    def carry_over(self) -> Iterator[str]:
+    def apply(self) -> Iterator[str]:
         self.loss.adopt()
         for kind, record in takebacks.exposed(self.subjects):
             records = kind.records(self.replaced).filter(kind.taken)

@@ -5,7 +5,7 @@ SERVING_SECONDS = 4
 seconds: int | None = None
 
 
-def hurry() -> None:
+def enable() -> None:
     """For a process that serves: a statement that takes too long fails, and frees its thread."""
     global seconds
     seconds = SERVING_SECONDS

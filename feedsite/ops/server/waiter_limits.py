@@ -15,14 +15,14 @@ from feedsite.ops.server import garbage
 RETRY_SECONDS = 10
 
 
-class Seats:
+class WaiterLimits:
     def __init__(self, most: int) -> None:
         self.most, self.total = most, 0
         # By address and request id: when each wait ends at the latest.
         self.deadlines: dict[str, dict[str, float]] = {}
 
     @contextmanager
-    def take(self, address: str, request_id: str, seconds: float) -> Iterator[None]:
+    def admit(self, address: str, request_id: str, seconds: float) -> Iterator[None]:
         taken = self.deadlines.get(address, {})
         if len(taken) >= settings.WAITERS_PER_ADDRESS and settings.RATE_LIMITS_ON:
             message = f"This address has {len(taken)} requests waiting already."
