@@ -192,7 +192,7 @@ class Feed:
     ) -> Callable[[D], D]:
         """Decorate the function that describes a "created", "updated" or "deleted" record.
 
-        docs/own-models.md explains the options.
+        docs/feed-reference.md explains the options.
         """
         lists = {"fields": fields, "related": related}
         lists |= {"select_related": select_related, "prefetch_related": prefetch_related}

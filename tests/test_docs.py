@@ -11,6 +11,7 @@ from feedsite.directory.models import Binding, Claim, Delegation
 from tests.support.environment import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"
 
 
 def found(pattern, *folders):
@@ -27,7 +28,7 @@ EVENT_TYPES = {"binding.updated"} | {
 MUST_NAME = {
     "settings.md": found(r'read\(\s*"([A-Z_]+)"', "feedsite"),
     "commands.md": {name for name, app in get_commands().items() if app.startswith(SOURCE)},
-    "own-models.md": found(r'id="(changes\.\w+)"', "changes"),
+    "feed-reference.md": found(r'id="(changes\.\w+)"', "changes"),
     "running-a-directory.md": set(VERBS),
     "directory-feed.md": EVENT_TYPES,
     "notes-feed.md": found(r'_change\("(\w+)"', "notes"),
@@ -51,11 +52,14 @@ def test_each_guarantee_names_a_test_that_exists():
     assert named - found(r"def (test_\w+)", "tests") == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
         if anchor:
-            headings = re.findall("^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+            headings = re.findall("^#+ (.+)", linked.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings
+            ]
+    assert page.parent == ROOT or f"(docs/{page.name})" in PAGES[0].read_text()

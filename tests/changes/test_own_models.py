@@ -1,6 +1,7 @@
 """Runs the code of own-models.md and documents.md in a new project that installs only `changes`."""
 
 import base64
+import json
 import sqlite3
 import subprocess
 import sys
@@ -78,6 +79,25 @@ def test_the_page_works_as_written(project):
     assert project.python(TICKET) == [document, 0]
     assert "erased 3 of the 3" in project.run("forget", "orders", "shop.Order", 1).stdout
     assert "agree" in project.run("verify_feed").stdout
+
+
+FIRST_READ = """
+import base64, doctest, json
+from django.test import Client
+session = doctest.DocTestParser().get_doctest(%r, {}, "the shell", None, 0)
+assert doctest.DocTestRunner().run(session).failed == 0
+login = {"Authorization": "Basic " + base64.b64encode(b"ann:secret").decode()}
+print(json.dumps(Client(headers=login).get("/orders/changes").json()))
+"""
+
+
+def test_the_shell_session_gives_the_page_that_is_shown(project):
+    project.add(manual()).run("makemigrations", "shop")
+    project.run("migrate")
+    [session], [shown] = (code_blocks("own-models.md", it) for it in ("pycon", "json"))
+    page = project.python(FIRST_READ % session)
+    events = [event | {"id": "evt_…", "at": "…"} for event in page["events"]]
+    assert page | {"events": events, "next_cursor": "ZWNk…"} == json.loads(shown)
 
 
 TICKET = """

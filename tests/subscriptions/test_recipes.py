@@ -1,4 +1,4 @@
-"""Runs the code of docs/subscriptions.md in a new project that installs only `changes`."""
+"""Runs the code of the README and subscriptions.md in a project that installs only `changes`."""
 
 import asyncio
 import json
@@ -139,6 +139,33 @@ def test_the_search_index_works_as_written(project):
         project.python(START + "order(2), run(), Order.objects.update(status='paid'), run()")
         assert index.seen() == {("shop.order", str(n)): {"id": n, "status": "paid"} for n in (1, 2)}
         assert json.loads(project.run("subscription", "check", "search").stdout)["records"] == 2
+
+
+README_ORDERS = "order(3), run(), Order.objects.update(status='paid'), Order(pk=3).delete(), run()"
+
+
+def follow_the_readme(project, destination):
+    feeds, settings = code_blocks("../README.md", "python")
+    model, more_settings, *_ = manual()
+    if not project.database_url:
+        project.configure(more_settings.partition("# On SQLite only:")[2])
+    feeds = feeds.replace("opensearch+http://127.0.0.1:9200/orders", destination)
+    project.add([model, feeds, settings]).run("makemigrations", "shop")
+    project.run("migrate")
+    project.python(START + README_ORDERS)
+    assert json.loads(project.run("subscription", "check", "search").stdout)["records"] == 2
+
+
+def test_the_readmes_ten_lines_keep_a_file_in_step(project):
+    follow_the_readme(project, "orders.db")
+    assert copied(project.folder / "orders.db") == [{"id": n, "status": "paid"} for n in (1, 2)]
+
+
+@pytest.mark.services
+def test_the_readmes_ten_lines_keep_a_search_index_in_step(project):
+    with opensearch() as url, closing(OpenSearchStore(url)) as index:
+        follow_the_readme(project, index.target)
+        assert index.seen() == {("shop.order", str(n)): {"id": n, "status": "paid"} for n in (1, 2)}
 
 
 FAILS_HALFWAY = """# shop/feeds.py
