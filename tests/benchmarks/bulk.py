@@ -6,13 +6,12 @@ from contextlib import suppress
 
 from tests.benchmarks import admin, data
 from tests.benchmarks.bench import say
-from tests.support.node import MANAGE
 from tests.support.services import megabytes
 
 
 def timed(node, name, count, *arguments):
     started = time.perf_counter()
-    command = [*MANAGE, *map(str, arguments)]
+    command = [*node.manage, *map(str, arguments)]
     process = subprocess.Popen(command, env=node.environment(), stdout=subprocess.DEVNULL)
     # The peak that wait4 reports would include this process's own, from before the exec.
     peak = 0
