@@ -116,6 +116,26 @@ def redis_url(text: str) -> str:
     return text
 
 
+def caches(folder: Path, redis_url: str) -> dict[str, dict[str, Any]]:
+    """Rate limits are counted in Redis, else in a file on this host, else in this process."""
+    ours = "feedsite.web.caches"
+    stores: dict[str, dict[str, Any]] = {
+        "Redis": {"BACKEND": f"{ours}.redis.RedisCache", "LOCATION": redis_url},
+        "limits.sqlite3": {
+            "BACKEND": f"{ours}.sqlite.SQLiteCache",
+            "LOCATION": folder / "limits.sqlite3",
+        },
+        "default": {
+            "BACKEND": "django.core.cache.backends.locmem.LocMemCache",
+            "OPTIONS": {"MAX_ENTRIES": 100_000},
+        },
+    }
+    if not redis_url:
+        del stores["Redis"]
+    limits = {"BACKEND": f"{ours}.fallback.FallbackCache", "LOCATION": list(stores)}
+    return stores | {"limits": limits}
+
+
 def private_folder(text: str) -> Path:
     folder = Path(text).expanduser().resolve()
     if folder.exists() and not folder.is_dir():

@@ -1,5 +1,6 @@
 """Every variable read here is described in docs/settings.md."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -28,7 +29,7 @@ CHANGES_SERVE_TEST_EVENTS = (
     read("FEEDSITE_ENVIRONMENT", one_of("production", "test"), "production") == "test"
 )
 
-RATE_LIMITS_ON = read("FEEDSITE_RATE_LIMITS", one_of("on", "off"), "on") == "on"
+RATELIMIT_ENABLE = read("FEEDSITE_RATE_LIMITS", one_of("on", "off"), "on") == "on"
 REDIS_URL = read("REDIS_URL", config.redis_url)
 RATE_LIMITS = {
     "reads": read("FEEDSITE_LIMIT_READS", config.rate, "600/m"),
@@ -40,6 +41,13 @@ RATE_LIMITS = {
     "bundles": read("FEEDSITE_LIMIT_BUNDLES", config.rate, "60/m"),
     "logins": read("FEEDSITE_LIMIT_LOGINS", config.rate, "10/m"),
 }
+RATELIMIT_USE_CACHE = "limits"
+RATELIMIT_CACHE_PREFIX = "feedsite:"
+# The default. Looking up a setting that is missing is slow, and each request would do it.
+RATELIMIT_HASH_ALGORITHM = hashlib.sha256
+# A store that fails gives no answer, and not a refusal, so that the next store can be asked.
+RATELIMIT_FAIL_OPEN = True
+CACHES = config.caches(DATA_DIR, REDIS_URL)
 WAITERS_PER_ADDRESS = read("FEEDSITE_WAITERS_PER_ADDRESS", config.count, "50")
 WAITERS_PER_PROCESS = read("FEEDSITE_WAITERS_PER_PROCESS", config.count, "5000")
 

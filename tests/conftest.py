@@ -5,8 +5,8 @@ import hypothesis
 import pytest
 
 from changes.log import attending
-from feedsite.web import throttling
-from feedsite.web.counters import Counters
+from feedsite import config
+from feedsite.web.caches import fallback
 from tests.support import fork_server
 from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
@@ -72,10 +72,11 @@ def zone(settings):
 @pytest.fixture
 def limits(settings, monkeypatch, tmp_path):
     """Rate limits on, with the clock of their windows stopped."""
-    settings.RATE_LIMITS_ON = True
-    monkeypatch.setattr(throttling, "counters", Counters(tmp_path / "limits", ""))
+    settings.RATELIMIT_ENABLE = True
+    settings.CACHES = config.caches(tmp_path, "")
+    fallback.health.clear()
     clock = type("Clock", (), {"now": 1_800_000_000, "time": lambda self: self.now})()
-    monkeypatch.setattr(throttling, "time", clock)
+    monkeypatch.setattr("django_ratelimit.core.time", clock)
     return clock
 
 

@@ -22,6 +22,8 @@ class Load:
     requests: list
     headers: dict = field(default_factory=dict)
     clients: int = 8
+    # How many client addresses take turns in X-Forwarded-For.
+    addresses: int = 0
 
     def run(self, seconds):
         headers = {"Content-Type": "application/json", "Accept": "application/json", **self.headers}
@@ -30,6 +32,7 @@ class Load:
             command = [program("wrk"), "-t1", f"-c{self.clients}", f"-d{seconds}", "--timeout=30"]
             command += [f"--header={name}: {value}" for name, value in headers.items()]
             command += ["-s", Path(__file__).with_name("wrk.lua"), self.url, "--", file.name]
+            command.append(str(self.addresses))
             output = subprocess.check_output(command, text=True)
         answers, refused, broken, micros = map(int, output.split()[-4:])
         return Result((answers - refused) * 1e6 / micros, (refused + broken) / max(answers, 1))

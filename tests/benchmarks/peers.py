@@ -13,12 +13,18 @@ from tests.benchmarks import data, kinto
 from tests.benchmarks.bench import say
 from tests.benchmarks.load import Load, describe
 from tests.support.environment import ROOT, clean_environment
-from tests.support.services import running
+from tests.support.services import redis_server, running
 from tests.support.waiting import free_port
 
 NEVER_REACHED = {
     f"FEEDSITE_LIMIT_{name}": "999999999/m" for name in ("READS", "DIRECTORY", "NOTES")
 }
+LIMITER_ON = {"FEEDSITE_RATE_LIMITS": "on", **NEVER_REACHED}
+BEHIND_PROXY = {"FEEDSITE_TRUSTED_PROXIES": "127.0.0.1"}
+
+
+def start_redis(bench):
+    return f"redis://127.0.0.1:{bench.stack.enter_context(redis_server(bench.folder))}"
 
 
 def directory_events(node):
@@ -67,9 +73,7 @@ def run(bench):
     main = data.fill(bench.node(url), count).start()
     nodes = {
         "PostgreSQL": main,
-        "PostgreSQL, rate limiter on": bench.node(
-            url, FEEDSITE_RATE_LIMITS="on", **NEVER_REACHED
-        ).start(),
+        "PostgreSQL, rate limiter on": bench.node(url, **LIMITER_ON).start(),
         "SQLite": data.fill(bench.node(None), count).start(),
     }
     collections = {"notes": main.items(limit=500)[0], "directory": directory_events(main)}
@@ -87,7 +91,12 @@ def run(bench):
             report(bench, f"{feed.title()}, pages of {limit}", loads, limit)
 
     idle = {"Kinto": Load(peer, [kinto.since("notes", count, 100)], clients=64)}
-    report(bench, "Caught-up polls from 64 connections", ours(data.caught_up, clients=64) | idle, 0)
+    polls = ours(data.caught_up, clients=64)
+    for name, redis_url in [("10,000 addresses", None), ("and in Redis", start_redis(bench))]:
+        node = bench.node(url, **LIMITER_ON, **BEHIND_PROXY, REDIS_URL=redis_url).start()
+        requests = data.caught_up(node)
+        polls[f"Rate limiter on, {name}"] = Load(node.url, requests, clients=64, addresses=10_000)
+    report(bench, "Caught-up polls from 64 connections", polls | idle, 0)
 
     loads = {name: Load(node.url, data.POST, node.register()) for name, node in nodes.items()}
     posts = Load(peer, [f"{kinto.records('posted')}\t{json.dumps({'data': data.NOTE})}"])

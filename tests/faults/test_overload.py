@@ -11,9 +11,8 @@ import httpx
 import pytest
 
 from tests.support.api import ok, postgres_only, refused, sqlite_only
-from tests.support.programs import program
-from tests.support.services import Relay, filled, megabytes, running, small_disk
-from tests.support.waiting import eventually, free_port, in_thread
+from tests.support.services import Relay, filled, megabytes, redis_server, small_disk
+from tests.support.waiting import eventually, in_thread
 
 # Far above the promised 10 s, and below the 30 s or for ever that a hang would take.
 SOON = 25
@@ -137,9 +136,7 @@ def test_a_damaged_file_of_counts_is_replaced_and_limits_still_hold(make_node):
 
 
 def test_a_slow_redis_is_left_alone(make_node, tmp_path):
-    port = free_port()
-    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    with running(command, port, cwd=tmp_path), Relay(port) as relay:
+    with redis_server(tmp_path) as port, Relay(port) as relay:
         redis_url = f"redis://127.0.0.1:{relay.port}"
         node = make_node(FEEDSITE_RATE_LIMITS="on", REDIS_URL=redis_url).start()
         ok(node.get("/changes"))

@@ -58,7 +58,7 @@ def test_values_as_people_type_them(load):
         FEEDSITE_PORT="tcp://feedsite:80",
     )
     assert settings["FEEDSITE_URL"] == "https://example.org/Feeds"
-    assert settings["RATE_LIMITS_ON"] is False
+    assert settings["RATELIMIT_ENABLE"] is False
     assert settings["DIRECTORY_RETENTION"].total_seconds() == 12 * 3600
     assert settings["NOTES_OPEN_REGISTRATION"] is True
 

@@ -11,7 +11,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.waiting import eventually, listening
+from tests.support.programs import program
+from tests.support.waiting import eventually, free_port, listening
 
 
 @contextmanager
@@ -24,6 +25,15 @@ def running(command, port, **options):
     finally:
         process.terminate()
         process.wait()
+
+
+@contextmanager
+def redis_server(folder):
+    """Gives its port."""
+    port = free_port()
+    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    with running(command, port, cwd=folder):
+        yield port
 
 
 def children(pid):

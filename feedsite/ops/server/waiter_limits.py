@@ -24,7 +24,7 @@ class WaiterLimits:
     @contextmanager
     def admit(self, address: str, request_id: str, seconds: float) -> Iterator[None]:
         taken = self.deadlines.get(address, {})
-        if len(taken) >= settings.WAITERS_PER_ADDRESS and settings.RATE_LIMITS_ON:
+        if len(taken) >= settings.WAITERS_PER_ADDRESS and settings.RATELIMIT_ENABLE:
             message = f"This address has {len(taken)} requests waiting already."
             soonest = max(1, math.ceil(min(min(taken.values()) - time.monotonic(), MAX_WAIT)))
             raise RetryLater(message, code="rate_limited", status=429, seconds=soonest)

@@ -1,0 +1,1 @@
+"""The Django caches in which django-ratelimit keeps its counts."""
