@@ -18,17 +18,12 @@ def erase_notes(notes: Collection[Note]) -> None:
     """The caller stores the withdrawals, in the same transaction."""
     pks = [note.pk for note in notes]
     Note.objects.filter(pk__in=pks).update(is_withdrawn=True, **dict.fromkeys(Note.TEXT, ""))
-    _blank(Report.objects.filter(note__in=pks), with_note=True)
+    blank_reports(Report.objects.filter(note__in=pks), with_note=True)
     takebacks.note(WITHDRAWAL, [note.uid for note in notes])
 
 
-def erase_reports(uids: Collection[str]) -> None:
+def blank_reports(reports: QuerySet[Report], *, with_note: bool) -> None:
     """Call it in a transaction."""
-    _blank(Report.objects.filter(uid__in=uids, is_erased=False), with_note=False)
-    takebacks.note(ERASURE, uids)
-
-
-def _blank(reports: QuerySet[Report], *, with_note: bool) -> None:
     now = timezone.now()
     pks = reports.order_by("pk").values_list("pk", flat=True)
     erasures = [Erasure(report_id=pk, erased_at=now, with_note=with_note) for pk in pks]

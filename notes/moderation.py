@@ -6,6 +6,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from changes.recovery import takebacks
 from notes import actions, erasure
 from notes.models import OPEN_FLAG, Note, Report
 
@@ -22,7 +23,8 @@ def withdraw(keys: Iterable[int], operator: str) -> int:
 def erase(keys: Iterable[int]) -> int:
     whole = Report.objects.filter(pk__in=list(keys), is_erased=False).order_by("pk")
     if uids := list(whole.select_for_update(no_key=True).values_list("uid", flat=True)):
-        erasure.erase_reports(uids)
+        erasure.blank_reports(Report.objects.filter(uid__in=uids), with_note=False)
+        takebacks.note(erasure.ERASURE, uids)
     return len(uids)
 
 

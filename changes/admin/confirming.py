@@ -48,7 +48,8 @@ class Confirming:
         self.load()
 
     def load(self) -> None:
-        self.found: list[Model] = self.admin.among(self.admin.get_queryset(self.request), self.ids)
+        records = self.admin.get_queryset(self.request)
+        self.found: list[Model] = self.admin.records_with_keys(records, self.ids)
         self.records = [it for it in self.found if self.verb.when and self.verb.when(it)]
 
     @property

@@ -33,8 +33,8 @@ class VerbAdmin(RecordAdmin):
         at, by, what = self.history_row(last)
         return f"The last thing done to it here, by {by} at {moment(at)}: {what}"
 
-    def among(self, records: QuerySet[Any], ids: Iterable[str]) -> list[Any]:
-        """Those with these keys, in one query. A text that cannot be a key matches none."""
+    def records_with_keys(self, records: QuerySet[Any], ids: Iterable[str]) -> list[Any]:
+        """In one query. A text that cannot be a key matches none."""
         keys = []
         for id in (it for it in ids if "\0" not in it):
             with suppress(ValidationError):
@@ -100,7 +100,7 @@ class VerbAdmin(RecordAdmin):
             self.message_user(request, "Choose an action.", "warning")
             return None
         ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
-        chosen = [record.pk for record in self.among(queryset, ticked)]
+        chosen = [record.pk for record in self.records_with_keys(queryset, ticked)]
         if gone := len(ticked) - len(chosen):
             said = f"Left out {many(gone, 'ticked record')} that the list no longer holds."
             self.message_user(request, said, "warning")

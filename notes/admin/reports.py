@@ -84,10 +84,10 @@ class ReportAdmin(PostAdmin):
         return events_link(report.uid)
 
     def to_erase(self, reports: list[Report]) -> Iterable[Part]:
-        return previews.of_reports("To be erased", _among(reports))
+        return previews.of_reports("To be erased", _queryset_of(reports))
 
     def to_dismiss(self, flags: list[Report]) -> Iterable[Part]:
-        return previews.of_reports("To be dismissed", _among(flags), "flag")
+        return previews.of_reports("To be dismissed", _queryset_of(flags), "flag")
 
     @Verb(
         "Erase text",
@@ -113,10 +113,10 @@ class ReportAdmin(PostAdmin):
     )
     def dismiss(self, request: HttpRequest, flags: list[Report]) -> Done:
         """Each flag leaves the queue, and its note stays published. Its thread says so."""
-        return notes.dismiss(request, _among(flags))
+        return notes.dismiss(request, _queryset_of(flags))
 
 
-def _among(reports: list[Report]) -> QuerySet[Report]:
+def _queryset_of(reports: list[Report]) -> QuerySet[Report]:
     return Report.objects.filter(pk__in=[report.pk for report in reports])
 
 

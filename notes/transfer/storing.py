@@ -10,7 +10,7 @@ from django.utils import timezone
 from changes.models import TakeBack
 from changes.recovery import takebacks
 from changes.utils.among import among
-from notes import accounts, content, erasure
+from notes import accounts, content, erasure, moderation
 from notes.api.inputs import NoteInput, ReportInput
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.transfer.lines import Line
@@ -50,10 +50,8 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
 
 def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> int:
     here = _stored(Report, lines)
-    marked = [line["id"] for line in lines if line.get("feed_erased")]
-    whole = Report.objects.filter(among("uid", marked), is_erased=False)
-    if marked and (uids := list(whole.values_list("uid", flat=True))):
-        erasure.erase_reports(uids)
+    if marked := [line["id"] for line in lines if line.get("feed_erased")]:
+        moderation.erase(Report.objects.filter(among("uid", marked)).values_list("pk", flat=True))
     lines = [line for line in lines if line["id"] not in here]
     authors = _accounts(spool, lines)
     references = [line.get("note_origin") or line["note_id"] for line in lines]
