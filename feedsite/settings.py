@@ -77,7 +77,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "drf_spectacular_sidecar",
 ]
-# A feed's shared reads pass only through those in feedsite.ops.server.routes.
+# With any other in this list, readers of a feed share no reads: see feedsite.ops.server.routes.
 MIDDLEWARE = [
     "feedsite.web.middleware.common",
     "django.middleware.security.SecurityMiddleware",
@@ -155,7 +155,7 @@ LOGGING = {
     "disable_existing_loggers": False,
     "formatters": {
         "line": {
-            "class": "feedsite.web.request_log.Formatter",
+            "class": "feedsite.web.log_format.Formatter",
             "format": "%(asctime)s %(levelname)s %(message)s",
         }
     },

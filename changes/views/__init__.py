@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any, ClassVar
 from urllib.parse import urlencode
 
-from django.http import HttpResponse
+from django.http import HttpRequest, HttpResponse
 from orjson import Fragment
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -68,11 +68,14 @@ class FeedView(APIView):
     # The name and key of the one scope that `Feed.scope_for` allows this request.
     own_scope: tuple[str, str] | None = None
 
-    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+    def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
         # A charset in Content-Type would show a permission class other parameters than are served.
-        if request._request.encoding:
-            request._request.encoding = "utf-8"
-        self.read_context = read_context_of(request._request) if request.method == "GET" else None
+        if request.encoding:
+            request.encoding = "utf-8"
+        self.read_context = read_context_of(request) if request.method == "GET" else None
+        return super().initialize_request(request, *args, **kwargs)
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
         self.own_scope = scoping.own_scope(self.feed, self, request)
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from urllib.parse import parse_qsl
 
-from django.core.handlers.wsgi import WSGIRequest
 from rest_framework.request import Request
 
 from changes.errors import Refusal
@@ -22,10 +21,10 @@ def parse(request: Request, allowed: Collection[str]) -> dict[str, str]:
 
 
 def text_of(request: Request) -> str:
-    query: str = request._request.META.get("QUERY_STRING", "")
+    query: str = request.META.get("QUERY_STRING", "")
     try:
-        is_raw = isinstance(request._request, WSGIRequest)
-        return query.encode("latin-1").decode() if is_raw else query
+        # WSGI gives the query's bytes as Latin-1.
+        return query.encode("latin-1").decode() if "wsgi.input" in request.META else query
     except UnicodeError:
         raise invalid(NOT_UTF8) from None
 

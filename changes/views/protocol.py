@@ -2,16 +2,39 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
+from urllib.parse import parse_qsl
 
 from changes.views.holding import Answer
+from changes.views.waiting import READ_CONTEXT, ReadContext
 
 # How long a client may take nothing.
 STALL_SECONDS = 15
 PIECE = 256 * 1024
+BODY_HEADERS = (b"content-length", b"transfer-encoding")
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+def without_headers(scope: Scope, *names: bytes) -> Scope:
+    return {**scope, "headers": [pair for pair in scope["headers"] if pair[0] not in names]}
+
+
+def first_read(scope: Scope) -> Scope:
+    """The request, marked as one that the server can hold."""
+    is_stream = ("stream", "sse") in parse_qsl(scope["query_string"].decode("latin-1"))
+    # A middleware would compress each page of a stream apart.
+    scope = without_headers(scope, b"accept-encoding") if is_stream else scope
+    return {**scope, READ_CONTEXT: ReadContext()}
+
+
+def reread(scope: Scope, query: bytes) -> Scope:
+    """The same request with a hold's query. Asking for `now` again would skip the news."""
+    # Last-Event-ID would override the newer cursor.
+    scope = without_headers(scope, b"last-event-id", *BODY_HEADERS)
+    context = ReadContext(is_reread=True, is_counted=True)
+    return {**scope, "query_string": query, READ_CONTEXT: context}
 
 
 def stream_start(first: Answer) -> dict[str, Any]:

@@ -11,12 +11,10 @@ from urllib.parse import parse_qs
 from changes.views import protocol
 from changes.views.holding import Answer, Holder
 from changes.views.protocol import Receive, Scope, Send
-from changes.views.waiting import READ_CONTEXT, Hold, ReadContext
+from changes.views.waiting import READ_CONTEXT, Hold
 
 # Django gives each a thread and a database connection.
 MOST_READS = 4
-# A re-read has no body, and Last-Event-ID would override its newer cursor.
-DROPPED_HEADERS = (b"last-event-id", b"content-length", b"transfer-encoding")
 
 
 class Waiting:
@@ -39,10 +37,7 @@ class Waiting:
         )
         if not (self.free and asked.keys() & {"wait", "stream"}):
             return await self.inner(scope, receive, send)
-        scope = {**scope, READ_CONTEXT: ReadContext()}
-        if asked.get("stream") == ["sse"]:
-            # A middleware would compress each page apart.
-            scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"accept-encoding"]
+        scope = protocol.first_read(scope)
         self.free -= 1
         try:
             if answer := await self.ask(scope, receive, send):
@@ -75,7 +70,8 @@ class Waiting:
                     return None
                 request = asyncio.Queue[dict[str, Any]]()
                 request.put_nowait({"type": "http.request"})
-                return await self.ask(_reread_scope(scope, hold), request.get, None)
+                again = protocol.reread(scope, hold.query_string.encode())
+                return await self.ask(again, request.get, None)
 
         disconnected = asyncio.create_task(protocol.hang_up(receive))
         try:
@@ -103,11 +99,3 @@ async def _send_body(send: Send, body: bytes) -> None:
     for piece in protocol.pieces(body):
         async with asyncio.timeout(protocol.STALL_SECONDS):
             await send(piece)
-
-
-def _reread_scope(scope: Scope, hold: Hold) -> Scope:
-    """The same request, from the held page's cursor. Asking for `now` again would skip the news."""
-    headers = [pair for pair in scope["headers"] if pair[0] not in DROPPED_HEADERS]
-    query = hold.query_string.encode()
-    context = ReadContext(is_reread=True, is_counted=True)
-    return {**scope, "query_string": query, "headers": headers, READ_CONTEXT: context}

@@ -11,7 +11,6 @@ from changes.errors import Refusal
 from changes.utils.ids import new_id
 from changes.views.waiting import read_context_of
 from feedsite.directory.spiffe import bundles
-from feedsite.ops import metrics
 from feedsite.web import errors, pages, proxies, request_log
 from feedsite.web.browser import is_admin
 from feedsite.web.errors import REQUEST_ID
@@ -61,13 +60,10 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
         response["Access-Control-Allow-Origin"] = "*"
         response["Access-Control-Expose-Headers"] = "Retry-After, X-Request-ID"
 
-    # Only a shared read has a read context, and each of its clients is logged apart.
-    if read_context_of(request):
-        return response
-    who, outcome = (meta[REQUEST_ID], meta["REMOTE_ADDR"]), response.status_code
-    request_log.write(request_log.line(*who, str(request.method), request.path, outcome, took))
-    route = request.resolver_match.route if request.resolver_match else "other"
-    metrics.count_request("admin" if route.startswith("admin") else route, outcome, took)
+    # The server logs each reader of a feed itself, since readers may share one response.
+    if not read_context_of(request):
+        asked = (meta[REQUEST_ID], meta["REMOTE_ADDR"], str(request.method), request.path)
+        request_log.record(*asked, request.resolver_match, response.status_code, took)
     return response
 
 

@@ -2,8 +2,13 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+
+from django.urls import ResolverMatch
 
 from changes.utils.chunks import chunks
+from feedsite.ops import metrics
+from feedsite.web.log_format import Lines
 
 logger = logging.getLogger(__name__)
 
@@ -14,27 +19,28 @@ MOST_TOGETHER = 25
 GATHER_SECONDS = 0.02
 
 
-class Lines(list[str]):
-    def __str__(self) -> str:
-        return "\n".join(self)
-
-
-class Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        if not isinstance(record.msg, Lines):
-            return super().format(record)
-        text = super().format(record)
-        start = text.removesuffix(record.message)
-        return text.replace("\n", f"\n{start}")
-
-
-def line(id: str, address: str, method: str, path: str, outcome: int | str, took: float) -> str:
-    """Neither headers nor the query string are in it: a key could be in either."""
-    return f"{id} {address} {method} {path[:300]!r} {outcome} {took * 1000:.1f}ms"
-
-
-def write(*lines: str) -> None:
+def write_lines(*lines: str) -> None:
     logger.info(Lines(lines))
+
+
+def record(
+    id: str,
+    address: str,
+    method: str,
+    path: str,
+    match: ResolverMatch | None,
+    outcome: int | str,
+    took: float,
+    *,
+    cause_id: str | None = None,
+    write: Callable[[str], None] = write_lines,
+) -> None:
+    """Log a request, and count it in the metrics. `cause_id` is where its failure is logged."""
+    # Neither headers nor the query string are in the line: a key could be in either.
+    line = f"{id} {address} {method} {path[:300]!r} {outcome} {took * 1000:.1f}ms"
+    write(f"{line} as {cause_id}" if cause_id else line)
+    route = match.route if match else "other"
+    metrics.count_request("admin" if route.startswith("admin") else route, outcome, took)
 
 
 class Batch:
@@ -51,4 +57,4 @@ class Batch:
     def flush(self) -> None:
         lines, self.lines = self.lines, []
         for some in chunks(lines, MOST_TOGETHER):
-            write(*some)
+            write_lines(*some)

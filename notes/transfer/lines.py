@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from rest_framework import serializers
@@ -167,13 +168,18 @@ def _is_too_long(line: str) -> bool:
     return len(line) == 2 * MAX_LINE or len(line) - 5 * escapes > MAX_LINE
 
 
+@cache
+def field_names(form: type[serializers.Serializer[Any]]) -> tuple[str, ...]:
+    return tuple(form().fields)
+
+
 def _check(given: Any) -> tuple[str, Line]:
     if not isinstance(given, dict):
         raise ValidationError("Expected a JSON object.")
     if (type := str(given.pop("type", "")).lower()) not in FORMS:
         raise ValidationError({"type": f"Expected one of: {', '.join(FORMS)}."})
-    known = FORMS[type]._declared_fields
-    extra = {name: given.pop(name) for name in given.keys() - known.keys()}
+    known = field_names(FORMS[type])
+    extra = {name: given.pop(name) for name in given.keys() - known}
     if type == "note":
         extra |= _plain_sources_and_links(given)
     if type == "withdrawal" and extra.keys() & Note.TEXT:

@@ -13,7 +13,7 @@ from changes.utils.among import among
 from notes import accounts, content, erasure, moderation
 from notes.api.inputs import NoteInput, ReportInput
 from notes.models import LINKS, Account, Note, Report, Withdrawal
-from notes.transfer.lines import Line
+from notes.transfer.lines import Line, field_names
 from notes.transfer.spool import Entry, Spool
 from notes.utils import bulk
 
@@ -151,7 +151,7 @@ def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:
 
 
 def _only(line: Line, form: Any) -> Line:
-    return {name: line[name] for name in form._declared_fields if name in line}
+    return {name: line[name] for name in field_names(form) if name in line}
 
 
 def _time(line: Line) -> datetime:

@@ -8,7 +8,9 @@ from itertools import islice
 
 import pytest
 
-from tests.feedsite.test_waiting import SOON, hold
+from feedsite.ops.server import routes
+from notes.feeds import feed
+from tests.feedsite.test_waiting import SOON, hold, waiting
 from tests.support.api import ok
 from tests.support.waiting import eventually, in_thread
 
@@ -116,6 +118,76 @@ feed.permission_classes = [Friends]
         for n in range(20)
     ]
     assert [answer.result().status_code for answer in asked] == [403, 200] * 10
+
+
+GZIP = """
+from django.conf import settings
+settings.MIDDLEWARE += ["django.middleware.gzip.GZipMiddleware"]
+"""
+# Lets in whoever has a pass that is not in the file, and names that reader in the answer.
+PASSES = """
+import pathlib
+from django.http import HttpResponseForbidden
+def passes(get_response):
+    def middleware(request):
+        name = request.headers.get("X-Pass", "")
+        if name in pathlib.Path(%r).read_text():
+            return HttpResponseForbidden()
+        response = get_response(request)
+        response["X-Reader"] = f"{name} at {request.META['REMOTE_ADDR']}"
+        return response
+    return middleware
+settings.MIDDLEWARE += ["__main__.passes"]
+"""
+
+
+def test_added_middleware_sees_each_reader_and_each_page_that_it_waits_for(make_node, tmp_path):
+    (revoked := tmp_path / "revoked").write_text("")
+    node = make_node(FEEDSITE_TRUSTED_PROXIES="127.0.0.1")
+    node.patch(GZIP + PASSES % str(revoked)).start()
+    assert "share no reads, because of django.middleware.gzip" in node.log.read_text()
+
+    def ask(name, path="/changes", **params):
+        headers = {"X-Pass": name, "X-Forwarded-For": f"192.0.2.{len(name)}"}
+        return in_thread(node.http.get, path, params=params, headers=headers)
+
+    for path in ("/changes", "/v1/changes"):
+        answers = [it.result() for it in [ask(name, path) for name in ("", "al", "bob") * 5]]
+        assert [(it.status_code, it.headers.get("X-Reader")) for it in answers] == [
+            (403, None),
+            (200, "al at 192.0.2.2"),
+            (200, "bob at 192.0.2.3"),
+        ] * 5
+
+    kept, dropped = (ask(name, wait=50) for name in ("al", "bob"))
+    eventually(lambda: waiting(node) == 2)
+    node.http.headers["X-Pass"] = "cy"
+    with node.http.stream("GET", "/changes?stream=sse") as stream:
+        revoked.write_text("bob")
+        note = node.post(auth := node.register())
+        assert ok(kept.result(SOON))["items"][0]["id"] == note["id"]
+        assert dropped.result(SOON).status_code == 403
+        lines = stream.iter_lines()
+        assert any(note["id"] in line for line in islice(lines, 8))
+        revoked.write_text("cy")
+        node.post(auth | {"X-Pass": "al"})
+        assert list(islice(lines, 2)) == [""]
+    id = dropped.result().headers["X-Request-ID"]
+    eventually(lambda: f"{id} 192.0.2.3 GET '/changes' 403" in node.log.read_text())
+
+
+@pytest.mark.parametrize("kind", ["authentication_classes", "throttle_classes"])
+def test_a_feed_with_a_drf_class_of_its_own_shares_nothing(monkeypatch, kind):
+    monkeypatch.setattr(feed.view, kind, [*getattr(feed.view, kind), object])
+    shared = {path for path, route in routes.feed_routes() if route.shared_handler}
+    assert shared == {"/v1/changes"}
+
+
+def test_a_reader_who_shares_nothing_is_counted_once(make_node):
+    node = make_node(FEEDSITE_RATE_LIMITS="on", FEEDSITE_LIMIT_READS="2/d").patch(GZIP).start()
+    answers = [node.get("/changes", wait=1), node.get("/changes"), node.get("/changes")]
+    assert [answer.status_code for answer in answers] == [200, 200, 429]
+    assert answers[2].json()["request_id"] == answers[2].headers["X-Request-ID"]
 
 
 @pytest.mark.parametrize("path", ["/changes", "/v1/changes", "/changes?limit=0"])

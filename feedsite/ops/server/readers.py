@@ -12,10 +12,10 @@ from changes.views import protocol
 from changes.views.holding import Answer, Holder
 from changes.views.protocol import Scope
 from changes.views.waiting import Hold
-from feedsite.ops import metrics
 from feedsite.ops.server.clients import DISCONNECTED, Client
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.sharing import ID_HEADER, ReadKey, SharedAnswer, SharedReads
+from feedsite.ops.server.routes import Route
+from feedsite.ops.server.sharing import ID_HEADER, OwnRequest, ReadKey, SharedAnswer, SharedReads
 from feedsite.ops.server.threads import Threads, refuse, request_of
 from feedsite.ops.server.waiter_limits import WaiterLimits
 from feedsite.web import proxies, request_log
@@ -26,10 +26,10 @@ HEARTBEAT_TOGETHER = 200
 
 
 class FeedRequest:
-    __slots__ = ("address", "bucket", "client", "id", "key")
+    __slots__ = ("address", "bucket", "client", "id", "key", "route")
 
-    def __init__(self, scope: Scope, client: Client) -> None:
-        self.client, self.id = client, new_id("req")
+    def __init__(self, scope: Scope, client: Client, route: Route) -> None:
+        self.route, self.client, self.id = route, client, new_id("req")
         hops, proto, last_event_id = [], [], None
         for name, value in scope["headers"]:
             if name == b"x-forwarded-for":
@@ -40,7 +40,8 @@ class FeedRequest:
                 last_event_id = value
         self.address, _ = proxies.client_of(scope["client"][0], ",".join(hops), ",".join(proto))
         self.bucket = proxies.bucket(self.address)
-        self.key = ReadKey(scope["path"], scope["query_string"], last_event_id)
+        own = None if route.shared_handler else OwnRequest(self.id, scope.copy())
+        self.key = ReadKey(scope["path"], scope["query_string"], last_event_id, own=own)
         # The server keeps it until the request ends, which for thousands of waiters adds up.
         scope.clear()
 
@@ -56,7 +57,7 @@ class Readers:
 
     async def serve(self, scope: Scope, client: Client) -> Answer | None:
         """None once a stream has ended."""
-        request = FeedRequest(scope, client)
+        request = FeedRequest(scope, client, self.shared.routes[scope["path"]])
         answer = await self.read(request, request.key) or DISCONNECTED
         if not answer.hold:
             return answer
@@ -76,7 +77,8 @@ class Readers:
 
     def reread(self, request: FeedRequest, hold: Hold) -> Awaitable[Answer | None]:
         """From the held page's cursor. Asking for `now` again would skip the news."""
-        return self.read(request, ReadKey(request.key.path, hold.query_string.encode(), None, True))
+        first, query = request.key, hold.query_string.encode()
+        return self.read(request, ReadKey(first.path, query, None, True, first.own))
 
     async def read(self, request: FeedRequest, key: ReadKey) -> Answer | None:
         began = time.perf_counter()
@@ -95,13 +97,15 @@ class Readers:
         except Busy as busy:
             return self.refuse(request, busy)
         outcome, took = request_log.WAITING if hold else status, time.perf_counter() - began
-        line = request_log.line(request.id, request.address, "GET", key.path, outcome, took)
-        self.log.add(f"{line} as {read_id}" if status >= 500 else line)
-        metrics.count_request(self.shared.routes[key.path].match.route, outcome, took)
+        request_log.record(
+            *(request.id, request.address, "GET", key.path, request.route.match, outcome, took),
+            cause_id=read_id if status >= 500 else None,
+            write=self.log.add,
+        )
         return answer
 
     def refuse(self, request: FeedRequest, error: Exception) -> Answer:
         bare, _ = request_of({"method": "GET", "path": request.key.path}, io.BytesIO())
         bare.META |= {REQUEST_ID: request.id, "REMOTE_ADDR": request.address}
-        bare.resolver_match = self.shared.routes[request.key.path].match
+        bare.resolver_match = request.route.match
         return refuse(bare, error)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from django.conf import settings
+from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
-from granian.server.mp import MPServer
 
 from feedsite.ops.database import timeouts
 from feedsite.ops.server import garbage
@@ -22,7 +22,7 @@ RESPAWN_SECONDS = 0.5
 SWITCH_SECONDS = 0.0005
 
 
-class Server(MPServer):
+class Server(Granian):  # type: ignore[misc,valid-type]
     def _respawn_workers(self, *args: Any, **kwargs: Any) -> None:
         """Granian would end the whole server when a worker dies twice in a few seconds."""
         time.sleep(RESPAWN_SECONDS)

@@ -14,10 +14,12 @@ from threading import Lock
 from typing import NamedTuple
 
 from changes.utils.futures import pause, wake
+from changes.views import protocol
 from changes.views.holding import Holder, OnDisconnect
+from changes.views.protocol import Scope
 from changes.views.waiting import READ_CONTEXT, Hold, ReadContext
 from feedsite.ops.server.pools import Busy
-from feedsite.ops.server.routes import public_feeds
+from feedsite.ops.server.routes import feed_routes
 from feedsite.ops.server.threads import Threads, request_of, respond
 from feedsite.web import throttling
 from feedsite.web.errors import REQUEST_ID
@@ -28,6 +30,14 @@ MOST_REREADS = 2
 ID_HEADER = b"X-Request-ID"
 
 
+@dataclass(slots=True, eq=False)
+class OwnRequest:
+    """The request of a reader who may not share reads. It equals no other."""
+
+    id: str
+    scope: Scope
+
+
 class ReadKey(NamedTuple):
     """All that the view gets of a request, so nothing else can change its answer."""
 
@@ -35,6 +45,7 @@ class ReadKey(NamedTuple):
     query: bytes
     last_event_id: bytes | None = None
     is_reread: bool = False
+    own: OwnRequest | None = None
 
 
 class SharedAnswer(NamedTuple):
@@ -72,7 +83,7 @@ class Group:
 class SharedReads:
     def __init__(self, threads: Threads, holder: Holder) -> None:
         self.threads, self.holder = threads, holder
-        self.routes = dict(public_feeds())
+        self.routes = dict(feed_routes())
         # Thousands of waiters with different queries must not queue ahead of new requests.
         self.rereads = asyncio.Semaphore(MOST_REREADS)
         # Threads close groups while the event loop adds to them.
@@ -123,6 +134,8 @@ class SharedReads:
         def within_limits() -> list[Outcome]:
             # Only now, so that the queue holds one read of a key however many want it.
             self.close(key, group)
+            if key.own:
+                return [self.run_view(key)]
             scope = self.routes[key.path].throttle_scope
             refusals = throttling.spend_each([it.bucket for it in group.readers], scope)
             answer = None if all(refusals) else self.run_view(key)
@@ -155,16 +168,27 @@ class SharedReads:
         return [answer] * len(group.readers)
 
     def run_view(self, key: ReadKey) -> SharedAnswer:
-        path, query, last_event_id, is_reread = key
-        headers = [(b"last-event-id", last_event_id)] if last_event_id else []
-        asked = {"method": "GET", "path": path, "query_string": query, "headers": headers}
-        request, malformed = request_of(
-            asked | {READ_CONTEXT: ReadContext(is_reread, is_counted=True)}, io.BytesIO()
-        )
+        request, malformed = request_of(_scope_of(key), io.BytesIO())
         if malformed:
             raise malformed
-        answer = respond(self.routes[path].handler, request)
+        if key.own:
+            request.META[REQUEST_ID] = key.own.id
+        handler = self.routes[key.path].shared_handler or self.threads.django.get_response
+        answer = respond(handler, request)
         common = [header for header in answer.headers if header[0] != ID_HEADER]
         return SharedAnswer(
             answer.status, common, answer.body, answer.hold, request.META[REQUEST_ID]
         )
+
+
+def _scope_of(key: ReadKey) -> Scope:
+    if key.own:
+        scope = protocol.first_read(protocol.without_headers(key.own.scope, *protocol.BODY_HEADERS))
+        return protocol.reread(scope, key.query) if key.is_reread else scope
+    return {
+        "method": "GET",
+        "path": key.path,
+        "query_string": key.query,
+        "headers": [(b"last-event-id", key.last_event_id)] if key.last_event_id else [],
+        READ_CONTEXT: ReadContext(key.is_reread, is_counted=True),
+    }
