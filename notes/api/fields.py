@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rest_framework import serializers
+from rest_framework.fields import empty
 from rest_framework.serializers import ValidationError
 
 from notes.content import as_text
@@ -17,6 +18,8 @@ HTTP_URL = re.compile(r"https?://[^\s/?#\x00-\x1f\x7f][^\s\x00-\x1f\x7f]*", re.I
 
 
 def check_text(text: str) -> None:
+    if text.isascii() and "\0" not in text:
+        return
     if found := UNSTORABLE.search(text):
         what = "a NUL character" if found[0] == "\0" else "a lone surrogate"
         raise ValidationError(f"It contains {what}.")
@@ -43,6 +46,11 @@ class Strict(serializers.Serializer[Any]):
             raise ValidationError({"non_field_errors": [problem]})
         return super().to_internal_value(data)
 
+    def run_validators(self, value: Any) -> None:
+        # DRF would first go through every field for their defaults.
+        if self.validators:
+            super().run_validators(value)
+
 
 class Text(serializers.CharField):
     """DRF's own trims, and turns numbers into strings."""
@@ -51,6 +59,13 @@ class Text(serializers.CharField):
         super().__init__(trim_whitespace=False, **kwargs)
         # Not CharField's own: to_internal_value makes those checks without a loop in Python.
         self.validators = list(validators)
+        self.is_plain = not validators
+
+    def run_validation(self, data: Any = empty) -> Any:
+        # The rest of DRF's steps are for missing, null and empty values.
+        if self.is_plain and data and isinstance(data, str):
+            return self.to_internal_value(data)
+        return super().run_validation(data)
 
     def to_internal_value(self, data: Any) -> str:
         if not isinstance(data, str):

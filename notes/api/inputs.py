@@ -1,11 +1,12 @@
 """What clients may send."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from rest_framework import serializers
+from rest_framework.fields import empty
 
 from notes.api.fields import URL, Choice, Context, Strict, Text
 from notes.content import TITLE_LENGTH
@@ -45,13 +46,29 @@ class ReportInput(Strict):
 def validate(form: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
     if data is None:
         raise serializers.ValidationError("Expected a JSON object.")
-    return dict(_instance(form).run_validation(data))
+    # With an unknown field, the error must list all that are known.
+    is_known = isinstance(data, dict) and data.keys() <= form._declared_fields.keys()
+    return dict(_instance(form, frozenset(data) if is_known else None).run_validation(data))
 
 
-@cache
-def _instance(form: type[serializers.Serializer[Any]]) -> serializers.Serializer[Any]:
-    # Validation keeps no state, and copying the fields costs more than checking them.
-    return form()
+@lru_cache(maxsize=256)
+def _instance(
+    form: type[serializers.Serializer[Any]], given: frozenset[str] | None
+) -> serializers.Serializer[Any]:
+    """Without the optional fields that are not given, which DRF is slow to skip.
+
+    Validation keeps no state, and copying the fields costs more than checking them.
+    """
+    instance = form()
+    for name, field in list(instance.fields.items()):
+        if (
+            given is not None
+            and name not in given
+            and not field.required
+            and field.default is empty
+        ):
+            del instance.fields[name]
+    return instance
 
 
 def explain(error: serializers.ValidationError) -> str:

@@ -185,12 +185,17 @@ def _check(given: Any) -> tuple[str, Line]:
     if type == "withdrawal" and extra.keys() & Note.TEXT:
         # It repeats its note, so any of its fields may hold the withdrawn text.
         extra = {}
+    kept = _extra_as_text(extra) if extra else ""
+    return type, validate(FORMS[type], given) | {"extra": kept}
+
+
+def _extra_as_text(extra: Line) -> str:
     check_json(extra, EXTRA_DEPTH)
-    if len(kept := as_text(dict(sorted(extra.items())))) > MAX_TEXT:
+    if len(text := as_text(dict(sorted(extra.items())))) > MAX_TEXT:
         raise ValidationError(
             f"The fields that Feedsite does not use are over {MAX_TEXT} characters."
         )
-    return type, validate(FORMS[type], given) | {"extra": kept}
+    return text
 
 
 def _plain_sources_and_links(note: Line) -> Line:
