@@ -1,5 +1,8 @@
 """Accounts and their publishing keys."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.utils import timezone
 
@@ -38,10 +41,17 @@ def authenticate(key: str) -> Account:
 
 def confirm(*accounts: Account) -> None:
     """In a write's transaction: a restore may have replaced an account since it was read."""
-    wanted = {(account.pk, account.uid) for account in accounts}
-    ids = ", ".join(f"{pk:d}" for pk, _ in wanted)
-    if not wanted <= set(sql.run(f"SELECT id, uid FROM notes_account WHERE id IN ({ids})")):
+    condition, params = all_exist(accounts)
+    if not sql.run(f"SELECT 1 WHERE {condition}", params):
         raise unauthorized("This account no longer exists.")
+
+
+def all_exist(accounts: Iterable[Account]) -> tuple[str, list[Any]]:
+    """The SQL condition that `confirm` checks, and its parameters."""
+    wanted = {(account.pk, account.uid) for account in accounts}
+    any_of = " OR ".join(["id = %s AND uid = %s"] * len(wanted))
+    condition = f"(SELECT count(*) FROM notes_account WHERE {any_of}) = {len(wanted)}"
+    return condition, [value for pair in wanted for value in pair]
 
 
 @transaction.atomic

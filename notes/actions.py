@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
@@ -15,12 +15,18 @@ from changes.utils.ids import new_id
 from notes import accounts, content, erasure, finding, retries
 from notes.models import LINKS, Account, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
+from notes.utils import bulk
 from notes.utils.coalescing import Coalescer
 
 # How long a note waits for earlier ones to be stored.
 TIMEOUT = 4
-# An author, and a function that makes the unsaved note.
-Draft = tuple[Account, Callable[[], Note]]
+
+
+class Draft(NamedTuple):
+    author: Account
+    # Makes the unsaved note. One with links looks them up, so it needs the note's transaction.
+    build: Callable[[], Note]
+    has_links: bool
 
 
 def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> Note:
@@ -44,7 +50,7 @@ def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> No
         # Within a transaction, the note must be stored by this thread.
         group = Coalescer(_store_notes) if connection.in_atomic_block else _publishers
         try:
-            return group.run((account, partial(build, key)), TIMEOUT)
+            return group.run(Draft(account, partial(build, key), bool(columns["links"])), TIMEOUT)
         except TimeoutError:
             raise RetryLater("The database is busy. Try again shortly.", seconds=2) from None
 
@@ -52,10 +58,15 @@ def publish(account: Account, *, idempotency_key: str = "", **fields: Any) -> No
 
 
 def _store_notes(drafts: list[Draft]) -> Sequence[Note | Exception]:
+    authors = [draft.author for draft in drafts]
     try:
+        if bulk.can_insert_alone() and not any(draft.has_links for draft in drafts):
+            notes = [draft.build() for draft in drafts]
+            if bulk.insert_alone(notes, *accounts.all_exist(authors)):
+                return notes
         with transaction.atomic():
-            accounts.confirm(*(account for account, _ in drafts))
-            return Note.objects.bulk_create([build() for _, build in drafts])
+            accounts.confirm(*authors)
+            return Note.objects.bulk_create([draft.build() for draft in drafts])
     except (IntegrityError, Refusal) as error:
         # One note's fault must not fail the others.
         return [_store_notes([draft])[0] for draft in drafts] if drafts[1:] else [error]

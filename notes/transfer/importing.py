@@ -2,8 +2,11 @@
 
 import io
 from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, connections, transaction
 
 from changes.errors import Refusal
 from changes.log.numbering import number_all
@@ -39,9 +42,16 @@ def check(file: io.BufferedReader, spool: Spool, advance: Advance) -> int:
 
 def store(spool: Spool, advance: Advance) -> Counter[str]:
     """How many records of each type were new."""
+    try:
+        return _store(spool, advance)
+    except IntegrityError:
+        raise Refusal("Another import stored some of these records. Run this one again.") from None
+
+
+def _store(spool: Spool, advance: Advance) -> Counter[str]:
     added: Counter[str] = Counter()
     expect_bulk_work()
-    try:
+    with _numbering() as number:
         for entries in spool.entries():
             withdrawals = [entry.bare_withdrawal() for entry in entries if entry.withdrawal]
             # A withdrawn note is stored without text, so its withdrawal cannot wait.
@@ -50,18 +60,42 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
                 for reports in spool.reports([line["origin"] for line in withdrawals]):
                     added["reports"] += storing.store_reports(spool, reports, erased=True)
                 added["withdrawals"] += storing.store_withdrawals(withdrawals)
-            number_all(feed)
+            number()
             advance(len(entries))
         for reports in spool.reports():
             with transaction.atomic():
                 added["reports"] += storing.store_reports(spool, reports)
-            number_all(feed)
+            number()
             advance(len(reports))
         for uids in spool.unnamed():
             storing.erase_labels(uids)
-    except IntegrityError:
-        raise Refusal("Another import stored some of these records. Run this one again.") from None
     return added
+
+
+@contextmanager
+def _numbering() -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each commit. By the end, all has been numbered.
+
+    On PostgreSQL a second connection numbers one chunk while the next is stored, so that Python
+    and the database need not wait for each other.
+    """
+    if connection.vendor != "postgresql" or connection.in_atomic_block:
+        yield lambda: number_all(feed)
+        return
+    under_way: list[Future[None]] = []
+
+    def number() -> None:
+        if under_way:
+            under_way.pop().result()
+        under_way.append(thread.submit(number_all, feed))
+
+    with ThreadPoolExecutor(1, "numbering") as thread:
+        try:
+            yield number
+            if under_way:
+                under_way.pop().result()
+        finally:
+            thread.submit(connections.close_all)
 
 
 def _check_stored(

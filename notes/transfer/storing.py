@@ -17,7 +17,6 @@ from notes.transfer.lines import Line, field_names
 from notes.transfer.spool import Entry, Spool
 from notes.utils import bulk
 
-DEFAULTS: Any = [field.get_default() for field in Note._meta.concrete_fields]
 NO_TEXT = dict.fromkeys(Note.TEXT, "")
 NO_REPORT_TEXT = dict.fromkeys(Report.TEXT, "")
 
@@ -27,24 +26,21 @@ def store_notes(spool: Spool, entries: list[Entry]) -> int:
     entries = [entry for entry in entries if entry.identity["id"] not in here]
     authors = _accounts(spool, [entry.scopes for entry in entries])
     origins = {link["origin"] for e in entries for name in LINKS if (link := e.scopes.get(name))}
-    stored = Note.objects.only("origin", "revision")
-    known = {note.origin: note for note in stored.filter(among("origin", origins))}
+    stored = Note.objects.filter(among("origin", origins)).values_list("origin", "revision", "pk")
+    known = {(origin, revision): pk for origin, revision, pk in stored}
 
+    # Plain columns, since model instances would take as long as all the rest.
     notes = []
     for pk, entry in zip(bulk.next_ids(Note, len(entries)), entries, strict=True):
-        note = Note(*DEFAULTS)
-        # Keywords would take Model.__init__ three times as long.
-        vars(note).update(_note_columns(entry), id=pk)
-        note.account = authors.get(entry.scopes.get("actor_id", ""))
+        note, scopes = _note_columns(entry), entry.scopes
+        note["id"], note["account_id"] = pk, authors.get(scopes.get("actor_id", ""))
         for name in LINKS:
-            link = entry.scopes.get(name) or {}
-            parent = known.get(link.get("origin", ""))
-            if parent and parent.revision == link["revision"]:
-                setattr(note, name, parent)
-        known[note.origin] = note
+            if link := scopes.get(name):
+                note[f"{name}_id"] = known.get((link["origin"], link["revision"]))
+        known[note["origin"], note["revision"]] = pk
         notes.append(note)
-    bulk.insert_records(notes)
-    takebacks.uphold(erasure.WITHDRAWAL, [note.uid for note in notes])
+    bulk.insert_columns(Note, notes)
+    takebacks.uphold(erasure.WITHDRAWAL, [note["uid"] for note in notes])
     return sum(1 for entry in entries if entry.note)
 
 
@@ -64,10 +60,10 @@ def store_reports(spool: Spool, lines: list[Line], *, erased: bool = False) -> i
         if erased or line.get("feed_erased") or notes[to].is_withdrawn:
             columns |= NO_REPORT_TEXT | {"is_erased": True}
         identity = {"uid": line["id"], "origin": line["origin"], "created_at": _time(line)}
-        account = authors[line["actor_id"]]
-        reports.append(Report(id=pk, note=notes[to], account=account, **identity, **columns))
-    bulk.insert_records(reports)
-    takebacks.uphold(erasure.ERASURE, [report.uid for report in reports])
+        keys = {"id": pk, "note_id": notes[to].pk, "account_id": authors[line["actor_id"]]}
+        reports.append(columns | identity | keys)
+    bulk.insert_columns(Report, reports)
+    takebacks.uphold(erasure.ERASURE, [line["id"] for line in lines])
     return len(reports)
 
 
@@ -80,16 +76,16 @@ def store_withdrawals(lines: list[Line]) -> int:
     if published := [note for note in notes.values() if not note.is_withdrawn]:
         erasure.erase_notes(published)
     withdrawals = [
-        Withdrawal(
-            id=pk,
-            note=notes[line["origin"]],
-            withdrawn_at=_time(line),
-            operator="import",
-            extra=line["extra"],
-        )
+        {
+            "id": pk,
+            "note_id": notes[line["origin"]].pk,
+            "withdrawn_at": _time(line),
+            "operator": "import",
+            "extra": line["extra"],
+        }
         for pk, line in zip(bulk.next_ids(Withdrawal, len(lines)), lines, strict=True)
     ]
-    bulk.insert_records(withdrawals)
+    bulk.insert_columns(Withdrawal, withdrawals)
     return len(withdrawals)
 
 
@@ -130,19 +126,21 @@ def _note_columns(entry: Entry) -> Line:
     return columns | NO_TEXT | {"is_withdrawn": True} if entry.withdrawal else columns
 
 
-def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, Account]:
+def _accounts(spool: Spool, lines: Iterable[Line]) -> dict[str, int]:
+    """The primary key of each author, whose account is made if it is new."""
     uids = list({uid: None for line in lines if (uid := line.get("actor_id"))})
-    authors = {account.uid: account for account in Account.objects.filter(uid__in=uids)}
-    missing = [uid for uid in uids if uid not in authors]
+    authors = dict(Account.objects.filter(among("uid", uids)).values_list("uid", "pk"))
+    if not (missing := [uid for uid in uids if uid not in authors]):
+        return authors
     labels, now = spool.labels(missing), timezone.now()
     ids = bulk.next_ids(Account, len(missing))
     new = [
-        Account(id=pk, uid=uid, label=labels.get(uid, ""), created_at=now)
+        {"id": pk, "uid": uid, "label": labels.get(uid, ""), "created_at": now}
         for pk, uid in zip(ids, missing, strict=True)
     ]
-    bulk.insert_records(new)
+    bulk.insert_columns(Account, new)
     takebacks.uphold(accounts.LABEL_ERASURE, missing)
-    return authors | {account.uid: account for account in new}
+    return authors | dict(zip(missing, ids, strict=True))
 
 
 def _stored(model: type[Note | Report], lines: list[Line]) -> set[str]:

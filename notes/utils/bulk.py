@@ -1,12 +1,16 @@
 """Inserts several times faster than `bulk_create`. Nothing here sends a signal."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
+import orjson
 from django.db import DEFAULT_DB_ALIAS, connections, models
 
+from changes.utils.chunks import chunks
+
 COPY_FROM_ROWS = 20
+MOST_PARAMETERS = 5000
 # Their Python values go to either database as they are.
 PLAIN_FIELDS = (models.CharField, models.TextField, models.IntegerField, models.BooleanField)
 
@@ -22,11 +26,11 @@ def insert(table: str, columns: Sequence[str], rows: Rows, using: str = DEFAULT_
     target = f"{quote(table)} ({', '.join(map(quote, columns))})"
     slots = f"({', '.join(['%s'] * len(columns))})"
     with database.cursor() as cursor:
-        if database.vendor == "sqlite":
-            cursor.executemany(f"INSERT INTO {target} VALUES {slots}", rows)
-        elif len(rows) < COPY_FROM_ROWS:
-            values = [value for row in rows for value in row]
-            cursor.execute(f"INSERT INTO {target} VALUES {', '.join([slots] * len(rows))}", values)
+        if database.vendor == "sqlite" or len(rows) < COPY_FROM_ROWS:
+            # Not executemany: on a table with triggers, SQLite journals each statement's pages.
+            for chunk in chunks(rows, MOST_PARAMETERS // len(columns)):
+                query = f"INSERT INTO {target} VALUES {', '.join([slots] * len(chunk))}"
+                cursor.execute(query, [value for row in chunk for value in row])
         else:
             with database.wrap_database_errors, cursor.copy(f"COPY {target} FROM STDIN") as copy:
                 for row in rows:
@@ -48,11 +52,40 @@ def insert_values(model: type[models.Model], rows: Rows, using: str = DEFAULT_DB
     insert(model._meta.db_table, [str(field.column) for field in fields], adapted, using)
 
 
-def insert_records(records: Sequence[models.Model]) -> None:
-    """Unsaved records of one model, with primary keys from `next_ids`."""
-    if records:
-        model = type(records[0])
-        insert_values(model, list(map(attrgetter(*attributes(model)), records)))
+def insert_columns(model: type[models.Model], rows: Sequence[dict[str, Any]]) -> None:
+    """Rows by attribute name, with primary keys from `next_ids`. The rest take their defaults."""
+    defaults = {field.attname: field.get_default() for field in model._meta.concrete_fields}
+    in_order = itemgetter(*defaults)
+    insert_values(model, [in_order(defaults | row) for row in rows])
+
+
+def can_insert_alone() -> bool:
+    """In a transaction, an error would need a savepoint. SQLite has no round trips to save."""
+    database = connections[DEFAULT_DB_ALIAS]
+    return database.vendor == "postgresql" and database.get_autocommit()
+
+
+def insert_alone(records: Sequence[models.Model], condition: str, params: list[Any]) -> bool:
+    """Stores and commits new records of one model in one round trip, if the SQL condition holds.
+
+    Their values must be JSON's types or times. They get their primary keys.
+    """
+    database, meta = connections[DEFAULT_DB_ALIAS], records[0]._meta
+    names = [field.attname for field in meta.concrete_fields if not field.primary_key]
+    rows = orjson.dumps([{name: getattr(record, name) for name in names} for record in records])
+    columns = '"{}"'.format('", "'.join(names))
+    with database.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {meta.db_table} ({columns}) SELECT {columns}"
+            f" FROM json_populate_recordset(NULL::{meta.db_table}, %s) WHERE {condition}"
+            " RETURNING id",
+            [rows.decode(), *params],
+        )
+        if not (keys := cursor.fetchall()):
+            return False
+    for record, (pk,) in zip(records, keys, strict=True):
+        record.pk, record._state.adding, record._state.db = pk, False, database.alias
+    return True
 
 
 def next_ids(model: type[models.Model], count: int) -> list[int]:
