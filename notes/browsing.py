@@ -1,7 +1,7 @@
 """What the public pages read: lists of notes, topics and threads, each a page at a time."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import orjson
 from django.db.models import QuerySet
@@ -84,27 +84,30 @@ def links_of(note: Note) -> list[tuple[str, str, Note | None]]:
 
 def derived_from(notes: list[Note], size: int) -> dict[Note, Page[Note]]:
     """For each, its author's own corrections and then other people's, newest first."""
-
-    def keys(note: Note) -> list[int]:
-        matching = [("derived_from", note.pk)]
-        found = paging.notes(Note.objects.all(), DERIVED_SEARCHED, matching=matching)
-        rows = sorted(found.values_list("pk", "account"), key=lambda it: it[1] != note.account_id)
-        return [key for key, _ in rows[: size + 1]]
-
-    return _pages(_headlines(), {note: keys(note) for note in notes}, size)
+    authors = {note.pk: note.account_id for note in notes}
+    matching = [("derived_from", paging.EachKey())]
+    newest = paging.notes(Note.objects.all(), DERIVED_SEARCHED, matching=matching)
+    columns = ("derived_from", "pk", "created_at", "account")
+    rows = paging.for_each(list(authors), newest.values_list(*columns))
+    rows.sort(key=lambda row: (row[3] == authors[row[0]], row[2], row[1]), reverse=True)
+    return _pages(_headlines(), notes, rows, size)
 
 
 def reports_on(
     notes: list[Note], size: int, after: Report | None = None
 ) -> dict[Note, Page[Report]]:
-    keys = {
-        note: list(paging.reports(note, size + 1, after).values_list("pk", flat=True))
-        for note in notes
-    }
-    return _pages(Report.objects.select_related("account"), keys, size)
+    first = paging.reports(paging.EachKey(), size + 1, after).values_list("note", "pk")
+    rows = sorted(paging.for_each([note.pk for note in notes], first))
+    return _pages(Report.objects.select_related("account"), notes, rows, size)
 
 
-def _pages(records: QuerySet[R], keys: dict[Note, list[int]], size: int) -> dict[Note, Page[R]]:
-    """Loads the records of all the pages with one query."""
+def _pages(
+    records: QuerySet[R], notes: list[Note], rows: list[Any], size: int
+) -> dict[Note, Page[R]]:
+    """Loads every page with one query. A row starts with the keys of its note and its record."""
+    keys: dict[int, list[int]] = {note.pk: [] for note in notes}
+    for note_key, key, *_ in rows:
+        if len(keys[note_key]) <= size:
+            keys[note_key].append(key)
     found = records.in_bulk([key for each in keys.values() for key in each])
-    return {note: _page([found[key] for key in each], size) for note, each in keys.items()}
+    return {note: _page([found[key] for key in keys[note.pk]], size) for note in notes}

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.db import connection
-from django.db.models import F, Field, Func, Lookup, Q, QuerySet
+from django.db.models import Expression, F, Field, Func, Lookup, Q, QuerySet
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 
+from changes.utils import sql
 from notes.models import Note, Report
 
 
@@ -25,11 +26,30 @@ class LeadingColumn(Lookup):
         return f"{column} = {value}", (*params, *value_params)
 
 
+class EachKey(Expression):
+    """Stands for a primary key in a query that `for_each` runs."""
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        return "%s", [EachKey]
+
+
+def for_each(keys: Sequence[int], query: QuerySet[Any, Any]) -> list[Any]:
+    """The raw rows that a `values_list` query gives for each key, in no certain order.
+
+    It is built once and sent once. The ORM takes longer to build it than the database to run it.
+    """
+    if not keys:
+        return []
+    part, params = query.query.sql_with_params()
+    whole = " UNION ALL ".join([f"SELECT * FROM ({part}) AS part"] * len(keys))
+    return sql.run(whole, [key if it is EachKey else it for key in keys for it in params])
+
+
 def notes(
     among: QuerySet[Note],
     most: int,
     *,
-    matching: Sequence[tuple[str, int | str]] = (),
+    matching: Sequence[tuple[str, int | str | EachKey]] = (),
     after: Note | None = None,
     newest_first: bool = True,
 ) -> QuerySet[Note]:
@@ -73,7 +93,7 @@ def _row(*columns: object) -> Func:
     return Func(*columns, function="ROW", output_field=Field())
 
 
-def reports(note: Note, most: int, after: Report | None = None) -> QuerySet[Report]:
+def reports(note: int | EachKey, most: int, after: Report | None = None) -> QuerySet[Report]:
     """The first `most` of a note's reports that follow `after` and are not erased."""
-    found = Report.objects.filter(LeadingColumn(F("note"), note.pk), is_erased=False)
+    found = Report.objects.filter(LeadingColumn(F("note"), note), is_erased=False)
     return (found.filter(pk__gt=after.pk) if after else found).order_by("note", "pk")[:most]

@@ -1,5 +1,10 @@
-"""Records as clients see them."""
+"""Records as clients see them.
 
+Lists read rows and not model instances, which take longer to make than to show.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import orjson
@@ -8,45 +13,72 @@ from changes.utils.times import format_time
 from notes.models import LINKS, Note, Report, Withdrawal
 from notes.paths import absolute, note_path, report_path
 
+# For `values_list`.
+COMMON_COLUMNS = ("uid", "origin", "revision", "account__uid", "account__label", "created_at")
+NOTE_COLUMNS = (
+    *COMMON_COLUMNS,
+    *("kind", "title", "topic", "body", "context", "sources", "links"),
+    *(f"{name}_id" for name in LINKS),
+)
+REPORT_COLUMNS = (
+    *COMMON_COLUMNS,
+    *("note__uid", "note__origin", "outcome", "evidence", "context", "is_erased"),
+)
+
+_note_row = attrgetter(*(name.replace("__", ".") for name in NOTE_COLUMNS))
+_report_row = attrgetter(*(name.replace("__", ".") for name in REPORT_COLUMNS))
+
 
 def show_note(note: Note) -> dict[str, Any]:
-    assert note.account
-    links = orjson.loads(note.links or "{}")
-    for name, link in links.items():
-        link["linked"] = getattr(note, f"{name}_id") is not None
-    return {
-        "id": note.uid,
-        "origin": note.origin,
-        "revision": note.revision,
-        "kind": note.kind,
-        "title": note.title,
-        "topic": note.topic or None,
-        "body": note.body,
-        "context": orjson.Fragment(note.context or "{}"),
-        "sources": orjson.Fragment(note.sources or "[]"),
-        **{name: links.get(name) for name in LINKS},
-        "actor_id": note.account.uid,
-        "author": note.account.label,
-        "created_at": format_time(note.created_at),
-        "url": absolute(note_path(note.uid)),
-    }
+    return show_note_row(_note_row(note))
 
 
 def show_report(report: Report) -> dict[str, Any]:
+    return show_report_row(_report_row(report))
+
+
+def show_note_row(row: Sequence[Any]) -> dict[str, Any]:
+    uid, origin, revision, actor_id, author, created_at, *own = row
+    kind, title, topic, body, context, sources, given_links, *parents = own
+    links = dict.fromkeys(LINKS)
+    if given_links:
+        for name, link in orjson.loads(given_links).items():
+            links[name] = link | {"linked": parents[LINKS.index(name)] is not None}
     return {
-        "id": report.uid,
-        "origin": report.origin,
-        "note_id": report.note.uid,
-        "note_origin": report.note.origin,
-        "revision": report.revision,
-        "outcome": report.outcome,
-        "evidence": report.evidence,
-        "context": orjson.Fragment(report.context or "{}"),
-        "erased": report.is_erased,
-        "actor_id": report.account.uid,
-        "author": report.account.label,
-        "created_at": format_time(report.created_at),
-        "url": absolute(report_path(report.uid)),
+        "id": uid,
+        "origin": origin,
+        "revision": revision,
+        "kind": kind,
+        "title": title,
+        "topic": topic or None,
+        "body": body,
+        "context": orjson.Fragment(context or "{}"),
+        "sources": orjson.Fragment(sources or "[]"),
+        **links,
+        "actor_id": actor_id,
+        "author": author,
+        "created_at": format_time(created_at),
+        "url": absolute(note_path(uid)),
+    }
+
+
+def show_report_row(row: Sequence[Any]) -> dict[str, Any]:
+    uid, origin, revision, actor_id, author, created_at, *own = row
+    note_id, note_origin, outcome, evidence, context, is_erased = own
+    return {
+        "id": uid,
+        "origin": origin,
+        "note_id": note_id,
+        "note_origin": note_origin,
+        "revision": revision,
+        "outcome": outcome,
+        "evidence": evidence,
+        "context": orjson.Fragment(context or "{}"),
+        "erased": is_erased,
+        "actor_id": actor_id,
+        "author": author,
+        "created_at": format_time(created_at),
+        "url": absolute(report_path(uid)),
     }
 
 

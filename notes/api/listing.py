@@ -1,29 +1,37 @@
 """Paged lists. A page continues from the last record shown, so new ones cannot shift it."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from django.db.models import QuerySet, Subquery
+from django.db import connection
+from django.db.models import Func, IntegerField, QuerySet, Subquery
 from django.db.models.functions import Length
 
+from changes.utils import sql
 from changes.utils.chunks import fitting
 from changes.views import parameters
 from notes import finding, paging
 from notes.models import LINKS, Account, Note, Report
 from notes.paths import absolute, note_path
-from notes.presenting import show_note, show_report
+from notes.presenting import NOTE_COLUMNS, REPORT_COLUMNS, show_note_row, show_report_row
 from notes.topics import topic_key
 
 NOTE_PARAMS = ("thread", "topic", "actor_id", "kind", "limit", "after")
 REPORT_PARAMS = ("limit", "after")
 PAGE_CHARACTERS = 1_000_000
+MOST_BYTES_A_CHARACTER = 4
+# The long text, all the columns, and the function that shows them.
+SHOWN = {
+    Note: ("body", NOTE_COLUMNS, show_note_row),
+    Report: ("evidence", REPORT_COLUMNS, show_report_row),
+}
 
 R = TypeVar("R", Note, Report)
 
 
 def notes(given: dict[str, str]) -> dict[str, Any]:
-    found = Note.objects.select_related("account")
+    found = Note.objects.all()
     if "topic" in given:
         found = found.filter(topic_key=topic_key(given["topic"]))
     if "actor_id" in given:
@@ -39,39 +47,47 @@ def notes(given: dict[str, str]) -> dict[str, Any]:
         root = finding.find_note(given["thread"], Note.objects.only("pk"))
         thread = [(field, root.pk) for field in ("pk", *LINKS)]
     found = paging.notes(found, parameters.limit(given) + 1, matching=thread, after=after)
-    return _page(found, given, "/notes", show_note)
+    return _page(found, given, "/notes")
 
 
 def reports(note_id: str, given: dict[str, str]) -> dict[str, Any]:
-    note = finding.find_note(note_id)
+    note = finding.find_note(note_id, Note.objects.only("uid", "is_withdrawn"))
     finding.check_reportable(note)
-    found = note.reports.select_related("account").order_by("pk")
+    found = Report.objects.filter(note=note).order_by("pk")
     if last := _last_shown(found, given):
         found = found.filter(pk__gt=last.pk)
-    return _page(found, given, f"{note_path(note.uid)}/reports", show_report)
+    return _page(found, given, f"{note_path(note.uid)}/reports")
 
 
 def _last_shown(records: QuerySet[R], given: dict[str, str]) -> R | None:
     if "after" not in given:
         return None
-    if (last := records.filter(uid=given["after"]).first()) is None:
+    if (last := records.filter(uid=given["after"]).only("created_at").first()) is None:
         raise parameters.invalid(
             "The parameter after names no record of this list. Follow next_url."
         )
     return last
 
 
-def _page(
-    found: QuerySet[R], given: dict[str, str], path: str, show: Callable[[R], dict[str, Any]]
-) -> dict[str, Any]:
-    # A page ends early rather than grow to hundreds of megabytes.
-    text = "body" if found.model is Note else "evidence"
-    sizes = found.values_list(Length(text) + Length("context"), flat=True)[
-        : parameters.limit(given)
-    ]
-    limit = fitting(sizes, PAGE_CHARACTERS)
-    records = list(found[: limit + 1])
-    next_url = None
-    if len(records) > limit:
-        next_url = absolute(f"{path}?{urlencode({**given, 'after': records[limit - 1].uid})}")
-    return {"items": [show(record) for record in records[:limit]], "next_url": next_url}
+def _page(found: QuerySet[R], given: dict[str, str], path: str) -> dict[str, Any]:
+    text, columns, show = SHOWN[found.model]
+    limit = _fitting(found, text, parameters.limit(given))
+    rows = list(found.values_list(*columns)[: limit + 1])
+    items, next_url = [show(row) for row in rows[:limit]], None
+    if len(rows) > limit:
+        next_url = absolute(f"{path}?{urlencode({**given, 'after': items[-1]['id']})}")
+    return {"items": items, "next_url": next_url}
+
+
+def _fitting(found: QuerySet[R], text: str, limit: int) -> int:
+    """A page ends early rather than grow to hundreds of megabytes.
+
+    PostgreSQL must read a text to count its characters, but not its bytes, so those come first.
+    """
+    template = sql.BYTES_OF[connection.vendor].format("%(expressions)s")
+    length = partial(Func, template=template, output_field=IntegerField())
+    sizes = list(found.values_list(length(text) + length("context"), flat=True)[:limit])
+    if sum(sizes) > PAGE_CHARACTERS:
+        most = fitting(sizes, PAGE_CHARACTERS * MOST_BYTES_A_CHARACTER)
+        sizes = list(found.values_list(Length(text) + Length("context"), flat=True)[:most])
+    return fitting(sizes, PAGE_CHARACTERS)

@@ -6,10 +6,17 @@ import orjson
 
 from changes.models import TakeBack
 from changes.utils import sql
+from changes.utils.chunks import chunks
 from changes.utils.json import to_json
 from notes.accounts import LABEL_ERASURE
 from notes.models import LINKS, Account, Note, Report
-from notes.presenting import show_note, show_report, show_withdrawal
+from notes.presenting import (
+    NOTE_COLUMNS,
+    REPORT_COLUMNS,
+    show_note_row,
+    show_report_row,
+    show_withdrawal,
+)
 from notes.transfer.lines import LINE_BREAKS
 from notes.utils.strict_json import parse_json
 
@@ -27,24 +34,33 @@ def _records() -> Iterator[bytes]:
     erased = TakeBack.objects.filter(kind=LABEL_ERASURE).values("record")
     unnamed = set(Account.objects.filter(label="", uid__in=erased).values_list("pk", flat=True))
 
-    def marks(record: Note | Report) -> dict[str, bool]:
-        """So that a node that has imported the text erases it too."""
-        is_erased = isinstance(record, Report) and record.is_erased
-        found = {"feed_erased": is_erased, "feed_author_erased": record.account_id in unnamed}
-        return {name: True for name, is_so in found.items() if is_so}
+    def marks(account: int | None) -> dict[str, bool]:
+        """So that a node that has imported the label erases it too."""
+        return {"feed_author_erased": True} if account in unnamed else {}
 
-    notes = Note.objects.select_related("account", "withdrawal").order_by("pk")
-    for note in notes.iterator(CHUNK):
-        if note.is_withdrawn:
-            yield _line("withdrawal", _withdrawal(note) | marks(note), note.withdrawal.extra)
-        else:
-            yield _line("note", show_note(note) | marks(note), note.extra)
-    reports = Report.objects.filter(note__is_withdrawn=False).select_related("account", "note")
-    deferred = [f"note__{name}" for name in Note.TEXT]
-    for report in reports.defer(*deferred).order_by("pk").iterator(CHUNK):
-        fields = show_report(report) | marks(report)
-        del fields["erased"]
-        yield _line("report", fields, report.extra)
+    notes = Note.objects.order_by("pk").values_list(
+        *NOTE_COLUMNS, "pk", "account", "is_withdrawn", "extra"
+    )
+    for chunk in chunks(notes.iterator(CHUNK), CHUNK):
+        withdrawn = _withdrawn([pk for *_, pk, _, is_withdrawn, _ in chunk if is_withdrawn])
+        for *row, pk, account, _, extra in chunk:
+            if note := withdrawn.get(pk):
+                yield _line("withdrawal", _withdrawal(note) | marks(account), note.withdrawal.extra)
+            else:
+                yield _line("note", show_note_row(row) | marks(account), extra)
+    reports = Report.objects.filter(note__is_withdrawn=False).order_by("pk")
+    rows = reports.values_list(*REPORT_COLUMNS, "account", "extra")
+    for *row, account, extra in rows.iterator(CHUNK):
+        fields = show_report_row(row)
+        if fields.pop("erased"):
+            fields["feed_erased"] = True
+        yield _line("report", fields | marks(account), extra)
+
+
+def _withdrawn(keys: list[int]) -> dict[int, Note]:
+    unused = [f"{link}__{field}" for link in LINKS for field in Note.TEXT]
+    notes = Note.objects.select_related("account", "withdrawal", *LINKS).defer(*unused)
+    return notes.in_bulk(keys) if keys else {}
 
 
 def _withdrawal(note: Note) -> dict[str, Any]:
@@ -62,11 +78,10 @@ def _withdrawal(note: Note) -> dict[str, Any]:
 def _line(type: str, fields: dict[str, Any], extra: str) -> bytes:
     # It belongs to this node's address, not to the record.
     fields.pop("url", None)
-    kept = parse_json(extra) if extra else {}
-    fields |= {
-        name: orjson.Fragment(json.dumps(value, ensure_ascii=False)) for name, value in kept.items()
-    }
+    for name, value in parse_json(extra).items() if extra else ():
+        fields[name] = orjson.Fragment(json.dumps(value, ensure_ascii=False))
     line = to_json({"type": type, **fields})
-    for character, escape in LINE_BREAKS.items():
-        line = line.replace(character.encode(), escape.encode())
+    if not line.isascii():
+        for character, escape in LINE_BREAKS.items():
+            line = line.replace(character.encode(), escape.encode())
     return line + b"\n"

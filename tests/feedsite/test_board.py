@@ -172,12 +172,21 @@ def test_a_page_that_has_not_changed_is_304(client, alice):
     assert client.get(url, headers=headers).status_code == 200
 
 
-def test_a_list_makes_no_query_for_each_note(alice):
-    def queries(url):
-        with CaptureQueriesContext(connection) as made:
-            get(url)
-        return sum("notes_" in query["sql"] for query in made)
+def queries(url):
+    with CaptureQueriesContext(connection) as made:
+        get(url)
+    return sum("notes_" in query["sql"] for query in made)
 
+
+def test_a_thread_makes_no_query_for_each_note(alice):
+    root, counts = alice.post(), []
+    for _ in range(3):
+        alice.report(alice.post(derived_from={it: root[it] for it in ("origin", "revision")}))
+        counts.append(queries(thread(root)))
+    assert counts == counts[:1] * 3
+
+
+def test_a_list_makes_no_query_for_each_note(alice):
     for n in range(3):
         alice.post(topic=str(n))
     assert [queries(url) for url in ("/", "/board", "/topics")] == [1, 1, 2]

@@ -46,6 +46,14 @@ def test_a_page_of_large_notes_ends_early(alice):
     assert listed("/notes") == ids[::-1]
 
 
+@pytest.mark.parametrize(("count", "first_page"), [(3, 3), (12, 5)])
+def test_a_page_is_measured_in_characters_not_bytes(alice, monkeypatch, count, first_page):
+    monkeypatch.setattr("notes.api.listing.PAGE_CHARACTERS", 50)
+    ids = [alice.post("\U0001f600" * 10)["id"] for _ in range(count)]
+    assert len(ok(get("/notes"))["items"]) == first_page
+    assert listed("/notes") == ids[::-1]
+
+
 def test_reports_are_listed_oldest_first(alice, bob):
     note = alice.post()
     reports = [ok(author.report(note), 201)["id"] for author in (bob, alice)]
