@@ -17,10 +17,11 @@ from changes.utils import sql
 from changes.utils.sql import literal
 
 # SECURITY DEFINER lets a role write the table without any right to the outbox. The settings keep
-# a writer's own from changing what is copied.
+# a writer's own from changing what is copied. A plan that was made for many rows is kept, so with
+# JIT each later statement of the session would spend half a second on compiling it.
 OPTIONS = """RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
     SET search_path = pg_catalog, pg_temp SET extra_float_digits = 3
-    SET DateStyle = ISO SET IntervalStyle = postgres"""
+    SET DateStyle = ISO SET IntervalStyle = postgres SET jit = off"""
 # A child has a trigger of its own, and a partition has none.
 TRUNCATED = """CASE WHEN pg_partition_root(TG_RELID) IS NULL THEN 'ONLY ' ELSE '' END
     || TG_RELID::regclass"""
