@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache
 from inspect import Parameter, signature
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
@@ -22,6 +23,7 @@ from django.utils.module_loading import import_string
 from changes.errors import Refusal, choose_from
 from changes.models import Audience, Event
 from changes.utils.ids import digest
+from changes.utils.immutable import immutable
 from changes.utils.prefetching import prefetch
 from changes.utils.syntax import syntax_digest
 
@@ -44,7 +46,7 @@ registry: dict[str, "Feed"] = {}
 declared = Signal()
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Change:
     """What a write means to readers. `None` among a scope's values is skipped."""
 
@@ -120,7 +122,11 @@ class Source:
                 vars(record._state)[PREFETCHED] = name
 
     def record_id(self, record: models.Model) -> str:
-        return str(reduce(getattr, self.key.split("__"), record))
+        return str(self._key_of(record))
+
+    @cached_property
+    def _key_of(self) -> Callable[[models.Model], object]:
+        return attrgetter(self.key.replace("__", "."))
 
     def records(self) -> models.QuerySet[Any]:
         records = self.model._base_manager.using(DEFAULT_DB_ALIAS).order_by("pk")
@@ -264,8 +270,7 @@ class Feed:
                 yield source, record
 
     def scope_key(self, name: str, value: object) -> str:
-        text = f"{self.name}\0{name}\0{value}"
-        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        return _scope_digest(f"{self.name}\0{name}\0{value}")
 
     def no_such_scope(self, name: object) -> str:
         return f"The feed {self.name!r} declares no scope {name!r}. {choose_from(self.scopes)}"
@@ -283,19 +288,29 @@ class Feed:
         return name, value
 
     def scope_keys(self, change: Change) -> list[str]:
+        if not change.scopes:
+            return []
         keys = set()
         for name, values in change.scopes.items():
             if name not in self.scopes:
                 raise ImproperlyConfigured(self.no_such_scope(name))
             if isinstance(values, str) or not hasattr(values, "__iter__"):
                 raise ImproperlyConfigured(f"The scope {name!r} takes a list, not one value.")
-            keys.update([self.scope_key(name, value) for value in values if value is not None])
+            for value in values:
+                if value is not None:
+                    keys.add(self.scope_key(name, value))
         return sorted(keys)
 
     def as_view(self) -> Callable[..., HttpResponseBase]:
         view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
         # A read may number events, and must not hold the head until the request ends.
         return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))
+
+
+# A write's event, state and tombstone usually name the same scopes.
+@lru_cache(64)
+def _scope_digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def feed_at(match: ResolverMatch) -> Feed | None:

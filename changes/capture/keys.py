@@ -55,6 +55,9 @@ def _normal(value: Any) -> Any:
 
 
 def row_id_of(model: type[Model], record: Model) -> str:
+    fields = model._meta.pk_fields
+    if len(fields) == 1:
+        return as_text(fields[0], getattr(record, fields[0].attname))
     return row_id(model, key_of(model, record))
 
 

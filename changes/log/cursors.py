@@ -37,8 +37,9 @@ class Cursor(NamedTuple):
 SNAPSHOT = Cursor("", 0, 0, -MAX_POSITION)
 
 
-def new_tag() -> int:
-    return 1 + secrets.randbelow(10**TAG_DIGITS - 1)
+def new_tags(count: int) -> list[int]:
+    most = 10**TAG_DIGITS - 1
+    return [1 + drawn % most for drawn in memoryview(secrets.token_bytes(8 * count)).cast("Q")]
 
 
 def encode(cursor: Cursor, label: str = "") -> str:

@@ -8,7 +8,7 @@ from django.db import connection
 from changes.capture import outbox, queue, watermark
 from changes.capture.outbox import Write
 from changes.feeds import Feed
-from changes.log.cursors import new_tag
+from changes.log.cursors import new_tags
 from changes.models import Audience, Snapshot
 from changes.pipeline.appending import append
 from changes.pipeline.batches import Result
@@ -74,7 +74,7 @@ def advance(
     """Store what these writes came to, together with the given statements and watermark."""
     above, count = max(head.position, head.reserved), len(result.events)
     allotted = positions.allot(count, above=above, clock=head.clock) if count else ()
-    slots = [(position, new_tag()) for position in allotted]
+    slots = list(zip(allotted, new_tags(count), strict=True))
     append(feed, result, slots, statements)
     kept = result.holds.kept_ids()
     outbox.remove([write for write in writes[: result.done] if write.id not in kept], statements)
@@ -93,6 +93,8 @@ def advance(
 def _extras_after(head: LockedHead, allotted: Sequence[int], result: Result) -> int | None:
     """See `Head.extras_after`."""
     plain = head.position if head.extras_after is None else head.extras_after
-    for position, (_, event) in zip(allotted, result.events, strict=True):
-        plain = plain if event.audience == Audience.EXTRA else position
+    for position, (_, event) in zip(reversed(allotted), reversed(result.events), strict=True):
+        if event.audience != Audience.EXTRA:
+            plain = position
+            break
     return None if plain == (allotted[-1] if allotted else head.position) else plain

@@ -26,7 +26,8 @@ def append(
     for (position, tag), (label, event) in zip(slots, result.events, strict=True):
         values = _for_sqlite(event) if on_sqlite else event
         rows.append((position, tag, feed.name, label, *values))
-        entries += [(key, position) for key in event.scope_keys.split()]
+        for key in event.scope_keys.split():
+            entries.append((key, position))
         positions[event.uid] = position
     columns = ("position", "tag", "feed", "record_type", *NewEvent._fields)
     statements.insert(Event._meta.db_table, columns, rows)
@@ -44,7 +45,8 @@ def append(
 def _placed(it: Latest | None, positions: Mapping[str, int], early: Iterator[int]) -> Latest | None:
     if not (it and it.payload and it.place is None):
         return it
-    return it._replace(place=positions[it.event_uid] if it.event_uid else next(early))
+    place = positions[it.event_uid] if it.event_uid else next(early)
+    return Latest(*it[:4], place, it.audience, it.payload)
 
 
 def _early_places(feed: Feed) -> Iterator[int]:

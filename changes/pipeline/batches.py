@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
 
@@ -20,12 +19,13 @@ from changes.pipeline.from_images import Ahead, ImageWrite
 from changes.pipeline.holds import Holds, Verdict
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import Indexed, Loaded, LoadedWrite, Skipped
+from changes.utils.immutable import immutable
 from changes.utils.times import time_of
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class SourceResult:
     """What a batch changes for one source, apart from its events."""
 
@@ -38,7 +38,7 @@ class SourceResult:
     needs_repair: bool
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Result:
     # How many of the batch's writes are finished. The time may not have been enough for all.
     done: int
@@ -48,7 +48,7 @@ class Result:
     holds: Holds
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Step:
     """A loaded write that has been through the pipeline."""
 
@@ -58,7 +58,7 @@ class Step:
     is_held: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Draft:
     """A batch that has been described. It holds good while the `old` descriptions are unchanged."""
 

@@ -1,7 +1,7 @@
 """Compares a described write with the record's latest description, and gives the events."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
 from changes.capture import keys
@@ -14,9 +14,9 @@ from changes.pipeline.loading import (
     Deleted,
     LoadedWrite,
     Outcome,
-    Skipped,
     Unchanged,
 )
+from changes.utils.immutable import immutable
 from changes.utils.json import to_json
 
 
@@ -24,7 +24,7 @@ class Undeletable(Exception):
     """Readers need a record's deletion, which the describe function did not give."""
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Effect:
     """What one write does to its feed."""
 
@@ -38,19 +38,16 @@ class Effect:
 def compare(write: LoadedWrite, last: Latest | None, outcome: Outcome, is_filling: bool) -> Effect:
     """`is_filling`: nobody has read the snapshot yet, so records may join it without an event."""
     source, at = write.source, write.write.time
-    match outcome:
-        case Changed(described) if described.error:
-            raise described.error
-        case Changed(described, before):
-            changed = _changed_in_snapshot if source.feed.snapshot else _changed
-            return changed(source, before, described, at)
-        case Deleted(before):
-            return Effect(_deletion(source, before, at), None)
-        case Unchanged(described):
-            return _unchanged(source, last, described, at, is_filling)
-        case Skipped(is_creation=True):
-            return Effect((), _unannounced(write))
-    return Effect((), last)
+    if isinstance(outcome, Changed):
+        if outcome.described.error:
+            raise outcome.described.error
+        changed = _changed_in_snapshot if source.feed.snapshot else _changed
+        return changed(source, outcome.before, outcome.described, at)
+    if isinstance(outcome, Deleted):
+        return Effect(_deletion(source, outcome.before, at), None)
+    if isinstance(outcome, Unchanged):
+        return _unchanged(source, last, outcome.described, at, is_filling)
+    return Effect((), _unannounced(write) if outcome.is_creation else last)
 
 
 def of_held(write: LoadedWrite, last: Latest | None) -> Effect:
@@ -114,7 +111,7 @@ def _changed_in_snapshot(
     if held and not (shown and shown.audience in (held.audience, Audience.PUBLIC)):
         events += _deletion(source, held, at)
         last = held = None
-    if shown:
+    if shown and shown is not new.event:
         new = replace(new, event=shown, scope_keys=shown.scope_keys)
     events += _departures(source, last, new, at)
     latest = following(last, new)
@@ -124,7 +121,7 @@ def _changed_in_snapshot(
         return Effect([*events, _marked(source, shown, "deleted")], None)
     change = "updated" if held and held.record_id == new.record_id else "created"
     event, _ = marked = _marked(source, shown, change)
-    return Effect([*events, marked], _showing(latest, event)._replace(event_uid=event.uid))
+    return Effect([*events, marked], _showing(latest, event, event.uid))
 
 
 def _unchanged(
@@ -180,11 +177,19 @@ def _marked(source: Source, event: NewEvent, change: str) -> tuple[NewEvent, str
     record = {"type": source.name, "id": event.record_id}
     members = to_json({"record": record, "change": change}).decode()
     payload = members if event.payload == "{}" else f"{event.payload[:-1]},{members[1:]}"
-    return event._replace(payload=payload), change
+    return event.with_payload(payload), change
 
 
-def _showing(latest: Latest, event: NewEvent) -> Latest:
+def _showing(latest: Latest, event: NewEvent, event_uid: str = "") -> Latest:
     """The description with this event as the snapshot's. It gets its place when it is appended."""
-    return latest._replace(
-        scope_keys=event.scope_keys, place=None, audience=event.audience, payload=event.payload
+    record_id, _, digest, tombstone = latest[:4]
+    return Latest(
+        record_id,
+        event.scope_keys,
+        digest,
+        tombstone,
+        None,
+        event.audience,
+        event.payload,
+        event_uid,
     )

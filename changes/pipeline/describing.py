@@ -3,9 +3,10 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
@@ -19,6 +20,7 @@ from changes.capture.outbox import CHANGES, Write
 from changes.feeds import Change, Feed, Source
 from changes.models import Audience
 from changes.utils.ids import new_id
+from changes.utils.immutable import immutable
 from changes.utils.json import from_exact_json, to_exact_json
 from changes.utils.primary import reading_primary
 from changes.utils.times import UNIX_EPOCH
@@ -26,11 +28,14 @@ from changes.utils.times import UNIX_EPOCH
 T = TypeVar("T")
 U = TypeVar("U")
 
-AUDIENCES = frozenset(Audience.values)
-SHOWN = (Audience.PUBLIC, Audience.TEST)
+# Each leads to itself as a plain string.
+AUDIENCES = {value: value for value in Audience.values}
+SHOWN = frozenset([Audience.PUBLIC.value, Audience.TEST.value])
 # PostgreSQL refuses an index entry over 2,700 bytes, and a character may take four.
 INDEXED_LENGTH = 400
-NO_BREAKS = bytes.maketrans(b"\r\n", b"  ")
+
+# The rows that one statement writes share their time.
+_iso_format = lru_cache(16)(datetime.isoformat)
 
 
 class NoTombstone(StrEnum):
@@ -61,8 +66,11 @@ class NewEvent(NamedTuple):
     def is_shown(self) -> bool:
         return self.audience in SHOWN and not self.scoped_only
 
+    def with_payload(self, payload: str) -> "NewEvent":
+        return NewEvent(*self[:7], payload, self.scoped_only)
 
-@dataclass(frozen=True, slots=True)
+
+@immutable
 class Described:
     """One write's event, and what is to be kept of the state that it left."""
 
@@ -123,32 +131,28 @@ def describe(
     feed, record_id, at = source.feed, record_id_of(source, record), at or timezone.now()
     answer = source.describe(record, change, previous)
     event = None if answer is None else _event_of(source, record_id, answer, at)
-    names = (change, keys.row_id_of(source.model, record), record_id)
-    scope_keys = event.scope_keys if event else None
+    row_id, scope_keys = keys.row_id_of(source.model, record), event.scope_keys if event else None
     if change == "deleted" or source.append_only:
-        return Described(*names, event, scope_keys)
+        return Described(change, row_id, record_id, event, scope_keys)
 
-    def describe_state() -> tuple[str | None, str, NewEvent | None]:
+    state_digest, untold, error, is_told = "", None, None, event and event.is_shown
+    try:
         # As a baseline would describe it, which depends on neither the change nor the past.
         state = answer if change == "created" else source.describe(record, "created")
-        is_untold = state and state.audience in SHOWN and not (event and event.is_shown)
-        return (
-            " ".join(feed.scope_keys(state)) if state and not event else scope_keys,
-            digest(feed, state),
-            new_event(feed, record_id, state, at) if state and is_untold else None,
-        )
-
-    scopes, state_digest, state, error = scope_keys, "", None, None
-    try:
-        scopes, state_digest, state = describe_state()
+        if state and not is_told and state.audience in SHOWN:
+            untold = new_event(feed, record_id, state, at)
+        state_digest = digest(feed, state)
+        if state and not event:
+            scope_keys = " ".join(feed.scope_keys(state))
     except Error:
         raise
     except Exception as raised:
         # Only the state shows whether readers are to keep a record that gives them no event.
-        is_needed = (feed.snapshot or feed.scopes) and not (event and event.is_shown)
-        error = raised if is_needed else None
+        untold, error = None, raised if (feed.snapshot or feed.scopes) and not is_told else None
     tombstone = tombstone_of(source, record)
-    return Described(*names, event, scopes, state_digest, tombstone, state, error)
+    return Described(
+        change, row_id, record_id, event, scope_keys, state_digest, tombstone, untold, error
+    )
 
 
 def as_update(source: Source, record: Model, state: Described, at: datetime) -> Described:
@@ -208,11 +212,17 @@ def new_event(feed: Feed, record_id: str, change: Change, at: datetime) -> NewEv
     if change.audience not in AUDIENCES:
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
     uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
-    payload = _one_line(feed.view.payload(uid, at, change))
-    subject = fit(str(next(iter(change.subject.values()), "")))
-    found_by = (record_id, subject, " ".join(feed.scope_keys(change)))
-    kind = (fit(str(change.type), 100), str(change.audience))
-    return NewEvent(uid, *kind, at.isoformat(), *found_by, payload, change.scoped_only)
+    return NewEvent(
+        uid,
+        fit(str(change.type), 100),
+        AUDIENCES[change.audience],
+        _iso_format(at),
+        record_id,
+        fit(str(next(iter(change.subject.values())))) if change.subject else "",
+        " ".join(feed.scope_keys(change)),
+        _one_line(feed.view.payload(uid, at, change)),
+        change.scoped_only,
+    )
 
 
 def erased_payload(
@@ -226,7 +236,7 @@ def erased_payload(
 
 def _one_line(payload: object) -> str:
     # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
-    return to_exact_json(payload).translate(NO_BREAKS).decode()
+    return to_exact_json(payload).decode().replace("\n", " ").replace("\r", " ")
 
 
 def digest(feed: Feed, state: Change | None) -> str:
@@ -241,15 +251,16 @@ def digest(feed: Feed, state: Change | None) -> str:
 
 def tombstone_of(source: Source, record: Model) -> str:
     """The record's deletion, described while its relations exist and kept until it is needed."""
-
-    def dump() -> str:
+    try:
         if (change := source.describe(record, "deleted")) is None:
             return NoTombstone.NONE
         scope_keys = " ".join(source.feed.scope_keys(change))
         parts = (change.type, change.data, change.subject, change.audience, scope_keys)
         return to_exact_json(parts).decode()
-
-    return attempt(dump, NoTombstone.FAILED)
+    except Error:
+        raise
+    except Exception:
+        return NoTombstone.FAILED
 
 
 def erased_tombstone(tombstone: str) -> str:
@@ -269,7 +280,7 @@ def tombstone_event(
     event = new_event(source.feed, record_id, Change(type, data, subject, audience=audience), at)
     if tombstone.startswith(NoTombstone.ERASED):
         payload = erased_payload(source.feed, source.name, record_id, event.uid, at, type)
-        event = event._replace(payload=payload)
+        event = event.with_payload(payload)
     return event._replace(scope_keys=scope_keys)
 
 

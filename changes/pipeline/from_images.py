@@ -1,7 +1,6 @@
 """Loads each write from the row that its trigger copied."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import Error
@@ -16,15 +15,17 @@ from changes.pipeline.describing import Described, NoTombstone, attempt
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import Changed, Deleted, Indexed, Outcome, Skipped
 from changes.pipeline.supervising import TooSlow
+from changes.utils.immutable import immutable
 
 # What was learnt of some writes before the head was locked.
 Ahead = Mapping[Write, Described | BaseException]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class ImageWrite:
     """One write, with its record as it was before and after."""
 
+    source: Source
     capture: Capture
     index: int
     write: Write
@@ -39,10 +40,6 @@ class ImageWrite:
     is_unsure: bool
     # Whether every record that readers hold has a latest description.
     knows_all: bool
-
-    @property
-    def source(self) -> Source:
-        return self.capture.source
 
     @property
     def writes(self) -> Sequence[Indexed]:
@@ -65,15 +62,14 @@ class ImageWrite:
         return [Operation.COMPARE] if self.is_unsure and was_described else ()
 
     def describe(self, last: Latest | None) -> Outcome:
-        is_update = self.write.operation == Operation.UPDATE and not self.write.described
-        if is_update and not self.error and last and last.digest == NoDigest.UNANNOUNCED:
+        is_unannounced = last and last.digest == NoDigest.UNANNOUNCED and not self.error
+        if is_unannounced and self.write.operation == Operation.UPDATE and not self.write.described:
             creation = (self.index, self.write._replace(operation=Operation.INSERT))
             return load(self.capture, [creation], {}, self.knows_all)[0].describe(None)
         if self.described:
             return Changed(self.described, self._held_by_readers(last))
         if self.is_deletion and last and last.can_be_deleted:
             return Deleted(last)
-        skipped = Skipped(is_creation=self.write.operation == Operation.INSERT and not last)
         try:
             described = self.describe_images()
         except (Error, TooSlow):
@@ -86,10 +82,10 @@ class ImageWrite:
             has_vanished = isinstance(error, ObjectDoesNotExist) or not (is_owed or self._exists())
             is_unknown = self.is_deletion and self.knows_all and not last
             if has_vanished and (is_unknown or self._is_superseded()):
-                return skipped
+                return self._skipped(last)
             raise
         if self.mixes_states() and self._is_superseded():
-            return skipped
+            return self._skipped(last)
         return Changed(described, self._held_by_readers(last))
 
     def describe_images(self) -> Described:
@@ -100,18 +96,21 @@ class ImageWrite:
 
     def mixes_states(self) -> bool:
         """Whether a field was read from the stored row, which an old scope must not see."""
-        return bool(self.source.feed.scopes) and any(
+        return bool(self.capture.left_out and self.source.feed.scopes) and any(
             isinstance(record, Model) and images.was_completed(self.capture, record)
             for record in (self.old, self.new)
         )
 
+    def _skipped(self, last: Latest | None) -> Skipped:
+        return Skipped(is_creation=self.write.operation == Operation.INSERT and not last)
+
     def _held_by_readers(self, last: Latest | None) -> Latest | None:
         """The latest description or, where none was kept, one made from the old image."""
+        if last and last.can_be_deleted:
+            return last
         source, old = self.source, self.old
         can_move = source.feed.scopes or source.key != "pk"
         if self.write.operation != Operation.UPDATE or not can_move:
-            return last
-        if last and last.can_be_deleted:
             return last
         if old is None and not (last or self.knows_all or source.append_only):
             raise comparing.Undeletable("It was updated before migrate had described it.")
@@ -146,7 +145,9 @@ def load(
     capture: Capture, writes: Sequence[Indexed], ahead: Ahead, knows_all: bool
 ) -> list[ImageWrite]:
     source = capture.source
-    early = {n: ahead.get(w) or Described.loads(w.described) for n, w in writes}
+    early = {
+        n: ahead.get(w) or Described.loads(w.described) for n, w in writes if ahead or w.described
+    }
     described = {n: it for n, it in early.items() if isinstance(it, Described)}
     errors = {n: it for n, it in early.items() if isinstance(it, BaseException)}
     readable = [(n, write) for n, write in writes if write.schema_hash == capture.schema_hash]
@@ -170,7 +171,15 @@ def load(
     revived = keys.stored(source, [ids[n] for n, w in writes if w.operation == Operation.DELETE])
     return [
         ImageWrite(
-            *(capture, n, write, ids[n], olds.get(n), news.get(n), described.get(n), errors.get(n)),
+            source,
+            capture,
+            n,
+            write,
+            ids[n],
+            olds.get(n),
+            news.get(n),
+            described.get(n),
+            errors.get(n),
             is_unsure=write.unsure or ids[n] in revived,
             knows_all=knows_all,
         )

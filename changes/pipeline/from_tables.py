@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -29,9 +29,10 @@ from changes.pipeline.loading import (
     Unchanged,
 )
 from changes.pipeline.tracing import Touch
+from changes.utils.immutable import immutable
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class StoredWrite:
     """Writes to one record that are described together, from the record as it is stored."""
 

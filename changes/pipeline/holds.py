@@ -93,7 +93,7 @@ class Holds:
 
     def must_wait(self, write: LoadedWrite) -> bool:
         """On a snapshot feed a later write says all that an earlier would, so it may go first."""
-        if (key := _key(write)) not in self.blocked:
+        if not self.blocked or (key := _key(write)) not in self.blocked:
             return False
         return not self.feed.snapshot or self.records[key].timeouts >= MOST_TIMEOUTS
 
@@ -103,7 +103,7 @@ class Holds:
             self.records[key].retry_at = self.now
 
     def succeed(self, write: LoadedWrite) -> None:
-        if not (record := self.records.get(key := _key(write))):
+        if not (self.records and (record := self.records.get(key := _key(write)))):
             return
         record.since = self.now
         if self.feed.snapshot:

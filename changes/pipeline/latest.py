@@ -1,6 +1,6 @@
 """Reads and writes each record's latest description."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def load(source: Source, row_ids: Collection[str]) -> dict[str, Latest]:
     if source.append_only or not row_ids:
         return {}
     columns = f"SELECT row_id, {', '.join(COLUMNS)} FROM changes_description"
-    query = f"{columns} {_these()}"
+    query = f"{columns} WHERE feed = %s AND source = %s AND row_id {AMONG['sqlite']}"
     if connection.vendor == "postgresql":
         # Key by key, or until it has statistics PostgreSQL may read all the source's descriptions.
         query = f"""SELECT found.* FROM (SELECT %s AS feed, %s AS source) AS given,
@@ -77,27 +77,20 @@ def save(
 ) -> None:
     """Replace these records' descriptions, and their entries in the snapshot's scopes."""
     names = (source.feed.name, source.name)
-    if gone := [row_id for row_id, latest in new.items() if not latest]:
-        statements.add(f"DELETE FROM changes_description {_these()}", *names, as_json(gone))
-    assignments = ", ".join(f"{name} = excluded.{name}" for name in COLUMNS)
-    statements.insert(
-        Description._meta.db_table,
-        ("feed", "source", "row_id", *COLUMNS),
-        [(*names, row_id, *latest[: len(COLUMNS)]) for row_id, latest in new.items() if latest],
-        f"ON CONFLICT (feed, source, row_id) DO UPDATE SET {assignments}",
-    )
-    before = {entry for row_id in new for entry in _entries(old.get(row_id))}
-    after = {entry for latest in new.values() for entry in _entries(latest)}
+    table, key, stored = Description._meta.db_table, ("feed", "source", "row_id"), len(COLUMNS)
+    statements.delete(table, key, [(*names, row_id) for row_id, it in new.items() if not it])
+    rows = [(*names, row_id, *it[:stored]) for row_id, it in new.items() if it]
+    statements.upsert(table, key, COLUMNS, rows)
+    before, after = _entries(map(old.get, new)), _entries(new.values())
     table = SnapshotEntry._meta.db_table
     statements.delete(table, ("key", "place"), list(before - after))
     statements.insert(table, ("key", "place", "feed"), [(*e, names[0]) for e in after - before])
 
 
-def _entries(latest: Latest | None) -> list[tuple[str, int]]:
-    if not latest or latest.place is None:
-        return []
-    return [(key, latest.place) for key in latest.scope_keys.split()]
-
-
-def _these() -> str:
-    return f"WHERE feed = %s AND source = %s AND row_id {AMONG[connection.vendor]}"
+def _entries(descriptions: Iterable[Latest | None]) -> set[tuple[str, int]]:
+    return {
+        (key, it.place)
+        for it in descriptions
+        if it and it.place is not None
+        for key in it.scope_keys.split()
+    }

@@ -1,19 +1,19 @@
 """What both loaders give, and what describing a loaded write can come to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from changes.capture.outbox import Request, Write
 from changes.feeds import Source
 from changes.pipeline.describing import Described
 from changes.pipeline.latest import Latest
+from changes.utils.immutable import immutable
 
 # A write, after its index in the batch.
 Indexed = tuple[int, Write]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Changed:
     """The function has described the write."""
 
@@ -22,21 +22,21 @@ class Changed:
     before: Latest | None
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Unchanged:
     """Readers need no news of the record, but its description is to be kept."""
 
     described: Described
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Deleted:
     """The record is gone, and its tombstone is to be sent."""
 
     before: Latest
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Skipped:
     """There is nothing to say, or a later write will say it."""
 
@@ -85,7 +85,7 @@ class LoadedWrite(Protocol):
         """The operations to request for its record, when the batch ends after `done` writes."""
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Loaded:
     """One source's part of a batch."""
 

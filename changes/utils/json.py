@@ -1,13 +1,17 @@
 import json
 import math
 from dataclasses import fields, is_dataclass
+from datetime import datetime
 from decimal import Decimal
+from types import NoneType
 from typing import Any
+from uuid import UUID
 
 import orjson
 from django.core.serializers.json import DjangoJSONEncoder
 
 _django_types = DjangoJSONEncoder().default
+NEVER_NAN = frozenset([str, int, bool, NoneType, Decimal, datetime, UUID])
 
 
 def to_json(data: Any, option: int | None = None) -> bytes:
@@ -17,7 +21,8 @@ def to_json(data: Any, option: int | None = None) -> bytes:
 def to_exact_json(data: Any, option: int | None = None) -> bytes:
     """Also for numbers that orjson refuses or writes as null. NaN and infinities become strings."""
     try:
-        if b"null" not in (text := to_json(data, option)):
+        text = orjson.dumps(data, _django_types, option)
+        if b"null" not in text or not _may_hide_number(data):
             return text
     except TypeError:
         pass
@@ -27,6 +32,15 @@ def to_exact_json(data: Any, option: int | None = None) -> bytes:
 def from_exact_json(text: str) -> Any:
     """orjson would round a whole number past 64 bits, and int() refuses one past 4,300 digits."""
     return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))
+
+
+def _may_hide_number(value: Any) -> bool:
+    """Whether a null in its JSON may stand for NaN or an infinity, and not for None."""
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return not math.isfinite(value) if isinstance(value, float) else is_dataclass(value)
+    return any(_may_hide_number(it) for it in value if type(it) not in NEVER_NAN)
 
 
 def _exact(value: Any) -> Any:
