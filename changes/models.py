@@ -3,12 +3,19 @@ from datetime import datetime
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, models
-from django.db.models import Q
+from django.db.models import Func, Q
 
 from changes.utils.fields import UncheckedJSONField
 from changes.utils.times import time_of
 
 NUMBERED = Q(position__isnull=False)
+HAS_SUBJECT = ~Q(subject="")
+# Two indexes hold these in place of whole values, since PostgreSQL stores a repeated key only once.
+# The start of an id is its time, to 32 ms. A block is about a second's worth of positions.
+UID_START_LENGTH, BLOCK_BITS = 13, 20
+# Written as templates, since SQLite uses no such index for an expression with parameters.
+UID_START = Func("uid", template=f"substr(%(expressions)s, 1, {UID_START_LENGTH})")
+BLOCK = Func("position", template=f"(%(expressions)s >> {BLOCK_BITS})")
 
 
 class Audience(models.TextChoices):
@@ -159,7 +166,7 @@ class Event(models.Model):
     uid = models.CharField("event id", max_length=30)
     feed = models.CharField(max_length=40)
     # Never null now, but `pg_restore --clean` of a format 1 dump fails unless it finds every index
-    # that it drops. So the partial ones below stay.
+    # that it drops. So `event_unnumbered` stays, and is always empty.
     position = models.BigIntegerField(null=True)
     # See `Cursor.tag`.
     tag = models.BigIntegerField(db_default=0)
@@ -190,14 +197,11 @@ class Event(models.Model):
                 fields=["feed", "id"], condition=Q(position__isnull=True), name="event_unnumbered"
             ),
             models.Index(fields=["record_id", "feed", "position"], name="event_record"),
-            *(
-                models.Index(fields=[*by, "feed", "position"], condition=NUMBERED, name=name)
-                for name, by in [
-                    ("event_uid", ["uid"]),
-                    ("event_subject", ["subject"]),
-                    ("event_kind", ["type", "audience"]),
-                ]
+            models.Index(
+                fields=["subject", "feed", "position"], condition=HAS_SUBJECT, name="event_subject"
             ),
+            models.Index(UID_START, name="event_uid"),
+            models.Index("type", "audience", "feed", BLOCK, name="event_kind"),
         )
 
     def __str__(self) -> str:

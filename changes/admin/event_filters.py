@@ -6,11 +6,12 @@ from typing import Any
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
+from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.http import HttpRequest
 
 from changes.admin.event_records import events_of
 from changes.log.status import event_types
-from changes.models import Audience, Event, Head
+from changes.models import BLOCK, BLOCK_BITS, HAS_SUBJECT, Audience, Event, Head
 from changes.utils import sql
 from changes.utils.times import DAY, HOUR, SECOND
 
@@ -19,6 +20,15 @@ SPANS = {"hour": HOUR, "day": DAY, "week": 7 * DAY, "month": 30 * DAY}
 
 def feed_names() -> list[str]:
     return list(Head.objects.order_by("feed").values_list("feed", flat=True))
+
+
+def before(position: int) -> Q:
+    """The condition on the block lets the index of types seek there."""
+    return Q(LessThanOrEqual(BLOCK, position >> BLOCK_BITS), position__lt=position)
+
+
+def since(position: int) -> Q:
+    return Q(GreaterThanOrEqual(BLOCK, position >> BLOCK_BITS), position__gte=position)
 
 
 class ColumnFilter(admin.SimpleListFilter):
@@ -64,6 +74,9 @@ class SubjectFilter(ColumnFilter):
     def values(self) -> list[str]:
         return [value] if (value := self.value()) else []
 
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
+        return queryset.filter(HAS_SUBJECT, subject=self.value())
+
 
 class RecordFilter(SubjectFilter):
     title = parameter_name = "record"
@@ -98,10 +111,10 @@ class TimeFilter(admin.SimpleListFilter):
         if not (value := self.value()):
             return queryset
         if value in SPANS:
-            return queryset.filter(position__gte=sql.clock() - SPANS[value])
+            return queryset.filter(since(sql.clock() - SPANS[value]))
         try:
             start = int(datetime.fromisoformat(value).replace(tzinfo=UTC).timestamp()) * SECOND
         except ValueError:
             raise IncorrectLookupParameters from None
         length = SPANS["hour" if "T" in value else "day"]
-        return queryset.filter(position__gte=start, position__lt=start + length)
+        return queryset.filter(since(start), before(start + length))

@@ -5,6 +5,7 @@ import orjson
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
+from django.db.models.lookups import Exact
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
 
@@ -18,7 +19,8 @@ from changes.admin.markup import Link, short, verbatim
 from changes.admin.searching import Term
 from changes.feeds import registry
 from changes.log import reading, status
-from changes.models import Audience, Event
+from changes.log.cursors import MAX_POSITION
+from changes.models import BLOCK, HAS_SUBJECT, UID_START, UID_START_LENGTH, Audience, Event
 from changes.pipeline.describing import fit
 from changes.utils.json import from_exact_json, to_exact_json
 
@@ -43,10 +45,16 @@ class EventAdmin(ForgettingAdmin):
     ordering = ("-position",)
 
     def older_than(self, key: str) -> Q:
-        return Q(position__lt=key)
+        return filters.before(min(max(int(key), 0), MAX_POSITION))
 
     def whole_matches(self, term: Term) -> list[Q]:
-        found = [Q((name, fit(it))) for name, it in product(self.search_fields, term.pieces)]
+        found = []
+        for piece in map(fit, term.pieces):
+            # SQLite would pass over the index given the list's order, or an equality on uid.
+            starts_alike = Exact(UID_START, piece[:UID_START_LENGTH])
+            by_uid = Event.objects.filter(starts_alike, uid__range=(piece, piece))
+            found += [Q(pk=pk) for pk in by_uid.values_list("pk", flat=True)]
+            found += [Q(record_id=piece), Q(HAS_SUBJECT, subject=piece)]
         found += events_of_children(self.admin_site, term.pieces)
         is_number = term.text.isascii() and term.text.isdigit() and len(term.text) < 19
         return found + ([Q(position=int(term.text))] if is_number else [])
@@ -59,7 +67,7 @@ class EventAdmin(ForgettingAdmin):
 
         for feed in registry.values():
             reading.catch_up(feed)
-        parts = [choices("feed", filters.feed_names())]
+        parts, order = [choices("feed", filters.feed_names())], list[Any](["-position"])
         if term.text:
             parts.append(self.whole_matches(term))
         elif record := request.GET.get("record"):
@@ -68,9 +76,10 @@ class EventAdmin(ForgettingAdmin):
             request.GET.get("type") or request.GET.get("audience")
         ):
             parts += [choices("type", status.event_types()), choices("audience", Audience.values)]
+            order.insert(0, BLOCK.desc())
 
         most = self.list_per_page
-        numbered = records.filter(position__isnull=False).order_by("-position")
+        numbered = records.filter(position__isnull=False).order_by(*order)
         keys: Any = numbered.values_list("position", "pk")
         found = {key for part in product(*parts) for key in keys.filter(*part)[: most + 1]}
         # Feeds can share a position, and the next page starts below it.

@@ -57,7 +57,7 @@ def unread(
 
 def event_types() -> list[str]:
     """One index probe for each type."""
-    types = Event.objects.filter(position__isnull=False).order_by("type").values_list("type")
+    types = Event.objects.order_by("type").values_list("type")
     found = [""]
     while following := types.filter(type__gt=found[-1]).first():
         found += following
