@@ -1,16 +1,14 @@
 """Brings in the records that were stored before their source had triggers."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from changes.capture import outbox
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Source
 from changes.log import numbering
-from changes.pipeline import describing, latest, stored
+from changes.pipeline import latest, stored
 from changes.pipeline.history import announced
 from changes.utils import sql
-from changes.utils.primary import reading_primary
 
 
 def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, int]]:
@@ -21,8 +19,7 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
     if silently and source.append_only:
         return
     sql.expect_bulk_work()
-    for chunk in stored.in_chunks(source):
-        ids = {row_id: record_id(source, record) for row_id, record in chunk.items()}
+    for ids in stored.ids_in_chunks(source):
         known = latest.load(source, ids)
         unheard = set() if silently else set(ids.values()) - announced(source, ids.values())
         ask(
@@ -33,7 +30,7 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
                 if id in unheard or not (source.append_only or row in known)
             ],
         )
-        yield len(chunk), len(announced(source, unheard))
+        yield len(ids), len(announced(source, unheard))
 
 
 def ask(source: Source, requests: list[Request]) -> None:
@@ -41,8 +38,3 @@ def ask(source: Source, requests: list[Request]) -> None:
     if requests:
         outbox.request(source, requests)
         numbering.number_all(source.feed)
-
-
-@reading_primary()
-def record_id(source: Source, record: Any) -> str:
-    return describing.attempt(lambda: describing.record_id_of(source, record), "")

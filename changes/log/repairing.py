@@ -10,7 +10,7 @@ from django.db import connection
 from changes.capture import images, keys
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
-from changes.log.baseline import ask, record_id
+from changes.log.baseline import ask
 from changes.models import Audience, Description, Head
 from changes.pipeline import describing, latest, stored, supervising
 from changes.pipeline.history import events_of
@@ -75,7 +75,7 @@ def _remedy(fault: Fault) -> Operation:
 
 
 def _compare(source: Source, records: stored.Records, has_all_events: bool) -> list[Finding]:
-    ids = {row_id: record_id(source, record) for row_id, record in records.items()}
+    ids = stored.record_ids(source, records)
     known = latest.load(source, ids)
     stored.prefetch(source, records.values())
     columns = ("position", *(LAST_EVENT if source.append_only else ()))

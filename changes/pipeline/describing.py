@@ -92,7 +92,7 @@ class Described:
         """A digest of the code that described it, and JSON. Empty if it must be described again."""
         if self.error:
             return ""
-        values = [getattr(self, name) for name in self.__slots__[:-1]]
+        values = [getattr(self, name) for name in self.__match_args__[:-1]]
         return code + orjson.dumps(values, tuple).decode()
 
     @staticmethod

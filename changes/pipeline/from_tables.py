@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 
 from django.db import Error
@@ -16,7 +15,7 @@ from changes.capture.tables import Capture, captures
 from changes.feeds import Source
 from changes.models import Audience
 from changes.pipeline import describing, stored, tracing
-from changes.pipeline.describing import Described, attempt
+from changes.pipeline.describing import Described
 from changes.pipeline.history import announced
 from changes.pipeline.latest import Latest, NoDigest
 from changes.pipeline.loading import (
@@ -179,12 +178,9 @@ def _load(
     earlier = {id(it): _previous(records.get(it[0].row_id), it) for it in groups}
     stored.fetch_relations(source, list(filter(None, earlier.values())))
     stored.prefetch(source, records.values())
-    baselined = {
-        touch.row_id: attempt(partial(describing.record_id_of, source, record), "")
-        for touch in chain(*groups)
-        if touch.operation == Operation.BASELINE
-        and isinstance(record := records.get(touch.row_id), Model)
-    }
+    asked = {it.row_id for it in chain(*groups) if it.operation == Operation.BASELINE}
+    sound = {id: it for id, it in records.items() if id in asked and isinstance(it, Model)}
+    baselined = stored.record_ids(source, sound)
     with_events = announced(source, baselined.values()) if baselined else set()
     last_groups = {touches[0].row_id: touches for touches in groups}
 

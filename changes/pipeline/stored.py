@@ -1,6 +1,7 @@
 """Reads a source's stored records."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from django.db import DataError, Error
@@ -9,8 +10,10 @@ from django.db.models import Model, prefetch_related_objects
 from changes.capture import images, keys, relations
 from changes.capture.keys import Key
 from changes.feeds import Source
-from changes.pipeline import supervising
+from changes.pipeline import describing, supervising
+from changes.pipeline.describing import attempt
 from changes.utils import chunks
+from changes.utils.primary import reading_primary
 from changes.utils.rows import fetch_related
 
 T = TypeVar("T")
@@ -20,9 +23,13 @@ Records = dict[str, Any]
 
 
 def read(source: Source, wanted: Sequence[Key]) -> Records:
-    """A value that Django cannot read spoils only its own record."""
-    found = _by_row_id(source, keys.having(source.records().order_by(), wanted))
+    """With `select_related`. A value that Django cannot read spoils only its own record."""
+    # A join would read a related row again for each record that shares it.
+    found = _by_row_id(
+        source, keys.having(source.records().select_related(None).order_by(), wanted)
+    )
     if not isinstance(found, images.Unreadable):
+        try_reading(partial(fetch_related, list(found.values()), source.select_related))
         return found
     if len(wanted) == 1:
         return {keys.row_id(source.model, wanted[0]): found}
@@ -31,18 +38,37 @@ def read(source: Source, wanted: Sequence[Key]) -> Records:
 
 def in_chunks(source: Source) -> Iterator[Records]:
     """All of a source's records by primary key, with no cursor open between two chunks."""
-    remaining = source.records()
-    while True:
-        found = _by_row_id(source, remaining[: chunks.CHUNK])
-        if isinstance(found, images.Unreadable):
-            wanted = list(remaining.values_list(*keys.columns(source.model))[: chunks.CHUNK])
-            found = read(source, wanted)
-        else:
-            wanted = [keys.key_of(source.model, it) for it in list(found.values())[-1:]]
-        if not wanted:
-            return
-        yield found
-        remaining = keys.after(source.records(), wanted[-1])
+    return (read(source, wanted) for wanted in _key_chunks(source))
+
+
+def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
+    """Each record's id by its row id. It reads whole records only if the id is no plain column."""
+    model = source.model
+    plain = {field.attname for field in model._meta.concrete_fields} | {"pk"}
+
+    def from_column(wanted: Sequence[Key]) -> dict[str, str]:
+        rows = keys.having(source.records(), wanted).values_list(source.key, *keys.columns(model))
+        return {keys.row_id(model, row[1:]): describing.fit_id(str(row[0])) for row in rows}
+
+    for wanted in _key_chunks(source):
+        ids = try_reading(partial(from_column, wanted)) if source.key in plain else None
+        yield ids if isinstance(ids, dict) else record_ids(source, read(source, wanted))
+
+
+@reading_primary()
+def record_ids(source: Source, records: Records) -> dict[str, str]:
+    """By row id. Empty for a record whose id cannot be read."""
+    return {
+        row_id: attempt(partial(describing.record_id_of, source, record), "")
+        for row_id, record in records.items()
+    }
+
+
+def _key_chunks(source: Source) -> Iterator[list[Key]]:
+    remaining = all_keys = source.records().values_list(*keys.columns(source.model))
+    while chunk := list(remaining[: chunks.CHUNK]):
+        yield chunk
+        remaining = keys.after(all_keys, chunk[-1])
 
 
 def fetch_relations(source: Source, records: Sequence[Model]) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,10 @@ from changes.pipeline import fan_out
 from changes.pipeline.describing import attempt
 from changes.pipeline.fan_out import Reached, Remainder
 from changes.pipeline.loading import Indexed
+from changes.utils.immutable import immutable
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Touch:
     """One write bears on one record."""
 
@@ -38,7 +39,7 @@ class Touch:
         return Operation.RELATED if self.is_related else self.operation
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Traced:
     """The records that some writes touch, and requests for those that a batch has no room for."""
 

@@ -237,3 +237,11 @@ def test_tables_that_were_made_without_migrations_get_their_tickets(watch):
 
 def run_check():
     return " ".join(triggers.faults())
+
+
+def test_a_triggers_statements_are_never_compiled(watch):
+    watch()
+    run("SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL jit = on")
+    run("ALTER TABLE changes_outbox ADD jit text DEFAULT current_setting('jit')")
+    Upload.objects.update(status="done")
+    assert run("SELECT jit FROM changes_outbox") == [("off",), ("off",)]

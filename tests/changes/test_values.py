@@ -6,11 +6,15 @@ from dataclasses import dataclass
 
 import pytest
 from django.db import connection
+from django.db.models import Value
+from django.db.models.functions import Concat
 from django.test.utils import CaptureQueriesContext
 
 from changes.feeds import Change
 from changes.log import cursors, numbering, reading
+from changes.models import Description, Event, SnapshotEntry
 from changes.utils.json import from_exact_json, to_exact_json
+from changes.utils.statements import COPY_FROM_ROWS
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
 
@@ -30,6 +34,32 @@ def test_odd_numbers_arrive_exactly_also_in_a_deletion(declare):
     assert (reader.told("odd"), verify()) == ([("created", told)], [])
     tag.delete()
     assert reader.told("odd") == [("deleted", told)]
+
+
+@pytest.mark.parametrize("odd", [math.nan, (math.nan,), {"a": [math.nan]}, Point(math.nan)])
+def test_a_nan_is_told_from_a_none_without_a_large_number_beside_it(odd):
+    text = to_exact_json({"none": None, "odd": odd})
+    assert (text.count(b"null"), text.count(b'"NaN"')) == (1, 1)
+
+
+@pytest.mark.parametrize("count", [COPY_FROM_ROWS - 1, COPY_FROM_ROWS])
+def test_short_and_long_batches_store_the_same(declare, count):
+    def describe(tag, change):
+        text = f"{tag.name} \t\n\\N\\. é'\""
+        return Change(change, {"id": tag.pk, "text": text}, {"s": text}, {"name": [tag.name]})
+
+    feed = declare(Tag, describe, scopes=["name"], snapshot=True, exact=True)
+    reader = Reader(feed)
+    Tag.objects.bulk_create(Tag(name=n) for n in range(count))
+    reader.skip(), Tag.objects.update(name=Concat("name", Value("x")))
+    expected = {tag.pk: describe(tag, "").data for tag in Tag.objects.all()}
+    assert (reader.skip().copy, verify()) == (expected, [])
+    updates = Event.objects.filter(feed=feed.name, type="updated")
+    assert {it.subject for it in updates} == {it["text"] for it in expected.values()}
+    assert SnapshotEntry.objects.filter(feed=feed.name).count() == count
+    Tag.objects.all().delete()
+    assert reader.skip().copy == {}
+    assert not any(it.objects.filter(feed=feed.name) for it in (Description, SnapshotEntry))
 
 
 def test_a_whole_number_may_have_any_length():
