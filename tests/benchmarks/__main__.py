@@ -19,6 +19,7 @@ SECTIONS = (
     "peers",
     "release",
     "tracking",
+    "updates",
     "writers",
     "healing",
     "documents",

@@ -16,6 +16,14 @@ class Order(models.Model):
     total = models.DecimalField(max_digits=9, decimal_places=2, default=5)
     placed = models.DateTimeField(auto_now_add=True)
 """
+FILL = """
+from django.db import connection
+connection.cursor().execute(
+    "INSERT INTO shop_order (customer, status, total, placed)"
+    " WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < %d)"
+    " SELECT i - i / 1000 * 1000, 'new', 5, CURRENT_TIMESTAMP FROM n"
+)
+"""
 FEED = """# shop/feeds.py
 import os
 from rest_framework.permissions import AllowAny
@@ -99,7 +107,7 @@ def project(bench, url, rows):
     made = Project(bench.folder / f"project{next(bench.numbers)}", url, sys.executable)
     made.add([MODELS, SETTINGS]).run("makemigrations", "shop")
     made.run("migrate")
-    made.python(tracking.FILL % rows)
+    made.python(FILL % rows)
     made.add([FEED, tracking.URLS]).run("migrate")
     return made
 

@@ -1,4 +1,4 @@
-"""What a feed costs a project's writes, beside its peers, and how fast a bulk write is served."""
+"""What a feed costs a project's writes, beside its peers."""
 
 from tests.benchmarks.bench import say
 from tests.support.project import Project
@@ -111,36 +111,6 @@ if hasattr(models, "PgHistory"):
 medians = {c: {n: statistics.median(ms) for n, ms in by.items()} for c, by in found.items()}
 print(json.dumps(medians))
 """
-FILL = """
-from django.db import connection
-connection.cursor().execute(
-    "INSERT INTO shop_order (customer, status, total, placed)"
-    " WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < %d)"
-    " SELECT i - i / 1000 * 1000, 'new', 5, CURRENT_TIMESTAMP FROM n"
-)
-"""
-SERVE = """
-import json, time
-from django.db import connection
-from django.test import Client
-from changes.log import cursors, reading
-from shop.feeds import orders
-from shop.models import Order
-if connection.vendor == "postgresql":
-    connection.cursor().execute("VACUUM ANALYZE")
-    connection.cursor().execute("CHECKPOINT")
-cursor = cursors.encode(reading.peek(orders).cursor, orders.view(feed=orders).label(None))
-client, page, served = Client(), {"has_more": True, "next_cursor": cursor}, 0
-started = time.perf_counter()
-count = Order.objects.update(status="shipped")
-written = time.perf_counter() - started
-while page["has_more"]:
-    page = client.get("/changes", {"cursor": page["next_cursor"], "limit": 500}).json()
-    served += sum(event["data"]["status"] == "shipped" for event in page["events"])
-assert served == count
-memory = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
-print(json.dumps([written, time.perf_counter() - started, memory]))
-"""
 LABELS = {
     "Order": "feed",
     "Signalled": "in_transaction",
@@ -149,12 +119,10 @@ LABELS = {
 }
 
 
-def project(bench, python, url, rows=0):
+def project(bench, python, url):
     made = Project(bench.folder / f"project{next(bench.numbers)}", url, python)
     made.add([MODELS, SETTINGS]).run("makemigrations", "shop")
     made.run("migrate")
-    if rows:
-        made.python(FILL % rows)
     made.add([FEED, URLS]).run("migrate")
     return made
 
@@ -176,10 +144,3 @@ def run(bench):
     python = environment(bench)
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
         costs(bench, python, name, database())
-        times = []
-        for rows in (bench.scaled(100_000), bench.scaled(1_000_000)):
-            written, served, memory = project(bench, python, database(), rows).python(SERVE)
-            result = f"written in {written:.1f} s, served in {served:.1f} s: {rows / served:,.0f}/s"
-            say(f"{name}: update() of {rows:,} rows", f"{result}, {memory:.0f} MB")
-            times.append(served)
-        say(f"{name}: ten times the rows", f"{times[1] / times[0]:.1f} times as long")
