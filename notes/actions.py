@@ -78,7 +78,10 @@ _publishers = Coalescer[Draft, Note](_store_notes)
 
 def report(account: Account, note_id: str, *, idempotency_key: str = "", **fields: Any) -> Report:
     columns = content.report_columns(**fields)
-    sent = {"note": finding.find_note(note_id, Note.objects.only("pk")), **columns}
+    # Only a retry is compared with what was sent.
+    sent: dict[str, object] = {**columns}
+    if idempotency_key:
+        sent["note"] = finding.find_note(note_id, Note.objects.only("pk"))
 
     @transaction.atomic
     def store(key: str) -> Report:
@@ -92,7 +95,7 @@ def report(account: Account, note_id: str, *, idempotency_key: str = "", **field
             message = "This account has already reported on this note."
             raise Refusal(message, code="already_reported", status=409)
         uid = new_id("rep")
-        return Report.objects.create(
+        new = Report(
             uid=uid,
             origin=absolute(report_path(uid)),
             note=note,
@@ -101,6 +104,8 @@ def report(account: Account, note_id: str, *, idempotency_key: str = "", **field
             idempotency_key=key,
             **columns,
         )
+        # With `save`, this transaction would also describe the event, while it locks the note.
+        return Report.objects.bulk_create([new])[0]
 
     return retries.once(Report, account, idempotency_key, sent, store)
 

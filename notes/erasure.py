@@ -27,8 +27,9 @@ def blank_reports(reports: QuerySet[Report], *, with_note: bool) -> None:
     now = timezone.now()
     pks = reports.order_by("pk").values_list("pk", flat=True)
     erasures = [Erasure(report_id=pk, erased_at=now, with_note=with_note) for pk in pks]
-    Erasure.objects.bulk_create(erasures, batch_size=CHUNK, ignore_conflicts=True)
-    reports.update(is_erased=True, **dict.fromkeys(Report.TEXT, ""))
+    if erasures:
+        Erasure.objects.bulk_create(erasures, batch_size=CHUNK, ignore_conflicts=True)
+        reports.update(is_erased=True, **dict.fromkeys(Report.TEXT, ""))
     flush_log_on_commit()
 
 
