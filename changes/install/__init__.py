@@ -13,6 +13,7 @@ from changes.capture import triggers
 from changes.conf import conf
 from changes.feeds import registry
 from changes.install import installing, migrating, reconciling
+from changes.log import page_query
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
 from changes.recovery import epochs, restoring
@@ -33,8 +34,11 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     if using != DEFAULT_DB_ALIAS:
         return
     migrating.stop_watching()
+    if not is_migrated():
+        return
+    page_query.install()
     # A subscriber gets its heads, events and repairs from the publisher.
-    if not is_migrated() or restoring.is_subscriber():
+    if restoring.is_subscriber():
         return
     _refuse_during_a_load()
     behind = unmigrated_apps()

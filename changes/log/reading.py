@@ -7,33 +7,28 @@ had just been checked.
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
-from functools import cache
 from itertools import compress
 
 import orjson
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DatabaseError, connection
+from django.db import DatabaseError
 
-from changes.capture import queue
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed
-from changes.log import attending, backlog, numbering
+from changes.log import attending, backlog, numbering, page_query
 from changes.log.cursors import SNAPSHOT, Cursor
 from changes.models import Event, Head, Snapshot
 from changes.pipeline import deploys
 from changes.recovery import epochs, restoring
-from changes.utils import sql
 from changes.utils.chunks import fitting
 
-# Which events readers get, given a column serves_test_events from their epoch.
-SERVED = "audience = 'public' OR (audience = 'test' AND serves_test_events)"
-EXTRA = "audience = 'extra'"
 MAX_LIMIT = 500
 # Of a page's stored events. It leaves room within 2 MB for what a view adds.
 PAGE_BYTES = 1_900_000
 # How long a reader waits for the retries that it has set off.
 RETRY_SECONDS = 0.2
+MICROSECOND = timedelta(microseconds=1)
 
 
 class Expiry(StrEnum):
@@ -62,7 +57,7 @@ class Page:
     has_more: bool = False
     expiry: Expiry | None = None
     # By position, unless this is a page of a snapshot.
-    tags: dict[int, str] | None = None
+    tags: dict[int, int] | None = None
 
     @property
     def epoch(self) -> str:
@@ -76,7 +71,7 @@ class Page:
         """For a reader who stops at one of the page's events."""
         if self.tags is None:
             return self.cursor._replace(place=position)
-        return Cursor(self.epoch, position, int(self.tags[position]))
+        return Cursor(self.epoch, position, self.tags[position])
 
     def keep(self, count: int) -> None:
         """End the page after so many events, at least one."""
@@ -151,23 +146,20 @@ def peek(
     in_snapshot, cursor = place is not None, None if cursor == SNAPSHOT else cursor
     # In a scope or a snapshot, only a further row tells whether there is more.
     looks_ahead = bool(key or in_snapshot)
-    params = {
-        "feed": feed.name,
-        "after": cursor.position if cursor else None,
-        "tag": cursor.tag if cursor else None,
-        "place": place,
-        "key": key,
-        "limit": limit + looks_ahead if limit else 0,
-        "largest": largest or PAGE_BYTES // max(limit, 1),
-        "code": deploys.code_of(feed).whole,
-        "retention": feed.retention // timedelta(microseconds=1) if feed.retention else None,
-    }
-    with sql.unserialized(), connection.cursor() as db:
-        shape = (bool(feed.retention), bool(key), in_snapshot, extras)
-        db.execute(_statement(db.db.vendor, *shape), params)
-        if (row := db.fetchone()) is None:
-            raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
-    epoch, head, tag, last, floor, known, is_whole, snapshot, *state, text = row
+    arguments = page_query.Arguments(
+        feed=feed.name,
+        after=cursor.position if cursor else None,
+        tag=cursor.tag if cursor else None,
+        place=place,
+        key=key,
+        limit=limit + looks_ahead if limit else 0,
+        largest=largest or PAGE_BYTES // max(limit, 1),
+        code=deploys.code_of(feed).whole,
+        retention=feed.retention // MICROSECOND if feed.retention else None,
+    )
+    if (row := page_query.run(arguments, extras)) is None:
+        raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
+    epoch, head, tag, last, floor, known, is_whole, snapshot, *state, places, tags, text = row
     if not is_whole:
         raise restoring.refusal()
 
@@ -177,8 +169,8 @@ def peek(
         return page
     if in_snapshot and snapshot != Snapshot.WHOLE:
         raise RetryLater("The feed's snapshot is not ready. manage.py migrate makes it.", seconds=5)
-    places, tags, payloads = _columns(text)
-    if text and "\n#" in text and any(it.startswith("#") for it in payloads[:limit]):
+    places, tags, payloads = _columns(places, tags, text)
+    if text and "#" in text and any(it.startswith("#") for it in payloads[:limit]):
         sizes = [int(it[1:]) if it.startswith("#") else len(it.encode()) for it in payloads[:limit]]
         count = fitting(sizes, PAGE_BYTES)
         return peek(feed, given, key, count, extras, max(sizes[:count]))
@@ -199,12 +191,16 @@ def peek(
     return page
 
 
-def _columns(text: str | None) -> tuple[list[int], list[str], list[str]]:
+def _columns(
+    places_text: str | None, tags_text: str, text: str | None
+) -> tuple[list[int], list[int], list[str]]:
     """The rows' positions or places, their tags, and their payloads, which are empty if hidden."""
-    parts = text.split("\n") if text else []
+    if not places_text:
+        return [], [], []
     # Three times as fast as int() on each.
-    places = orjson.loads(f"[{','.join(parts[::3])}]")
-    tags, payloads = parts[1::3], parts[2::3]
+    places, tags = orjson.loads(f"[[{places_text}],[{tags_text}]]")
+    # SQLite may join one empty text into null.
+    payloads = (text or "").split("\n")
     # Neither database promises that an aggregate keeps its input's order.
     if places != sorted(places):
         order = sorted(range(len(places)), key=places.__getitem__)
@@ -231,66 +227,3 @@ def _expiry(cursor: Cursor, epoch: str, head: int, floor: int, known: bool) -> E
     if not known:
         return Expiry.HISTORY
     return None
-
-
-EVENTS = "FROM changes_event WHERE feed = %(feed)s"
-
-
-@cache
-def _statement(vendor: str, expiring: bool, scoped: bool, in_snapshot: bool, extras: bool) -> str:
-    floor = "pruned"
-    if expiring:
-        floor = f"""COALESCE((
-            SELECT position {EVENTS} AND position <= {sql.CLOCK[vendor]} - %(retention)s
-            ORDER BY position DESC LIMIT 1), pruned)"""
-    last = "position" if extras else "COALESCE(extras_after, position)"
-    items = _descriptions(scoped) if in_snapshot else _events(scoped, extras)
-    epoch = "FROM changes_epoch WHERE feed IN ('', %(feed)s) ORDER BY id DESC LIMIT 1"
-    return f"""
-        SELECT (SELECT token {epoch}), head.position, head.tag, head.last, head.floor,
-            EXISTS (SELECT 1 {EVENTS} AND position = %(after)s AND tag = %(tag)s)
-                OR (head.pruned = %(after)s AND head.pruned_tag = %(tag)s),
-            {restoring.IS_WHOLE[vendor]}, head.snapshot,
-            head.backlog, head.needs_attention, head.serves_test_events,
-            (SELECT {sql.JOIN_TEXT[vendor]}(item, '\n') FROM ({items}) AS page)
-        FROM (
-            SELECT position, tag, pruned, pruned_tag, snapshot, {last} AS last, {floor} AS floor,
-                (SELECT serves_test_events {epoch}) AS serves_test_events,
-                {queue.HAS_BACKLOG[vendor]} AS backlog,
-                {attending.IS_DUE[vendor]} AS needs_attention
-            FROM changes_head WHERE feed = %(feed)s LIMIT 1
-        ) AS head"""
-
-
-def _events(scoped: bool, extras: bool) -> str:
-    served = f"{SERVED} OR {EXTRA}" if extras else SERVED
-    after = "position > COALESCE(%(after)s, head.floor)"
-    if scoped:
-        # A subquery for each entry leaves the planner no join to get wrong.
-        return f"""SELECT (
-            SELECT {_item("position", "tag", served)} {EVENTS} AND position = entry.position
-        ) AS item FROM changes_scopeentry AS entry WHERE key = %(key)s AND {after}
-        ORDER BY position LIMIT %(limit)s"""
-    # Unlike other hidden rows, extra ones take no room in a page and move no cursor.
-    # An upper bound on the position would make PostgreSQL expect few rows, and sort them all.
-    plain = "" if extras else f"AND NOT {EXTRA} AND head.last > COALESCE(%(after)s, head.floor)"
-    return f"""SELECT {_item("position", "tag", f"({served}) AND NOT scoped_only")} AS item
-        {EVENTS} AND {after} {plain} ORDER BY position LIMIT %(limit)s"""
-
-
-def _descriptions(scoped: bool) -> str:
-    item = _item("place", "0", SERVED)
-    descriptions = "FROM changes_description WHERE feed = %(feed)s"
-    window = """place > %(place)s AND place <= COALESCE(%(after)s, head.position)
-        ORDER BY place LIMIT %(limit)s"""
-    if scoped:
-        return f"""SELECT (SELECT {item} {descriptions} AND place = entry.place) AS item
-            FROM changes_snapshotentry AS entry WHERE key = %(key)s AND {window}"""
-    return f"SELECT {item} AS item {descriptions} AND {window}"
-
-
-def _item(position: str, tag: str, served: str) -> str:
-    """Compact JSON holds no line break, so lines keep positions, tags and payloads apart."""
-    size = sql.BYTES_OF[connection.vendor].format("payload")
-    return f"""{position} || '\n' || {tag} || '\n' || CASE WHEN NOT ({served}) THEN ''
-        WHEN {size} > %(largest)s THEN '#' || {size} ELSE payload END"""

@@ -17,7 +17,7 @@ from django.db import connection
 from django.http import HttpRequest
 
 from changes.feeds import registry
-from changes.log import reading
+from changes.log import page_query, reading
 from changes.utils import sql
 from changes.utils.futures import wake
 
@@ -164,7 +164,7 @@ def scan(starts: dict[str, int]) -> ScanResult:
         if page.head <= start:
             continue
         for position, served, scoped_only, keys in sql.run(
-            f"SELECT position, {reading.SERVED} OR {reading.EXTRA}, scoped_only, scope_keys"
+            f"SELECT position, {page_query.SERVED} OR {page_query.EXTRA}, scoped_only, scope_keys"
             " FROM changes_event, (SELECT %s AS serves_test_events) AS epoch"
             " WHERE feed = %s AND position > %s ORDER BY position LIMIT %s",
             [page.serves_test_events, feed, start, SCAN_ROWS],

@@ -1,18 +1,19 @@
-import re
-
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
+from django.core.management import call_command
+from django.db import ProgrammingError, connection, transaction
 
-from changes.feeds import registry
+from changes.feeds import Change, registry
 from changes.log.cursors import Cursor
 from changes.log.numbering import number_all
 from changes.log.reading import Expiry, peek
 from changes.recovery import epochs
 from changes.utils.sql import run
+from feedsite.ops.database.outages import is_outage
 from tests.changes.reading import ids, read
 from tests.factories import CustomerFactory, OrderFactory
+from tests.shop.models import Ticket
 from tests.support.api import postgres_only
+from tests.support.waiting import eventually, in_thread
 
 pytestmark = pytest.mark.django_db
 
@@ -27,26 +28,64 @@ def test_a_page_and_its_cursor_check_are_one_statement(scoped, django_assert_num
         assert ids(read(cursor, customer=scope)) == [order.pk for order in made[1:]]
 
 
-@pytest.mark.parametrize("scoped", [False, True])
-def test_a_page_scans_no_growing_table(scoped):
+def work_of_a_page(*arguments):
+    """In blocks that PostgreSQL fetches, or tens of SQLite's instructions."""
+    if connection.vendor == "sqlite":
+        steps = []
+        connection.connection.set_progress_handler(lambda: steps.append(1), 10)
+        peek(*arguments)
+        connection.connection.set_progress_handler(None, 0)
+        return len(steps)
+    blocks = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class
+        WHERE relnamespace = 'public'::regnamespace"""
+    [(before,)] = run(blocks)
+    peek(*arguments)
+    return run(blocks)[0][0] - before
+
+
+def test_a_page_takes_no_more_work_once_the_tables_have_grown(declare):
+    """PostgreSQL keeps the plans that it made for the small tables."""
+    feed = declare(
+        Ticket,
+        lambda ticket, change: Change(change, {"id": ticket.pk}, scopes={"all": "yes"}),
+        scopes=["all"],
+        snapshot=True,
+    )
+    work = []
+    for codes in (range(5), range(5, 2000)):
+        Ticket.objects.bulk_create(Ticket(code=code) for code in codes)
+        number_all(feed)
+        page = peek(feed, None, None, 2)
+        cursors = (page.cursor, page.end, page.end._replace(place=page.cursor.position))
+        keys = (None, feed.scope_key("all", "yes"))
+        work.append([work_of_a_page(feed, cursor, key, 2) for cursor in cursors for key in keys])
+    assert all(0 < after < 2 * before + 15 for before, after in zip(*work, strict=True)), work
+
+
+@postgres_only
+@pytest.mark.django_db(transaction=True)
+def test_a_read_that_waits_for_a_rewritten_table_finds_its_rows():
+    """To a snapshot from before the wait, that table would be empty."""
     order = OrderFactory()
-    cursor, sent = read().cursor, []
+    number_all(registry["orders"])
+    with transaction.atomic():
+        run("ALTER TABLE changes_event ALTER tag TYPE bigint USING tag + 0")
+        page = in_thread(read)
+        waiters = "pg_locks WHERE relation = 'changes_event'::regclass AND NOT granted"
+        eventually(lambda: run(f"SELECT 1 FROM {waiters}"))
+    assert ids(page.result()) == [order.pk]
 
-    def record(execute, sql, params, *rest):
-        sent.append((sql, params))
-        return execute(sql, params, *rest)
 
-    with connection.execute_wrapper(record):
-        read(cursor, customer=order.customer if scoped else None)
-    with connection.cursor() as db:
-        if connection.vendor == "postgresql":
-            # On tables this small it would rightly scan. Is there an index to use instead?
-            db.execute("SET LOCAL enable_seqscan = off")
-        db.execute(f"{connection.ops.explain_prefix} {sent[0][0]}", sent[0][1])
-        plan = "\n".join(row[-1] for row in db.fetchall())
-    assert "event_position" in plan
-    for scan in ("Seq Scan", "SCAN changes_event", "SCAN entry"):
-        assert scan not in plan
+@postgres_only
+def test_migrate_puts_back_the_function_that_reads_pages():
+    [(function,)] = run("SELECT proname FROM pg_proc WHERE proname ~ '^changes_page_'")
+    run(f"DROP FUNCTION {function}")
+    with pytest.raises(ProgrammingError) as missing, transaction.atomic():
+        read()
+    # As while a dump is loaded, when readers are to get 503.
+    assert is_outage(missing.value)
+    call_command("migrate", verbosity=0)
+    assert ids(read()) == []
 
 
 def test_a_scope_that_ends_moves_its_cursor_to_the_head():
@@ -103,7 +142,9 @@ def test_a_page_reads_no_more_rows_than_it_serves():
     )
     run("ANALYZE changes_event")
     cursor = peek(feed, None, None, 10).cursor
-    with CaptureQueriesContext(connection) as queries:
-        assert len(peek(feed, cursor, None, 500).events) == 500
-    plan = str(run(f"EXPLAIN ANALYZE {queries[0]['sql']}"))
-    assert max(map(int, re.findall(r"rows=(\d+) loops", plan))) == 500
+    rows = """SELECT pg_stat_get_xact_tuples_returned('changes_event'::regclass)
+        + pg_stat_get_xact_tuples_returned('event_position'::regclass)"""
+    [(before,)] = run(rows)
+    assert len(peek(feed, cursor, None, 500).events) == 500
+    # And the cursor's own event.
+    assert run(rows) == [(before + 501,)]

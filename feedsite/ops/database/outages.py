@@ -1,7 +1,7 @@
 from django.db import DatabaseError, InterfaceError, InternalError, OperationalError
 
-# A table or column that is missing, as while a dump is loaded.
-UNDEFINED = ("42P01", "42703")
+# A table, column or function that is missing, as while a dump is loaded.
+UNDEFINED = ("42P01", "42703", "42883")
 
 
 def is_outage(error: BaseException) -> bool:
