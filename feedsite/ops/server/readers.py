@@ -40,7 +40,7 @@ class FeedRequest:
                 last_event_id = value
         self.address, _ = proxies.client_of(scope["client"][0], ",".join(hops), ",".join(proto))
         self.bucket = proxies.bucket(self.address)
-        own = None if route.shared_handler else OwnRequest(self.id, scope.copy())
+        own = None if route.shared_handler else OwnRequest(scope.copy())
         self.key = ReadKey(scope["path"], scope["query_string"], last_event_id, own=own)
         # The server keeps it until the request ends, which for thousands of waiters adds up.
         scope.clear()
@@ -82,7 +82,9 @@ class Readers:
 
     async def read(self, request: FeedRequest, key: ReadKey) -> Answer | None:
         began = time.perf_counter()
-        shared = await self.shared.join(key, request.bucket, request.client.disconnected)
+        shared = await self.shared.join(
+            key, request.id, request.bucket, request.client.disconnected
+        )
         if not isinstance(shared, SharedAnswer):
             return self.refuse(request, shared) if shared else None
         status, headers, body, hold, read_id = shared
@@ -99,7 +101,7 @@ class Readers:
         outcome, took = request_log.WAITING if hold else status, time.perf_counter() - began
         request_log.record(
             *(request.id, request.address, "GET", key.path, request.route.match, outcome, took),
-            cause_id=read_id if status >= 500 else None,
+            cause_id=read_id if status >= 500 and read_id != request.id else None,
             write=self.log.add,
         )
         return answer

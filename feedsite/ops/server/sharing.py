@@ -2,6 +2,7 @@
 
 They share the next read to start, never one that is under way, and nothing is kept after it. So
 each answer is as fresh as a read of its own: it holds the reader's writes, and no older epoch.
+A reader who may not share takes the same way, in a group of one.
 """
 
 import asyncio
@@ -34,7 +35,6 @@ ID_HEADER = b"X-Request-ID"
 class OwnRequest:
     """The request of a reader who may not share reads. It equals no other."""
 
-    id: str
     scope: Scope
 
 
@@ -55,7 +55,7 @@ class SharedAnswer(NamedTuple):
     headers: list[tuple[bytes, bytes]]
     body: bytes
     hold: Hold | None
-    # An error's body names this, and a failure's cause is logged under it.
+    # Its first reader's. An error's body names this, and a failure's cause is logged under it.
     read_id: str
 
 
@@ -64,6 +64,7 @@ Outcome = SharedAnswer | Exception | None
 
 
 class Reader(NamedTuple):
+    id: str
     # Who its rate limit counts.
     bucket: str
     disconnected: OnDisconnect
@@ -94,7 +95,7 @@ class SharedReads:
         self.failed_at = -float("inf")
 
     def join(
-        self, key: ReadKey, bucket: str, disconnected: OnDisconnect
+        self, key: ReadKey, id: str, bucket: str, disconnected: OnDisconnect
     ) -> asyncio.Future[Outcome]:
         loop = asyncio.get_running_loop()
         with self.lock:
@@ -102,7 +103,7 @@ class SharedReads:
                 group = self.gathering[key] = Group()
                 self.tasks.add(task := loop.create_task(self.serve(key, group)))
                 task.add_done_callback(self.tasks.discard)
-            group.readers.append(reader := Reader(bucket, disconnected, loop.create_future()))
+            group.readers.append(reader := Reader(id, bucket, disconnected, loop.create_future()))
         return reader.outcome
 
     def close(self, key: ReadKey, group: Group) -> None:
@@ -135,10 +136,10 @@ class SharedReads:
             # Only now, so that the queue holds one read of a key however many want it.
             self.close(key, group)
             if key.own:
-                return [self.run_view(key)]
+                return [self.run_view(key, group)]
             scope = self.routes[key.path].throttle_scope
             refusals = throttling.spend_each([it.bucket for it in group.readers], scope)
-            answer = None if all(refusals) else self.run_view(key)
+            answer = None if all(refusals) else self.run_view(key, group)
             return [refusal or answer for refusal in refusals]
 
         reader: Reader | None = group.readers[0]
@@ -159,7 +160,7 @@ class SharedReads:
             if self.failed_at > group.began:
                 raise Busy("The database is unavailable. Try again shortly.")
             try:
-                answer = await self.threads.feeds.run(partial(self.run_view, key), None)
+                answer = await self.threads.feeds.run(partial(self.run_view, key, group), None)
             except Busy:
                 self.failed_at = time.monotonic()
                 raise
@@ -167,18 +168,15 @@ class SharedReads:
             self.failed_at = time.monotonic()
         return [answer] * len(group.readers)
 
-    def run_view(self, key: ReadKey) -> SharedAnswer:
+    def run_view(self, key: ReadKey, group: Group) -> SharedAnswer:
         request, malformed = request_of(_scope_of(key), io.BytesIO())
         if malformed:
             raise malformed
-        if key.own:
-            request.META[REQUEST_ID] = key.own.id
+        request.META[REQUEST_ID] = read_id = group.readers[0].id
         handler = self.routes[key.path].shared_handler or self.threads.django.get_response
         answer = respond(handler, request)
         common = [header for header in answer.headers if header[0] != ID_HEADER]
-        return SharedAnswer(
-            answer.status, common, answer.body, answer.hold, request.META[REQUEST_ID]
-        )
+        return SharedAnswer(answer.status, common, answer.body, answer.hold, read_id)
 
 
 def _scope_of(key: ReadKey) -> Scope:
