@@ -1,4 +1,4 @@
-"""Compares a copy with its source, and mends it, while both may be changing.
+"""Compares a copy with its source, and repairs it, while both may be changing.
 
 The two sides are listed in a temporary SQLite file. A record with an event after the copy's
 cursor is not compared: the mirror is about to write it.
@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import orjson
@@ -163,16 +165,16 @@ class Comparison:
         )
 
     def repair(self, build: str) -> None:
-        for start in range(0, self.count("differences"), REPAIR_BATCH):
-            try:
-                if not self._repair_batch(start, build):
-                    break
-            except Expired:
-                break
-        else:
-            return
-        # A rebuild has become due or has begun, and it mends everything.
-        self.mirror.catch_up()
+        starts = range(0, self.count("differences"), REPAIR_BATCH)
+        try:
+            is_done = all(self._repair_batch(start, build) for start in starts)
+        except Expired:
+            is_done = False
+        if not is_done:
+            # A rebuild has become due or has begun, and it repairs everything.
+            self.mirror.catch_up()
+        elif starts:
+            self.mirror.destination.tidy()
 
     def _repair_batch(self, start: int, build: str) -> bool:
         for _ in range(REPAIR_ATTEMPTS):
@@ -195,16 +197,17 @@ class Comparison:
             except Conflict:
                 time.sleep(random.uniform(0, 0.05))
             else:
-                self.mirror.destination.tidy()
                 return True
         raise Unavailable("The mirror writes too often for a repair. Pause it, and try again.")
 
     def _read_source(self) -> None:
-        for write in self._writes(self.cursor, moves=True):
-            if write.is_deleted:
-                self.scratch.execute("DELETE FROM source WHERE (type, id) = (?, ?)", write.key)
+        writes = self._writes(self.cursor, moves=True)
+        for is_deleted, records in groupby(writes, attrgetter("is_deleted")):
+            if is_deleted:
+                keys = (it.key for it in records)
+                self.scratch.executemany("DELETE FROM source WHERE (type, id) = (?, ?)", keys)
             else:
-                self._put("source", [write])
+                self._put("source", records)
         if self.count("cascades"):
             self.scratch.execute(f"DELETE FROM source AS it WHERE {IS_CASCADED}")
 

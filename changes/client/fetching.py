@@ -1,4 +1,4 @@
-"""Fetches pages of either format, through whatever failures are worth outlasting."""
+"""Fetches pages of either format, and tries again after a failure that may pass."""
 
 import logging
 import random

@@ -20,7 +20,7 @@ def replace(path: Path, text: str, mode: int = 0o600) -> None:
     draft.replace(path)
 
 
-def alone_with(path: Path, user: str) -> AbstractContextManager[Any]:
+def exclusive_lock(path: Path, user: str) -> AbstractContextManager[Any]:
     try:
         return FileLock(f"{path}.lock", mode=0o600, thread_local=False).acquire(blocking=False)
     except Timeout:

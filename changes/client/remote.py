@@ -31,7 +31,7 @@ class HttpPages:
         self.waited = (page, asked_at) if waits else None
         return page
 
-    def rest_at(self, cursor: str) -> None:
+    def pause_at(self, cursor: str) -> None:
         if self.waited:
             page, asked_at = self.waited
             page.pause(time.monotonic() - asked_at)
@@ -50,13 +50,13 @@ def mirror(
     """`on_page` gets each page's events, once they are stored."""
     with _opened(url, destination, once, headers, formats) as (copy, pages):
         for step in count():
-            progress = _outlast(copy.step, once)
+            progress = _with_retries(copy.step, once)
             if on_page:
                 on_page(progress.events)
             if not progress.has_more:
                 if once:
                     return
-                pages.rest_at(progress.cursor)
+                pages.pause_at(progress.cursor)
             elif progress.rebuild_reason and step:
                 time.sleep(RESYNC_SECONDS)
 
@@ -85,7 +85,7 @@ def _opened(
     feed = parse_url(url).with_params(since=None, cursor=None, include=None)
     source = identity(feed)
     with open_destination(target) as destination, Session(headers) as http:
-        if stored := _outlast(destination.load, once):
+        if stored := _with_retries(destination.load, once):
             param = stored.cursor_param
         else:
             param = Fetcher(http, feed.with_params(limit="1"), once).get("", "").cursor_param
@@ -95,7 +95,7 @@ def _opened(
         yield Mirror(pages, destination, format), pages
 
 
-def _outlast(action: Callable[[], T], once: bool) -> T:
+def _with_retries(action: Callable[[], T], once: bool) -> T:
     """Tries again for as long as the destination is unavailable."""
     failures = 0
     while True:

@@ -1,4 +1,4 @@
-"""A follower's place in a feed, and a bounded memory of what it has handled."""
+"""A follower's cursor, and a bounded memory of what it has handled."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from changes.client import exact_json
 from changes.client.errors import ClientError
-from changes.client.files import alone_with, replace
+from changes.client.files import exclusive_lock, replace
 from changes.client.records import Event
 
 FORMAT = 1
@@ -31,24 +31,21 @@ class State:
     # Digests of handled events, oldest first, each with its sequence if it had one.
     seen: dict[str, int] = field(default_factory=dict)
     # Events before the cursor that are still to be handled.
-    owed: list[Event] = field(default_factory=list)
+    unhandled: list[Event] = field(default_factory=list)
     saved_at: float = 0
     saved: str = ""
 
-    def has_seen(self, event: Event) -> bool:
-        return _digest(event) in self.seen
-
-    def is_landmark(self, event: Event) -> bool:
-        """Seen under this very sequence, which is never reused: so was all that precedes it."""
+    def has_seen_up_to(self, event: Event) -> bool:
+        """True if it was handled under the same sequence, and that is one that is never reused."""
         sequence = event.get("sequence")
         from_a_clock = isinstance(sequence, int) and sequence > CLOCK_SIZED
-        return from_a_clock and self.seen.get(_digest(event)) == sequence
+        return from_a_clock and self.seen.get(digest_of(event)) == sequence
 
-    def remember(self, event: Event) -> None:
-        self.seen.pop(digest := _digest(event), None)
+    def remember(self, digest: str, event: Event) -> None:
+        self.seen.pop(digest, None)
         self.seen[digest] = event.get("sequence", 0)
         if len(self.seen) > MOST_SEEN:
-            # Thinned rather than cut, so that landmarks reach far back.
+            # Thinned rather than cut, so that `has_seen_up_to` reaches far back.
             entries, half = list(self.seen.items()), MOST_SEEN // 2
             self.seen = dict(entries[:half:2] + entries[half:])
 
@@ -61,7 +58,7 @@ class State:
 
     def text(self) -> str:
         fields = {name: getattr(self, name) for name in ("url", "cursor_param", "cursor", "seen")}
-        fields |= {"owed": self.owed} if self.owed else {}
+        fields |= {"owed": self.unhandled} if self.unhandled else {}
         return exact_json.dumps({"format": FORMAT, **fields}).decode()
 
 
@@ -70,7 +67,7 @@ def opened(path: Path | None, url: str) -> Iterator[State]:
     if path is None:
         yield State(url, None)
         return
-    with alone_with(path, "follower"):
+    with exclusive_lock(path, "follower"):
         yield _load(path, url) if path.exists() else State(url, path)
 
 
@@ -90,8 +87,8 @@ def _load(path: Path, url: str) -> State:
             "cursor_param": "since" | "cursor" as param,
             "cursor": str(cursor),
             "seen": dict(seen),
-        } if are_events(owed := stored.get("owed", [])):
-            state = State(url, path, param, cursor, seen, owed)
+        } if are_events(unhandled := stored.get("owed", [])):
+            state = State(url, path, param, cursor, seen, unhandled)
             state.saved = state.text()
             return state
     raise ClientError(f"{path} is damaged. Put back a copy, or delete it to start again.")
@@ -101,6 +98,6 @@ def are_events(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(e, dict) and "id" in e for e in value)
 
 
-def _digest(event: Event) -> str:
+def digest_of(event: Event) -> str:
     identity = json.dumps([event.get("type"), event["id"]])
     return hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()

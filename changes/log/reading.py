@@ -118,9 +118,13 @@ def read(
     return page
 
 
-def catch_up(feed: Feed) -> Page:
-    """Where the feed stands, after numbering a batch if it has a backlog and its head is free."""
-    if (page := peek(feed)).needs_attention:
+def catch_up(feed: Feed, page: Page | None = None) -> Page:
+    """Where the feed stands, after numbering a batch if it has a backlog and its head is free.
+
+    A caller that has just read the head passes that page.
+    """
+    page = page or peek(feed)
+    if page.needs_attention:
         attending.start(feed)
     if not page.backlog:
         return page

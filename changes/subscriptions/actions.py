@@ -74,12 +74,12 @@ def restart(row: S, start: str) -> S:
         numbering.number_all(registry[row.feed])
     reader = Reader.of(row)
     cursor = reader.start(start)
-    owed = Resync.because(RESTARTED, reader, cursor).dumps() if row.kind == MIRROR else ""
+    order = Resync.because(RESTARTED, reader, cursor).dumps() if row.kind == MIRROR else ""
     with transaction.atomic():
         check_runnable(row := lock(row))
         values = reader.place(cursor) | row.values_to_start_anew(start)
         # A batch that is under way then moves no cursor.
-        return change(row, holder="", owed=owed, failures=0, retry_at=0, **values)
+        return change(row, holder="", owed=order, failures=0, retry_at=0, **values)
 
 
 @transaction.atomic

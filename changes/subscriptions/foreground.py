@@ -2,9 +2,9 @@
 
 import logging
 import threading
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync, sync_to_async
@@ -16,7 +16,6 @@ from changes.subscriptions.failures import Failure
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
 from changes.subscriptions.workers import Worker, worker_class
-from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
@@ -64,11 +63,9 @@ async def _call(function: Callable[..., T], /, *args: Any) -> T:
 
 @contextmanager
 def _holding(row: BaseSubscription) -> Iterator[Lease]:
-    deadline = time.monotonic() + leases.LEASE / SECOND + 1
-    while not (lease := Lease.take(type(row), row.pk, at_once=True, even_if_paused=True)):
-        if time.monotonic() > deadline:
-            raise Refusal(f"A worker is running {row} just now. Pause it, and try again.")
-        time.sleep(0.05)
+    take = partial(Lease.take, type(row), row.pk, at_once=True, even_if_paused=True)
+    if not (lease := async_to_sync(leases.wait_for)(lambda: _call(take))):
+        raise Refusal(f"A worker is running {row} just now. Pause it, and try again.")
     done = threading.Event()
     # Inside a transaction, no other connection sees the lease.
     if not connection.in_atomic_block:

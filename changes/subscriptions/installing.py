@@ -50,9 +50,9 @@ def _store(it: Declaration) -> None:
             return
         # A mirror's order to resync takes its destination over, so a new destination gets none.
         goes_on = row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination)
-        owed = Resync.because(CHANGED, reader, anew).dumps() if goes_on else ""
+        order = Resync.because(CHANGED, reader, anew).dumps() if goes_on else ""
         values |= reader.place(anew if goes_on else start)
-        actions.change(row, holder="", owed=owed, failures=0, retry_at=0, **values)
+        actions.change(row, holder="", owed=order, failures=0, retry_at=0, **values)
 
 
 def _identity() -> str:

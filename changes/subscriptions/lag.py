@@ -22,7 +22,7 @@ class Lag:
 
     def __init__(self, row: BaseSubscription) -> None:
         self.row, self.feed = row, registry.get(row.feed)
-        self.owed = Resync.loads(row.owed) if row.owed else None
+        self.order = Resync.loads(row.owed) if row.owed else None
         self.cursor = cursors.decode(row.cursor)[0] if self.feed and row.cursor else None
 
     @cached_property
@@ -30,7 +30,7 @@ class Lag:
         """Empty unless an order to resync comes next."""
         if self.feed and self._page and self._page.expiry:
             return str(self.feed.view(feed=self.feed).explain(self._page.expiry))
-        return self.owed.message if self.owed else ""
+        return self.order.message if self.order else ""
 
     @cached_property
     def is_in_snapshot(self) -> bool:
@@ -53,8 +53,8 @@ class Lag:
     def seconds(self) -> float:
         """The age of the oldest event, snapshot or order to resync that is not delivered."""
         oldest: int | None
-        if self.owed:
-            oldest = microseconds_of(datetime.fromisoformat(self.owed.timestamp))
+        if self.order:
+            oldest = microseconds_of(datetime.fromisoformat(self.order.timestamp))
         elif self.cursor and self.cursor.place is not None:
             oldest = self.row.started_at
         else:

@@ -1,8 +1,10 @@
 """One worker at a time holds a subscription, and only it can move the cursor."""
 
+import asyncio
 import logging
 import random
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import orjson
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 LEASE = 5 * SECOND
 RENEW_SECONDS, STALL_SECONDS = 1.0, 60.0
+# Between two tries to take a lease that another worker holds.
+RETRY_SECONDS = 0.05
 LONGEST_BACKOFF, LONGEST_RETRY_AFTER = 600 * SECOND, DAY
 PAUSE_AFTER = 3 * DAY
 SUCCESS = {"owed": "", "failures": 0, "retry_at": 0}
@@ -157,3 +161,11 @@ class Lease:
                 setattr(it, name, orjson.loads(value) if is_json else value)
         self.is_held = bool(rows) and (self.even_if_paused or not it.paused)
         return bool(rows)
+
+
+async def wait_for(take: Callable[[], Awaitable[Lease | None]]) -> Lease | None:
+    """Calls `take` until it gives a lease, or until that of a killed worker must have ended."""
+    deadline = time.monotonic() + LEASE / SECOND + 1
+    while not (lease := await take()) and time.monotonic() <= deadline:
+        await asyncio.sleep(RETRY_SECONDS)
+    return lease

@@ -26,14 +26,13 @@ from changes.subscriptions.threads import DatabaseThread, Numbering
 from changes.subscriptions.workers import worker_class
 from changes.utils import sql
 from changes.utils.rarely import rarely
-from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
-# Between two scans of the subscriptions, and two looks for a function's or a mirror's next event.
-SCAN_SECONDS, LOOK_SECONDS = 0.2, 0.02
-# After news, more is likely: for `BUSY_SECONDS`, looks come every `LEAST_SECONDS`.
-BUSY_SECONDS, LEAST_SECONDS = 0.25, 0.005
+# Between two scans of the subscriptions, and two polls for a function's or a mirror's next event.
+SCAN_SECONDS, POLL_SECONDS = 0.2, 0.02
+# After news, more is likely: for `BUSY_SECONDS`, polls come every `BUSY_POLL_SECONDS`.
+BUSY_SECONDS, BUSY_POLL_SECONDS = 0.25, 0.005
 # A lookup of a webhook's host takes one of these, and may hang.
 DNS_THREADS = 64
 
@@ -98,18 +97,18 @@ class Runner:
                 _warn(error)
                 self.heads = {}
             is_urgent = self.heads or self.must_scan or self.tasks.keys() & self.threads.keys()
-            await asyncio.sleep(self.look_seconds if is_urgent else SCAN_SECONDS)
+            await asyncio.sleep(self.poll_seconds if is_urgent else SCAN_SECONDS)
 
     @property
-    def look_seconds(self) -> float:
-        return LEAST_SECONDS if time.monotonic() < self.busy_until else LOOK_SECONDS
+    def poll_seconds(self) -> float:
+        return BUSY_POLL_SECONDS if time.monotonic() < self.busy_until else POLL_SECONDS
 
     def find_due(self, busy: list[str], must_scan: bool) -> list[BaseSubscription]:
         while not (must_scan or time.monotonic() >= self.scan_at or due.has_news(self.heads)):
             if busy:
                 return []
             # Nothing else needs this thread, and waiting here costs half as much.
-            time.sleep(self.look_seconds)
+            time.sleep(self.poll_seconds)
         self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
         if not (filled := self.adopter.check()):
             return []
@@ -119,10 +118,8 @@ class Runner:
     async def run_once(self) -> None:
         while await self.database.call(self.adopter.check) and self.adopter.is_undecided:
             await asyncio.sleep(SCAN_SECONDS)
-        # Long enough for the lease of a worker that was killed to end.
-        deadline = time.monotonic() + leases.LEASE / SECOND + 1
         for row in await self.database.call(self.active):
-            self.start(row, at_once=bool(self.names), deadline=deadline)
+            self.start(row, at_once=bool(self.names), waits=True)
         while self.tasks and not self.stop.is_set():
             await asyncio.wait(self.tasks.values(), timeout=SCAN_SECONDS)
             try:
@@ -134,7 +131,7 @@ class Runner:
         chosen = Q(pk__in=self.names) if self.names else ~leases.is_waiting(sql.clock())
         return [row for it in tables() for row in leases.allowed(it).filter(chosen, paused="")]
 
-    def start(self, row: BaseSubscription, at_once: bool = False, deadline: float = 0) -> None:
+    def start(self, row: BaseSubscription, at_once: bool = False, waits: bool = False) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             del self.tasks[row.pk]
             self.leases.pop(row.pk, None)
@@ -142,35 +139,33 @@ class Runner:
                 # The last scan passed it over, and an event may have come since its last read.
                 self.must_scan = True
 
-        self.tasks[row.pk] = asyncio.create_task(self.take_turn(row, at_once, deadline))
+        self.tasks[row.pk] = asyncio.create_task(self.run_worker(row, at_once, waits))
         self.tasks[row.pk].add_done_callback(forget)
 
-    async def take_turn(self, row: BaseSubscription, at_once: bool, deadline: float) -> None:
-        """It waits for another worker's lease until the deadline."""
+    async def run_worker(self, row: BaseSubscription, at_once: bool, waits: bool) -> None:
+        """With `waits`, it does not give up at once if another worker holds the lease."""
         try:
             kind = worker_class(row)
             if kind.blocks and row.pk not in self.threads:
                 self.threads[row.pk] = DatabaseThread(f"subscription {row}")
             call = self.threads.get(row.pk, self.database).call
             take = partial(Lease.take, type(row), row.pk, at_once=at_once)
-            while not (lease := await call(take)):
-                if time.monotonic() > deadline:
-                    return
-                await asyncio.sleep(SCAN_SECONDS)
+            if not (lease := await (leases.wait_for(lambda: call(take)) if waits else call(take))):
+                return
             self.leases[row.pk], worker = lease, kind(lease, call)
             try:
                 await worker.run()
             except RetryLater as error:
-                await self.rest_after(error)
+                await self.back_off(error)
             if worker.has_delivered and row.is_urgent:
                 self.busy_until = time.monotonic() + BUSY_SECONDS
             del self.leases[row.pk]
             await call(lease.release)
         except Exception as error:
             self.leases.pop(row.pk, None)
-            await self.rest_after(error)
+            await self.back_off(error)
 
-    async def rest_after(self, error: Exception) -> None:
+    async def back_off(self, error: Exception) -> None:
         self.was_interrupted = True
         _warn(error)
         await asyncio.sleep(1)
@@ -179,7 +174,7 @@ class Runner:
         for name, lease in list(self.leases.items()):
             is_lost = lease.needs_renewal and not await self.database.call(lease.renew)
             if is_lost and self.leases.get(name) is lease:
-                # Its call may never return, so the next turn gets a new thread.
+                # Its call may never return, so the next worker gets a new thread.
                 self.tasks[name].cancel()
                 if thread := self.threads.pop(name, None):
                     thread.end()

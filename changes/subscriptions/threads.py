@@ -77,5 +77,6 @@ class Numbering:
             return page
         if feed.name not in self.threads:
             self.threads[feed.name] = DatabaseThread(f"numbering {feed.name}")
-        self.batches[feed.name] = batch = self.threads[feed.name].submit(reading.catch_up, feed)
+        batch = self.threads[feed.name].submit(reading.catch_up, feed, page)
+        self.batches[feed.name] = batch
         return batch.result() if wait([batch], NUMBERING_SECONDS).done else page

@@ -11,7 +11,7 @@ from pathlib import Path
 from changes.client import transport
 from changes.client.errors import ClientError
 from changes.client.fetching import Fetcher, Page, fetch
-from changes.client.files import alone_with
+from changes.client.files import exclusive_lock
 from changes.client.pages import Expired
 from changes.client.records import Event
 from changes.client.transport import Session
@@ -43,7 +43,7 @@ def sync_bundles(
     node, wanted = base_url(url), _checked(names)
     feed = transport.URL(f"{node}/v1/changes")
     (path := Path(folder)).mkdir(parents=True, exist_ok=True)
-    with alone_with(path / STATE, "sync-bundles"), Session() as http:
+    with exclusive_lock(path / STATE, "sync-bundles"), Session() as http:
         get = partial(fetch, http, attempts=RESOLVE_ATTEMPTS)
         sync = Sync(TrustFolder(path, identity(feed)), wanted, Fetcher(http, feed, once))
         is_first = True

@@ -59,7 +59,7 @@ class SQLite(Destination):
     allows_threads = True
 
     def __init__(self, path: Path) -> None:
-        self.path, self.sweep_at = path, 0.0
+        self.path, self.vacuum_at = path, 0.0
         self._open: tuple[sqlite3.Connection, os.stat_result] | None = None
 
     def __str__(self) -> str:
@@ -149,16 +149,16 @@ class SQLite(Destination):
         """Deleting zeroes a row, but not the copy that it left if it ever moved in the file."""
         with self._connected() as file:
             [(has_traces, serial)] = file.execute("SELECT has_traces, serial FROM mirror")
-            if has_traces and (started := time.monotonic()) >= self.sweep_at:
-                self._outwait_readers(file, "VACUUM")
+            if has_traces and (started := time.monotonic()) >= self.vacuum_at:
+                self._retry_while_busy(file, "VACUUM")
                 swept = f"UPDATE mirror SET has_traces = 0 WHERE serial = {serial:d}"
-                self._outwait_readers(file, swept)
-                self.sweep_at = started + max(SWEEP_SECONDS, 100 * (time.monotonic() - started))
+                self._retry_while_busy(file, swept)
+                self.vacuum_at = started + max(SWEEP_SECONDS, 100 * (time.monotonic() - started))
 
     def close(self) -> None:
         if self._open:
             self._open[0].close()
-        self._open, self.sweep_at = None, 0.0
+        self._open, self.vacuum_at = None, 0.0
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
@@ -220,14 +220,14 @@ class SQLite(Destination):
 
     @contextmanager
     def _writing(self, file: sqlite3.Connection) -> Iterator[None]:
-        self._outwait_readers(file, "BEGIN IMMEDIATE")
+        self._retry_while_busy(file, "BEGIN IMMEDIATE")
         try:
             yield
-            self._outwait_readers(file, "COMMIT")
+            self._retry_while_busy(file, "COMMIT")
         finally:
             file.rollback()
 
-    def _outwait_readers(self, file: sqlite3.Connection, statement: str) -> None:
+    def _retry_while_busy(self, file: sqlite3.Connection, statement: str) -> None:
         while True:
             try:
                 file.execute(statement)
