@@ -1,7 +1,7 @@
 """What clients may send."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, KeysView
+from functools import cache, lru_cache
 from itertools import islice
 from typing import Any
 
@@ -47,8 +47,13 @@ def validate(form: type[serializers.Serializer[Any]], data: Any) -> dict[str, An
     if data is None:
         raise serializers.ValidationError("Expected a JSON object.")
     # With an unknown field, the error must list all that are known.
-    is_known = isinstance(data, dict) and data.keys() <= form._declared_fields.keys()
+    is_known = isinstance(data, dict) and data.keys() <= field_names(form)
     return dict(_instance(form, frozenset(data) if is_known else None).run_validation(data))
+
+
+@cache
+def field_names(form: type[serializers.Serializer[Any]]) -> KeysView[str]:
+    return dict(form().fields).keys()
 
 
 @lru_cache(maxsize=256)
@@ -61,12 +66,8 @@ def _instance(
     """
     instance = form()
     for name, field in list(instance.fields.items()):
-        if (
-            given is not None
-            and name not in given
-            and not field.required
-            and field.default is empty
-        ):
+        is_absent = given is not None and name not in given
+        if is_absent and not field.required and field.default is empty:
             del instance.fields[name]
     return instance
 

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import cache
 from typing import Any
 
 from rest_framework import serializers
@@ -20,6 +19,7 @@ from notes.api.inputs import (
     NoteInput,
     ReportInput,
     explain,
+    field_names,
     validate,
 )
 from notes.content import as_text
@@ -166,11 +166,6 @@ def _is_too_long(line: str) -> bool:
     """An escaped line break counts as one character, or an export might not be read back."""
     escapes = sum(line.count(escape) for escape in LINE_BREAKS.values())
     return len(line) == 2 * MAX_LINE or len(line) - 5 * escapes > MAX_LINE
-
-
-@cache
-def field_names(form: type[serializers.Serializer[Any]]) -> tuple[str, ...]:
-    return tuple(form().fields)
 
 
 def _check(given: Any) -> tuple[str, Line]:

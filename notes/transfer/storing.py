@@ -11,9 +11,9 @@ from changes.models import TakeBack
 from changes.recovery import takebacks
 from changes.utils.among import among
 from notes import accounts, content, erasure, moderation
-from notes.api.inputs import NoteInput, ReportInput
+from notes.api.inputs import NoteInput, ReportInput, field_names
 from notes.models import LINKS, Account, Note, Report, Withdrawal
-from notes.transfer.lines import Line, field_names
+from notes.transfer.lines import Line
 from notes.transfer.spool import Entry, Spool
 from notes.utils import bulk
 
