@@ -28,7 +28,7 @@ def prune(feed: Feed) -> Iterator[int]:
             last, tag, _ = rows[-1]
             keys = set(chain.from_iterable(keys.split() for *_, keys in rows))
             ScopeEntry.objects.filter(key__in=keys, position__lte=last).delete()
-            expired.filter(position__lte=last).delete()
+            expired.filter(position__range=(rows[0][0], last)).delete()
             Head.objects.filter(pk=head.pk).update(pruned=last, pruned_tag=tag)
         yield len(rows)
 

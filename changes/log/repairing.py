@@ -12,8 +12,7 @@ from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
 from changes.log.baseline import ask
 from changes.models import Audience, Description, Head
-from changes.pipeline import describing, latest, stored, supervising
-from changes.pipeline.history import events_of
+from changes.pipeline import describing, history, latest, stored, supervising
 from changes.pipeline.latest import Latest, NoDigest
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
@@ -78,9 +77,8 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
     ids = stored.record_ids(source, records)
     known = latest.load(source, ids)
     stored.prefetch(source, records.values())
-    columns = ("position", *(LAST_EVENT if source.append_only else ()))
-    events = events_of(source, ids.values(), *columns)
-    last_events = {id: rest for id, _, *rest in sorted(events)}
+    columns = LAST_EVENT if source.append_only else ()
+    last_events = history.last_events(source, ids.values(), *columns)
 
     def fault_of(row_id: str) -> Fault | None:
         id, record = ids[row_id], records[row_id]

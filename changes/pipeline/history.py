@@ -3,18 +3,35 @@
 from collections.abc import Iterable
 from typing import Any
 
+from django.db import connection
+from django.db.models.expressions import RawSQL
+
 from changes.feeds import Source
 from changes.models import Event
-from changes.utils.among import among
+from changes.utils import sql
+from changes.utils.among import TEXTS, as_json
 
 
-def events_of(source: Source, record_ids: Iterable[str], *fields: str) -> list[tuple[Any, ...]]:
-    """The record id and these fields of each event about these records."""
-    # By record id alone, so that the planner has one index to choose from.
-    events = Event.objects.filter(among("record_id", record_ids))
-    rows = events.values_list("feed", "record_type", "record_id", *fields)
-    return [row[2:] for row in rows if row[:2] == (source.feed.name, source.label)]
+def last_events(source: Source, record_ids: Iterable[str], *fields: str) -> dict[str, list[Any]]:
+    """By record id, these fields of each record's last event."""
+    events = Event.objects.filter(pk__in=RawSQL(*_last_of_each(source, record_ids, "id")))
+    return {id: rest for id, *rest in events.values_list("record_id", *fields)}
 
 
 def announced(source: Source, record_ids: Iterable[str]) -> set[str]:
-    return {event[0] for event in events_of(source, record_ids)}
+    """Those that have had an event."""
+    rows = sql.run(*_last_of_each(source, record_ids, "record_id"))
+    return {id for (id,) in rows if id is not None}
+
+
+def _last_of_each(source: Source, record_ids: Iterable[str], column: str) -> tuple[str, list[str]]:
+    """One probe for each record, however long its history.
+
+    With no condition on the position, the planner cannot choose the partial index of positions.
+    """
+    query = f"""SELECT (
+        SELECT {column} FROM changes_event
+        WHERE record_id = wanted.value AND feed = %s AND record_type = %s
+        ORDER BY position DESC LIMIT 1
+    ) FROM {TEXTS[connection.vendor]} AS wanted"""
+    return query, [source.feed.name, source.label, as_json(record_ids)]

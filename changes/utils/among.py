@@ -7,9 +7,10 @@ import orjson
 from django.db import models
 
 # Each takes the result of `as_json`.
+TEXTS = {"postgresql": "json_array_elements_text(%s)", "sqlite": "json_each(%s)"}
 AMONG = {
-    "postgresql": "= ANY (ARRAY (SELECT json_array_elements_text(%s)))",
-    "sqlite": "IN (SELECT value FROM json_each(%s))",
+    "postgresql": f"= ANY (ARRAY (SELECT {TEXTS['postgresql']}))",
+    "sqlite": f"IN (SELECT value FROM {TEXTS['sqlite']})",
 }
 
 
