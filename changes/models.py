@@ -198,7 +198,9 @@ class Event(models.Model):
             ),
             models.Index(fields=["record_id", "feed", "position"], name="event_record"),
             models.Index(
-                fields=["subject", "feed", "position"], condition=HAS_SUBJECT, name="event_subject"
+                fields=["subject", "feed", "position"],
+                condition=NUMBERED & HAS_SUBJECT,
+                name="event_subject",
             ),
             models.Index(UID_START, name="event_uid"),
             models.Index("type", "audience", "feed", BLOCK, name="event_kind"),

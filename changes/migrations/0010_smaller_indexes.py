@@ -13,7 +13,8 @@ class Migration(migrations.Migration):
             "event",
             models.Index(
                 fields=["subject", "feed", "position"],
-                condition=~models.Q(subject=""),
+                # An event that format 1 left unnumbered may have a subject too long for an index.
+                condition=models.Q(position__isnull=False) & ~models.Q(subject=""),
                 name="new_event_subject",
             ),
         ),
