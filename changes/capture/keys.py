@@ -10,16 +10,17 @@ from uuid import UUID
 
 import orjson
 from django.core.exceptions import ValidationError
-from django.db import connection
-from django.db.models import Model, QuerySet
+from django.db import DEFAULT_DB_ALIAS, connection, connections
+from django.db.models import AutoField, BigAutoField, F, Model, QuerySet
 
 from changes.feeds import Source
+from changes.utils.among import AmongIntegers
 
 # Between the columns of a composite key.
 SEPARATOR = "\x1f"
 # Column types whose values Python and both databases spell alike.
 PLAIN_TYPES = re.compile(r"(integer|(big|small)(int|serial)|serial|varchar|char|text|uuid)\b")
-
+AUTO_FIELDS = (AutoField, BigAutoField)
 TEXT_TYPES = re.compile("text|(var)?char")
 # In bytes. A longer row id would not fit in an index of PostgreSQL.
 LONGEST_ROW_ID = 2000
@@ -37,8 +38,10 @@ def key_of(model: type[Model], record: Model) -> Key:
 
 def row_id(model: type[Model], key: Key) -> str:
     """The same on either database. `parse` reverses it."""
-    texts = [as_text(field, value) for field, value in zip(key_fields(model), key, strict=True)]
-    return texts[0] if len(texts) == 1 else orjson.dumps(texts).decode()
+    fields = model._meta.pk_fields
+    if len(fields) == 1:
+        return as_text(fields[0], *key)
+    return orjson.dumps([as_text(*pair) for pair in zip(fields, key, strict=True)]).decode()
 
 
 def as_text(field: Any, value: Any) -> str:
@@ -87,8 +90,17 @@ def is_too_long(row_id: str) -> bool:
 
 def row_key(model: type[Model], key: Key) -> str:
     """As a trigger spells it, provided that the key `is_plain`."""
-    pairs = zip(key_fields(model), key, strict=True)
-    return SEPARATOR.join([str(field.get_db_prep_value(v, connection)) for field, v in pairs])
+    return row_keys(model, [key])[0]
+
+
+def row_keys(model: type[Model], keys: Iterable[Key]) -> list[str]:
+    fields, database = key_fields(model), connections[DEFAULT_DB_ALIAS]
+    return [
+        SEPARATOR.join(
+            [str(f.get_db_prep_value(v, database)) for f, v in zip(fields, key, strict=True)]
+        )
+        for key in keys
+    ]
 
 
 def columns(model: type[Model]) -> list[str]:
@@ -96,7 +108,10 @@ def columns(model: type[Model]) -> list[str]:
 
 
 def having(records: QuerySet[Any], keys: Collection[Key]) -> QuerySet[Any]:
-    return records.filter(pk__in=[key if len(key) > 1 else key[0] for key in keys])
+    values = [key if len(key) > 1 else key[0] for key in keys]
+    if type(records.model._meta.pk) in AUTO_FIELDS and set(map(type, values)) == {int}:
+        return records.filter(AmongIntegers(F("pk"), tuple(values)))
+    return records.filter(pk__in=values)
 
 
 def after(records: QuerySet[Any], key: Key) -> QuerySet[Any]:

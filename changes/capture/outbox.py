@@ -179,6 +179,14 @@ def request(source: Source, rows: Iterable[Request], held_by: int = 0) -> None:
         )
 
 
+def as_writes(source: Source, rows: Iterable[Request], clock: int) -> list[Write]:
+    """What `request` would store, with ids above those of all real rows."""
+    return [
+        Write(id, source.name, link, operation, row_id, "", image, "", False, described, clock, 0)
+        for id, (operation, row_id, described, link, image) in enumerate(rows, 2**62)
+    ]
+
+
 def held(feed: str, hold_id: int, most: int, newest_first: bool) -> list[Write]:
     """The writes that wait for one `HeldRecord`."""
     query = f"""SELECT {FIELDS[connection.vendor]} FROM changes_outbox

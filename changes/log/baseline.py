@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from changes.capture import outbox
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Source
 from changes.log import numbering
@@ -22,7 +21,7 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
     for ids in stored.ids_in_chunks(source):
         known = latest.load(source, ids)
         unheard = set() if silently else set(ids.values()) - announced(source, ids.values())
-        ask(
+        numbering.number_requests(
             source,
             [
                 Request(Operation.BASELINE if id in unheard else Operation.FILL, row)
@@ -31,10 +30,3 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
             ],
         )
         yield len(ids), len(announced(source, unheard))
-
-
-def ask(source: Source, requests: list[Request]) -> None:
-    """Numbering does the work, since it alone knows where it belongs among other writes."""
-    if requests:
-        outbox.request(source, requests)
-        numbering.number_all(source.feed)

@@ -5,14 +5,17 @@ Readers, the watcher and commands call it. A writer never does.
 
 import logging
 import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import orjson
 from django.db import Error, OperationalError, connection
 
-from changes.capture import queue, tickets, watermark
+from changes.capture import outbox, queue, tickets, watermark
+from changes.capture.outbox import Request, Write
 from changes.capture.tables import captures
 from changes.capture.watermark import Sighting, Watermark
-from changes.feeds import Feed
+from changes.feeds import Feed, Source
 from changes.log import heads
 from changes.log.heads import LockedHead
 from changes.pipeline import batches, deploys, holds, supervising
@@ -54,6 +57,22 @@ def number_all(feed: Feed, timeout: float = 30) -> None:
         pass
 
 
+def number_requests(source: Source, requests: Sequence[Request]) -> None:
+    """Queue a batch of requests and number all. On an idle feed they skip the outbox."""
+    if not requests:
+        return
+    try:
+        done = _number_unqueued(source, requests)
+    except OperationalError as error:
+        if not sql.lost_race(error):
+            raise
+        done = 0
+    if connection.vendor == "sqlite" and not connection.in_atomic_block:
+        time.sleep(sql.SQLITE_PAUSE_SECONDS)
+    outbox.request(source, requests[done:])
+    number_all(source.feed)
+
+
 def try_number(feed: Feed, timeout: float = TIMEOUT) -> bool:
     """`number`, but False if it fails. The writes are safe, and wait for the next try."""
     try:
@@ -84,10 +103,8 @@ def _number_on_sqlite(feed: Feed, timeout: float) -> bool:
 
 
 def _number(feed: Feed, timeout: float, ahead: Ahead) -> bool:
-    # Read at two moments, a record's old scope could get its new related rows.
-    one_snapshot = not all(captures(source)[""].is_whole for source in feed.sources)
     may_have_written = not connection.get_autocommit()
-    with sql.short_transaction(timeout, one_snapshot=one_snapshot):
+    with _transaction(feed, timeout):
         if not (head := heads.lock(feed, if_backlog=True)):
             return False
         if not deploys.is_in_charge(feed, head.code):
@@ -96,17 +113,45 @@ def _number(feed: Feed, timeout: float, ahead: Ahead) -> bool:
             tickets.close_own(feed.name)
         batch = queue.next_batch(feed.name, BATCH)
         writes = deploys.without_earlier_descriptions(feed, batch.writes)
-        loaded = batches.load_all(feed, writes, ahead, knows_all=head.knows_all)
-        held = holds.stored(feed, batches.writes_of(loaded)) if head.retry_at else ()
-        draft = batches.describe(
-            *(loaded, len(writes), Holds(feed, held, head.clock)),
-            seconds=SECONDS,
-            seconds_each=supervising.SECONDS,
-            is_filling=head.is_filling,
-        )
-        _store(feed, head, batch, result := batches.sum_up(draft))
+        _store(feed, head, batch, result := _describe(feed, head, writes, ahead))
     has_requests = any(part.requests for part in result.sources)
     return batch.is_cut or result.done < len(writes) or has_requests
+
+
+def _number_unqueued(source: Source, requests: Sequence[Request]) -> int:
+    """Do the requests as if they were all that the outbox held. Returns how many it has done."""
+    feed = source.feed
+    with _transaction(feed, LOCK_SECONDS):
+        head = heads.lock(feed)
+        if not (head and deploys.is_in_charge(feed, head.code)):
+            return 0
+        # Earlier writes must go first.
+        if queue.next_batch(feed.name, 1).tickets:
+            return 0
+        result = _describe(feed, head, outbox.as_writes(source, requests, head.clock), {})
+        # Only a row of the outbox can be held.
+        if result.holds.records:
+            return 0
+        heads.advance(feed, head, [], result, Statements())
+        return result.done
+
+
+def _transaction(feed: Feed, timeout: float) -> AbstractContextManager[None]:
+    # Read at two moments, a record's old scope could get its new related rows.
+    one_snapshot = not all(captures(source)[""].is_whole for source in feed.sources)
+    return sql.short_transaction(timeout, one_snapshot=one_snapshot)
+
+
+def _describe(feed: Feed, head: LockedHead, writes: Sequence[Write], ahead: Ahead) -> Result:
+    loaded = batches.load_all(feed, writes, ahead, knows_all=head.knows_all)
+    held = holds.stored(feed, batches.writes_of(loaded)) if head.retry_at else ()
+    draft = batches.describe(
+        *(loaded, len(writes), Holds(feed, held, head.clock)),
+        seconds=SECONDS,
+        seconds_each=supervising.SECONDS,
+        is_filling=head.is_filling,
+    )
+    return batches.sum_up(draft)
 
 
 def _store(feed: Feed, head: LockedHead, batch: queue.Batch, result: Result) -> None:

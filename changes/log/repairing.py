@@ -1,6 +1,5 @@
 """Finds the records that readers' copies would get wrong, and appends what mends them."""
 
-import time
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from django.db import connection
 from changes.capture import images, keys
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
-from changes.log.baseline import ask
+from changes.log import numbering
 from changes.models import Audience, Description, Head
 from changes.pipeline import describing, history, latest, stored, supervising
 from changes.pipeline.latest import Latest, NoDigest
@@ -61,12 +60,12 @@ def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
 
 def repair(source: Source, advance: Advance = lambda count: None) -> None:
     sql.expect_bulk_work()
-    on_sqlite = connection.vendor == "sqlite"
+    size = SQLITE_CHUNK if connection.vendor == "sqlite" else CHUNK
     for found in findings(source, advance):
-        for some in chunks(found, SQLITE_CHUNK if on_sqlite else CHUNK):
-            ask(source, [Request(_remedy(it.fault), it.row_id) for it in some])
-            if on_sqlite:
-                time.sleep(sql.SQLITE_PAUSE_SECONDS)
+        for some in chunks(found, size):
+            numbering.number_requests(
+                source, [Request(_remedy(it.fault), it.row_id) for it in some]
+            )
 
 
 def _remedy(fault: Fault) -> Operation:

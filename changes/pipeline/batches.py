@@ -246,4 +246,4 @@ def _holders_of_deleted_keys(source: Source, steps: Sequence[Step]) -> tuple[lis
         found = holders.values_list(*keys.columns(source.model))
         return [keys.row_id(source.model, key) for key in found]
 
-    return attempt(find, []), deleted_ids
+    return attempt(find, []) if deleted_ids else [], deleted_ids

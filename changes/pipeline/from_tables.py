@@ -223,6 +223,6 @@ def _pending(own: Capture, records: Mapping[str, Key]) -> dict[str, dict[int, bo
     """By row id, the `outbox.pending_states`: writes that will be described from their images."""
     if not (own.is_whole and records):
         return {}
-    row_ids = {keys.row_key(own.model, key): row_id for row_id, key in records.items()}
+    row_ids = dict(zip(keys.row_keys(own.model, records.values()), records, strict=True))
     pending = outbox.pending_states(own.source, row_ids, own.schema_hash)
     return {row_ids[row_key]: ids for row_key, ids in pending.items()}

@@ -38,21 +38,19 @@ def read(source: Source, wanted: Sequence[Key]) -> Records:
 
 def in_chunks(source: Source) -> Iterator[Records]:
     """All of a source's records by primary key, with no cursor open between two chunks."""
-    return (read(source, wanted) for wanted in _key_chunks(source))
+    return (read(source, wanted) for wanted, _ in _key_chunks(source))
 
 
 def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
     """Each record's id by its row id. It reads whole records only if the id is no plain column."""
     model = source.model
-    plain = {field.attname for field in model._meta.concrete_fields} | {"pk"}
-
-    def from_column(wanted: Sequence[Key]) -> dict[str, str]:
-        rows = keys.having(source.records(), wanted).values_list(source.key, *keys.columns(model))
-        return {keys.row_id(model, row[1:]): describing.fit_id(str(row[0])) for row in rows}
-
-    for wanted in _key_chunks(source):
-        ids = try_reading(partial(from_column, wanted)) if source.key in plain else None
-        yield ids if isinstance(ids, dict) else record_ids(source, read(source, wanted))
+    is_column = source.key in ("pk", *(field.attname for field in model._meta.concrete_fields))
+    for wanted, ids in _key_chunks(source, source.key if is_column else ""):
+        if ids:
+            pairs = zip(wanted, ids, strict=True)
+            yield {keys.row_id(model, key): describing.fit_id(str(id)) for key, id in pairs}
+        else:
+            yield record_ids(source, read(source, wanted))
 
 
 @reading_primary()
@@ -64,11 +62,20 @@ def record_ids(source: Source, records: Records) -> dict[str, str]:
     }
 
 
-def _key_chunks(source: Source) -> Iterator[list[Key]]:
-    remaining = all_keys = source.records().values_list(*keys.columns(source.model))
-    while chunk := list(remaining[: chunks.CHUNK]):
-        yield chunk
-        remaining = keys.after(all_keys, chunk[-1])
+def _key_chunks(source: Source, field: str = "") -> Iterator[tuple[list[Key], list[Any]]]:
+    """Each chunk's keys, and its values of a field, which are left out if one cannot be read."""
+    columns, remaining = keys.columns(source.model), source.records()
+    while True:
+        chunk, values = remaining[: chunks.CHUNK], []
+        with_field = partial(list[Key], chunk.values_list(*columns, field)) if field else None
+        if with_field and isinstance(rows := try_reading(with_field), list):
+            wanted, values = [row[:-1] for row in rows], [row[-1] for row in rows]
+        else:
+            wanted = list(chunk.values_list(*columns))
+        if not wanted:
+            return
+        yield wanted, values
+        remaining = keys.after(source.records(), wanted[-1])
 
 
 def fetch_relations(source: Source, records: Sequence[Model]) -> None:

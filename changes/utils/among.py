@@ -1,4 +1,4 @@
-"""`IN` for many strings, which Django and the driver would otherwise prepare one by one."""
+"""`IN` for many values, which Django and the driver would otherwise prepare one by one."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,3 +28,11 @@ class Among(models.Lookup):
 
 def among(field: str, values: Iterable[str]) -> Among:
     return Among(models.F(field), as_json(values))
+
+
+class AmongIntegers(models.Lookup):
+    prepare_rhs = False
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        return f"{column} IN ({','.join([f'{value:d}' for value in self.rhs])})", params

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from changes.feeds import Change
+from changes.guard import untracked
 from changes.log import attending, baseline, numbering, reading, repairing, retrying, status
 from changes.log.reading import Expiry
 from changes.models import Epoch, Head, HeldRecord, OutboxRow
@@ -183,6 +184,16 @@ def test_deleting_a_held_record_does_not_drop_its_writes_in_silence(declare):
     assert tags.told() == []
     tags.faults.clear(), later(tags.feed)
     assert tags.reader.told() == [("updated",), ("deleted",)]
+
+
+def test_a_record_that_fails_in_a_baseline_is_held_and_then_announced(declare):
+    tags = Tags(declare)
+    with untracked():
+        Tag.objects.bulk_create([Tag(name="bad"), Tag(name="good")])
+    list(baseline.baseline(tags.feed.sources[0]))
+    assert tags.told() == ["good"]
+    tags.faults.clear(), later(tags.feed)
+    assert tags.told() == ["bad"]
 
 
 def test_a_baseline_does_not_announce_a_held_creation_again(declare):

@@ -21,7 +21,7 @@ from changes.capture.tables import captures
 from changes.feeds import Change
 from changes.guard import untracked
 from changes.install import healing
-from changes.log import baseline, reading, rewrites
+from changes.log import baseline, numbering, reading, rewrites
 from changes.models import Epoch, Head, OutboxRow, Rewrite
 from changes.utils import chunks
 from changes.utils.sql import run
@@ -60,6 +60,19 @@ def test_racing_baselines_announce_each_record_once(monkeypatch):
     expected = [("order.created", OrderFactory().pk), *unannounced(95)]
     for race in [in_thread(lambda: list(baseline.baseline(orders.sources[0]))) for _ in range(3)]:
         race.result()
+    assert history() == expected
+
+
+def test_a_baseline_comes_after_the_writes_that_committed_before_it():
+    old, new = unannounced(1), OrderFactory()
+    list(baseline.baseline(orders.sources[0]))
+    assert history() == [("order.created", new.pk), *old]
+
+
+def test_a_baseline_that_runs_out_of_time_queues_the_rest(monkeypatch):
+    monkeypatch.setattr(numbering, "SECONDS", 0)
+    expected = unannounced(3)
+    assert list(baseline.baseline(orders.sources[0])) == [(3, 3)]
     assert history() == expected
 
 
