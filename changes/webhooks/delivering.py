@@ -1,6 +1,7 @@
 """Sends a webhook's messages one after another, and stores how each went."""
 
 import asyncio
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,8 +33,9 @@ class WebhookWorker(Worker):
         return int(self.row.batch or DEFAULT_LIMIT)
 
     async def deliver(self, batch: Batch) -> None:
-        for message in await self.call(self.messages_of, batch):
-            if message.may_vary:
+        page = await self.call(self.messages_of, batch)
+        for message, following in zip_longest(page, page[1:]):
+            if message.may_vary and not message.has_begun(self.row):
                 await self.call(self.begin, message)
             if not self.lease.is_held:
                 return
@@ -41,7 +43,7 @@ class WebhookWorker(Worker):
                 # The rest of the page may hold text that has just been forgotten.
                 self.row.erasures, self.has_more = self.lease.erasures, True
                 return
-            await self.call(self.record, message, await self.post(message), batch)
+            await self.call(self.record, message, await self.post(message), batch, following)
 
     async def post(self, message: Message) -> Outcome:
         if (loop := asyncio.get_running_loop()) not in _senders:
@@ -62,11 +64,12 @@ class WebhookWorker(Worker):
             raise unreadable(error) from error
 
     def begin(self, message: Message) -> None:
-        if self.row.begun[:1] != [message.id]:
-            self.lease.write(sequence=message.sequence(self.row), begun=[message.id, message.last])
+        self.lease.write(**message.values_to_begin(self.row.sequence))
 
-    def record(self, message: Message, outcome: Outcome, batch: Batch) -> None:
-        """Raises a Failure unless the receiver took it."""
+    def record(
+        self, message: Message, outcome: Outcome, batch: Batch, following: Message | None = None
+    ) -> None:
+        """Raises a Failure unless the receiver took it. The same write begins the next message."""
         self.sequence, took = message.sequence(self.row), round(outcome.seconds * 1000)
         is_taken = 200 <= outcome.status < 300
         # A success spares the query, since there may be hundreds a second.
@@ -80,11 +83,12 @@ class WebhookWorker(Worker):
         is_last = isinstance(batch.content, Resync) or message.last == batch.content.events[-1][0]
         # A batch that is retried may end before its page does.
         self.has_more |= not is_last and bool(self.row.batch)
+        begins = following and following.may_vary and following.values_to_begin(self.sequence)
         self.lease.succeed(
             batch.cursor if is_last else message.cursor,
             previous_cursor=message.cursor,
             attempts=attempts,
-            **self._ended(),
+            **(begins or self._ended()),
         )
 
     def pass_over(self, batch: Batch, **values: Any) -> None:

@@ -4,7 +4,7 @@ A single event's sequence follows from its position, so a retry has the same. A 
 of the snapshot, may read differently a moment later, so its sequence is stored before it is sent.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -36,9 +36,19 @@ class Message(NamedTuple):
 
     def sequence(self, webhook: Webhook) -> int:
         """It only rises, and is the same on each retry."""
-        if self.last is None or webhook.begun[:1] == [self.id]:
+        if self.last is None or self.has_begun(webhook):
             return webhook.sequence
-        return max(webhook.sequence + 1, self.last)
+        return self._sequence_after(webhook.sequence)
+
+    def has_begun(self, webhook: Webhook) -> bool:
+        return bool(webhook.begun[:1] == [self.id])
+
+    def values_to_begin(self, previous: int) -> dict[str, Any]:
+        """What its webhook stores before it is sent, given the previous message's sequence."""
+        return {"sequence": self._sequence_after(previous), "begun": [self.id, self.last]}
+
+    def _sequence_after(self, previous: int) -> int:
+        return max(previous + 1, self.last or 0)
 
     def body(self, webhook: Webhook) -> bytes:
         content = {

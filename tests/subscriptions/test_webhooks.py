@@ -97,6 +97,16 @@ def test_a_record_that_changes_between_two_tries_lends_no_other_its_sequence(add
     assert is_sound(it.attempts)
 
 
+def test_a_later_record_of_a_page_has_its_sequence_stored_before_it_is_sent(add):
+    order(1, 2, 3)
+    it = add("--from", "snapshot")
+    it.script = [204, 504]
+    send(), Order.objects.filter(total=2).update(total=4), testing.events("sales")
+    assert Webhook.objects.get().sequence == it.attempts[-1]["sequence"]
+    send()
+    assert (got(it.attempts), is_sound(it.attempts)) == ([1, 2, 3, 4], True)
+
+
 @pytest.mark.parametrize("options", [[], ["--batch", "2"]])
 def test_the_sequence_rises_through_restarts(add, options):
     it = add(*options)
