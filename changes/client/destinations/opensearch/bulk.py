@@ -50,11 +50,12 @@ def write(
 def _send(
     client: opensearchpy.OpenSearch, alias: str, version: int, part: list[tuple[str, Record]]
 ) -> list[Result]:
-    action = b'{"%%s":{"_id":%%s,"version":%d,"version_type":"external"}}\n' % version
+    target = b'{"_id":%%s,"version":%d,"version_type":"external"}' % version
+    delete, index = b'{"delete":%s}\n' % target, b'{"index":%s}\n%%s\n' % target
     lines = [
-        action % (b"delete", exact_json.dumps(id))
+        delete % exact_json.dumps(id)
         if it.is_deleted
-        else b"%s%s\n" % (action % (b"index", exact_json.dumps(id)), exact_json.dumps(it.data))
+        else index % (exact_json.dumps(id), exact_json.dumps(it.data))
         for id, it in part
     ]
     if all(it.is_deleted for _, it in part):
