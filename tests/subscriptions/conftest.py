@@ -13,6 +13,7 @@ from changes.recovery import epochs
 from changes.subscriptions import leases, runner
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.models import Subscription
+from changes.utils.times import DAY
 from tests.shop.models import Customer, Order
 from tests.webhooks.conftest import receiver  # noqa: F401
 
@@ -112,6 +113,8 @@ def running():
 def start_runner(transactional_db, monkeypatch):
     monkeypatch.setattr(runner, "SCAN_SECONDS", 0.02)
     monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
+    # So that no lease ends because the machine is busy.
+    monkeypatch.setattr(leases, "LEASE", DAY)
     with ExitStack() as stack:
         yield lambda: stack.enter_context(running())
 
@@ -125,7 +128,8 @@ class Gate:
     def __call__(self, *args):
         if not self.reached.is_set():
             self.reached.set()
-            assert self.opened.wait(30)
+            # Far longer than `eventually` waits, so that it cannot open in time by itself.
+            assert self.opened.wait(300)
 
     def wait(self):
         assert self.reached.wait(30)

@@ -175,6 +175,6 @@ def test_resume_gives_up_a_call_that_hangs(copy, start_runner, gate, monkeypatch
     monkeypatch.setattr(declared["copy"].destination, "load", gate)
     start_runner(), gate.wait(), eventually(lambda: stored("copy").is_stalled)
     try:
-        command("resume", "copy"), eventually(lambda: copy.totals == [1, 2], 10)
+        command("resume", "copy"), eventually(lambda: copy.totals == [1, 2])
     finally:
         gate.open()

@@ -73,12 +73,13 @@ def test_a_function_that_hangs_does_not_hold_up_a_stop(feed, gate):
     gate.open(), thread.join(30)
 
 
-def test_a_long_call_keeps_its_lease_from_a_second_worker(feed, start_runner, gate, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE", SECOND)
+def test_a_long_call_keeps_its_lease_from_a_second_worker(feed, start_runner, gate):
     consumer = subscribe(feed, action=gate)
-    start_runner(), start_runner(), order(1), gate.wait()
+    start_runner(), order(1), gate.wait()
     first = stored("it")
-    eventually(lambda: sql.clock() > first.held_at + 1.3 * SECOND)
+    Subscription.objects.update(held_at=first.held_at - 2 * leases.LEASE)
+    eventually(lambda: stored("it").held_at >= first.held_at)
+    assert leases.Lease.take(Subscription, "it") is None
     assert (stored("it").holder, consumer.totals) == (first.holder, [])
     gate.open(), eventually(lambda: stored("it").position > first.position)
     assert consumer.totals == [1]
@@ -197,6 +198,7 @@ def test_a_function_whose_commit_waits_for_a_lock_delays_no_other(feed, start_ru
 
     @transaction.atomic
     def hold():
+        sql.run("SET LOCAL idle_in_transaction_session_timeout = 0")
         Customer.objects.select_for_update().get(pk=bob.pk)
         gate()
 
@@ -204,7 +206,7 @@ def test_a_function_whose_commit_waits_for_a_lock_delays_no_other(feed, start_ru
     gate.wait(), start_runner(), order(1), eventually(blocked_on_a_lock)
     try:
         for total in range(2, 12):
-            order(total), eventually(lambda: total in other.totals, 10)  # noqa: B023
+            order(total), eventually(lambda: total in other.totals)  # noqa: B023
     finally:
         gate.open(), held.result()
 
@@ -212,13 +214,13 @@ def test_a_function_whose_commit_waits_for_a_lock_delays_no_other(feed, start_ru
 def test_a_feed_whose_function_hangs_delays_no_subscription_of_another(
     feed, start_runner, gate, monkeypatch
 ):
-    monkeypatch.setattr("changes.pipeline.supervising.SECONDS", 60)
+    monkeypatch.setattr("changes.pipeline.supervising.SECONDS", 300)
     tags = Feed("tags", permission_classes=[AllowAny])
     tags.track(Tag)(lambda tag, change: gate() or Change("tag"))
     slow, other = subscribe(tags, "slow"), subscribe(feed, "other")
     start_runner(), Tag.objects.create(), gate.wait()
     try:
-        order(1), eventually(lambda: other.events, 8)
+        order(1), eventually(lambda: other.events)
     finally:
         gate.open()
     eventually(lambda: slow.events)

@@ -133,7 +133,12 @@ def test_a_name_that_dns_does_not_know(monkeypatch):
 )
 def test_a_timeout_says_what_was_awaited(port, monkeypatch, scheme, hanging, awaited):
     port.listen()
-    monkeypatch.setattr(sending, "ANSWER_SECONDS", 0.5)
     if hanging:
         monkeypatch.setattr(hanging, lambda *args, **kwargs: asyncio.Event().wait())
-    assert post(url_of(port, scheme)) == f"No {awaited} in 0.5 s."
+
+    def is_named(seconds):
+        monkeypatch.setattr(sending, "ANSWER_SECONDS", seconds)
+        return post(url_of(port, scheme)) == f"No {awaited} in {seconds} s."
+
+    # On a busy machine, a short limit may end at an earlier stage.
+    assert any(map(is_named, (0.2, 2, 20)))

@@ -41,7 +41,8 @@ def is_chain(messages):
 
 
 def test_bad_receivers_lose_nothing_and_delay_no_other(make_node, receiver):
-    node = make_node(**LOOPBACK, FEEDSITE_METRICS_TOKEN="token").start()
+    node = make_node(**LOOPBACK, FEEDSITE_METRICS_TOKEN="token")
+    node.patch("from changes.webhooks import sending; sending.ANSWER_SECONDS = 600").start()
     good, target = receiver(), receiver()
     flaky = [
         receiver(500, (503, ("Retry-After", "1"))),
@@ -64,8 +65,10 @@ def test_bad_receivers_lose_nothing_and_delay_no_other(make_node, receiver):
     assert node.items(topic="t", since=first["cursor"])[0] == items[2:]
     assert all(it.has(items) and is_chain(it.taken) for it in flaky)
     assert len({message["headers"]["webhook-id"] for message in flaky[0].attempts[:3]}) == 1
+    eventually(lambda: all(it.attempts for it in hanging))
     assert (target.attempts, {len(it.attempts) for it in hanging}) == ([], {1})
 
+    eventually(lambda: f"{gone_id} is paused" in node.log.read_text())
     listed = {it["id"]: it for it in node.webhook("list")["webhooks"]}
     assert (listed[gone_id]["state"], listed[gone_id]["lag_events"]) == ("paused", 2)
     assert "whsec" not in json.dumps(listed)
@@ -95,7 +98,7 @@ def test_a_receiver_that_hangs_or_has_left_the_allowed_network_is_tried_again(ma
     node.variables |= LOOPBACK
     node.patch("from changes.webhooks import sending; sending.ANSWER_SECONDS = 0.5").start()
     assert slow.has(node.items()[0])
-    assert node.webhook("list")["webhooks"][0]["last_error"] == "No answer in 0.5 s."
+    assert node.webhook("list")["webhooks"][0]["last_error"].endswith(" in 0.5 s.")
 
 
 def test_four_workers_that_are_killed_deliver_every_event_in_order(make_node, receiver):

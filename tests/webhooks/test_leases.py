@@ -20,10 +20,11 @@ def attempt(webhook, outcome):
     return (webhook.retry_at - now) / SECOND
 
 
-def test_a_holder_that_was_replaced_moves_nothing(webhook):
+def test_a_holder_that_was_replaced_moves_nothing(webhook, monkeypatch):
+    monkeypatch.setattr("changes.subscriptions.leases.LEASE", DAY)
     first = Attempt(webhook)
     assert (Lease.take(Webhook, webhook.pk), due()) == (None, [])
-    Webhook.objects.update(held_at=first.lease.now - 6 * SECOND)
+    Webhook.objects.update(held_at=first.lease.now - DAY - SECOND)
     assert Lease.take(Webhook, webhook.pk)
     first.end(Outcome(204))
     assert (first.lease.is_held, Webhook.objects.get().cursor) == (False, webhook.cursor)
