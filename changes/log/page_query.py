@@ -190,7 +190,8 @@ def _payload(vendor: str, served: str) -> str:
 def _join(vendor: str, table: str, column: str) -> str:
     """Looks up each entry's row, in a form that leaves the planner no join to get wrong."""
     if vendor == "sqlite":
-        same = f"found.feed = %(feed)s AND found.{column} = entry.{column}"
+        # Without the plus, SQLite may search for each row by the entries' whole range.
+        same = f"found.feed = %(feed)s AND found.{column} = +entry.{column}"
         return f"CROSS JOIN {table} AS found ON {same}"
     found = f"FROM {table} WHERE feed = %(feed)s AND {_only(column, f'entry.{column}')}"
     return f"CROSS JOIN LATERAL (SELECT * {found}) AS found"

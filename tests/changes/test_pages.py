@@ -47,7 +47,7 @@ def test_a_page_takes_no_more_work_once_the_tables_have_grown(declare):
     """PostgreSQL keeps the plans that it made for the small tables."""
     feed = declare(
         Ticket,
-        lambda ticket, change: Change(change, {"id": ticket.pk}, scopes={"all": "yes"}),
+        lambda ticket, change: Change(change, {"id": ticket.pk}, scopes={"all": ["yes"]}),
         scopes=["all"],
         snapshot=True,
     )
@@ -56,6 +56,7 @@ def test_a_page_takes_no_more_work_once_the_tables_have_grown(declare):
         Ticket.objects.bulk_create(Ticket(code=code) for code in codes)
         number_all(feed)
         page = peek(feed, None, None, 2)
+        assert len(page.events) == 2
         cursors = (page.cursor, page.end, page.end._replace(place=page.cursor.position))
         keys = (None, feed.scope_key("all", "yes"))
         work.append([work_of_a_page(feed, cursor, key, 2) for cursor in cursors for key in keys])
