@@ -7,7 +7,6 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-import orjson
 from django.db import connection
 
 from changes.feeds import Source
@@ -24,9 +23,6 @@ COLUMNS = (
 )
 # SQLite has one writer at a time, so it need not tell them apart.
 XACT = {"postgresql": "pg_current_xact_id()::text::bigint", "sqlite": "0"}
-# The items of a JSON array, and the text at an index of each.
-ITEMS = {"postgresql": "jsonb_array_elements(%s)", "sqlite": "json_each(%s)"}
-MEMBER = {"postgresql": "value ->> {}", "sqlite": "json_extract(value, '$[{}]')"}
 # The columns of a `Write`, with their types on PostgreSQL.
 WRITE_COLUMNS = {
     "id": "bigint",
@@ -168,14 +164,13 @@ def request(source: Source, rows: Iterable[Request], held_by: int = 0) -> None:
     feed, vendor = sql.literal(source.feed.name), connection.vendor
     needs_ticket = vendor == "postgresql" and not held_by
     ticket = f"(SELECT {_schema()}changes_take_ticket({feed}))" if needs_ticket else -held_by
-    operation, row_id, described, link, image = map(MEMBER[vendor].format, range(5))
-    for chunk in chunks(rows):
+    for chunk in chunks(rows, 180):
         sql.run(
             f"""INSERT INTO {_schema()}changes_outbox ({COLUMNS}, ticket)
-            SELECT {feed}, %s, {link}, {operation}, {row_id}, '', {image}, '', false, {described},
+            SELECT {feed}, %s, column4, column1, column2, '', column5, '', false, column3,
                 {XACT[vendor]}, {sql.CLOCK[vendor]}, {ticket}
-            FROM {ITEMS[vendor]}""",
-            [source.name, orjson.dumps(chunk, tuple).decode()],
+            FROM (VALUES {", ".join(["(%s, %s, %s, %s, %s)"] * len(chunk))}) AS given""",
+            [source.name, *[str(value) for row in chunk for value in row]],
         )
 
 

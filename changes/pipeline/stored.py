@@ -22,14 +22,17 @@ T = TypeVar("T")
 Records = dict[str, Any]
 
 
+@reading_primary()
 def read(source: Source, wanted: Sequence[Key]) -> Records:
     """With `select_related`. A value that Django cannot read spoils only its own record."""
-    # A join would read a related row again for each record that shares it.
-    found = _by_row_id(
-        source, keys.having(source.records().select_related(None).order_by(), wanted)
-    )
-    if not isinstance(found, images.Unreadable):
-        try_reading(partial(fetch_related, list(found.values()), source.select_related))
+
+    def fetch() -> Records:
+        # A join would read a related row again for each record that shares it.
+        records = list(keys.having(source.records().select_related(None).order_by(), wanted))
+        fetch_related(records, source.select_related)
+        return {keys.row_id_of(source.model, it): it for it in records}
+
+    if not isinstance(found := try_reading(fetch), images.Unreadable):
         return found
     if len(wanted) == 1:
         return {keys.row_id(source.model, wanted[0]): found}
@@ -84,6 +87,7 @@ def fetch_relations(source: Source, records: Sequence[Model]) -> None:
     prefetch(source, records)
 
 
+@reading_primary()
 def prefetch(source: Source, records: Iterable[object]) -> None:
     """Fetch the relations of many records at once.
 
@@ -108,10 +112,6 @@ def try_reading(function: Callable[[], T]) -> T | images.Unreadable:
         if isinstance(error, Error) and not _is_bad_value(error):
             raise
         return images.Unreadable(error)
-
-
-def _by_row_id(source: Source, records: Iterable[Model]) -> Records | images.Unreadable:
-    return try_reading(lambda: {keys.row_id_of(source.model, it): it for it in records})
 
 
 def _is_bad_value(error: Error) -> bool:
