@@ -20,6 +20,8 @@ from notes.utils.coalescing import Coalescer
 
 # How long a note waits for earlier ones to be stored.
 TIMEOUT = 4
+# The longest that notes gather while several are being posted, to share a commit.
+COMMIT_DELAY = 0.005
 
 
 class Draft(NamedTuple):
@@ -73,7 +75,7 @@ def _store_notes(drafts: list[Draft]) -> Sequence[Note | Exception]:
 
 
 # Notes that arrive together share one commit.
-_publishers = Coalescer[Draft, Note](_store_notes)
+_publishers = Coalescer[Draft, Note](_store_notes, COMMIT_DELAY)
 
 
 def report(account: Account, note_id: str, *, idempotency_key: str = "", **fields: Any) -> Report:
