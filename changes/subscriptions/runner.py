@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -63,11 +64,13 @@ class Runner:
         self.database, self.adopter = DatabaseThread("subscriptions"), Adopter()
         self.numbering = Numbering()
         # All by the subscription's name.
-        self.tasks: dict[str, asyncio.Task[None]] = {}
+        self.tasks: dict[str, asyncio.Task[bool]] = {}
         self.leases: dict[str, Lease] = {}
         self.threads: dict[str, DatabaseThread] = {}
         self.scan_at, self.heads = 0.0, dict[str, int]()
         self.busy_until = 0.0
+        # Set when a function or a mirror has delivered and ended. Its next event may be waiting.
+        self.delivered = asyncio.Event()
         self.must_scan = self.was_interrupted = False
 
     def finish(self, work: Coroutine[Any, Any, None]) -> None:
@@ -97,7 +100,10 @@ class Runner:
                 _warn(error)
                 self.heads = {}
             is_urgent = self.heads or self.must_scan or self.tasks.keys() & self.threads.keys()
-            await asyncio.sleep(self.poll_seconds if is_urgent else SCAN_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.poll_seconds if is_urgent else SCAN_SECONDS):
+                    await self.delivered.wait()
+            self.delivered.clear()
 
     @property
     def poll_seconds(self) -> float:
@@ -132,18 +138,21 @@ class Runner:
         return [row for it in tables() for row in leases.allowed(it).filter(chosen, paused="")]
 
     def start(self, row: BaseSubscription, at_once: bool = False, waits: bool = False) -> None:
-        def forget(task: asyncio.Task[None]) -> None:
+        def forget(task: asyncio.Task[bool]) -> None:
             del self.tasks[row.pk]
             self.leases.pop(row.pk, None)
             if row.is_urgent:
                 # The last scan passed it over, and an event may have come since its last read.
                 self.must_scan = True
+                if not task.cancelled() and task.result():
+                    self.busy_until = time.monotonic() + BUSY_SECONDS
+                    self.delivered.set()
 
         self.tasks[row.pk] = asyncio.create_task(self.run_worker(row, at_once, waits))
         self.tasks[row.pk].add_done_callback(forget)
 
-    async def run_worker(self, row: BaseSubscription, at_once: bool, waits: bool) -> None:
-        """With `waits`, it does not give up at once if another worker holds the lease."""
+    async def run_worker(self, row: BaseSubscription, at_once: bool, waits: bool) -> bool:
+        """Returns whether it delivered anything. With `waits`, it waits for another's lease."""
         try:
             kind = worker_class(row)
             if kind.blocks and row.pk not in self.threads:
@@ -151,19 +160,19 @@ class Runner:
             call = self.threads.get(row.pk, self.database).call
             take = partial(Lease.take, type(row), row.pk, at_once=at_once)
             if not (lease := await (leases.wait_for(lambda: call(take)) if waits else call(take))):
-                return
+                return False
             self.leases[row.pk], worker = lease, kind(lease, call)
             try:
                 await worker.run()
             except RetryLater as error:
                 await self.back_off(error)
-            if worker.has_delivered and row.is_urgent:
-                self.busy_until = time.monotonic() + BUSY_SECONDS
             del self.leases[row.pk]
             await call(lease.release)
         except Exception as error:
             self.leases.pop(row.pk, None)
             await self.back_off(error)
+            return False
+        return worker.has_delivered
 
     async def back_off(self, error: Exception) -> None:
         self.was_interrupted = True
