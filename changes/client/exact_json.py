@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
-# orjson rounds a whole number past 64 bits. One that is not negative has more digits than this.
+# orjson rounds a whole number past 64 bits, which has 20 digits or more, or 19 if it is negative.
 LONG_NUMBER = b"0" * 19
 
 

@@ -77,9 +77,12 @@ def restart(row: S, start: str) -> S:
     order = Resync.because(RESTARTED, reader, cursor).dumps() if row.kind == MIRROR else ""
     with transaction.atomic():
         check_runnable(row := lock(row))
-        values = reader.place(cursor) | row.values_to_start_anew(start)
-        # A batch that is under way then moves no cursor.
-        return change(row, holder="", owed=order, failures=0, retry_at=0, **values)
+        return start_anew(row, order, **reader.place(cursor), **row.values_to_start_anew(start))
+
+
+def start_anew(row: S, order: str, **values: Any) -> S:
+    """Store a new cursor, and any order to resync. A batch that is under way moves no cursor."""
+    return change(row, holder="", owed=order, failures=0, retry_at=0, **values)
 
 
 @transaction.atomic

@@ -52,7 +52,7 @@ def _store(it: Declaration) -> None:
         goes_on = row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination)
         order = Resync.because(CHANGED, reader, anew).dumps() if goes_on else ""
         values |= reader.place(anew if goes_on else start)
-        actions.change(row, holder="", owed=order, failures=0, retry_at=0, **values)
+        actions.start_anew(row, order, **values)
 
 
 def _identity() -> str:

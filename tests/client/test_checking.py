@@ -1,9 +1,11 @@
 """`--check` names what differs and nothing else, and `--repair` mends it."""
 
 import random
+import sqlite3
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -103,6 +105,15 @@ def test_check_and_repair_beside_a_busy_mirror(source, store, mirror, worker):
     working.result()
     mirror.catch_up()
     assert store.seen() == source.records
+
+
+@pytest.mark.stores("sqlite")
+def test_a_repair_in_several_batches_leaves_the_file_vacuumed(store, mirror, worker, monkeypatch):
+    monkeypatch.setattr(checking, "REPAIR_BATCH", 1)
+    store.write("3", {}), store.write("4", {})
+    assert compare(worker(), repair=True).differences == 2
+    with closing(sqlite3.connect(mirror.destination.path)) as file:
+        assert file.execute("SELECT has_traces FROM mirror").fetchall() == [(0,)]
 
 
 @pytest.mark.stores("own")

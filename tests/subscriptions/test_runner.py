@@ -188,6 +188,8 @@ def test_a_quiet_feed_costs_one_statement_a_look_and_no_write(feed, django_asser
     order(1)
     # A scan does not wait for a slow batch, so it may take a second look.
     assert eventually(lambda: idle.find_due([], must_scan=False)) == [stored("it")]
+    for thread in idle.numbering.threads.values():
+        thread.end(), thread.join(30)
 
 
 @postgres_only

@@ -16,7 +16,7 @@ from changes.client.records import Record
 logger = logging.getLogger(__name__)
 
 APPLICATION_ID, FORMAT = int.from_bytes(b"FDSM"), 2
-SWEEP_SECONDS = 60
+VACUUM_SECONDS = 60
 BUSY_SECONDS = 10
 ROWS_PER_READ = 1000
 OUTAGES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY)
@@ -151,9 +151,9 @@ class SQLite(Destination):
             [(has_traces, serial)] = file.execute("SELECT has_traces, serial FROM mirror")
             if has_traces and (started := time.monotonic()) >= self.vacuum_at:
                 self._retry_while_busy(file, "VACUUM")
-                swept = f"UPDATE mirror SET has_traces = 0 WHERE serial = {serial:d}"
-                self._retry_while_busy(file, swept)
-                self.vacuum_at = started + max(SWEEP_SECONDS, 100 * (time.monotonic() - started))
+                done = f"UPDATE mirror SET has_traces = 0 WHERE serial = {serial:d}"
+                self._retry_while_busy(file, done)
+                self.vacuum_at = started + max(VACUUM_SECONDS, 100 * (time.monotonic() - started))
 
     def close(self) -> None:
         if self._open:
