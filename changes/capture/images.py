@@ -71,7 +71,7 @@ def record(capture: Capture, values: Values) -> Model:
 
 def was_completed(capture: Capture, record: Model) -> bool:
     """Whether a deferred field has been read from the stored row, which may be newer."""
-    return any(name in vars(record) for name in capture.left_out)
+    return not vars(record).keys().isdisjoint(capture.left_out)
 
 
 @cache

@@ -19,14 +19,15 @@ LOGIN = re.compile(r"(^|[\s?&])(password|dbname)\s*=|:[^/\\]*@")
 
 
 class Driver(NamedTuple):
-    # Also the name of the module here, and of the distribution's extra.
-    extra: str
+    module: str
     class_name: str
+    # What that module imports, and what pip installs for it.
     library: str
+    requirement: str
 
 
-POSTGRESQL = Driver("postgresql", "PostgreSQL", "psycopg")
-OPENSEARCH = Driver("opensearch", "OpenSearch", "opensearchpy")
+POSTGRESQL = Driver("postgresql", "PostgreSQL", "psycopg", "psycopg[binary]")
+OPENSEARCH = Driver("opensearch", "OpenSearch", "opensearchpy", "opensearch-py")
 DRIVERS = {
     "postgresql": POSTGRESQL,
     "postgres": POSTGRESQL,
@@ -53,13 +54,12 @@ def destination_of(target: Target) -> Destination:
             "In the destination, percent-encode the password's @, /, ? and #, and each later @."
         )
     try:
-        module = import_module(f"{__name__}.{driver.extra}")
+        module = import_module(f"{__name__}.{driver.module}")
     except ModuleNotFoundError as error:
         if error.name != driver.library:
             raise
         raise ClientError(
-            f"{driver.class_name} needs its driver: pip install 'feedsite-changes[{driver.extra}]'"
-            f", or 'feedsite[{driver.extra}]' for the whole site."
+            f"{driver.class_name} needs its driver: pip install '{driver.requirement}'"
         ) from None
     destination: Destination = getattr(module, driver.class_name)(target.strip())
     return destination
