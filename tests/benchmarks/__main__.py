@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import sys
 import tempfile
 import time
+import traceback
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -47,13 +49,20 @@ if unknown := set(options.sections) - set(SECTIONS):
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
 django.setup()
-chart = Chart()
+chart, failed = Chart(), []
 with tempfile.TemporaryDirectory() as folder, cluster(durable=True) as server:
     for name in options.sections or SECTIONS:
         print(f"\n== {name}, from {time.strftime('%X')}", flush=True)
-        with ExitStack() as stack:
-            bench = Bench(Path(folder, name), server, stack, options.scale, chart)
-            import_module(f"tests.benchmarks.{name}").run(bench)
+        try:
+            with ExitStack() as stack:
+                bench = Bench(Path(folder, name), server, stack, options.scale, chart)
+                import_module(f"tests.benchmarks.{name}").run(bench)
+        except Exception:
+            # The other sections take an hour, and do not depend on this one.
+            traceback.print_exc()
+            failed.append(name)
 if chart.groups:
     is_whole = options.scale == 1 and not options.sections
     print("\nDrew", chart.draw(ROOT / ("docs" if is_whole else "build") / "performance.svg"))
+if failed:
+    sys.exit(f"Failed: {', '.join(failed)}")

@@ -1,10 +1,10 @@
-"""Pages at 10,000,000 events against 100,000."""
+"""Pages at 5,000,000 events against 100,000."""
 
 from tests.benchmarks import data
 from tests.benchmarks.bench import say
 from tests.benchmarks.load import Load, describe
 
-COPIES = 99
+COPIES = 49
 COUNT_QUERIES = """
 from django.db import connection
 from django.test import Client

@@ -1,4 +1,4 @@
-"""A worker's memory over five minutes of mixed load."""
+"""A worker's memory over three minutes of mixed load."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +36,7 @@ def run(bench):
         clients=20,
     )
     with ThreadPoolExecutor() as pool:
-        for minute in range(1, 6):
+        for minute in range(1, 4):
             waiting = pool.submit(polls.run, bench.scaled(60))
             result = mixed.run(bench.scaled(60))
             rates = f"{describe(result)}, long polls {describe(waiting.result())}"

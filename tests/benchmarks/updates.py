@@ -3,6 +3,7 @@
 from statistics import median
 
 from tests.benchmarks.bench import say
+from tests.benchmarks.healing import SETTINGS
 from tests.benchmarks.tracking import URLS
 from tests.support.project import Project
 
@@ -20,17 +21,6 @@ class Base(models.Model):
 
 class Order(Base): pass
 class Untracked(Base): pass
-"""
-SETTINGS = """# mysite/settings.py
-DEBUG = False
-INSTALLED_APPS += ["changes"]
-DATABASES["default"]["CONN_MAX_AGE"] = None
-CHANGES_STATE_DIR = BASE_DIR / "feed-state"
-# On SQLite only:
-DATABASES["default"]["OPTIONS"] = {
-    "transaction_mode": "IMMEDIATE",
-    "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
-}
 """
 FEED = """# shop/feeds.py
 from rest_framework.permissions import AllowAny
