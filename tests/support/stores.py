@@ -119,7 +119,10 @@ class OpenSearchStore:
     def seen(self):
         if self.http.post(f"/{self.name}/_refresh").status_code == 404:
             return {}
-        hits = self.call("GET", f"/{self.name}/_search?size=10000")["hits"]["hits"]
+        search = f"/{self.name}/_search?size=10000"
+        # One that is under way when a rebuild replaces the index fails, and a client repeats it.
+        first = self.http.get(search)
+        hits = (first.json() if first.is_success else self.call("GET", search))["hits"]["hits"]
         return {tuple(it["_id"].split(":", 1)): it["_source"] for it in hits}
 
     def empty(self):
