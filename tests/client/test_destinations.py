@@ -118,7 +118,9 @@ def test_two_workers_under_writes_and_epochs(source, store, worker):
 
     def work(mirror):
         while not stop.wait(0.002):
-            mirror.step()
+            # OpenSearch answers 503 while the other worker replaces the index. Real loops go on.
+            with suppress(Unavailable):
+                mirror.step()
 
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(work, worker()) for _ in range(2)]

@@ -13,6 +13,7 @@ import psycopg
 
 from tests.support.docs import code_blocks
 from tests.support.mirrors import rows
+from tests.support.waiting import eventually
 
 
 class SqlStore:
@@ -119,10 +120,14 @@ class OpenSearchStore:
     def seen(self):
         if self.http.post(f"/{self.name}/_refresh").status_code == 404:
             return {}
-        search = f"/{self.name}/_search?size=10000"
-        # One that is under way when a rebuild replaces the index fails, and a client repeats it.
-        first = self.http.get(search)
-        hits = (first.json() if first.is_success else self.call("GET", search))["hits"]["hits"]
+
+        def search():
+            # OpenSearch answers 503 for a moment while it deletes the index that was replaced.
+            answer = self.http.get(f"/{self.name}/_search?size=10000")
+            assert answer.status_code in (200, 503), answer.text
+            return answer.is_success and answer.json()
+
+        hits = eventually(search)["hits"]["hits"]
         return {tuple(it["_id"].split(":", 1)): it["_source"] for it in hits}
 
     def empty(self):
