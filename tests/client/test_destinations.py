@@ -118,7 +118,7 @@ def test_two_workers_under_writes_and_epochs(source, store, worker):
 
     def work(mirror):
         while not stop.wait(0.002):
-            # OpenSearch answers 503 while the other worker replaces the index. Real loops go on.
+            # OpenSearch answers 503 for an index that the other worker is deleting.
             with suppress(Unavailable):
                 mirror.step()
 

@@ -1,5 +1,7 @@
 """What only OpenSearch needs, since it has no transactions."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import opensearchpy
@@ -128,6 +130,57 @@ def test_an_index_that_is_being_given_up_cannot_go_live(source, store, mirror, w
     intercept(other := worker(), handle)
     other.rebuild()
     assert store.seen() == old
+
+
+def test_no_search_fails_while_rebuilds_replace_the_index(source, store, mirror):
+    stop = threading.Event()
+
+    def search():
+        found = set()
+        while not stop.is_set():
+            found.add(store.call("GET", f"/{store.name}/_count")["count"])
+        return found
+
+    store.seen()
+    with ThreadPoolExecutor() as pool:
+        searches = [pool.submit(search) for _ in range(2)]
+        try:
+            for _ in range(5):
+                mirror.rebuild()
+                mirror.catch_up()
+        finally:
+            stop.set()
+    assert [it.result() for it in searches] == [{len(source.records)}] * 2
+
+
+def test_a_replaced_index_stays_until_its_searches_have_ended(source, store, mirror):
+    store.seen()
+    scroll = {
+        "scroll_id": store.call("GET", f"/{store.name}/_search?size=1&scroll=1m")["_scroll_id"]
+    }
+    asked, rest = count(), []
+
+    def handle(send, method, path):
+        if "_stats" in path and next(asked) == 2:
+            rest.extend(store.call("POST", "/_search/scroll", scroll)["hits"]["hits"])
+        return send()
+
+    intercept(mirror, handle)
+    mirror.rebuild()
+    mirror.catch_up()
+    assert (len(rest), len(store.indexes())) == (1, 1)
+
+
+def test_a_replaced_index_is_not_taken_for_a_rebuild(source, store, mirror, worker):
+    held = hold_back(mirror, "_stats/search")
+    source.restore(1, "a")
+    with pytest.raises(Unavailable):
+        mirror.catch_up()
+    assert (len(held), store.seen(), len(store.indexes())) == (1, source.records, 2)
+    assert worker().load().is_rebuilding
+    source.put(2)
+    worker().catch_up()
+    assert (store.seen(), len(store.indexes())) == (source.records, 1)
 
 
 def test_a_failed_checkpoint_of_a_second_worker_is_a_conflict(source, store, mirror, worker):

@@ -13,7 +13,6 @@ import psycopg
 
 from tests.support.docs import code_blocks
 from tests.support.mirrors import rows
-from tests.support.waiting import eventually
 
 
 class SqlStore:
@@ -120,14 +119,7 @@ class OpenSearchStore:
     def seen(self):
         if self.http.post(f"/{self.name}/_refresh").status_code == 404:
             return {}
-
-        def search():
-            # OpenSearch answers 503 for a moment while it deletes the index that was replaced.
-            answer = self.http.get(f"/{self.name}/_search?size=10000")
-            assert answer.status_code in (200, 503), answer.text
-            return answer.is_success and answer.json()
-
-        hits = eventually(search)["hits"]["hits"]
+        hits = self.call("GET", f"/{self.name}/_search?size=10000")["hits"]["hits"]
         return {tuple(it["_id"].split(":", 1)): it["_source"] for it in hits}
 
     def empty(self):

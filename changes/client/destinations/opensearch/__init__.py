@@ -10,6 +10,7 @@ also writes through an alias of its own, which is removed when it fails or anoth
 
 import re
 import secrets
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -30,6 +31,8 @@ from changes.client.urls import DEFAULT_PORTS, URL
 
 ONLY_RECORDS = {"bool": {"must_not": {"ids": {"values": [STATE]}}}}
 TIMEOUT_SECONDS = 60
+# How long searches of an index that has been replaced may go on before it is deleted.
+SEARCH_SECONDS = 5
 # Another program's write raises a document's version by one, which must not block ours.
 VERSION_STEP = 2**20
 CREATED, REFRESH = "index.creation_date", "index.refresh_interval"
@@ -69,6 +72,8 @@ class Loaded:
 class Index(NamedTuple):
     name: str
     is_live: bool
+    # Another has replaced it, and it is about to be deleted.
+    is_retired: bool
     history: str
     refresh_interval: str | None
 
@@ -123,7 +128,7 @@ class OpenSearch(Destination):
 
     def begin_rebuild(self, checkpoint: Checkpoint) -> None:
         with self._requests():
-            self._drop_unfinished()
+            self._drop([it.name for it in self._all_indexes() if not it.is_live])
             name, writer = f"{self.alias}-{checkpoint.build}", self._new_writer()
             mappings = {"properties": {STATE: {"type": "object", "enabled": False}}}
             self.client.indices.create(
@@ -145,18 +150,18 @@ class OpenSearch(Destination):
             self._refresh(index)
             if not self._has_sample(loaded):
                 raise Conflict("The new index has been emptied.")
+            others = [it.name for it in self._all_indexes() if it.name != index]
             self._change_aliases(
                 # Fails the whole change if this rebuild has been given up.
                 {"remove": {"index": index, "alias": self._writer, "must_exist": True}},
                 {"add": {"index": index, "alias": writer}},
                 {"add": {"index": index, "alias": self.alias, "filter": ONLY_RECORDS}},
-                *(
-                    {"remove_index": {"index": it.name}}
-                    for it in self._indexes()
-                    if it.name != index
-                ),
+                # Not `remove_index`: searches would fail until the deletion had ended.
+                *(action for name in others for action in self._retiring(name)),
             )
             self._writer = writer
+            self._await_searches(others)
+            self._drop(others)
             self._save(loaded, checkpoint)
 
     def records(self) -> Iterator[Record]:
@@ -196,6 +201,9 @@ class OpenSearch(Destination):
             raise
 
     def _indexes(self) -> list[Index]:
+        return [it for it in self._all_indexes() if not it.is_retired]
+
+    def _all_indexes(self) -> list[Index]:
         """This copy's, oldest first."""
         found = self.client.indices.get(
             index=f"{self.alias},{self.alias}-*",
@@ -205,10 +213,12 @@ class OpenSearch(Destination):
         )
         indexes = []
         for name, it in sorted(found.items(), key=lambda it: it[1]["settings"][CREATED]):
-            settings, is_live = it["settings"], self.alias in it.get("aliases", {})
+            settings, aliases = it["settings"], it.get("aliases", {})
+            is_live = self.alias in aliases
             if re.fullmatch(rf"{re.escape(self.alias)}-[0-9a-f]{{12}}", name):
                 history = f"{settings['index.uuid']} {settings.get('index.history.uuid')}"
-                indexes.append(Index(name, is_live, history, settings.get(REFRESH)))
+                is_retired = f"{name}-retired" in aliases and not is_live
+                indexes.append(Index(name, is_live, is_retired, history, settings.get(REFRESH)))
             elif is_live or name == self.alias:
                 raise ClientError(
                     f"{self} is the index {name!r}, which no mirror made. Use another name."
@@ -287,20 +297,35 @@ class OpenSearch(Destination):
     def _no_writers(self, index: str) -> dict[str, Any]:
         return {"remove": {"index": index, "alias": f"{self.alias}-writer-*"}}
 
+    def _retiring(self, index: str) -> list[dict[str, Any]]:
+        return [
+            self._no_writers(index),
+            {"remove": {"index": index, "alias": self.alias}},
+            {"add": {"index": index, "alias": f"{index}-retired"}},
+        ]
+
     def _change_aliases(self, *actions: dict[str, Any]) -> None:
         if not self.client.indices.update_aliases(body={"actions": actions})["acknowledged"]:
             raise Unavailable(f"Not every node of {self} has confirmed a change of aliases.")
 
-    def _drop_unfinished(self) -> None:
+    def _await_searches(self, names: list[str]) -> None:
+        deadline = time.monotonic() + SEARCH_SECONDS
+        while names and time.monotonic() < deadline:
+            found = self.client.indices.stats(index=names, metric="search")["_all"]["total"]
+            if not found.get("search", {}).get("open_contexts"):
+                return
+            time.sleep(0.05)
+
+    def _drop(self, names: list[str]) -> None:
         """Each first loses its state and its writer, so that none can go live as it is deleted."""
-        if not (names := [it.name for it in self._indexes() if not it.is_live]):
+        if not names:
             return
         for name in names:
             # Unlike an indexing request, this one never creates the index.
             self.client.delete(index=name, id=STATE, ignore=404)
             with suppress(opensearchpy.NotFoundError):
                 self._change_aliases(self._no_writers(name))
-        for index in self._indexes():
+        for index in self._all_indexes():
             if index.name in names and not index.is_live:
                 self.client.indices.delete(index=index.name, ignore=404)
 
