@@ -12,6 +12,7 @@ from changes.utils.ids import new_id
 from notes import erasure
 from notes.models import Account
 from notes.utils import keys
+from notes.utils.coalescing import Coalescer
 from notes.utils.keys import digest, unauthorized
 
 DISABLING, KEY_CHANGE, LABEL_ERASURE = "account disabled", "key replaced", "label erased"
@@ -25,15 +26,24 @@ def register(label: str = "") -> tuple[Account, str]:
     return account, key
 
 
-def authenticate(key: str) -> Account:
+def _holders(hashes: list[str]) -> list[list[Any] | None]:
     # Building this query through the ORM took an eighth of a write's time.
     query = (
-        "SELECT id, uid, label, is_active FROM notes_account"
-        " WHERE key_hash = %s AND NOT (key_hash = '')"
+        "SELECT key_hash, id, uid, label, is_active FROM notes_account"
+        f" WHERE key_hash IN ({', '.join(['%s'] * len(hashes))}) AND NOT (key_hash = '')"
     )
-    if not (rows := sql.run(query, [digest(key)])):
+    found = {key_hash: rest for key_hash, *rest in sql.run(query, hashes)}
+    return [found.get(key_hash) for key_hash in hashes]
+
+
+# Requests that arrive together share one query, which starts after they have arrived.
+_lookups = Coalescer[str, list[Any] | None](_holders)
+
+
+def authenticate(key: str) -> Account:
+    if not (holder := _lookups.run(digest(key))):
         raise unauthorized("This publishing key is not known here.")
-    [(pk, uid, label, is_active)] = rows
+    pk, uid, label, is_active = holder
     if not is_active:
         raise unauthorized("An operator has disabled this account.")
     return Account.from_db(DEFAULT_DB_ALIAS, ["id", "uid", "label"], [pk, uid, label])

@@ -84,7 +84,8 @@ def run(arguments: Arguments, extras: bool) -> tuple[Any, ...] | None:
         if db.db.vendor == "sqlite":
             db.execute(_statement("sqlite", shape), arguments._asdict())
         else:
-            db.execute(_call(shape), arguments)
+            # The driver would take longer to quote them than PostgreSQL takes to read 30 events.
+            db.execute(_call(shape).format(*map(_literal, arguments)))
         row: tuple[Any, ...] | None = db.fetchone()
     return row
 
@@ -98,10 +99,17 @@ def install() -> None:
             sql.run(f"CREATE OR REPLACE FUNCTION {tickets.schema()}.{name}{definition}")
 
 
+def _literal(value: str | int | None) -> str:
+    """No text here is a user's: each is a feed's name or a digest."""
+    return (
+        sql.literal(value) if isinstance(value, str) else "NULL" if value is None else f"{value:d}"
+    )
+
+
 @cache
 def _call(shape: Shape) -> str:
     name, _ = _function()
-    return f"SELECT * FROM {name}({'%s, ' * len(Arguments._fields)}{SHAPES.index(shape)})"
+    return f"SELECT * FROM {name}({'{}, ' * len(Arguments._fields)}{SHAPES.index(shape)})"
 
 
 @cache

@@ -63,7 +63,8 @@ def finish(request: HttpRequest, response: HttpResponseBase, took: float = 0) ->
     # The server logs each reader of a feed itself, since readers may share one response.
     if not read_context_of(request):
         asked = (meta[REQUEST_ID], meta["REMOTE_ADDR"], str(request.method), request.path)
-        request_log.record(*asked, request.resolver_match, response.status_code, took)
+        write = meta.get(request_log.WRITER, request_log.write_lines)
+        request_log.record(*asked, request.resolver_match, response.status_code, took, write=write)
     return response
 
 

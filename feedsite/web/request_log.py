@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 # The outcome of a request that is being held.
 WAITING = "waiting"
+# A server may put a function under this key of a request's META, which then gets its line.
+WRITER = "feedsite.log_writer"
 # A longer write to a pipe could be split by another worker's.
 MOST_TOGETHER = 25
 GATHER_SECONDS = 0.02

@@ -42,6 +42,7 @@ class Checks:
 
 # For all of a process's gates: each public feed has its own.
 _checks = Checks()
+_index_oids = Coalescer[None, int | None](lambda waiting: [restoring.index_oid()] * len(waiting))
 
 
 class RestoreGate:
@@ -67,7 +68,7 @@ class RestoreGate:
 
 
 def _is_unchanged(passed: witness.Pass) -> bool:
-    return restoring.index_oid() == passed.index_oid
+    return connection.vendor == "sqlite" or _index_oids.run(None) == passed.index_oid
 
 
 def _tells_of_records(request: HttpRequest, response: HttpResponseBase) -> bool:

@@ -6,6 +6,7 @@ Django's own ASGI handler gives each request a thread, and keeps it while the re
 import asyncio
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from django.conf import settings
 
@@ -18,6 +19,7 @@ from feedsite.ops.server.clients import DISCONNECTED, Client, drop_stalled_clien
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.readers import Readers
 from feedsite.ops.server.threads import Threads, refuse, request_of
+from feedsite.web import request_log
 
 
 class Application:
@@ -62,6 +64,8 @@ class Application:
                 await client.read_body(request)
             if request.path_info == "/healthz" and client.bodies.is_overloaded:
                 raise Busy("The server has no room for more requests' bodies.")
+            on_loop = asyncio.get_running_loop().call_soon_threadsafe
+            request.META[request_log.WRITER] = partial(on_loop, self.readers.log.add)
             answer = await self.threads.answer(request, client.disconnected)
             # A write's answer cannot be refused, since the write is done.
             if request.method == "GET":

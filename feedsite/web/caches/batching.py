@@ -11,7 +11,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from django.core.cache.backends.base import BaseCache
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from greenlet import getcurrent, greenlet
 
 T = TypeVar("T")
@@ -66,6 +66,27 @@ def submit(many: Many, arguments: Add | Incr) -> Any:
     if isinstance(caller, Caller) and caller.parent:
         return caller.parent.switch(many, arguments)
     return many([arguments])[0]
+
+
+class BatchingCache(BaseCache):
+    """Its `add` and `incr` go through `submit`. A subclass does many of them at once."""
+
+    def add_many(self, calls: Sequence[Add]) -> list[bool]:
+        raise NotImplementedError
+
+    def incr_many(self, calls: Sequence[Incr]) -> list[int | None]:
+        """Gives None for a key that is missing."""
+        raise NotImplementedError
+
+    def add(
+        self, key: str, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> bool:
+        return bool(submit(self.add_many, (key, value, timeout, version)))
+
+    def incr(self, key: str, delta: int = 1, version: int | None = None) -> int:
+        if (total := submit(self.incr_many, (key, delta, version))) is None:
+            raise ValueError(f"Key {key!r} not found.")
+        return int(total)
 
 
 def together(function: Callable[[str], T], items: Sequence[str]) -> list[T]:

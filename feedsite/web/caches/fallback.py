@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from django.core.cache import caches
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 
-from feedsite.web.caches.batching import Add, Incr, add_each, incr_each, submit
+from feedsite.web.caches.batching import Add, BatchingCache, Incr, add_each, incr_each
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Health:
 health: defaultdict[str, Health] = defaultdict(Health)
 
 
-class FallbackCache(BaseCache):
+class FallbackCache(BatchingCache):
     """LOCATION lists their aliases. One that fails or is slow is left alone for a while.
 
     They do not copy each other, so a change from one to another looks like an eviction.
@@ -39,16 +39,6 @@ class FallbackCache(BaseCache):
     def __init__(self, aliases: Sequence[str], params: dict[str, Any]) -> None:
         super().__init__(params)
         *self.preferred, (_, self.last) = [(alias, caches[alias]) for alias in aliases]
-
-    def add(
-        self, key: str, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
-    ) -> bool:
-        return bool(submit(self.add_many, (key, value, timeout, version)))
-
-    def incr(self, key: str, delta: int = 1, version: int | None = None) -> int:
-        if (total := submit(self.incr_many, (key, delta, version))) is None:
-            raise ValueError(f"Key {key!r} not found.")
-        return int(total)
 
     def add_many(self, calls: Sequence[Add]) -> list[bool]:
         return self._use(lambda cache: getattr(type(cache), "add_many", add_each)(cache, calls))

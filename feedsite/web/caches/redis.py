@@ -54,12 +54,12 @@ class RedisCache(redis.RedisCache):
         keys, arguments = [], []
         for key, value, timeout, version in calls:
             seconds = self.get_backend_timeout(timeout)
-            keys.append(self.make_and_validate_key(key, version))
+            keys.append(self.make_key(key, version))
             arguments += [self.serializer.dumps(value), -1 if seconds is None else seconds]
         return [bool(added) for added in self._run(ADD, keys, arguments)]
 
     def incr_many(self, calls: Sequence[Incr]) -> list[int | None]:
-        keys = [self.make_and_validate_key(key, version) for key, _, version in calls]
+        keys = [self.make_key(key, version) for key, _, version in calls]
         totals = self._run(INCR, keys, [delta for _, delta, _ in calls])
         return [total if isinstance(total, int) else None for total in totals]
 

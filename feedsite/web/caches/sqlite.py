@@ -10,15 +10,18 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from math import inf
 from pathlib import Path
 from typing import Any
 
-from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+import orjson
+from django.core.cache.backends.base import DEFAULT_TIMEOUT
 from filelock import FileLock
 
+from changes.utils.chunks import chunks
 from feedsite.config import private_file
-from feedsite.web.caches.batching import Add, Incr
+from feedsite.web.caches.batching import Add, BatchingCache, Incr
 
 SCHEMA = """
     PRAGMA journal_mode = WAL;
@@ -26,35 +29,31 @@ SCHEMA = """
     CREATE TABLE IF NOT EXISTS entry (key TEXT PRIMARY KEY, value, expires REAL) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS entry_expires ON entry (expires);
 """
+# Each is one step. The driver lets go of the GIL at every row, and then has to wait for it.
+GET_NUMBERS = """SELECT json_group_object(
+        entry.key, iif(typeof(entry.value) = 'integer', entry.value, NULL))
+    FROM json_each(?) AS given CROSS JOIN entry ON entry.key = given.value WHERE expires > ?"""
+SET_NUMBERS = """UPDATE entry SET value = given.value
+    FROM json_each(?) AS given WHERE entry.key = given.key"""
 # The chance that a new entry deletes those that have expired.
 CULL_CHANCE = 0.001
 
 
-class SQLiteCache(BaseCache):
+class SQLiteCache(BatchingCache):
     """LOCATION is the file's path. A damaged file is deleted, and the next call makes a new one."""
 
     def __init__(self, path: str | Path, params: dict[str, Any]) -> None:
         super().__init__(params)
         self.path, self.thread = Path(path), threading.local()
 
-    def add(
-        self, key: str, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
-    ) -> bool:
-        return self.add_many([(key, value, timeout, version)])[0]
-
-    def incr(self, key: str, delta: int = 1, version: int | None = None) -> int:
-        if (total := self.incr_many([(key, delta, version)])[0]) is None:
-            raise ValueError(f"Key {key!r} not found.")
-        return total
-
     def add_many(self, calls: Sequence[Add]) -> list[bool]:
-        keys = [self.make_and_validate_key(key, version) for key, _, _, version in calls]
+        keys = [self.make_key(key, version) for key, _, _, version in calls]
         with self._connection() as db:
             # Most keys are there already, and finding that out takes no lock.
-            if len(_load(db, keys)) == len(set(keys)):
+            if len(_numbers(db, keys)) == len(set(keys)):
                 return [False] * len(keys)
             db.execute("BEGIN IMMEDIATE")
-            taken, rows, added = set(_load(db, keys)), [], []
+            taken, rows, added = set(_numbers(db, keys)), [], []
             for key, (_, value, timeout, _) in zip(keys, calls, strict=True):
                 added.append(key not in taken)
                 if key not in taken and (expires := self._expiry(timeout)) > time.time():
@@ -64,39 +63,40 @@ class SQLiteCache(BaseCache):
         return added
 
     def incr_many(self, calls: Sequence[Incr]) -> list[int | None]:
-        """Gives None for a key that is missing."""
-        keys = [self.make_and_validate_key(key, version) for key, _, version in calls]
+        keys = [self.make_key(key, version) for key, _, version in calls]
         with self._connection() as db:
             db.execute("BEGIN IMMEDIATE")
-            values, totals = _load(db, keys), []
+            numbers = {key: it for key, it in _numbers(db, keys).items() if it is not None}
+            totals = []
             for key, (_, delta, _) in zip(keys, calls, strict=True):
-                if key in values:
-                    values[key] += delta
-                totals.append(values.get(key))
-            rows = [(_encode(value), key) for key, value in values.items()]
-            db.executemany("UPDATE entry SET value = ? WHERE key = ?", rows)
+                if key in numbers:
+                    numbers[key] += delta
+                totals.append(numbers.get(key))
+            db.execute(SET_NUMBERS, [orjson.dumps(numbers).decode()])
         return totals
 
     def get(self, key: str, default: Any = None, version: int | None = None) -> Any:
-        key = self.make_and_validate_key(key, version)
+        key = self.make_key(key, version)
         with self._connection() as db:
-            return _load(db, [key]).get(key, default)
+            query = "SELECT value FROM entry WHERE key = ? AND expires > ?"
+            rows = db.execute(query, [key, time.time()]).fetchall()
+        return _decode(rows[0][0]) if rows else default
 
     def set(
         self, key: str, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> None:
-        key = self.make_and_validate_key(key, version)
+        key = self.make_key(key, version)
         with self._connection() as db:
             _store(db, [(key, _encode(value), self._expiry(timeout))])
 
     def touch(self, key: str, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        values = [self._expiry(timeout), self.make_and_validate_key(key, version), time.time()]
+        values = [self._expiry(timeout), self.make_key(key, version), time.time()]
         with self._connection() as db:
             query = "UPDATE entry SET expires = ? WHERE key = ? AND expires > ?"
             return db.execute(query, values).rowcount > 0
 
     def delete(self, key: str, version: int | None = None) -> bool:
-        values = [self.make_and_validate_key(key, version), time.time()]
+        values = [self.make_key(key, version), time.time()]
         with self._connection() as db:
             query = "DELETE FROM entry WHERE key = ? AND expires > ?"
             return db.execute(query, values).rowcount > 0
@@ -132,19 +132,23 @@ class SQLiteCache(BaseCache):
         return db
 
 
-def _load(db: sqlite3.Connection, keys: list[str]) -> dict[str, Any]:
-    distinct = set(keys)
-    slots = ", ".join("?" * len(distinct))
-    query = f"SELECT key, value FROM entry WHERE expires > ? AND key IN ({slots})"
-    rows = db.execute(query, [time.time(), *distinct])
-    return {key: value if isinstance(value, int) else pickle.loads(value) for key, value in rows}
+def _numbers(db: sqlite3.Connection, keys: list[str]) -> dict[str, int | None]:
+    """For each key that is there, its value if that is a whole number."""
+    [(found,)] = db.execute(GET_NUMBERS, [orjson.dumps(keys).decode(), time.time()]).fetchall()
+    return dict(orjson.loads(found))
 
 
 def _store(db: sqlite3.Connection, rows: list[tuple[str, int | bytes, float]]) -> None:
-    db.executemany("INSERT OR REPLACE INTO entry VALUES (?, ?, ?)", rows)
+    for some in chunks(rows):
+        slots = ", ".join(["(?, ?, ?)"] * len(some))
+        db.execute(f"INSERT OR REPLACE INTO entry VALUES {slots}", [*chain(*some)])
     if random.random() < CULL_CHANCE * len(rows):
         db.execute("DELETE FROM entry WHERE expires <= ?", [time.time()])
 
 
 def _encode(value: Any) -> int | bytes:
     return value if type(value) is int and abs(value) < 2**63 else pickle.dumps(value)
+
+
+def _decode(value: int | bytes) -> Any:
+    return value if isinstance(value, int) else pickle.loads(value)
