@@ -37,21 +37,21 @@ def describe_note(note: Note, change: str) -> Change | None:
     # Imported as a withdrawal alone, it was never published here.
     if not note.kind:
         return None
-    return _change("note", note, note, _authors(*_family(note)), note.created_at)
+    return _change("note", note, note, note.created_at)
 
 
 @track(Report, key="uid", fields=(*IDENTITY, "note"), select_related=("account", *VIA_NOTE))
 def describe_report(report: Report, change: str) -> Change:
     _only_created(report, change)
     actors = [report.account.uid, *_authors(report.note)]
-    return _change("report", report, report.note, actors, report.created_at)
+    return _change("report", report, report.note, report.created_at, actors)
 
 
 @track(Withdrawal, key="note__uid", fields=("withdrawn_at",), select_related=VIA_NOTE)
 def describe_withdrawal(withdrawal: Withdrawal, change: str) -> Change:
     _only_created(withdrawal, change)
     note = withdrawal.note
-    return _change("withdrawal", note, note, _authors(*_family(note)), withdrawal.withdrawn_at)
+    return _change("withdrawal", note, note, withdrawal.withdrawn_at)
 
 
 @track(
@@ -63,7 +63,7 @@ def describe_erasure(erasure: Erasure, change: str) -> Change | None:
     _only_created(erasure, change)
     report, note = erasure.report, erasure.report.note
     author = report.account.uid
-    told = _change("erasure", report, note, [author, *_authors(note)], erasure.erased_at)
+    told = _change("erasure", report, note, erasure.erased_at, [author, *_authors(note)])
     if not erasure.with_note:
         return replace(told, audience=Audience.EXTRA)
     # Every other reader of the report gets the withdrawal.
@@ -73,8 +73,10 @@ def describe_erasure(erasure: Erasure, change: str) -> Change | None:
 
 
 def _change(
-    type: str, record: Note | Report, note: Note, actors: list[str], at: datetime
+    type: str, record: Note | Report, note: Note, at: datetime, actors: list[str] | None = None
 ) -> Change:
+    """`actors` are by default the authors of the note and of those it is linked to."""
+    family = _family(note)
     return Change(
         type,
         data={
@@ -86,9 +88,9 @@ def _change(
         },
         subject={"note_id": note.uid},
         scopes={
-            "thread": [member.uid for member in _family(note)],
+            "thread": [member.uid for member in family],
             "topic": [note.topic_key or None],
-            "actor_id": actors,
+            "actor_id": actors or _authors(*family),
         },
         occurred_at=at,
     )
@@ -100,7 +102,7 @@ def _family(note: Note) -> list[Note]:
 
 
 def _authors(*notes: Note) -> list[str]:
-    return [note.account.uid for note in notes if note.account]
+    return [account.uid for note in notes if (account := note.account)]
 
 
 def _only_created(record: object, change: str) -> None:

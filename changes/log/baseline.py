@@ -21,7 +21,7 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
     for ids in stored.ids_in_chunks(source):
         known = latest.load(source, ids)
         unheard = set() if silently else set(ids.values()) - announced(source, ids.values())
-        numbering.number_requests(
+        told = numbering.number_requests(
             source,
             [
                 Request(Operation.BASELINE if id in unheard else Operation.FILL, row)
@@ -29,4 +29,4 @@ def baseline(source: Source, *, silently: bool = False) -> Iterator[tuple[int, i
                 if id in unheard or not (source.append_only or row in known)
             ],
         )
-        yield len(ids), len(announced(source, unheard))
+        yield len(ids), len(unheard & told) + len(announced(source, unheard - told))

@@ -57,20 +57,24 @@ def number_all(feed: Feed, timeout: float = 30) -> None:
         pass
 
 
-def number_requests(source: Source, requests: Sequence[Request]) -> None:
-    """Queue a batch of requests and number all. On an idle feed they skip the outbox."""
+def number_requests(source: Source, requests: Sequence[Request]) -> set[str]:
+    """Queue a batch of requests and number all. On an idle feed they skip the outbox.
+
+    Returns the ids of the records that got an event from a request which skipped it.
+    """
     if not requests:
-        return
+        return set()
     try:
-        done = _number_unqueued(source, requests)
+        result = _number_unqueued(source, requests)
     except OperationalError as error:
         if not sql.lost_race(error):
             raise
-        done = 0
+        result = None
     if connection.vendor == "sqlite" and not connection.in_atomic_block:
         time.sleep(sql.SQLITE_PAUSE_SECONDS)
-    outbox.request(source, requests[done:])
+    outbox.request(source, requests[result.done :] if result else requests)
     number_all(source.feed)
+    return {event.record_id for _, event in result.events} if result else set()
 
 
 def try_number(feed: Feed, timeout: float = TIMEOUT) -> bool:
@@ -118,22 +122,22 @@ def _number(feed: Feed, timeout: float, ahead: Ahead) -> bool:
     return batch.is_cut or result.done < len(writes) or has_requests
 
 
-def _number_unqueued(source: Source, requests: Sequence[Request]) -> int:
-    """Do the requests as if they were all that the outbox held. Returns how many it has done."""
+def _number_unqueued(source: Source, requests: Sequence[Request]) -> Result | None:
+    """Do the requests as if they were all that the outbox held. None if they must be queued."""
     feed = source.feed
     with _transaction(feed, LOCK_SECONDS):
         head = heads.lock(feed)
         if not (head and deploys.is_in_charge(feed, head.code)):
-            return 0
+            return None
         # Earlier writes must go first.
         if queue.next_batch(feed.name, 1).tickets:
-            return 0
+            return None
         result = _describe(feed, head, outbox.as_writes(source, requests, head.clock), {})
         # Only a row of the outbox can be held.
         if result.holds.records:
-            return 0
+            return None
         heads.advance(feed, head, [], result, Statements())
-        return result.done
+        return result
 
 
 def _transaction(feed: Feed, timeout: float) -> AbstractContextManager[None]:

@@ -101,9 +101,9 @@ def install() -> None:
 
 def _literal(value: str | int | None) -> str:
     """No text here is a user's: each is a feed's name or a digest."""
-    return (
-        sql.literal(value) if isinstance(value, str) else "NULL" if value is None else f"{value:d}"
-    )
+    if value is None:
+        return "NULL"
+    return sql.literal(value) if isinstance(value, str) else f"{value:d}"
 
 
 @cache

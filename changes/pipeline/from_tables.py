@@ -181,7 +181,7 @@ def _load(
     asked = {it.row_id for it in chain(*groups) if it.operation == Operation.BASELINE}
     sound = {id: it for id, it in records.items() if id in asked and isinstance(it, Model)}
     baselined = stored.record_ids(source, sound)
-    with_events = announced(source, baselined.values()) if baselined else set()
+    with_events = announced(source, baselined.values())
     last_groups = {touches[0].row_id: touches for touches in groups}
 
     def loaded(touches: Sequence[Touch]) -> StoredWrite:

@@ -1,6 +1,6 @@
 """Looks up the events that a source's records have had."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from django.db import connection
@@ -18,9 +18,9 @@ def last_events(source: Source, record_ids: Iterable[str], *fields: str) -> dict
     return {id: rest for id, *rest in events.values_list("record_id", *fields)}
 
 
-def announced(source: Source, record_ids: Iterable[str]) -> set[str]:
+def announced(source: Source, record_ids: Collection[str]) -> set[str]:
     """Those that have had an event."""
-    rows = sql.run(*_last_of_each(source, record_ids, "record_id"))
+    rows = sql.run(*_last_of_each(source, record_ids, "record_id")) if record_ids else []
     return {id for (id,) in rows if id is not None}
 
 

@@ -42,10 +42,13 @@ def fetch_related(records: Sequence[Model], paths: Iterable[str]) -> None:
         if not (isinstance(field, ForeignKey) and _is_ordinary(field.related_model)):
             prefetch_related_objects(records, name, *(f"{name}__{rest}" for rest in rests))
             continue
-        found = _fetch(field, {vars(record).get(field.attname) for record in records} - {None})
-        for record in records:
-            if (related := found.get(vars(record).get(field.attname))) is not None:
-                field.set_cached_value(record, related)
+        attname, remember = field.attname, field.set_cached_value
+        # A deferred key is left for Django to load.
+        pairs = [(it, values[attname]) for it in records if attname in (values := vars(it))]
+        found = _fetch(field, {key for _, key in pairs} - {None})
+        for record, key in pairs:
+            if (related := found.get(key)) is not None or key is None:
+                remember(record, related)
         fetch_related(list(found.values()), rests)
 
 

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rest_framework import serializers
-from rest_framework.fields import empty
+from rest_framework.fields import SkipField, empty
 from rest_framework.serializers import ValidationError
 
 from notes.content import as_text
@@ -36,7 +37,7 @@ def check_json(value: Any, depth: int) -> None:
 
 
 class Strict(serializers.Serializer[Any]):
-    """Refuses unknown fields."""
+    """Refuses unknown fields. A subclass must have no `validate_<field>` method."""
 
     def to_internal_value(self, data: Any) -> Any:
         if not isinstance(data, Mapping):
@@ -44,6 +45,10 @@ class Strict(serializers.Serializer[Any]):
         if unknown := sorted(data.keys() - self.fields.fields.keys()):
             problem = f"Unknown field {unknown[0][:80]!r}. Use: {', '.join(self.fields)}."
             raise ValidationError({"non_field_errors": [problem]})
+        # DRF's own loop takes longer than the fields do, and is needed only to gather errors.
+        with suppress(ValidationError, SkipField):
+            fields = self.fields.fields.items()
+            return {name: field.run_validation(data.get(name, empty)) for name, field in fields}
         return super().to_internal_value(data)
 
     def run_validators(self, value: Any) -> None:
