@@ -205,4 +205,7 @@ def remove(writes: Sequence[Write], statements: Statements) -> None:
     if connection.vendor == "postgresql":
         statements.add("DELETE FROM changes_outbox WHERE id = ANY (%s)", f"{{{listed}}}")
     else:
-        statements.add(f"DELETE FROM changes_outbox WHERE id {AMONG['sqlite']}", f"[{listed}]")
+        statements.add(
+            "DELETE FROM changes_outbox WHERE id IN (SELECT value FROM json_each(%s))",
+            f"[{listed}]",
+        )

@@ -107,7 +107,7 @@ def _count_gone(source: Source) -> int:
     """For a source that keeps no descriptions."""
     events = Event.objects.filter(feed=source.feed.name, record_type=source.label)
     ids = source.records().order_by().values_list(source.key, flat=True).iterator(CHUNK)
-    stored = sum(len(announced(source, (fit_id(str(id)) for id in some))) for some in chunks(ids))
+    stored = sum(len(announced(source, [fit_id(str(id)) for id in some])) for some in chunks(ids))
     return events.values("record_id").distinct().count() - stored
 
 

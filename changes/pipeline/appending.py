@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from itertools import count
 
 from django.conf import settings
@@ -17,20 +18,25 @@ from changes.pipeline.describing import NewEvent
 from changes.pipeline.latest import Latest
 from changes.utils.statements import Statements
 
+COLUMNS = ("position", "tag", "feed", "record_type", *NewEvent._fields)
+TIME = COLUMNS.index("occurred_at")
+
 
 def append(
     feed: Feed, result: Result, slots: Sequence[tuple[int, int]], statements: Statements
 ) -> None:
     """`slots` has a position and a tag for each event."""
-    on_sqlite, rows, entries, positions = connection.vendor == "sqlite", [], [], {}
+    rows, entries, positions = [], [], {}
+    # The rows that one statement writes share their time.
+    as_stored = cache(_for_sqlite) if connection.vendor == "sqlite" else None
     for (position, tag), (label, event) in zip(slots, result.events, strict=True):
-        values = _for_sqlite(event) if on_sqlite else event
-        rows.append((position, tag, feed.name, label, *values))
+        rows.append(row := [position, tag, feed.name, label, *event])
+        if as_stored:
+            row[TIME] = as_stored(event.occurred_at)
         for key in event.scope_keys.split():
             entries.append((key, position))
         positions[event.uid] = position
-    columns = ("position", "tag", "feed", "record_type", *NewEvent._fields)
-    statements.insert(Event._meta.db_table, columns, rows)
+    statements.insert(Event._meta.db_table, COLUMNS, rows)
     statements.insert(ScopeEntry._meta.db_table, ("key", "position"), entries)
 
     early_places = _early_places(feed)
@@ -46,7 +52,7 @@ def _placed(it: Latest | None, positions: Mapping[str, int], early: Iterator[int
     if not (it and it.payload and it.place is None):
         return it
     place = positions[it.event_uid] if it.event_uid else next(early)
-    return Latest(*it[:4], place, it.audience, it.payload)
+    return it._replace(place=place, event_uid="")
 
 
 def _early_places(feed: Feed) -> Iterator[int]:
@@ -55,8 +61,7 @@ def _early_places(feed: Feed) -> Iterator[int]:
     yield from count((lowest["at"] or 0) - 1, -1)
 
 
-def _for_sqlite(event: NewEvent) -> NewEvent:
+def _for_sqlite(time: str) -> str:
     """It keeps a time without its zone."""
     zone = connection.timezone if settings.USE_TZ else None
-    at = datetime.fromisoformat(event.occurred_at).astimezone(zone).replace(tzinfo=None)
-    return event._replace(occurred_at=str(at))
+    return str(datetime.fromisoformat(time).astimezone(zone).replace(tzinfo=None))

@@ -182,14 +182,12 @@ def _marked(source: Source, event: NewEvent, change: str) -> tuple[NewEvent, str
 
 def _showing(latest: Latest, event: NewEvent, event_uid: str = "") -> Latest:
     """The description with this event as the snapshot's. It gets its place when it is appended."""
-    record_id, _, digest, tombstone = latest[:4]
     return Latest(
-        record_id,
-        event.scope_keys,
-        digest,
-        tombstone,
-        None,
-        event.audience,
-        event.payload,
-        event_uid,
+        record_id=latest.record_id,
+        scope_keys=event.scope_keys,
+        digest=latest.digest,
+        tombstone=latest.tombstone,
+        audience=event.audience,
+        payload=event.payload,
+        event_uid=event_uid,
     )

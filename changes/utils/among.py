@@ -4,17 +4,24 @@ from collections.abc import Iterable
 from typing import Any
 
 import orjson
-from django.db import models
+from django.db import connection, models
 
+# SQLite's JSON ends a text at a NUL, so `as_json` escapes those and this undoes it.
+UNESCAPED = "replace(replace(value, char(1, 2), char(0)), char(1, 3), char(1))"
 # Each takes the result of `as_json`.
-TEXTS = {"postgresql": "json_array_elements_text(%s)", "sqlite": "json_each(%s)"}
+TEXTS = {
+    "postgresql": "json_array_elements_text(%s)",
+    "sqlite": f"(SELECT {UNESCAPED} AS value FROM json_each(%s))",
+}
 AMONG = {
     "postgresql": f"= ANY (ARRAY (SELECT {TEXTS['postgresql']}))",
-    "sqlite": f"IN (SELECT value FROM {TEXTS['sqlite']})",
+    "sqlite": f"IN {TEXTS['sqlite']}",
 }
 
 
-def as_json(values: Iterable[str]) -> str:
+def as_json(values: Iterable[str], vendor: str = "") -> str:
+    if (vendor or connection.vendor) == "sqlite":
+        values = (value.replace("\1", "\1\3").replace("\0", "\1\2") for value in values)
     return orjson.dumps(list(values)).decode()
 
 
@@ -23,11 +30,14 @@ class Among(models.Lookup):
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
-        return f"{column} {AMONG[connection.vendor]}", (*params, self.rhs)
+        return f"{column} {AMONG[connection.vendor]}", (
+            *params,
+            as_json(self.rhs, connection.vendor),
+        )
 
 
 def among(field: str, values: Iterable[str]) -> Among:
-    return Among(models.F(field), as_json(values))
+    return Among(models.F(field), tuple(values))
 
 
 class AmongIntegers(models.Lookup):

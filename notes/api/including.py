@@ -11,7 +11,7 @@ from changes.utils.among import among
 from changes.utils.chunks import fitting
 from changes.utils.json import to_json
 from notes.models import Note, Report
-from notes.presenting import show_note, show_report
+from notes.presenting import NOTE_COLUMNS, REPORT_COLUMNS, show_note_row, show_report_row
 
 OF_REPORTS = ("report", "erasure")
 # Under 2 MB, with room for the rest of the page.
@@ -37,9 +37,12 @@ def records(events: Sequence[tuple[int, str]]) -> dict[int, str]:
     }
     keys = keys[: fitting([lengths.get(key, 0) for key in keys], PAGE_BYTES)]
     found = {
-        (is_report, record.uid): to_json(show_report(record) if is_report else show_note(record))
-        for is_report in (False, True)
-        for record in _published(keys, is_report)
+        (is_report, row[0]): to_json(show(row))
+        for is_report, columns, show in [
+            (False, NOTE_COLUMNS, show_note_row),
+            (True, REPORT_COLUMNS, show_report_row),
+        ]
+        for row in _published(keys, is_report).values_list(*columns)
     }
     texts = [found.get(key, b"null") for key in keys]
     sizes = [ITEM_BYTES + len(e[1].encode()) + len(t) for e, t in zip(events, texts, strict=False)]
@@ -53,6 +56,5 @@ def _published(keys: list[Key], is_report: bool) -> QuerySet[Any]:
     if not (uids := {uid for kind, uid in keys if kind == is_report}):
         return (Report if is_report else Note).objects.none()
     if not is_report:
-        return Note.objects.filter(among("uid", uids), is_withdrawn=False).select_related("account")
-    reports = Report.objects.filter(among("uid", uids), note__is_withdrawn=False)
-    return reports.select_related("account", "note").defer(*(f"note__{it}" for it in Note.TEXT))
+        return Note.objects.filter(among("uid", uids), is_withdrawn=False)
+    return Report.objects.filter(among("uid", uids), note__is_withdrawn=False)

@@ -1,40 +1,16 @@
-"""Inserts several times faster than `bulk_create`. Nothing here sends a signal."""
+"""Inserts models' rows without making instances, or in one round trip. It sends no signal."""
 
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
-import orjson
 from django.db import DEFAULT_DB_ALIAS, connections, models
 
-from changes.utils.chunks import chunks
+from changes.utils import inserts
+from changes.utils.inserts import Rows
 
-COPY_FROM_ROWS = 20
-MOST_PARAMETERS = 5000
 # Their Python values go to either database as they are.
 PLAIN_FIELDS = (models.CharField, models.TextField, models.IntegerField, models.BooleanField)
-
-Rows = Sequence[Sequence[Any]]
-
-
-def insert(table: str, columns: Sequence[str], rows: Rows, using: str = DEFAULT_DB_ALIAS) -> None:
-    """Rows of values as the database takes them."""
-    if not rows:
-        return
-    database = connections[using]
-    quote = database.ops.quote_name
-    target = f"{quote(table)} ({', '.join(map(quote, columns))})"
-    slots = f"({', '.join(['%s'] * len(columns))})"
-    with database.cursor() as cursor:
-        if database.vendor == "sqlite" or len(rows) < COPY_FROM_ROWS:
-            # Not executemany: on a table with triggers, SQLite journals each statement's pages.
-            for chunk in chunks(rows, MOST_PARAMETERS // len(columns)):
-                query = f"INSERT INTO {target} VALUES {', '.join([slots] * len(chunk))}"
-                cursor.execute(query, [value for row in chunk for value in row])
-        else:
-            with database.wrap_database_errors, cursor.copy(f"COPY {target} FROM STDIN") as copy:
-                for row in rows:
-                    copy.write_row(row)
 
 
 def attributes(model: type[models.Model]) -> list[str]:
@@ -49,7 +25,7 @@ def insert_values(model: type[models.Model], rows: Rows, using: str = DEFAULT_DB
         if not isinstance(getattr(field, "target_field", field), PLAIN_FIELDS):
             for row in adapted:
                 row[index] = field.get_db_prep_save(row[index], database)
-    insert(model._meta.db_table, [str(field.column) for field in fields], adapted, using)
+    inserts.insert(model._meta.db_table, [str(field.column) for field in fields], adapted, using)
 
 
 def insert_columns(model: type[models.Model], rows: Sequence[dict[str, Any]]) -> None:
@@ -72,15 +48,9 @@ def insert_alone(records: Sequence[models.Model], condition: str, params: list[A
     """
     database, meta = connections[DEFAULT_DB_ALIAS], records[0]._meta
     names = [field.attname for field in meta.concrete_fields if not field.primary_key]
-    rows = orjson.dumps([{name: getattr(record, name) for name in names} for record in records])
-    columns = '"{}"'.format('", "'.join(names))
+    statement, rows = inserts.insert_json(meta.db_table, names, [*map(attrgetter(*names), records)])
     with database.cursor() as cursor:
-        cursor.execute(
-            f"INSERT INTO {meta.db_table} ({columns}) SELECT {columns}"
-            f" FROM json_populate_recordset(NULL::{meta.db_table}, %s) WHERE {condition}"
-            " RETURNING id",
-            [rows.decode(), *params],
-        )
+        cursor.execute(f"{statement} WHERE {condition} RETURNING id", [rows, *params])
         if not (keys := cursor.fetchall()):
             return False
     for record, (pk,) in zip(records, keys, strict=True):

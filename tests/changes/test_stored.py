@@ -48,3 +48,13 @@ def test_a_repair_reads_related_rows_from_the_primary(declare, settings):
     settings.DATABASE_ROUTERS = [ToReplica()]
     repairing.repair(feed.sources[0])
     assert Book not in asked
+
+
+@sqlite_only
+@pytest.mark.parametrize("url", ["a\0b", "a\1\2", "\1\3\0\1"])
+def test_a_key_with_a_control_character_finds_its_latest_description(declare, url):
+    feed = declare(Page, describing.fields(), snapshot=True)
+    Page.objects.create(url=url), Page.objects.create(url="a")
+    reader = Reader(feed).skip()
+    outbox.request(feed.sources[0], [outbox.Request("compare", url)])
+    assert reader.news() == []

@@ -13,8 +13,8 @@ from django.test.utils import CaptureQueriesContext
 from changes.feeds import Change
 from changes.log import cursors, numbering, reading
 from changes.models import Description, Event, SnapshotEntry
+from changes.utils.inserts import COPY_FROM_ROWS
 from changes.utils.json import from_exact_json, to_exact_json
-from changes.utils.statements import COPY_FROM_ROWS
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
 
