@@ -56,6 +56,10 @@ class Batch:
             asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
         self.lines.append(line)
 
+    def writer_for_threads(self) -> Callable[[str], object]:
+        loop = asyncio.get_running_loop()
+        return lambda line: loop.call_soon_threadsafe(self.add, line)
+
     def flush(self) -> None:
         lines, self.lines = self.lines, []
         for some in chunks(lines, MOST_TOGETHER):

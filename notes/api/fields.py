@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from rest_framework import serializers
@@ -37,7 +38,7 @@ def check_json(value: Any, depth: int) -> None:
 
 
 class Strict(serializers.Serializer[Any]):
-    """Refuses unknown fields. A subclass must have no `validate_<field>` method."""
+    """Refuses unknown fields."""
 
     def to_internal_value(self, data: Any) -> Any:
         if not isinstance(data, Mapping):
@@ -45,11 +46,20 @@ class Strict(serializers.Serializer[Any]):
         if unknown := sorted(data.keys() - self.fields.fields.keys()):
             problem = f"Unknown field {unknown[0][:80]!r}. Use: {', '.join(self.fields)}."
             raise ValidationError({"non_field_errors": [problem]})
-        # DRF's own loop takes longer than the fields do, and is needed only to gather errors.
-        with suppress(ValidationError, SkipField):
-            fields = self.fields.fields.items()
-            return {name: field.run_validation(data.get(name, empty)) for name, field in fields}
+        # DRF's own loop takes longer than the fields do, but it gathers their errors.
+        if self.is_plain:
+            with suppress(ValidationError, SkipField):
+                fields = self.fields.fields.items()
+                return {name: it.run_validation(data.get(name, empty)) for name, it in fields}
         return super().to_internal_value(data)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether each field's value goes straight to the result, under its own name."""
+        return not any(
+            field.read_only or field.source != name or hasattr(self, f"validate_{name}")
+            for name, field in self.fields.items()
+        )
 
     def run_validators(self, value: Any) -> None:
         # DRF would first go through every field for their defaults.

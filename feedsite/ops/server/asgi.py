@@ -6,7 +6,6 @@ Django's own ASGI handler gives each request a thread, and keeps it while the re
 import asyncio
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 
 from django.conf import settings
 
@@ -64,8 +63,7 @@ class Application:
                 await client.read_body(request)
             if request.path_info == "/healthz" and client.bodies.is_overloaded:
                 raise Busy("The server has no room for more requests' bodies.")
-            on_loop = asyncio.get_running_loop().call_soon_threadsafe
-            request.META[request_log.WRITER] = partial(on_loop, self.readers.log.add)
+            request.META[request_log.WRITER] = self.readers.log.writer_for_threads()
             answer = await self.threads.answer(request, client.disconnected)
             # A write's answer cannot be refused, since the write is done.
             if request.method == "GET":
