@@ -205,7 +205,5 @@ def remove(writes: Sequence[Write], statements: Statements) -> None:
     if connection.vendor == "postgresql":
         statements.add("DELETE FROM changes_outbox WHERE id = ANY (%s)", f"{{{listed}}}")
     else:
-        statements.add(
-            "DELETE FROM changes_outbox WHERE id IN (SELECT value FROM json_each(%s))",
-            f"[{listed}]",
-        )
+        statement = "DELETE FROM changes_outbox WHERE id IN (SELECT value FROM json_each(%s))"
+        statements.add(statement, f"[{listed}]")

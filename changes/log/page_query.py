@@ -84,7 +84,7 @@ def run(arguments: Arguments, extras: bool) -> tuple[Any, ...] | None:
         if db.db.vendor == "sqlite":
             db.execute(_statement("sqlite", shape), arguments._asdict())
         else:
-            # The driver would take longer to quote them than PostgreSQL takes to read 30 events.
+            # The driver's quoting took a twentieth of a page's time.
             db.execute(_call(shape).format(*map(_literal, arguments)))
         row: tuple[Any, ...] | None = db.fetchone()
     return row

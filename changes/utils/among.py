@@ -30,10 +30,8 @@ class Among(models.Lookup):
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
-        return f"{column} {AMONG[connection.vendor]}", (
-            *params,
-            as_json(self.rhs, connection.vendor),
-        )
+        values = as_json(self.rhs, connection.vendor)
+        return f"{column} {AMONG[connection.vendor]}", (*params, values)
 
 
 def among(field: str, values: Iterable[str]) -> Among:

@@ -6,6 +6,7 @@ from ipaddress import ip_network
 
 import pytest
 
+from feedsite.web import proxies
 from tests.support.api import ok, refused
 
 
@@ -46,6 +47,20 @@ def test_retry_after_is_true(status, client, limits):
 )
 def test_who_shares_a_budget(status, first, second, shared):
     assert (status(*first), status(*second)) == (200, 429 if shared else 200)
+
+
+@pytest.mark.parametrize(
+    ("hops", "client"),
+    [
+        ("192.0.2.9, 192.0.2.1, 10.0.0.2", "192.0.2.1"),
+        ("::FFFF:192.0.2.1", "192.0.2.1"),
+        ("2001:DB8:0::1%eth0", "2001:db8::1"),
+        *((bad, "10.0.0.1") for bad in ("192.0.2", "0x7f.0.0.1", "192.0.2.1:80", "é", "1.1.1.1\0")),
+    ],
+)
+def test_a_forwarded_address_has_one_spelling_or_is_ignored(settings, hops, client):
+    settings.TRUSTED_PROXIES = [ip_network("10.0.0.0/8")]
+    assert proxies.client_of("10.0.0.1", hops, "") == (client, "http")
 
 
 def test_notes_are_limited_per_account(alice, bob, limits):

@@ -1,5 +1,7 @@
 """Outside a transaction, where PostgreSQL stores a group of notes with one statement."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from django.db import connection
 from django.forms.models import model_to_dict
@@ -7,6 +9,7 @@ from django.forms.models import model_to_dict
 from changes.errors import Refusal
 from notes import accounts, actions
 from notes.models import Account, Note
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -31,3 +34,32 @@ def test_a_replaced_account_fails_only_its_own_note_in_a_group():
     first, refusal, last = actions._store_notes([draft(*pair) for pair in enumerate(authors)])
     assert isinstance(refusal, Refusal)
     assert dict(Note.objects.values_list("uid", "pk")) == {"n0": first.pk, "n2": last.pk}
+
+
+def test_keys_that_share_a_lookup_each_get_their_own_answer(monkeypatch):
+    (first, a), (second, b), (disabled, c) = (accounts.register() for _ in range(3))
+    accounts.set_active(disabled, False)
+    keys, lookups = [b, "key_unknown", a, c, b], accounts._lookups
+    monkeypatch.setattr(lookups, "running", True)
+
+    def ask(key):
+        try:
+            return accounts.authenticate(key).uid
+        except Refusal as refusal:
+            return str(refusal)
+        finally:
+            connection.close()
+
+    with ThreadPoolExecutor(len(keys)) as pool:
+        answers = pool.map(ask, keys)
+        eventually(lambda: len(lookups.queue) == len(keys))
+        with lookups.changed:
+            lookups.running = False
+            lookups.changed.notify_all()
+    assert list(answers) == [
+        second.uid,
+        "This publishing key is not known here.",
+        first.uid,
+        "An operator has disabled this account.",
+        second.uid,
+    ]
