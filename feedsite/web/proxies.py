@@ -42,10 +42,11 @@ def bucket(address: str) -> str:
     return str(ip_network((address, 64), strict=False)) if ":" in address else address
 
 
+@lru_cache(maxsize=1024)
 def _parse(text: str) -> str:
     """The address in its usual spelling, or nothing if it is none."""
     try:
-        # Ten times as fast as `ip_address`, and most clients have such an address.
+        # Most clients have IPv4, and `ip_address` is slow.
         if ":" not in text:
             return socket.inet_ntoa(socket.inet_pton(socket.AF_INET, text))
         address = IPv6Address(text.partition("%")[0])

@@ -42,6 +42,7 @@ class Checks:
 
 # For all of a process's gates: each public feed has its own.
 _checks = Checks()
+# Requests that arrive together share the next query to start.
 _index_oids = Coalescer[None, int | None](lambda waiting: [restoring.index_oid()] * len(waiting))
 
 
