@@ -84,8 +84,7 @@ def run(arguments: Arguments, extras: bool) -> tuple[Any, ...] | None:
         if db.db.vendor == "sqlite":
             db.execute(_statement("sqlite", shape), arguments._asdict())
         else:
-            # The driver's quoting took a twentieth of a page's time.
-            db.execute(_call(shape).format(*map(_literal, arguments)))
+            db.execute(_call(shape), arguments)
         row: tuple[Any, ...] | None = db.fetchone()
     return row
 
@@ -99,17 +98,10 @@ def install() -> None:
             sql.run(f"CREATE OR REPLACE FUNCTION {tickets.schema()}.{name}{definition}")
 
 
-def _literal(value: str | int | None) -> str:
-    """No text here is a user's: each is a feed's name or a digest."""
-    if value is None:
-        return "NULL"
-    return sql.literal(value) if isinstance(value, str) else f"{value:d}"
-
-
 @cache
 def _call(shape: Shape) -> str:
     name, _ = _function()
-    return f"SELECT * FROM {name}({'{}, ' * len(Arguments._fields)}{SHAPES.index(shape)})"
+    return f"SELECT * FROM {name}({'%s, ' * len(Arguments._fields)}{SHAPES.index(shape)})"
 
 
 @cache

@@ -197,10 +197,10 @@ def record_id_of(source: Source, record: Model) -> str:
 
 
 def fit_id(text: str) -> str:
-    if len(text) <= INDEXED_LENGTH and "\0" not in text:
+    if (fitted := fit(text)) == text:
         return text
     unique = hashlib.blake2b(text.encode(errors="replace"), digest_size=16).hexdigest()
-    return f"{fit(text)[: INDEXED_LENGTH - 33]}~{unique}"
+    return f"{fitted[: INDEXED_LENGTH - 33]}~{unique}"
 
 
 def fit(text: str, most: int = INDEXED_LENGTH) -> str:

@@ -31,6 +31,7 @@ def client_of(peer: str, hops: str, proto: str) -> tuple[str, str]:
         scheme = proto.rpartition(",")[2].strip().lower() or scheme
         # From the right: whatever stands left of the first stranger is that stranger's word.
         for index, text in enumerate(reversed(hops.split(","))):
+            # The peer has been checked above.
             if (index and not _trusted(client)) or not (hop := _parse(text.strip()[:64])):
                 break
             client = hop

@@ -18,6 +18,7 @@ from tests.support.environment import ROOT, clean_environment
 from tests.support.mirrors import board
 from tests.support.services import Relay
 from tests.support.sources import served
+from tests.support.stores import OpenSearchStore
 from tests.support.waiting import eventually, free_port
 
 built_in = pytest.mark.stores("sqlite", "postgresql", "opensearch")
@@ -115,11 +116,12 @@ def test_a_frozen_worker_cannot_finish_anothers_rebuild(source, store, mirror, w
 @built_in
 def test_two_workers_under_writes_and_epochs(source, store, worker):
     dice, stop = random.Random(1), threading.Event()
+    # OpenSearch answers 503 for an index that the other worker is deleting.
+    expected = [Unavailable] if isinstance(store, OpenSearchStore) else []
 
     def work(mirror):
         while not stop.wait(0.002):
-            # OpenSearch answers 503 for an index that the other worker is deleting.
-            with suppress(Unavailable):
+            with suppress(*expected):
                 mirror.step()
 
     with ThreadPoolExecutor() as pool:
