@@ -115,8 +115,11 @@ class Confirming:
 
     def fingerprint(self) -> str:
         """Ticked records have none. Those that the verb no longer applies to are left out."""
+        if self.verb.many:
+            return digest(self.token)
         record = next(iter(self.records), None)
-        return digest(self.token, None if self.verb.many else self.admin.fingerprint(record))
+        own = record and self.verb.fingerprint(record)
+        return digest(self.token, self.admin.fingerprint(record), own)
 
     def is_stale(self) -> bool:
         return self.is_sent and self.request.POST.get("fingerprint") != self.fingerprint()

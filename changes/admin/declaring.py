@@ -50,6 +50,8 @@ class Verb:
     preview: Callable[..., Iterable[Part]] | None = None
     # False for one that waits for the network, or commits in parts.
     atomic: bool = True
+    # Adds to the admin's `fingerprint` of the record, for this verb alone.
+    fingerprint: Callable[[Any], object] = lambda record: None
 
     def __call__(self, method: F) -> F:
         vars(method)["verb"] = self

@@ -15,6 +15,7 @@ from changes.admin.lists import Rows
 from changes.admin.markup import Table
 from changes.admin.searching import Term
 from changes.admin.verbs import VerbAdmin
+from changes.errors import Refusal
 from changes.subscriptions import actions, foreground
 from changes.subscriptions.declarations import MIRROR
 from changes.subscriptions.lag import Lag
@@ -33,7 +34,11 @@ class RestartForm(forms.Form):
 
 
 def _can_skip(row: BaseSubscription) -> bool:
-    return bool(row.failures) and not (row.obstacle or row.is_stalled or row.is_in_a_copy)
+    try:
+        foreground.check_skippable(row)
+    except Refusal:
+        return False
+    return True
 
 
 class SubscriptionPages(VerbAdmin):
@@ -119,7 +124,13 @@ class SubscriptionPages(VerbAdmin):
         actions.resume(row)
         return Done(" ".join([f"Resumed the {row.kind} {row}.", *resync]), is_good=not resync)
 
-    @Verb("Skip", when=_can_skip, preview=what_is_skipped, atomic=False)
+    @Verb(
+        "Skip",
+        when=_can_skip,
+        preview=what_is_skipped,
+        atomic=False,
+        fingerprint=lambda row: row.failure,
+    )
     def skip(self, request: HttpRequest, row: BaseSubscription) -> Done:
         """It goes past what fails, and its page records that."""
         if not (skipped := foreground.skip(row, request.user.get_username())):

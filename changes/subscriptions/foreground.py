@@ -13,9 +13,10 @@ from django.db import Error, connection
 from changes.errors import Refusal
 from changes.subscriptions import actions, leases
 from changes.subscriptions.failures import Failure
+from changes.subscriptions.lag import Lag
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
-from changes.subscriptions.workers import Worker, worker_class
+from changes.subscriptions.workers import RESYNC_IS_NEXT, Worker, worker_class
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +28,32 @@ def skip(row: BaseSubscription, operator: str) -> list[str]:
 
     Only trying tells which event of a batch it is, so those before it are delivered.
     """
+    check_skippable(row)
+
+    async def skip_if_unchanged(worker: Worker) -> list[str]:
+        if worker.row.failure != row.failure:
+            raise Refusal(f"Nothing was skipped, since {row} no longer fails as it did.")
+        return await worker.skip(operator)
+
+    try:
+        skipped = work(row, skip_if_unchanged)
+    except Failure as failure:
+        raise Refusal(f"Nothing was skipped, since no event is the cause. {failure}") from None
+    if skipped:
+        logger.warning("%r skipped %r of the %s %s.", operator, skipped, row.kind, row)
+    return skipped
+
+
+def check_skippable(row: BaseSubscription) -> None:
+    """Raises a Refusal that says why the subscription has no event to skip."""
     actions.check_runnable(row)
     actions.check_not_a_copy(row)
     if not row.failures:
         raise Refusal(f"{row} is not failing, so it has nothing to skip.")
     if row.is_stalled:
         raise Refusal(f"{row} hangs, and only an event that fails can be skipped.")
-    try:
-        skipped = work(row, lambda worker: worker.skip(operator))
-    except Failure as failure:
-        raise Refusal(f"Nothing was skipped, since no event is the cause. {failure}") from None
-    if skipped:
-        logger.warning("%r skipped %r of the %s %s.", operator, skipped, row.kind, row)
-    return skipped
+    if Lag(row).resync_because:
+        raise Refusal(RESYNC_IS_NEXT)
 
 
 def work(row: BaseSubscription, action: Callable[[Worker], Awaitable[T]]) -> T:

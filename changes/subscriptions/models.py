@@ -131,6 +131,11 @@ class BaseSubscription(models.Model):
         return self.retry_at if self.state == "failing" else 0
 
     @property
+    def failure(self) -> tuple[str, int, str] | None:
+        """Where, since when and how it fails. This differs once another event is the cause."""
+        return (self.cursor, self.failing_since, self.last_error) if self.failures else None
+
+    @property
     def is_stalled(self) -> bool:
         return bool(self.failures) and self.last_error == STALLED
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 SKIPS_KEPT = 100
 # Between two reads, while another process numbers the backlog.
 BACKLOG_SECONDS = 0.01
+RESYNC_IS_NEXT = "An order to resync comes next, and that is never skipped."
 
 
 class Call(Protocol):
@@ -93,7 +94,10 @@ class Worker:
                 try:
                     await self.deliver(batch)
                 except Failure as failure:
-                    skipped = [await self.call(self._name_of, batch)]
+                    # The cursor expired after the skip had begun.
+                    if isinstance(batch.content, Resync):
+                        raise Refusal(RESYNC_IS_NEXT) from None
+                    skipped = [await self.call(self._name_of, batch.content)]
                     values = self.record_of_skip(skipped, operator, failure)
                     await self.call(lambda: self.pass_over(batch, **values))  # noqa: B023
                     return skipped
@@ -107,10 +111,8 @@ class Worker:
         if not self.lease.succeed(batch.cursor, **values):
             raise Refusal(f"Another worker has taken {self.row} over, so nothing was skipped.")
 
-    def _name_of(self, batch: Batch) -> str:
-        if isinstance(batch.content, Resync):
-            return batch.content.id
-        [(at, _)] = batch.content.events
+    def _name_of(self, page: Page) -> str:
+        [(at, _)] = page.events
         events = Event.objects.filter(feed=self.row.feed, position=at)
         if uid := events.values_list("uid", flat=True).first():
             return str(uid)

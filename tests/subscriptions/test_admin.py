@@ -4,7 +4,9 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from changes.errors import Refusal
 from changes.log import cursors
+from changes.subscriptions import foreground
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.models import Subscription
 from changes.testing import events, run_subscriptions
@@ -78,6 +80,20 @@ def test_skip_and_remove(kinds, feed, admin_client):
     assert "no longer declared" in words(admin_client.get("/admin/"))
     assert "Removed the function" in Form(admin_client, url.format("remove")).submit()
     assert Subscription.objects.count() == 1
+
+
+@pytest.mark.parametrize("batch", [1, 100])
+def test_skip_does_nothing_once_another_event_is_the_one_that_fails(feed, admin_client, batch):
+    consumer = subscribe(feed, "it", fail_at(1), batch=batch)
+    order(1, 2), fails("it")
+    form = Form(admin_client, verb_url(row := stored("it"), "skip"))
+    consumer.action = fail_at(2)
+    fails("it")
+    assert "This page was out of date" in form.submit()
+    with pytest.raises(Refusal, match="no longer fails as it did"):
+        foreground.skip(row, "a command that read it earlier")
+    assert stored("it").skipped == []
+    assert f"Skipped {events(feed)[1]['id']}" in form.submit()
 
 
 def test_the_status_page_and_the_metrics(kinds, admin_client):

@@ -158,13 +158,14 @@ def test_skip_passes_nothing_that_works_by_then(feed):
     assert (answer["skipped_now"], answer["state"], noted()) == ([], "active", ["1", "2"])
 
 
-def test_skip_names_a_record_of_the_snapshot_and_an_order_to_resync(feed):
+def test_skip_names_a_record_of_the_snapshot_and_refuses_an_order_to_resync(feed):
     order(1, 2, 3)
     subscribe(feed, action=fail_at(2, "feed.resync"), start="snapshot")
     fails()
     assert command("skip", "it")["skipped_now"] == [testing.events(feed)[1]["id"]]
     run_subscriptions(), rotate(), fails()
-    assert command("skip", "it")["skipped_now"][0].startswith("resync_")
+    with pytest.raises(CommandError, match="never skipped"):
+        command("skip", "it")
     assert (noted(), listed("it")["lag_events"]) == (["1", "3"], 3)
 
 

@@ -7,11 +7,12 @@ import pytest
 from django.core.management import CommandError
 
 from changes import testing
+from changes.subscriptions import foreground
 from changes.subscriptions.failures import Failure
 from changes.testing import run_subscriptions
 from changes.webhooks.delivering import WebhookWorker
 from changes.webhooks.models import Webhook
-from tests.admin.forms import Form, verb_url
+from tests.admin.forms import Form, page_url, verb_url
 from tests.shop.models import Order
 from tests.subscriptions.conftest import command, order, rotate, totals
 from tests.webhooks.conftest import URL
@@ -130,6 +131,23 @@ def test_skip_passes_one_event(add, feed, options, script, expected):
     assert command("skip", it.added["id"])["skipped_now"] == [testing.events(feed)[1]["id"]]
     send()
     assert (got(it.taken), is_sound(it.attempts), is_chain(it.taken)) == (expected, True, True)
+
+
+@pytest.mark.parametrize("epoch_starts", ["before a retry", "before the skip", "during the skip"])
+def test_an_order_to_resync_is_never_skipped(add, admin_client, monkeypatch, epoch_starts):
+    it = add()
+    it.script = [500] * 3
+    order(1, 2), send()
+    if epoch_starts == "during the skip":
+        monkeypatch.setattr(foreground, "check_skippable", lambda row: rotate())
+    else:
+        rotate(), epoch_starts == "before a retry" and send()
+        assert "/do/skip/" not in admin_client.get(page_url(Webhook.objects.get())).text
+    with pytest.raises(CommandError, match="never skipped"):
+        command("skip", it.added["id"])
+    it.script = []
+    send()
+    assert (got(it.taken), Webhook.objects.get().skipped) == (["resync"], [])
 
 
 def test_wrong_options_are_refused_and_the_admin_has_them(add, admin_client):
