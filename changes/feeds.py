@@ -4,12 +4,13 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property, lru_cache
 from inspect import Parameter, signature
 from operator import attrgetter
+from types import NoneType
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
@@ -18,6 +19,7 @@ from django.db import DEFAULT_DB_ALIAS, models, transaction
 from django.dispatch import Signal
 from django.http import HttpResponseBase
 from django.urls import ResolverMatch
+from django.utils.functional import Promise
 from django.utils.module_loading import import_string
 
 from changes.errors import Refusal, choose_from
@@ -40,6 +42,7 @@ DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.forgetting.forget"
 DECLARATIONS = "changes.subscriptions.declarations"
 # A key in a record's `_state`: the source whose `prefetch_related` it has been given.
 PREFETCHED = "changes_prefetched"
+PLAIN_VALUES = (str, int, UUID, Decimal, float, date, time, Enum, Promise, NoneType)
 
 registry: dict[str, "Feed"] = {}
 # Sent with each new `source`.
@@ -282,10 +285,10 @@ class Feed:
         [(name, value)] = scope.items()
         if name not in self.scopes:
             raise Refusal(self.no_such_scope(name))
-        # A user's text is its name, which could be another user's id.
-        if not isinstance(value, str | int | UUID | Decimal | date | Enum | None):
-            raise Refusal(f"The scope {name!r} takes one value, such as a key.")
-        return name, value
+        try:
+            return name, scope_value(name, value)
+        except ImproperlyConfigured as error:
+            raise Refusal(str(error)) from None
 
     def scope_keys(self, change: Change) -> list[str]:
         if not change.scopes:
@@ -298,13 +301,28 @@ class Feed:
                 raise ImproperlyConfigured(f"The scope {name!r} takes a list, not one value.")
             for value in values:
                 if value is not None:
-                    keys.add(self.scope_key(name, value))
+                    keys.add(self.scope_key(name, scope_value(name, value)))
         return sorted(keys)
 
     def as_view(self) -> Callable[..., HttpResponseBase]:
         view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
         # A read may number events, and must not hold the head until the request ends.
         return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))
+
+
+def scope_value(name: str, value: object) -> object:
+    """The plain value that names a scope. A model instance stands for its primary key.
+
+    The text of another object could name someone else's scope, as the user called "1" would.
+    """
+    if isinstance(value, PLAIN_VALUES):
+        return value
+    if isinstance(value, models.Model) and value.pk is not None:
+        return scope_value(name, value.pk)
+    raise ImproperlyConfigured(
+        f"The scope {name!r} takes one value, such as a text, a number or a saved model instance."
+        f" It got one of type {type(value).__name__}."
+    )
 
 
 # A write's event, state and tombstone usually name the same scopes.

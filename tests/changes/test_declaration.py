@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from django.contrib.auth.models import AnonymousUser, User
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Prefetch
 from rest_framework.permissions import AllowAny
@@ -38,7 +39,13 @@ def test_a_bad_declaration_is_refused(name, options, cause):
 
 @pytest.mark.parametrize(
     ("scopes", "cause"),
-    [({"client": [1]}, "Choose from: customer."), ({"customer": "12"}, "takes a list")],
+    [
+        ({"client": [1]}, "Choose from: customer."),
+        ({"customer": "12"}, "takes a list"),
+        ({"customer": [AnonymousUser()]}, "of type AnonymousUser"),
+        ({"customer": [User(username="1")]}, "of type User"),
+        ({"customer": [(1,)]}, "of type tuple"),
+    ],
 )
 def test_scopes_that_would_lose_an_event_are_refused(scopes, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):

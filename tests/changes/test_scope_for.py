@@ -5,12 +5,14 @@ import json
 import pytest
 from django.contrib.auth.models import User
 from django.db import OperationalError
+from django.utils.functional import SimpleLazyObject
 from rest_framework.exceptions import NotFound
 from rest_framework.test import APIRequestFactory
 
 from changes.feeds import Change
 from changes.views import FeedView
 from feedsite.web.errors import REQUEST_ID
+from tests.shop.feeds import orders
 from tests.shop.models import Issue
 
 
@@ -47,6 +49,13 @@ MINE = {"customer": 5}
 @pytest.mark.parametrize("query", ["", "customer=5", "cursor=snapshot", "wait=1"])
 def test_a_reader_gets_its_own_scope_with_no_parameter(ask, query):
     assert ask(MINE, query).ids == ["mine"]
+
+
+def test_a_model_instance_stands_for_its_primary_key(ask):
+    user = SimpleLazyObject(lambda: User(pk=5, username="6"))
+    assert ask({"customer": user}).ids == ["mine"]
+    by_instance, by_key = (Change("created", scopes={"customer": [it]}) for it in (user, 5))
+    assert orders.scope_keys(by_instance) == orders.scope_keys(by_key)
 
 
 def test_a_stream_has_only_the_readers_scope(ask):
