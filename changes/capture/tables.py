@@ -143,7 +143,9 @@ def form_of(source: Source) -> str:
         (c.name, c.table, c.schema_hash, columns_digest(c.watched))
         for c in captures(source).values()
     ]
-    return f"{FORMAT}:{digest(tables, source.key, sorted(source.feed.scopes), source.append_only)}"
+    declaration = digest(tables, source.key, sorted(source.feed.scopes), source.append_only)
+    primary_keys = [list(map(column_of, it.key_fields)) for it in captures(source).values()]
+    return f"{FORMAT}:{declaration}:{digest(primary_keys)}"
 
 
 def sources_of(model: type[Model]) -> list[Source]:

@@ -40,7 +40,8 @@ def reconcile() -> None:
                 continue
             if source.name not in known:
                 deque(baseline(source), 0)
-            elif known[source.name] != forms[source.name]:
+            # A form of format 3 lacks the last part, which is for the primary keys.
+            elif known[source.name] not in (form := forms[source.name], form.rpartition(":")[0]):
                 Rewrite.note(source.label, feed.name)
         # A source that is no longer tracked keeps its name, and is compared if it comes back.
         if (sources := dict.fromkeys(known or (), "") | forms) != known:

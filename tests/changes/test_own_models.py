@@ -352,3 +352,46 @@ def test_a_feed_waits_and_streams_under_uvicorn_and_can_be_mirrored(shop, tmp_pa
         with Listener(http, url, customer=3):
             server.terminate()
             server.wait(10)
+
+
+ITEM = """from django.db import models
+class Item(models.Model):
+    a = models.IntegerField(primary_key={})
+    b = models.IntegerField(primary_key={})
+"""
+ITEM_FEED = """# shop/feeds.py
+from rest_framework.permissions import AllowAny
+from changes.feeds import Change, Feed
+from shop.models import Item
+items = Feed("items", snapshot=True, permission_classes=[AllowAny])
+items.track(Item)(lambda item, change: Change(change, {"a": item.a}))
+"""
+# Only Django's idea of the key moves, so the catalog shows nothing.
+MOVE_KEY = """from django.db import migrations, models
+class Migration(migrations.Migration):
+    dependencies = [("shop", "0001_initial")]
+    operations = [migrations.SeparateDatabaseAndState(state_operations=[
+        migrations.AlterField("item", "a", models.IntegerField()),
+        migrations.AlterField("item", "b", models.IntegerField(primary_key=True))])]
+"""
+ITEM_COPY = """
+import json
+from changes.testing import events
+from shop.models import Item
+Item.objects.filter(a=3).delete()
+last = {it["record"]["id"]: it for it in events("items")}
+print(json.dumps({id: it["data"]["a"] for id, it in last.items() if it["change"] != "deleted"}))
+"""
+
+
+def test_readers_get_the_new_keys_when_another_column_becomes_the_primary_key(project):
+    (models := project.folder / "shop/models.py").write_text(ITEM.format(True, False))
+    project.add([next(it for it in manual() if "mysite/settings.py" in it), ITEM_FEED])
+    project.run("makemigrations", "shop"), project.run("migrate")
+    project.python("from shop.models import Item\nfor a in 1, 2, 3: Item(a, a + 1).save()")
+    project.run("prune")
+    models.write_text(ITEM.format(False, True))
+    project.append("shop/migrations/0002_key.py", MOVE_KEY)
+    project.run("migrate")
+    assert project.python(ITEM_COPY) == {"2": 1, "3": 2}
+    project.run("verify_feed")
