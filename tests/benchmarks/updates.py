@@ -84,16 +84,18 @@ Untracked.objects.update(status=status)
 json.dumps(list(Untracked.objects.values()), cls=DjangoJSONEncoder)
 print(json.dumps([written, ours, time.perf_counter() - started, memory]))
 """
+EVENT_TABLES = ("changes_event", "changes_scopeentry")
+ALL_TABLES = (*EVENT_TABLES, "changes_description", "changes_snapshotentry")
 STORAGE = """
 import json, orjson
 from django.db import connection
 from changes.models import Event
-sizes = {
+sizes = {{
     "postgresql": "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relname IN %s",
     "sqlite": "SELECT sum(pgsize) FROM dbstat JOIN sqlite_master USING (name) WHERE tbl_name IN %s",
-}
+}}
 cursor = connection.cursor()
-cursor.execute(sizes[connection.vendor] % "('changes_event', 'changes_scopeentry')")
+cursor.execute(sizes[connection.vendor] % "{}")
 record = orjson.dumps(orjson.loads(Event.objects.last().payload)["data"])
 print(json.dumps([int(cursor.fetchone()[0]) / Event.objects.count(), len(record)]))
 """
@@ -105,6 +107,7 @@ def measure(bench, name, url, feed, rows, rounds):
     project.run("migrate")
     project.python(FILL % (rows, " by the door" * 10))
     project.add([FEED.format(**FEEDS[feed]), URLS]).run("migrate")
+    per_record, _ = project.python(STORAGE.format(ALL_TABLES))
     results = [project.python(ROUND % n) for n in range(rounds)]
     written, ours, bare, memory = map(median, zip(*results, strict=True))
     say(
@@ -112,7 +115,9 @@ def measure(bench, name, url, feed, rows, rounds):
         f"written in {written:.1f} s, served in {ours:.1f} s: {rows / ours:,.0f}/s,"
         f" {ours / bare:.1f} times the bare {bare:.2f} s, {memory:.0f} MB",
     )
-    say("  storage", "{:.0f} bytes an event, for a record of {}".format(*project.python(STORAGE)))
+    per_event, size = project.python(STORAGE.format(EVENT_TABLES))
+    sizes = f"{per_event:.0f} bytes an event, {per_record:.0f} for a new record"
+    say("  storage", f"{sizes} of {size}")
     return ours
 
 
