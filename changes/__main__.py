@@ -6,7 +6,7 @@ from functools import partial
 
 from changes.client import ClientError, commands
 from changes.management.progress import progress
-from changes.utils.exiting import exit_on_signals
+from changes.utils.exit_signals import exit_on_signals
 
 COMMANDS = {
     "follow": (commands.FOLLOW_HELP, commands.add_follow_arguments, commands.follow),

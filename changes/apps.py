@@ -12,9 +12,9 @@ class ChangesConfig(AppConfig):
     def ready(self) -> None:
         from changes import checks, install  # noqa: F401
         from changes.install.fixtures import refuse_fixture, watch_connections
-        from changes.log import forgetting  # noqa: F401
+        from changes.log import erasure  # noqa: F401
         from changes.pipeline import signals  # noqa: F401
-        from changes.subscriptions import failures, installing, models  # noqa: F401
+        from changes.subscriptions import failures, models, registration  # noqa: F401
 
         watch_connections()
         pre_save.connect(refuse_fixture, models.Subscription)

@@ -26,7 +26,7 @@ from changes.errors import Refusal, choose_from
 from changes.models import Audience, Event
 from changes.utils.ids import digest
 from changes.utils.immutable import immutable
-from changes.utils.prefetching import prefetch
+from changes.utils.prefetch import prefetch
 from changes.utils.syntax import syntax_digest
 
 Describe = Callable[..., "Change | None"]
@@ -38,7 +38,7 @@ D = TypeVar("D", bound=Describe)
 S = TypeVar("S", bound=Callable[[list[dict[str, Any]]], object])
 
 # By name, since they import this module.
-DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.forgetting.forget"
+DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.erasure.forget"
 DECLARATIONS = "changes.subscriptions.declarations"
 # A key in a record's `_state`: the source whose `prefetch_related` it has been given.
 PREFETCHED = "changes_prefetched"

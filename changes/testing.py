@@ -8,11 +8,11 @@ from changes.errors import no_such_feed
 from changes.feeds import Feed, registry
 from changes.log import numbering
 from changes.recovery import identity
-from changes.subscriptions import actions, foreground, installing
+from changes.subscriptions import actions, foreground, registration
 from changes.subscriptions.declarations import LARGEST_BATCH, parse_scope
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.models import tables
-from changes.subscriptions.reading import Reader
+from changes.subscriptions.reader import Reader
 from changes.subscriptions.workers import Worker
 
 # Each round delivers the events that the functions' own writes made in the round before.
@@ -41,7 +41,7 @@ def run_subscriptions(*names: str) -> None:
 
     If a function raises, the others still run, and then its exception is raised here.
     """
-    installing.store_declared()
+    registration.store_declared()
     # The parallel test runner gives each process a copy of the database.
     for table in tables() if identity.is_test_run() else ():
         table.objects.update(identity=identity.present())

@@ -8,8 +8,8 @@ from django.db.models import Model
 from changes.capture.outbox import OPERATIONS
 from changes.capture.tables import sources_of
 from changes.errors import UntrackedWrite
-from changes.pipeline import announcing
-from changes.pipeline.describing import project_defaults
+from changes.pipeline import announcements
+from changes.pipeline.answers import project_defaults
 from changes.utils.chunks import chunks
 
 
@@ -22,4 +22,4 @@ def announce(records: Sequence[Model], change: str) -> None:
         raise UntrackedWrite("Announce records inside the transaction that writes them.")
     for chunk in chunks(records):
         for source in sources_of(type(chunk[0])):
-            announcing.record(source, chunk, change)
+            announcements.record(source, chunk, change)

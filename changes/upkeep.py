@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from django.db import Error, connection
 
-from changes import scheduling
+from changes import scheduler
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
-from changes.install import healing
-from changes.log import attending, numbering, pruning, reading, rewrites
+from changes.install import table_check
+from changes.log import due_work, numbering, pruning, reading, rewrites
 from changes.recovery import epochs, witness
 from changes.subscriptions import runner
 
@@ -33,7 +33,7 @@ def number_backlogs() -> None:
 
 def _number_some(feed: Feed) -> bool:
     if (page := reading.peek(feed)).needs_attention:
-        attending.start(feed)
+        due_work.start(feed)
     return page.backlog and numbering.try_number(feed)
 
 
@@ -53,11 +53,11 @@ def finish() -> None:
 
 def start() -> threading.Event:
     """Run these jobs and those of other apps, until the returned event is set."""
-    scheduling.every(0.25, witness.check)
-    scheduling.every(0.25, number_backlogs)
-    scheduling.every(5, healing.check_tables)
-    scheduling.every(5, rewrites.repair_noted)
-    scheduling.every(60, pruning.prune_all)
+    scheduler.every(0.25, witness.check)
+    scheduler.every(0.25, number_backlogs)
+    scheduler.every(5, table_check.check_tables)
+    scheduler.every(5, rewrites.repair_noted)
+    scheduler.every(60, pruning.prune_all)
     if runner.is_needed():
-        scheduling.always(runner.run)
-    return scheduling.start()
+        scheduler.always(runner.run)
+    return scheduler.start()

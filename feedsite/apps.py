@@ -7,11 +7,11 @@ class FeedsiteConfig(AppConfig):
     default = True
 
     def ready(self) -> None:
-        from changes import scheduling
+        from changes import scheduler
         from feedsite.ops import operators  # noqa: F401
         from feedsite.ops.backups import archive
 
-        scheduling.every(5, archive.sweep)
+        scheduler.every(5, archive.sweep)
 
 
 class AdminConfig(apps.AdminConfig):

@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, execute_from_command_line, load_command_class
 from django.db import Error, connection
 
-from changes.utils.exiting import exit_on_signals
+from changes.utils.exit_signals import exit_on_signals
 from feedsite.ops.database import timeouts
 from feedsite.ops.database.outages import is_outage
 

@@ -93,13 +93,13 @@ MIDDLEWARE = [
 ]
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": (),
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "changes.views.rendering.IgnoreAccept",
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "changes.views.renderers.IgnoreAccept",
     "DEFAULT_PARSER_CLASSES": (
         "feedsite.web.parsers.JSONParser",
         "feedsite.web.parsers.PlainTextParser",
         "feedsite.web.parsers.MarkdownParser",
     ),
-    "DEFAULT_RENDERER_CLASSES": ("changes.views.rendering.JSONRenderer",),
+    "DEFAULT_RENDERER_CLASSES": ("changes.views.renderers.JSONRenderer",),
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
     "DEFAULT_THROTTLE_CLASSES": ("feedsite.web.throttling.Throttle",),
     "EXCEPTION_HANDLER": "feedsite.web.errors.handle",

@@ -6,10 +6,10 @@ class NotesConfig(AppConfig):
     name = "notes"
 
     def ready(self) -> None:
-        from changes import scheduling
+        from changes import scheduler
         from notes import removals, takebacks  # noqa: F401
         from notes.utils import checkpoints
 
-        scheduling.every(2, removals.go_on)
+        scheduler.every(2, removals.go_on)
         if connection.vendor == "sqlite":
-            scheduling.every(5, checkpoints.empty_log)
+            scheduler.every(5, checkpoints.empty_log)

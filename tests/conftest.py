@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
-from changes.log import attending
+from changes.log import due_work
 from feedsite import config
 from feedsite.web.caches import fallback
 from tests.support import fork_server
@@ -44,11 +44,11 @@ def pytest_runtest_call():
     try:
         return (yield)
     finally:
-        for thread in attending._threads.values():
+        for thread in due_work._threads.values():
             thread.join(30)
-        attending._paused_until.clear()
-        while attending._repairs:
-            (timer := attending._repairs.popitem()[1]).cancel()
+        due_work._paused_until.clear()
+        while due_work._repairs:
+            (timer := due_work._repairs.popitem()[1]).cancel()
             timer.join(30)
 
 

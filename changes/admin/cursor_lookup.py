@@ -14,7 +14,7 @@ from changes.feeds import Feed
 from changes.log import cursors, reading, status
 from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
-from changes.pipeline.describing import project_defaults
+from changes.pipeline.answers import project_defaults
 from changes.views import FeedView, Query
 
 Fact = tuple[str, Any]

@@ -6,9 +6,9 @@ from django.contrib import admin
 from django.db.models import Model, Q
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
 from changes.admin.markup import moment
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
 from changes.models import Epoch

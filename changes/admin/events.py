@@ -13,15 +13,15 @@ from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
 from changes.admin.event_records import events_of, events_of_children, record_of
-from changes.admin.forgetting import ForgettingAdmin
+from changes.admin.forget_page import ForgettingAdmin
 from changes.admin.lists import Rows
 from changes.admin.markup import Link, short, verbatim
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
 from changes.feeds import registry
 from changes.log import reading, status
 from changes.log.cursors import MAX_POSITION
 from changes.models import BLOCK, HAS_SUBJECT, UID_START, UID_START_LENGTH, Audience, Event
-from changes.pipeline.describing import fit
+from changes.pipeline.answers import fit
 from changes.utils.json import from_exact_json, to_exact_json
 
 

@@ -4,13 +4,13 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet, Subquery
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
 from changes.admin.event_filters import FeedFilter
 from changes.admin.markup import many, moment, short, verbatim
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
-from changes.log import retrying, status
+from changes.log import retries, status
 from changes.models import HeldRecord, OutboxRow
 from changes.utils.times import time_of
 
@@ -75,4 +75,4 @@ class HeldRecordAdmin(VerbAdmin):
 
 
 def _retry(records: QuerySet[HeldRecord]) -> Done:
-    return Done(f"{many(retrying.make_due(records), 'record')} will be retried in a moment.")
+    return Done(f"{many(retries.make_due(records), 'record')} will be retried in a moment.")

@@ -13,7 +13,7 @@ from django.http import HttpRequest
 
 from changes.admin.filters import RelatedFilter
 from changes.admin.markup import short
-from changes.admin.searching import Term, read_term
+from changes.admin.search_terms import Term, read_term
 
 BEFORE = "before"
 

@@ -9,11 +9,11 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.text import Truncator
 
-from changes.admin import subscription_wording as wording
-from changes.admin.declaring import Done, Verb
+from changes.admin import subscription_text as wording
 from changes.admin.lists import Rows
 from changes.admin.markup import Table
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.subscriptions import actions, foreground

@@ -10,12 +10,12 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.html import format_html
 
-from changes.admin import subscription_wording as wording
-from changes.admin.declaring import Done, Verb
+from changes.admin import subscription_text as wording
 from changes.admin.lists import BEFORE, Rows
 from changes.admin.markup import Link, Table, many, short
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
 from changes.admin.subscription_pages import SubscriptionPages
+from changes.admin.verb_declaration import Done, Verb
 from changes.recovery import identity
 from changes.subscriptions import actions
 from changes.subscriptions.models import (

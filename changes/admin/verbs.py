@@ -15,10 +15,10 @@ from django.shortcuts import redirect
 from django.urls import URLPattern, path, reverse
 from django.utils.http import urlencode
 
-from changes.admin.confirming import CHOSEN, Confirming
-from changes.admin.declaring import Verb
+from changes.admin.confirmation_page import CHOSEN, Confirming
 from changes.admin.markup import many, moment
 from changes.admin.records import RecordAdmin
+from changes.admin.verb_declaration import Verb
 
 
 class VerbAdmin(RecordAdmin):

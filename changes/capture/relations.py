@@ -11,7 +11,7 @@ from django.db.models import ForeignKey, Model, Prefetch, QuerySet
 
 from changes.errors import choose_from
 from changes.feeds import Source, concrete
-from changes.utils.prefetching import accessor_of
+from changes.utils.prefetch import accessor_of
 
 
 class Generic(NamedTuple):

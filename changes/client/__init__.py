@@ -1,11 +1,11 @@
 """Follows a feed, or keeps a copy of it. It needs neither Django nor the rest of the engine."""
 
-from changes.client.checking import Difference, Report, compare
+from changes.client.comparison import Difference, Report, compare
 from changes.client.destinations import destination_of, name_of, open_destination
 from changes.client.destinations.base import Checkpoint, Destination
 from changes.client.errors import ClientError, Conflict, Refused, ResyncNeeded, Unavailable
-from changes.client.following import follow
-from changes.client.mirroring import Mirror, Progress
+from changes.client.follower import follow
+from changes.client.mirror_loop import Mirror, Progress
 from changes.client.pages import Expired, Page, Pages
 from changes.client.records import Record
 from changes.client.remote import check, mirror

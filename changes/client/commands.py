@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from changes.client import following, remote
-from changes.client.checking import Difference
+from changes.client import follower, remote
+from changes.client.comparison import Difference
 from changes.client.errors import ClientError, ResyncNeeded
 from changes.client.records import SNAPSHOT_FEED, Format
 
@@ -40,7 +40,7 @@ def add_follow_arguments(parser: ArgumentParser) -> None:
 
 
 def follow(options: Options, write: Write) -> None:
-    events = following.follow(
+    events = follower.follow(
         options["url"],
         state=options["state"],
         once=options["once"],

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from itertools import count
 from typing import TypeVar
 
-from changes.client.checking import Difference, Report, compare
+from changes.client.comparison import Difference, Report, compare
 from changes.client.destinations import Target, open_destination
 from changes.client.errors import ClientError, Unavailable
-from changes.client.fetching import ATTEMPTS_WHEN_ONCE, RESYNC_SECONDS, Fetcher, Page, back_off
-from changes.client.mirroring import Mirror
+from changes.client.http_pages import ATTEMPTS_WHEN_ONCE, RESYNC_SECONDS, Fetcher, Page, back_off
+from changes.client.mirror_loop import Mirror
 from changes.client.records import SNAPSHOT_FEED, Event, Format
 from changes.client.transport import Session
 from changes.client.urls import identity, parse_url

@@ -12,11 +12,11 @@ from django.utils import timezone
 from changes.capture import triggers
 from changes.conf import conf
 from changes.feeds import registry
-from changes.install import installing, migrating, reconciling
+from changes.install import execute_wrappers, reconciliation, trigger_setup
 from changes.log import page_query
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
-from changes.recovery import epochs, restoring
+from changes.recovery import epochs, load_state
 
 # Sent at the end of a `migrate` that has brought every table and feed up to date.
 feeds_installed = Signal()
@@ -24,21 +24,21 @@ feeds_installed = Signal()
 
 def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
-        migrating.stop_watching()
+        execute_wrappers.stop_watching()
         _refuse_during_a_load()
-        if plan and not restoring.is_subscriber():
-            migrating.watch()
+        if plan and not load_state.is_subscriber():
+            execute_wrappers.watch()
 
 
 def after_migrate(using: str, **kwargs: Any) -> None:
     if using != DEFAULT_DB_ALIAS:
         return
-    migrating.stop_watching()
+    execute_wrappers.stop_watching()
     if not is_migrated():
         return
     page_query.install()
     # A subscriber gets its heads, events and repairs from the publisher.
-    if restoring.is_subscriber():
+    if load_state.is_subscriber():
         return
     _refuse_during_a_load()
     behind = unmigrated_apps()
@@ -46,12 +46,12 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     # First, so that the code it replaces neither describes a write nor puts its triggers back.
     if not behind:
         _take_charge()
-    installing.install_triggers(behind)
-    restoring.mark_whole()
+    trigger_setup.install_triggers(behind)
+    load_state.mark_whole()
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
     # Describing reads records through today's models, which need today's tables.
     if not behind:
-        reconciling.reconcile()
+        reconciliation.reconcile()
         feeds_installed.send(None)
 
 
@@ -72,7 +72,7 @@ def unmigrated_apps() -> set[str]:
 
 
 def _refuse_during_a_load() -> None:
-    if restoring.is_loading():
+    if load_state.is_loading():
         raise CommandError(
             "A dump seems to be loading into this database. Run migrate once it has ended, and "
             "psql and pg_restore have disconnected."

@@ -10,9 +10,9 @@ from changes.capture.outbox import Write
 from changes.feeds import Feed
 from changes.log.cursors import new_tags
 from changes.models import Audience, Snapshot
-from changes.pipeline.appending import append
+from changes.pipeline.appender import append
 from changes.pipeline.batches import Result
-from changes.recovery import positions, restoring
+from changes.recovery import load_state, positions
 from changes.utils import sql
 from changes.utils.statements import Statements
 
@@ -55,7 +55,7 @@ def lock(feed: Feed, *, if_backlog: bool = False) -> LockedHead | None:
         f"""SELECT position, tag, reserved, migrating_until, snapshot, extras_after,
             code, retry_at, dropped_at, sources IS NOT NULL, {sql.CLOCK[vendor]},
             {watermark.COLUMNS if vendor == "postgresql" else "NULL"}
-        FROM changes_head WHERE feed = %(feed)s AND {restoring.IS_WHOLE[vendor]}
+        FROM changes_head WHERE feed = %(feed)s AND {load_state.IS_WHOLE[vendor]}
             AND {queue.HAS_BACKLOG[vendor] if if_backlog else "true"}
         {sql.LOCK_ROW[vendor]}""",
         {"feed": feed.name},

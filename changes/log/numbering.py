@@ -18,12 +18,12 @@ from changes.capture.watermark import Sighting, Watermark
 from changes.feeds import Feed, Source
 from changes.log import heads
 from changes.log.heads import LockedHead
-from changes.pipeline import batches, deploys, holds, supervising
+from changes.pipeline import batches, deploys, holds, timeouts
 from changes.pipeline.batches import Result
 from changes.pipeline.from_images import Ahead
 from changes.pipeline.holds import Holds
 from changes.utils import sql
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 from changes.utils.statements import Statements
 
 logger = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def try_number(feed: Feed, timeout: float = TIMEOUT) -> bool:
         return False
 
 
-@rarely
+@once_a_minute
 def _warn(feed: str, error: Error) -> None:
     logger.error("Events of the feed %s wait to be numbered: %s", feed, error)
 
@@ -152,7 +152,7 @@ def _describe(feed: Feed, head: LockedHead, writes: Sequence[Write], ahead: Ahea
     draft = batches.describe(
         *(loaded, len(writes), Holds(feed, held, head.clock)),
         seconds=SECONDS,
-        seconds_each=supervising.SECONDS,
+        seconds_each=timeouts.SECONDS,
         is_filling=head.is_filling,
     )
     return batches.sum_up(draft)

@@ -12,8 +12,8 @@ from django.db import connection
 
 from changes.capture import queue, tickets
 from changes.capture.ticket_functions import BY_INDEX
-from changes.log import attending
-from changes.recovery import restoring
+from changes.log import due_work
+from changes.recovery import load_state
 from changes.utils import sql
 from changes.utils.ids import digest
 
@@ -136,7 +136,7 @@ def _statement(vendor: str, shape: Shape) -> str:
         WITH head AS (
             SELECT position, tag, pruned, pruned_tag, snapshot, {last} AS last, {floor} AS floor,
                 token, serves_test_events, {queue.HAS_BACKLOG[vendor]} AS backlog,
-                {attending.IS_DUE[vendor]} AS needs_attention
+                {due_work.IS_DUE[vendor]} AS needs_attention
             FROM changes_head LEFT JOIN (
                 SELECT token, serves_test_events FROM changes_epoch WHERE feed IN ('', %(feed)s)
                 ORDER BY id DESC LIMIT 1
@@ -145,7 +145,7 @@ def _statement(vendor: str, shape: Shape) -> str:
         SELECT CAST(token AS text), position, tag, last, floor,
             (SELECT tag {EVENTS} AND {_only("position", "%(after)s")}) = %(tag)s
                 OR (pruned = %(after)s AND pruned_tag = %(tag)s),
-            {restoring.IS_WHOLE[vendor]}, CAST(snapshot AS integer),
+            {load_state.IS_WHOLE[vendor]}, CAST(snapshot AS integer),
             backlog, needs_attention, serves_test_events, places, tags, payloads
         FROM (
             SELECT {join}(CAST(place AS text), ',') AS places,

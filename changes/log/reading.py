@@ -16,11 +16,11 @@ from django.db import DatabaseError
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed
-from changes.log import attending, backlog, numbering, page_query
+from changes.log import backlog, due_work, numbering, page_query
 from changes.log.cursors import SNAPSHOT, Cursor
 from changes.models import Event, Head, Snapshot
 from changes.pipeline import deploys
-from changes.recovery import epochs, restoring
+from changes.recovery import epochs, load_state
 from changes.utils.chunks import fitting
 
 MAX_LIMIT = 500
@@ -49,7 +49,7 @@ class Page:
     cursor: Cursor
     # Whether the outbox holds committed writes.
     backlog: bool
-    # See `changes.log.attending`.
+    # See `changes.log.due_work`.
     needs_attention: bool
     serves_test_events: bool
     # Pairs of position and stored JSON, without the hidden ones. In a snapshot, of place and JSON.
@@ -97,7 +97,7 @@ def read(
     if page.serves_test_events and not conf.SERVE_TEST_EVENTS:
         epochs.serve_test_events(False)
         page = peek(feed, cursor, scope_key, limit, extras)
-    if page.needs_attention and not page.has_more and attending.start(feed, RETRY_SECONDS):
+    if page.needs_attention and not page.has_more and due_work.start(feed, RETRY_SECONDS):
         page = peek(feed, cursor, scope_key, limit, extras)
     if not page.backlog or page.has_more:
         return page
@@ -125,7 +125,7 @@ def catch_up(feed: Feed, page: Page | None = None) -> Page:
     """
     page = page or peek(feed)
     if page.needs_attention:
-        attending.start(feed)
+        due_work.start(feed)
     if not page.backlog:
         return page
     numbering.try_number(feed, numbering.READER_TIMEOUT)
@@ -165,7 +165,7 @@ def peek(
         raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
     epoch, head, tag, last, floor, known, is_whole, snapshot, *state, places, tags, text = row
     if not is_whole:
-        raise restoring.refusal()
+        raise load_state.refusal()
 
     page = Page(end := Cursor(epoch, head, tag), floor, end, *state)
     if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):

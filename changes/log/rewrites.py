@@ -11,10 +11,10 @@ from django.db.models import Q
 from changes.capture import triggers
 from changes.capture.tables import captures
 from changes.feeds import Source, registry
-from changes.log.repairing import repair
+from changes.log.repairs import repair
 from changes.models import Head, Rewrite
 from changes.pipeline import deploys
-from changes.recovery import epochs, restoring
+from changes.recovery import epochs, load_state
 from changes.utils import sql
 from changes.utils.chunks import Advance
 from changes.utils.times import SECOND
@@ -53,7 +53,7 @@ def has_table(source: Source) -> bool:
 def _may_repair(sources: list[Source]) -> bool:
     """Only the code in charge can tell what differs, and only once `migrate` has ended."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
-    return not restoring.is_under_way() and all(
+    return not load_state.is_under_way() and all(
         (head := heads.get(source.feed.name))
         and head.is_migrated(clock)
         and deploys.is_in_charge(source.feed, head.code)

@@ -12,13 +12,13 @@ from changes.capture import keys
 from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import captures
 from changes.feeds import Feed, Source
-from changes.pipeline import comparing, from_images, from_tables, holds, latest, supervising
-from changes.pipeline.comparing import Effect
-from changes.pipeline.describing import Described, NewEvent, attempt, project_defaults
+from changes.pipeline import decisions, from_images, from_tables, holds, latest, timeouts
+from changes.pipeline.answers import Described, NewEvent, attempt, project_defaults
+from changes.pipeline.decisions import Effect
 from changes.pipeline.from_images import Ahead, ImageWrite
 from changes.pipeline.holds import Holds, Verdict
 from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loading import Indexed, Loaded, LoadedWrite, Skipped
+from changes.pipeline.loaded_writes import Indexed, Loaded, LoadedWrite, Skipped
 from changes.utils.immutable import immutable
 from changes.utils.times import time_of
 
@@ -104,7 +104,7 @@ def describe(
             return None
         outcome = write.describe(last := current[write.source].get(write.row_id))
         skipped = outcome if isinstance(outcome, Skipped) else None
-        return Step(write, comparing.compare(write, last, outcome, is_filling), skipped)
+        return Step(write, decisions.compare(write, last, outcome, is_filling), skipped)
 
     def collect(write: LoadedWrite, result: Step | BaseException | None) -> None:
         steps.append(step := _settle(write, current[write.source].get(write.row_id), result, held))
@@ -114,7 +114,7 @@ def describe(
     def is_safe(write: LoadedWrite) -> bool:
         return write.is_described(current[write.source].get(write.row_id))
 
-    supervising.call_each(_within(seconds, writes), call, collect, seconds_each, is_safe)
+    timeouts.call_each(_within(seconds, writes), call, collect, seconds_each, is_safe)
     done = steps[-1].write.index + 1 if len(steps) < len(writes) else count
     return Draft(done, loaded, steps, old, current, held)
 
@@ -154,7 +154,7 @@ def describe_ahead(feed: Feed, writes: Sequence[Write], seconds: float) -> Ahead
             found[write.write] = result
 
     free = _within(seconds, (write for write in loaded if not held.must_wait(write)))
-    supervising.call_each(free, ImageWrite.describe_images, collect, supervising.SECONDS)
+    timeouts.call_each(free, ImageWrite.describe_images, collect, timeouts.SECONDS)
     return found
 
 
@@ -193,7 +193,7 @@ def _settle(
         held.wait(write)
         return Step(write, Effect((), last), is_held=True)
     if isinstance(result, BaseException):
-        error, without_it = result, Step(write, comparing.of_dropped(write, last))
+        error, without_it = result, Step(write, decisions.of_dropped(write, last))
     elif result.effect.error:
         error, without_it = result.effect.error, result
     else:
@@ -204,8 +204,8 @@ def _settle(
     if verdict is Verdict.DROP:
         return without_it
     if verdict is Verdict.DELETE:
-        return Step(write, comparing.of_overdue(write, last, time_of(held.now)), is_held=True)
-    return Step(write, comparing.of_held(write, last), is_held=True)
+        return Step(write, decisions.of_overdue(write, last, time_of(held.now)), is_held=True)
+    return Step(write, decisions.of_held(write, last), is_held=True)
 
 
 def _sum_up(source: Source, draft: Draft) -> SourceResult:

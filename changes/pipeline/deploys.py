@@ -17,7 +17,7 @@ from changes.capture.tables import captures, form_of
 from changes.feeds import Feed, Source
 from changes.models import Head, HeldRecord, Rewrite
 from changes.pipeline import holds
-from changes.pipeline.describing import Described
+from changes.pipeline.answers import Described
 from changes.utils import sql
 from changes.utils.ids import digest
 from changes.utils.times import SECOND

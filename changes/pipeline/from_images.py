@@ -10,11 +10,11 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Write
 from changes.capture.tables import Capture
 from changes.feeds import Source
-from changes.pipeline import comparing, describing, stored
-from changes.pipeline.describing import Described, NoTombstone, attempt
+from changes.pipeline import answers, decisions, stored
+from changes.pipeline.answers import Described, NoTombstone, attempt
 from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loading import Changed, Deleted, Indexed, Outcome, Skipped
-from changes.pipeline.supervising import TooSlow
+from changes.pipeline.loaded_writes import Changed, Deleted, Indexed, Outcome, Skipped
+from changes.pipeline.timeouts import TooSlow
 from changes.utils.immutable import immutable
 
 # What was learnt of some writes before the head was locked.
@@ -92,7 +92,7 @@ class ImageWrite:
         if self.error:
             raise self.error
         old = self.old if self.is_deletion or self.capture.needs_old else None
-        return describing.describe_write(self.source, self.write, _sound(old), _sound(self.new))
+        return answers.describe_write(self.source, self.write, _sound(old), _sound(self.new))
 
     def mixes_states(self) -> bool:
         """Whether a field was read from the stored row, which an old scope must not see."""
@@ -113,13 +113,13 @@ class ImageWrite:
         if self.write.operation != Operation.UPDATE or not can_move:
             return last
         if old is None and not (last or self.knows_all or source.append_only):
-            raise comparing.Undeletable("It was updated before migrate had described it.")
+            raise decisions.Undeletable("It was updated before migrate had described it.")
 
         def describe_old() -> Latest | None:
             if not isinstance(old, Model):
                 return last
-            found = last or comparing.following(None, describing.describe(source, old, "created"))
-            tombstone = describing.tombstone_of(source, old)
+            found = last or decisions.following(None, answers.describe(source, old, "created"))
+            tombstone = answers.tombstone_of(source, old)
             is_mixed = images.was_completed(self.capture, old)
             return found and found._replace(tombstone=NoTombstone.FAILED if is_mixed else tombstone)
 

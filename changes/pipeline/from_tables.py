@@ -14,11 +14,12 @@ from changes.capture.outbox import CHANGES, Operation, Write
 from changes.capture.tables import Capture, captures
 from changes.feeds import Source
 from changes.models import Audience
-from changes.pipeline import describing, stored, tracing
-from changes.pipeline.describing import Described
+from changes.pipeline import affected_records, answers, stored
+from changes.pipeline.affected_records import Touch
+from changes.pipeline.answers import Described
 from changes.pipeline.history import announced
 from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loading import (
+from changes.pipeline.loaded_writes import (
     Changed,
     Deleted,
     Indexed,
@@ -27,7 +28,6 @@ from changes.pipeline.loading import (
     Skipped,
     Unchanged,
 )
-from changes.pipeline.tracing import Touch
 from changes.utils.immutable import immutable
 
 
@@ -103,7 +103,7 @@ class StoredWrite:
         if last and last.is_forgotten and not any(it.request in CHANGES for it in self.touches):
             return self._describe_forgotten(record, last)
 
-        record_id = describing.record_id_of(self.source, record)
+        record_id = answers.record_id_of(self.source, record)
         is_new = not last or last.record_id != record_id or last.digest == NoDigest.UNANNOUNCED
         if operations & CHANGES.keys():
             is_new &= self.knows_all or bool(last) or Operation.INSERT in operations
@@ -130,18 +130,18 @@ class StoredWrite:
         assert last, "A record with no description is new."
         if (state := self._ask(record)).digest == last.digest:
             return Unchanged(state)
-        return Changed(describing.as_update(self.source, record, state, self.write.time), last)
+        return Changed(answers.as_update(self.source, record, state, self.write.time), last)
 
     def _ask(self, record: Model, previous: Model | None = None) -> Described:
         change = "created" if previous is None else "updated"
-        return describing.describe(self.source, record, change, previous, self.write.time)
+        return answers.describe(self.source, record, change, previous, self.write.time)
 
 
 def load(
     source: Source, writes: Sequence[Indexed], indexes: Mapping[int, int], knows_all: bool
 ) -> Loaded:
     """`indexes` has the index of each of the source's writes in the batch, by outbox id."""
-    traced = tracing.trace(source, writes)
+    traced = affected_records.trace(source, writes)
     groups = _grouped(traced.touches, one_write_each=captures(source)[""].is_whole)
     return Loaded(_load(source, groups, indexes, knows_all), traced.overflow, traced.is_traced)
 

@@ -12,8 +12,8 @@ from changes.capture import outbox
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Feed, Source
 from changes.models import HeldRecord
-from changes.pipeline.loading import LoadedWrite
-from changes.pipeline.supervising import TooSlow
+from changes.pipeline.loaded_writes import LoadedWrite
+from changes.pipeline.timeouts import TooSlow
 from changes.utils import sql
 from changes.utils.ids import digest
 from changes.utils.times import SECOND

@@ -8,7 +8,7 @@ from django.db import connection
 
 from changes.feeds import Source
 from changes.models import Description, SnapshotEntry
-from changes.pipeline.describing import NoTombstone
+from changes.pipeline.answers import NoTombstone
 from changes.utils import sql
 from changes.utils.among import AMONG, as_json
 from changes.utils.statements import Statements

@@ -12,8 +12,8 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import captures, sources_of
 from changes.feeds import Source, concrete, declared
-from changes.pipeline import announcing, deploys, describing, saves
-from changes.pipeline.describing import Described, attempt, project_defaults
+from changes.pipeline import announcements, answers, deploys, saves
+from changes.pipeline.answers import Described, attempt, project_defaults
 from changes.utils.rows import fetch_related
 
 # A key in an instance's `_state`, from pre_delete to post_delete.
@@ -69,14 +69,14 @@ def _describe_save(source: Source, instance: Model, change: str) -> None:
         for record in () if source.related else keys.having(source.records(), [key]):
             source.describe(record, change, record if change == "updated" else None)
         if source.own_fields is None and change == "updated":
-            announcing.record(source, [instance], change)
+            announcements.record(source, [instance], change)
         return
     writes = outbox.own(source, [keys.row_key(source.model, key)], most=2)
     if write := next((write for write in writes if write.new_image), None):
         _describe_write(source, write)
     elif source.own_fields is None or change == "created":
         # As when a child is saved without its parent's table.
-        announcing.record(source, [instance], change)
+        announcements.record(source, [instance], change)
 
 
 def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> None:
@@ -87,7 +87,7 @@ def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> 
     rows = (images.read_or_fail if is_latest else images.read)(capture, wanted)
     new, *old = records = [images.record(capture, values) for values in rows]
     fetch_related([new], source.select_related)
-    described = describing.describe_write(source, write, old[0] if old else None, new)
+    described = answers.describe_write(source, write, old[0] if old else None, new)
     if is_latest or not any(images.was_completed(capture, record) for record in records):
         outbox.attach(write, _dumps(source, described))
 
@@ -111,12 +111,12 @@ def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
     with project_defaults():
         for source in _own_sources(sender):
             # Described now, while its relations exist, and as stored: the instance may be stale.
-            for row_key, record in announcing.locked(source, [instance]).items():
+            for row_key, record in announcements.locked(source, [instance]).items():
                 # Describe this transaction's bulk writes to it now too.
                 for write in outbox.own(source, [row_key]) if captures(source)[""].is_whole else ():
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)
-                described = describing.describe(source, record, "deleted")
+                described = answers.describe(source, record, "deleted")
                 deletions[source.feed.name, source.name] = (row_key, _dumps(source, described))
 
 

@@ -10,8 +10,8 @@ from django.db.models import Model, prefetch_related_objects
 from changes.capture import images, keys, relations
 from changes.capture.keys import Key
 from changes.feeds import Source
-from changes.pipeline import describing, supervising
-from changes.pipeline.describing import attempt
+from changes.pipeline import answers, timeouts
+from changes.pipeline.answers import attempt
 from changes.utils import chunks
 from changes.utils.primary import reading_primary
 from changes.utils.rows import fetch_related
@@ -51,7 +51,7 @@ def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
     for wanted, ids in _key_chunks(source, source.key if is_column else ""):
         if ids:
             pairs = zip(wanted, ids, strict=True)
-            yield {keys.row_id(model, key): describing.fit_id(str(id)) for key, id in pairs}
+            yield {keys.row_id(model, key): answers.fit_id(str(id)) for key, id in pairs}
         else:
             yield record_ids(source, read(source, wanted))
 
@@ -60,7 +60,7 @@ def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
 def record_ids(source: Source, records: Records) -> dict[str, str]:
     """By row id. Empty for a record whose id cannot be read."""
     return {
-        row_id: attempt(partial(describing.record_id_of, source, record), "")
+        row_id: attempt(partial(answers.record_id_of, source, record), "")
         for row_id, record in records.items()
     }
 
@@ -101,7 +101,7 @@ def prefetch(source: Source, records: Iterable[object]) -> None:
         prefetch_related_objects(records, *parents)
 
     if sound and (source.prefetch_related or parents):
-        supervising.call_each(iter([sound]), fetch, lambda *ignored: None, supervising.SECONDS)
+        timeouts.call_each(iter([sound]), fetch, lambda *ignored: None, timeouts.SECONDS)
 
 
 def try_reading(function: Callable[[], T]) -> T | images.Unreadable:

@@ -19,7 +19,7 @@ from changes.conf import conf
 from changes.utils import sql
 from changes.utils.files import replacing
 from changes.utils.ids import digest
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
@@ -159,6 +159,6 @@ def _at_first_sight(marker: Path) -> dict[str, int]:
     return times
 
 
-@rarely
+@once_a_minute
 def _warn(error: OSError) -> None:
     logger.error("Cannot write to the state folder, so a failover will look like a copy: %s", error)

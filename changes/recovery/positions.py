@@ -7,7 +7,7 @@ restore, and clients that tell events apart by their sequence would take new one
 import logging
 import secrets
 
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,6 @@ def clear_of(position: int, clock: int) -> int:
     return position
 
 
-@rarely
+@once_a_minute
 def _warn() -> None:
     logger.warning("A feed's head is ahead of the database's clock. Check that clock.")

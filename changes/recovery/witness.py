@@ -18,11 +18,11 @@ from filelock import FileLock, Timeout
 
 from changes.conf import conf
 from changes.models import Epoch, Event, Head, TakeBack
-from changes.recovery import epochs, journal, restoring, takebacks
+from changes.recovery import epochs, journal, load_state, takebacks
 from changes.recovery.journal import Entry
 from changes.utils import sql
 from changes.utils.files import replacing
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ def check(*, remember: bool = True) -> None:
     global passed
     if not conf.STATE_DIR:
         return
-    this = Pass(time.monotonic(), restoring.index_oid())
-    if restoring.is_under_way():
-        raise restoring.refusal()
+    this = Pass(time.monotonic(), load_state.index_oid())
+    if load_state.is_under_way():
+        raise load_state.refusal()
     origin = journal.origin()
     path = Path(conf.STATE_DIR, f"{origin}.json")
     saved = _load(path)
@@ -179,6 +179,6 @@ def _load(path: Path) -> Sighting | None:
     return None
 
 
-@rarely
+@once_a_minute
 def _warn(error: OSError) -> None:
     logger.error("Cannot write to the state folder, so a restore may go unnoticed: %s", error)

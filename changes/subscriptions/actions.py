@@ -20,7 +20,7 @@ from changes.subscriptions.models import (
     tables,
     with_identities,
 )
-from changes.subscriptions.reading import Reader, Resync
+from changes.subscriptions.reader import Reader, Resync
 
 RESTARTED = "It was restarted."
 OBSTACLES = {

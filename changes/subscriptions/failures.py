@@ -11,7 +11,7 @@ from typing import Any
 from django.db.models import F
 from django.dispatch import receiver
 
-from changes.log.forgetting import forgotten
+from changes.log.erasure import forgotten
 from changes.subscriptions.models import tables
 
 MOST_QUOTED = 1000

@@ -7,10 +7,10 @@ from typing import Any
 from django.db import connections, transaction
 
 from changes.client import exact_json
-from changes.pipeline.describing import project_defaults
+from changes.pipeline.answers import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
-from changes.subscriptions.reading import Resync
+from changes.subscriptions.reader import Resync
 from changes.subscriptions.transactions import expect_commit, function_transaction
 from changes.subscriptions.workers import Batch, Worker, unreadable
 

@@ -12,7 +12,7 @@ from changes.log.reading import Page
 from changes.log.status import MOST_COUNTED, count, served, unread
 from changes.models import Description, Event, SnapshotEntry
 from changes.subscriptions.models import BaseSubscription
-from changes.subscriptions.reading import Resync, snapshot_at
+from changes.subscriptions.reader import Resync, snapshot_at
 from changes.utils import sql
 from changes.utils.times import SECOND, microseconds_of
 

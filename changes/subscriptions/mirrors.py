@@ -14,14 +14,14 @@ from changes import client
 from changes.client import exact_json
 from changes.client.records import Key
 from changes.errors import Refusal, RetryLater
-from changes.pipeline.describing import project_defaults
+from changes.pipeline.answers import project_defaults
 from changes.recovery import identity, journal
 from changes.subscriptions import actions
 from changes.subscriptions.declarations import MIRROR, declared
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
-from changes.subscriptions.reading import Reader, Resync
+from changes.subscriptions.reader import Reader, Resync
 from changes.subscriptions.workers import BACKLOG_SECONDS, Call, Worker
 
 

@@ -19,14 +19,14 @@ from django.db.models import Q
 
 from changes.errors import RetryLater
 from changes.subscriptions import due, leases
-from changes.subscriptions.adopting import Adopter
 from changes.subscriptions.declarations import declared
+from changes.subscriptions.failover import Adopter
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription, Subscription, tables
 from changes.subscriptions.threads import DatabaseThread, Numbering
 from changes.subscriptions.workers import worker_class
 from changes.utils import sql
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
@@ -198,7 +198,7 @@ def _warn_of_unmigrated() -> None:
             )
 
 
-@rarely
+@once_a_minute
 def _warn(error: Exception) -> None:
     trace = None if isinstance(error, Error | RetryLater) else error
     logger.error("Subscriptions have to wait: %s", error, exc_info=trace)

@@ -4,7 +4,7 @@ from typing import Any
 
 from changes.feeds import registry
 from changes.log import reading
-from changes.subscriptions import actions, installing
+from changes.subscriptions import actions, registration
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import BaseSubscription
@@ -15,7 +15,7 @@ def every() -> list[BaseSubscription]:
     """Also those that are declared, and that no `migrate` has seen yet."""
     rows = actions.every()
     names = {row.pk for row in rows}
-    new = [installing.as_row(it) for it in declared.values() if it.name not in names]
+    new = [registration.as_row(it) for it in declared.values() if it.name not in names]
     for row in new:
         row.identity = row.accepted_identities[0]
     return [*new, *rows]

@@ -15,7 +15,7 @@ from changes.recovery import epochs
 from changes.subscriptions.failures import Failure, without_quote
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
-from changes.subscriptions.reading import Reader, Resync, snapshot_at
+from changes.subscriptions.reader import Reader, Resync, snapshot_at
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
 """Helpers that know nothing of feeds.
 
-`notes` and `feedsite` may import them, except for `primary`, `rarely`, `rows` and `statements`.
+`notes` and `feedsite` may import them, except for `log_throttle`, `primary` and `rows`.
 """

@@ -19,9 +19,9 @@ from changes.log import cursors, reading
 from changes.log.cursors import Cursor
 from changes.log.reading import Expiry, Page
 from changes.utils.times import format_time
-from changes.views import frames, parameters, scoping
-from changes.views.rendering import IgnoreAccept, JSONRenderer
-from changes.views.waiting import MAX_WAIT, Hold, read_context_of
+from changes.views import frames, parameters, scope_for
+from changes.views.renderers import IgnoreAccept, JSONRenderer
+from changes.views.watcher import MAX_WAIT, NextRead, read_context_of
 
 EXPIRED = {
     Expiry.EPOCH: "This cursor belongs to another epoch: it comes from another node, or this one "
@@ -77,7 +77,7 @@ class FeedView(APIView):
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        self.own_scope = scoping.own_scope(self.feed, self, request)
+        self.own_scope = scope_for.own_scope(self.feed, self, request)
 
     def check_throttles(self, request: Request) -> None:
         # The server has counted a shared read's clients, and a held one counts only on arrival.
@@ -97,7 +97,7 @@ class FeedView(APIView):
         if self.read_context and (query.is_stream or is_waiting):
             cursor = self.cursor_text(query, self.reread_cursor(query, page))
             again = self.query_string(query, cursor)
-            self.read_context.hold = Hold(
+            self.read_context.next_read = NextRead(
                 *(self.feed.name, query.scope_key, page.epoch, page.head),
                 query_string=f"{again}&stream=sse" if query.is_stream else again,
                 seconds=math.inf if query.is_stream else query.wait,
@@ -166,7 +166,7 @@ class FeedView(APIView):
         key = self.feed.scope_key(scope, self.scope_value(scope, given[scope])) if scope else None
         if self.own_scope:
             if scope and (scope, key) != self.own_scope:
-                raise scoping.not_yours(self.own_scope[0])
+                raise scope_for.not_yours(self.own_scope[0])
             scope, key = self.own_scope
         wait = parameters.whole_number(given, "wait", most=MAX_WAIT, default=0)
         return Query(given, scope, key, parameters.limit(given), wait, "stream" in switches)

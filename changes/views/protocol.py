@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
-from changes.views.holding import Answer
-from changes.views.waiting import READ_CONTEXT, ReadContext
+from changes.views.open_requests import Answer
+from changes.views.watcher import READ_CONTEXT, ReadContext
 
 # How long a client may take nothing.
 STALL_SECONDS = 15
@@ -30,7 +30,7 @@ def first_read(scope: Scope) -> Scope:
 
 
 def reread(scope: Scope, query: bytes) -> Scope:
-    """The same request with a hold's query. Asking for `now` again would skip the news."""
+    """The same request with a `NextRead`'s query. Asking for `now` again would skip the news."""
     # Last-Event-ID would override the newer cursor.
     scope = without_headers(scope, b"last-event-id", *BODY_HEADERS)
     context = ReadContext(is_reread=True, is_counted=True)

@@ -9,11 +9,11 @@ from changes.feeds import Feed, registry
 from changes.recovery import epochs, identity, takebacks
 from changes.subscriptions.actions import change, lock
 from changes.subscriptions.declarations import WEBHOOK_PREFIX, check_batch, check_start
-from changes.subscriptions.reading import Reader
+from changes.subscriptions.reader import Reader
 from changes.utils import sql
 from changes.utils.ids import new_id
 from changes.utils.text import one_line
-from changes.webhooks import addresses, signing
+from changes.webhooks import addresses, signatures
 from changes.webhooks.models import Webhook
 
 REMOVAL, NEW_SECRET = "webhook removed", "webhook secret replaced"
@@ -33,7 +33,7 @@ def add(
         check_batch(batch)
     webhook = Webhook(id=new_id(WEBHOOK_PREFIX), feed=feed, url=url, scope=name, scope_value=value)
     webhook.batch, webhook.wants_snapshot = batch or 0, start == "snapshot"
-    webhook.secret, webhook.identity = signing.new_secret(), identity.present()
+    webhook.secret, webhook.identity = signatures.new_secret(), identity.present()
 
     reader = Reader.of(webhook)
     if scope:
@@ -80,7 +80,7 @@ def _refuse_duplicate(new: Webhook) -> None:
 @transaction.atomic
 def roll_secret(id: str) -> Webhook:
     webhook = lock(find(id))
-    secrets = signing.rolled(webhook, sql.clock())
+    secrets = signatures.rolled(webhook, sql.clock())
     takebacks.note(NEW_SECRET, [id])
     return change(webhook, **secrets)
 

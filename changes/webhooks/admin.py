@@ -6,15 +6,15 @@ from django.contrib import admin
 from django.http import HttpRequest
 from django.utils.functional import lazy
 
-from changes.admin import subscription_wording as wording
-from changes.admin.declaring import Done, Verb
+from changes.admin import subscription_text as wording
 from changes.admin.markup import Table, many, short
 from changes.admin.subscription_pages import STARTS, SubscriptionPages
+from changes.admin.verb_declaration import Done, Verb
 from changes.feeds import registry
 from changes.subscriptions.declarations import LARGEST_BATCH
 from changes.utils import sql
 from changes.utils.times import time_of
-from changes.webhooks import actions, signing
+from changes.webhooks import actions, signatures
 from changes.webhooks.models import Webhook
 
 SECRET = "Signing secret"
@@ -59,7 +59,7 @@ class WebhookAdmin(SubscriptionPages):
         return [size, *["The snapshot follows each order to resync."] * webhook.wants_snapshot]
 
     def old_secrets(self, webhook: Webhook) -> list[str]:
-        ends = signing.old_secret_ends(webhook, sql.clock())
+        ends = signatures.old_secret_ends(webhook, sql.clock())
         return [f"One signs until {wording.moment_of(end)}." for end in ends]
 
     def related(self, request: HttpRequest, webhook: Webhook) -> Iterable[Table]:

@@ -11,7 +11,7 @@ import orjson
 from changes.errors import RetryLater
 from changes.log.reading import Page
 from changes.models import Event
-from changes.subscriptions.reading import Reader, Resync
+from changes.subscriptions.reader import Reader, Resync
 from changes.utils.ids import digest
 from changes.utils.json import from_exact_json, to_json
 from changes.utils.times import format_time, time_of

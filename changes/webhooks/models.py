@@ -15,7 +15,7 @@ SECRET_FIELDS = ("secret", "old_secret", "rolled_at", "older_secrets")
 
 class Webhook(BaseSubscription):
     kind = "webhook"
-    workers: ClassVar[dict[str, str]] = {kind: "changes.webhooks.delivering.WebhookWorker"}
+    workers: ClassVar[dict[str, str]] = {kind: "changes.webhooks.worker.WebhookWorker"}
     pause_takeback = "webhook paused"
     reloaded = ("paused", *SECRET_FIELDS)
 
@@ -28,7 +28,7 @@ class Webhook(BaseSubscription):
 
     # Empty if a restore has lost it.
     secret = models.CharField(max_length=60, blank=True)
-    # The one before, and when it was replaced. See `changes.webhooks.signing`.
+    # The one before, and when it was replaced. See `changes.webhooks.signatures`.
     old_secret = models.CharField(max_length=60, blank=True)
     rolled_at = models.BigIntegerField(default=0)
     # The same pair for each earlier one that still signed at that time, newest first.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from changes.client import transport
 from changes.client.errors import ClientError
-from changes.client.fetching import Fetcher, Page, fetch
 from changes.client.files import exclusive_lock
+from changes.client.http_pages import Fetcher, Page, fetch
 from changes.client.pages import Expired
 from changes.client.records import Event
 from changes.client.transport import Session

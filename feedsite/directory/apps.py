@@ -9,11 +9,11 @@ class DirectoryConfig(AppConfig):
     name = "feedsite.directory"
 
     def ready(self) -> None:
-        from changes import scheduling
+        from changes import scheduler
         from feedsite.directory import takebacks  # noqa: F401
         from feedsite.directory.actions import rechecks
 
-        scheduling.every(60, rechecks.recheck_due)
+        scheduler.every(60, rechecks.recheck_due)
         post_migrate.connect(_make_placeholder, sender=self)
 
 

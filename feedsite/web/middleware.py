@@ -9,7 +9,7 @@ from django.utils.deprecation import MiddlewareMixin
 
 from changes.errors import Refusal
 from changes.utils.ids import new_id
-from changes.views.waiting import read_context_of
+from changes.views.watcher import read_context_of
 from feedsite.directory.spiffe import bundles
 from feedsite.web import errors, pages, proxies, request_log
 from feedsite.web.browser import is_admin

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from django.db import DEFAULT_DB_ALIAS, connection, connections
 from django.http import HttpRequest, HttpResponseBase
 
-from changes.recovery import restoring, witness
+from changes.recovery import load_state, witness
 from feedsite.web import errors
 from feedsite.web.middleware import Handler
 from notes.utils.coalescing import Coalescer
@@ -43,7 +43,7 @@ class Checks:
 # For all of a process's gates: each public feed has its own.
 _checks = Checks()
 # Requests that arrive together share the next query to start.
-_index_oids = Coalescer[None, int | None](lambda waiting: [restoring.index_oid()] * len(waiting))
+_index_oids = Coalescer[None, int | None](lambda waiting: [load_state.index_oid()] * len(waiting))
 
 
 class RestoreGate:
@@ -61,7 +61,7 @@ class RestoreGate:
             # A small dump is loaded between two checks, or while a read waits for its locks.
             if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
                 _checks.invalidate()
-                raise restoring.refusal()
+                raise load_state.refusal()
         except Exception as error:
             connection.close()
             return errors.respond(request, error)

@@ -6,9 +6,9 @@ from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Part, Verb
 from changes.admin.markup import Link, Table, counted, many, moment
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Part, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.log.status import MOST_COUNTED, count

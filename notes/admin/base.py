@@ -6,7 +6,7 @@ from django.contrib import admin
 from django.db.models import Q
 
 from changes.admin.filters import RelatedFilter
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
 from changes.admin.verbs import VerbAdmin
 from notes import legible
 from notes.models import Account, Note, Report

@@ -6,10 +6,10 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Part, Verb
 from changes.admin.markup import Link, Table, counted, events_link, many, moment, verbatim
 from changes.admin.records import RecordAdmin
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Part, Verb
 from changes.log.status import count
 from notes import moderation
 from notes.admin import previews

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from changes.admin.declaring import Part
 from changes.admin.markup import Table, counted, many, short, verbatim
+from changes.admin.verb_declaration import Part
 from changes.log.status import MOST_COUNTED
 from notes.models import NOT_ERASED, Note, Report
 

@@ -5,11 +5,11 @@ from django.contrib import admin
 from django.db.models import Count, Model, Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Part, Verb
 from changes.admin.filters import RelatedFilter
 from changes.admin.lists import Rows
 from changes.admin.markup import Link, events_link, many, moment, short, verbatim
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Part, Verb
 from notes import moderation
 from notes.admin import notes, previews
 from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of

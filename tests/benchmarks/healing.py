@@ -73,8 +73,8 @@ print(json.dumps([statistics.median(it) for it in rates.values()]))
 """
 CHECK = """
 import statistics, timeit
-from changes.install import healing
-print(statistics.median(timeit.repeat(healing.check_tables, number=1, repeat=50)) * 1000)
+from changes.install import table_check
+print(statistics.median(timeit.repeat(table_check.check_tables, number=1, repeat=50)) * 1000)
 """
 REPAIR = """
 import json, logging, time
@@ -85,7 +85,7 @@ rewrites.repair_noted()
 memory = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 print(json.dumps([time.perf_counter() - started, memory]))
 """
-TAKE_OVER = "from changes.log.attending import attend; from shop.feeds import *; attend(orders)"
+TAKE_OVER = "from changes.log.due_work import attend; from shop.feeds import *; attend(orders)"
 MEANWHILE = """
 import json, logging, statistics, time, timeit
 from django.test import Client

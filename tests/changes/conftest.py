@@ -6,7 +6,7 @@ from rest_framework.permissions import AllowAny
 
 from changes import install
 from changes.feeds import Feed, declared, registry
-from changes.install import migrating
+from changes.install import execute_wrappers
 from changes.pipeline import signals
 from tests.shop.feeds import orders
 
@@ -53,7 +53,7 @@ def no_signal_outlives_its_test():
 def after_a_failed_migrate():
     yield
 
-    migrating.stop_watching()
+    execute_wrappers.stop_watching()
 
 
 @pytest.fixture

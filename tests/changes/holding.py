@@ -2,7 +2,7 @@
 
 from django.db.models import F
 
-from changes.log import attending, numbering
+from changes.log import due_work, numbering
 from changes.models import Head, HeldRecord
 from changes.utils.times import SECOND
 
@@ -16,5 +16,5 @@ def later(feed, seconds=0):
     numbering.number_all(feed)
     HeldRecord.objects.update(since=F("since") - seconds * SECOND, retry_at=1)
     Head.objects.update(dropped_at=F("dropped_at") - seconds * SECOND)
-    attending.attend(feed)
+    due_work.attend(feed)
     numbering.number_all(feed)

@@ -7,7 +7,7 @@ from django.db.models import F
 from changes.capture import queue
 from changes.errors import RetryLater
 from changes.feeds import Change
-from changes.log import backlog, heads, numbering, reading, verifying
+from changes.log import backlog, heads, numbering, reading, verification
 from changes.models import Epoch, Event, Head, OutboxRow, ScopeEntry
 from tests.changes.reading import Reader, ids, read
 from tests.factories import CustomerFactory, OrderFactory
@@ -73,7 +73,7 @@ def test_a_database_error_is_retried_and_a_stuck_backlog_is_reported(stuck):
     with pytest.raises(RetryLater, match="waited over 10 s"):
         reading.read(reader.feed, page.cursor, limit=5)
     refused(get("/healthz"), 503, "unavailable", reader.feed.name)
-    assert "has not moved for 10 s: the disk is away" in next(verifying.problems(print))
+    assert "has not moved for 10 s: the disk is away" in next(verification.problems(print))
 
     errors.clear()
     ok(get("/healthz"))

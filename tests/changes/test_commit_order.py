@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 
 from changes.capture import queue
-from changes.install import healing
+from changes.install import table_check
 from changes.log import numbering
 from changes.models import OutboxRow
 from changes.utils.sql import run
@@ -186,7 +186,7 @@ def test_upkeep_makes_up_for_damage_to_the_tickets(pks, reader, before, after):
         another_program(UPDATE.format(2, pks[1]))
         save(pks[1], 3)
     run(after)
-    healing.heal()
+    table_check.heal()
     assert [reader.skip().copy[pk]["total"] for pk in pks[:2]] == [1, 3]
     assert verify() == []
     assert not OutboxRow.objects.exists()

@@ -10,9 +10,9 @@ from django.db import connection
 
 from changes import install
 from changes.errors import RetryLater
-from changes.install import healing, installing
+from changes.install import table_check, trigger_setup
 from changes.models import Epoch, OutboxRow, Rewrite
-from changes.recovery import restoring
+from changes.recovery import load_state
 from changes.utils.sql import run
 from tests.changes.reading import Reader, read, verify
 from tests.factories import OrderFactory
@@ -116,12 +116,12 @@ def test_logical_replication_and_its_cutover(own_server):
     with own_server.using("whole"):
         with pytest.raises(RetryLater):
             read()
-        healing.heal()
+        table_check.heal()
         call_command("migrate", verbosity=0)
         assert OutboxRow.objects.count() == 2
 
         run("ALTER SUBSCRIPTION whole DISABLE")
-        healing.heal()
+        table_check.heal()
         Order.objects.update(total=3)
         assert reader.told("total") == [("updated", 1), ("updated", 2), ("updated", 3)]
         assert (verify(), Epoch.objects.count()) == ([], 1)
@@ -141,7 +141,7 @@ def test_a_plain_dump_is_left_alone_until_it_has_loaded(own_server):
             next(line for line in psql.stdout if "reached" in line)
             with pytest.raises(RetryLater):
                 read()
-            healing.heal()
+            table_check.heal()
             with pytest.raises(CommandError, match="seems to be loading"):
                 call_command("migrate", verbosity=0)
         psql.communicate(script[stops[-1] :])
@@ -149,10 +149,10 @@ def test_a_plain_dump_is_left_alone_until_it_has_loaded(own_server):
 
 
 def test_migrate_puts_back_the_marker_of_a_load_that_stopped_short():
-    run(f"ALTER TABLE changes_loaded DROP CONSTRAINT {restoring.MARKER}")
-    assert restoring.is_under_way()
+    run(f"ALTER TABLE changes_loaded DROP CONSTRAINT {load_state.MARKER}")
+    assert load_state.is_under_way()
     install.after_migrate("default")
-    assert not restoring.is_under_way()
+    assert not load_state.is_under_way()
 
 
 def test_writes_under_a_commit_order_that_was_set_back_end_at_the_stored_state():
@@ -162,7 +162,7 @@ def test_writes_under_a_commit_order_that_was_set_back_end_at_the_stored_state()
     Order.objects.update(total=1)
     run("SELECT setval('changes_commit_order', currval('changes_commit_order') - 1000)")
     Order.objects.update(total=2)
-    healing.heal()
+    table_check.heal()
     assert reader.told("total")[-1] == ("updated", 2)
     Order.objects.update(total=3)
     assert reader.told("total") == [("updated", 3)]
@@ -174,7 +174,7 @@ def test_sequences_that_were_never_used_are_advanced_without_a_repair():
     Order.objects.update(total=1)
     for name in ("commit_order", "outbox_id_seq", "event_id_seq", "epoch_id_seq"):
         run(f"ALTER SEQUENCE changes_{name} RESTART")
-    installing.put_back_triggers()
+    trigger_setup.put_back_triggers()
     assert not Rewrite.objects.exists()
     for total in (2, 3):
         Order.objects.update(total=total)

@@ -9,11 +9,11 @@ from django.core.management import CommandError, call_command
 from django.db import transaction
 from django.db.models import F
 
-from changes import install, scheduling
+from changes import install, scheduler
 from changes.feeds import Change, declared
 from changes.guard import untracked
-from changes.install import healing, reconciling
-from changes.log import attending, numbering, reading, retrying
+from changes.install import reconciliation, table_check
+from changes.log import due_work, numbering, reading, retries
 from changes.models import Epoch, Fingerprint, Head, OutboxRow, Rewrite
 from changes.pipeline.deploys import Outdated
 from changes.tracking import announce
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 @pytest.fixture(autouse=True)
 def no_thread_outlives_its_code(monkeypatch):
     monkeypatch.setattr(reading, "RETRY_SECONDS", 30)
-    monkeypatch.setattr(attending, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(due_work, "PAUSE_SECONDS", 0)
 
 
 def old(tag, change):
@@ -57,7 +57,7 @@ class Fleet:
         return sorted(data["name"] for data in self.reader.skip().copy.values())
 
     def upkeep(self):
-        attending.attend(self.feed), healing.heal()
+        due_work.attend(self.feed), table_check.heal()
 
 
 def wait(seconds):
@@ -94,15 +94,15 @@ def test_once_migrate_has_run_older_code_describes_no_write(declare, options, in
 
 
 def test_older_code_does_not_put_its_triggers_back_during_a_migrate(declare, monkeypatch):
-    fleet, reconcile = Fleet(declare), reconciling.reconcile
+    fleet, reconcile = Fleet(declare), reconciliation.reconcile
 
     def after_an_older_upkeep():
         with fleet.running(old):
-            healing.heal()
+            table_check.heal()
         with fleet.running(new, fields=["name"]):
             reconcile()
 
-    monkeypatch.setattr(reconciling, "reconcile", after_an_older_upkeep)
+    monkeypatch.setattr(reconciliation, "reconcile", after_an_older_upkeep)
     with fleet.running(new, fields=["name"]):
         migrate()
         assert verify() == []
@@ -123,7 +123,7 @@ def test_verify_feed_compares_records_that_may_have_drifted(declare):
 def test_a_job_that_older_code_has_just_run_is_still_due(declare, settings, tmp_path):
     fleet, settings.CHANGES_STATE_DIR, claims = Fleet(declare), tmp_path, []
     for function in (old, old, new, new):
-        with fleet.running(function), scheduling._claim("repair", 600) as is_mine:
+        with fleet.running(function), scheduler._claim("repair", 600) as is_mine:
             claims.append(is_mine)
     assert claims == [True, False, True, False]
 
@@ -152,7 +152,7 @@ def test_what_older_code_announces_after_a_takeover_is_described_again(declare, 
 
 
 def test_with_no_upkeep_a_readers_process_repairs(declare, monkeypatch):
-    monkeypatch.setattr(attending, "REPAIR_SECONDS", 0)
+    monkeypatch.setattr(due_work, "REPAIR_SECONDS", 0)
     fleet = Fleet(declare)
     with fleet.running(new):
         fleet.plain.save(), numbering.number(fleet.feed)
@@ -167,8 +167,8 @@ def test_code_that_is_busy_with_retries_still_shows_itself(declare, monkeypatch)
         Head.objects.update(yield_at=1)
         return len(challenges) < 3
 
-    monkeypatch.setattr(retrying, "retry_some", retry)
-    attending.attend(fleet.feed)
+    monkeypatch.setattr(retries, "retry_some", retry)
+    due_work.attend(fleet.feed)
     assert challenges == [None] * 3
 
 
@@ -192,10 +192,10 @@ def test_a_changed_function_brings_readers_level_with_no_command(declare, has_ba
             fleet.reader.news()
     with fleet.running(old):
         # Its repair would find nothing, and clear the note.
-        healing.heal()
+        table_check.heal()
     with fleet.running(new):
         assert "its function now hides it" in verify()[0]
-        healing.heal()
+        table_check.heal()
         assert (fleet.shown(), verify(), Rewrite.objects.count()) == (["plain"], [], 0)
 
 

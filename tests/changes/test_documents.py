@@ -9,9 +9,9 @@ from django.test.utils import CaptureQueriesContext
 from taggit.models import Tag as Label
 
 from changes.feeds import Change
-from changes.log import numbering, repairing
+from changes.log import numbering, repairs
 from changes.models import OutboxRow
-from changes.utils.prefetching import prefetch
+from changes.utils.prefetch import prefetch
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.holding import held
@@ -163,7 +163,7 @@ def test_a_prefetch_object_works_wherever_a_record_is_described(declare, in_tran
     reader = Reader(declare(Issue, liked, **options))
     first.save()
     assert reader.told("shares") == [("created", [1]), ("updated", [1])]
-    assert not any(repairing.findings(reader.feed.sources[0], lambda count: None))
+    assert not any(repairs.findings(reader.feed.sources[0], lambda count: None))
 
 
 def test_previous_has_its_own_prefetched_attributes(declare):

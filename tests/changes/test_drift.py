@@ -5,7 +5,7 @@ from django.db import transaction
 
 from changes import install
 from changes.capture import triggers
-from changes.install import drift, healing, installing
+from changes.install import drift, table_check, trigger_setup
 from changes.models import Fingerprint, Head, Rewrite
 from changes.utils.sql import run
 from tests.changes import describing
@@ -63,8 +63,8 @@ def is_level(reader):
 
 
 def asks_for_repair():
-    assert installing.is_installed()
-    installing.put_back_triggers()
+    assert trigger_setup.is_installed()
+    trigger_setup.put_back_triggers()
     return Rewrite.objects.exists()
 
 
@@ -89,7 +89,7 @@ def test_readers_are_brought_level(watch, shape, statements):
     reader = watch(shape)
     apply(statements)
     assert not is_level(reader)
-    healing.heal()
+    table_check.heal()
     assert is_level(reader)
     assert (asks_for_repair(), list(triggers.faults())) == (False, [])
 
@@ -141,7 +141,7 @@ def test_a_column_that_is_replaced_by_hand_is_noticed(watch):
     reader = watch()
     run("ALTER TABLE shop_upload RENAME status TO former")
     run("ALTER TABLE shop_upload ADD status varchar(9) DEFAULT 'other'")
-    healing.heal()
+    table_check.heal()
     assert reader.told("status") == [("updated", "other")] * 2
 
 
@@ -183,7 +183,7 @@ def test_a_row_that_is_copied_to_a_child_and_then_deleted_stays(watch):
 def test_triggers_follow_the_children(watch):
     reader = watch(INHERITED)
     apply([CHILD, "ALTER TABLE child NO INHERIT shop_upload"])
-    healing.heal()
+    table_check.heal()
     reader.skip()
     apply([FILL, "UPDATE child SET status = 'unrelated'"])
     assert reader.told("id") == [("created", "11")]
@@ -206,8 +206,8 @@ def test_a_check_that_finds_nothing_waits_for_no_lock(committed, watch):
     watch(PARTITIONED)
     with another_connection() as other, other.transaction():
         other.execute("LOCK TABLE shop_upload")
-        in_thread(installing.put_back_triggers).result(timeout=20)
-    assert installing.is_installed()
+        in_thread(trigger_setup.put_back_triggers).result(timeout=20)
+    assert trigger_setup.is_installed()
 
 
 @postgres_only
@@ -217,7 +217,7 @@ def test_a_partition_that_came_and_went_between_two_checks(committed, watch):
         other.execute(f"{CREATE}; {FILL}")
         reader.skip()
         other.execute("DROP TABLE high")
-    eventually(lambda: healing.heal() or is_level(reader))
+    eventually(lambda: table_check.heal() or is_level(reader))
 
 
 @postgres_only
@@ -228,7 +228,7 @@ def test_a_truncate_that_sees_an_old_snapshot(committed, watch):
         Upload.objects.create(pk=3)
         other.execute("TRUNCATE shop_upload; COMMIT")
     assert not is_level(reader)
-    healing.heal()
+    table_check.heal()
     assert is_level(reader)
 
 
@@ -249,7 +249,7 @@ def test_the_tables_behind_a_view_are_watched_but_not_too_often(view, monkeypatc
     reader = view()
     assert not asks_for_repair()
     monkeypatch.setattr(drift, "VIEW_SECONDS", 0)
-    eventually(lambda: healing.heal() or is_level(reader))
+    eventually(lambda: table_check.heal() or is_level(reader))
 
 
 def test_a_view_starts_no_epochs(view, monkeypatch):

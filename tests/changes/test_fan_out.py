@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from taggit.models import Tag as Label
 
-from changes.log import numbering, verifying
+from changes.log import numbering, verification
 from changes.models import Event, OutboxRow, Rewrite
 from changes.pipeline import fan_out
 from tests.changes import describing
@@ -53,7 +53,7 @@ def is_level(reader):
 )
 def test_it_is_one_outbox_row_throughout_and_goes_in_slices(reader, write):
     write()
-    assert len(verifying._pending_rows(reader.feed.sources[0])) == COUNT
+    assert len(verification._pending_rows(reader.feed.sources[0])) == COUNT
     sizes = []
     while rows := OutboxRow.objects.count():
         assert rows == 1

@@ -13,7 +13,7 @@ from django.test.utils import CaptureQueriesContext
 from changes.errors import Refusal
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import cursors, forgetting, numbering, reading, repairing
+from changes.log import cursors, erasure, numbering, reading, repairs
 from changes.log.baseline import baseline
 from changes.models import Epoch, Event, TakeBack
 from changes.recovery import takebacks
@@ -89,7 +89,7 @@ def test_a_hidden_record_stays_forgotten_until_it_is_written(declare, ticket, sn
     feed = declare(Ticket, describe, scopes=["team"], snapshot=snapshot, exact=True)
     Ticket.objects.update(status=status)
     feed.forget(Ticket, ticket.pk)
-    repairing.repair(feed.sources[0])
+    repairs.repair(feed.sources[0])
     list(baseline(feed.sources[0]))
     assert (tables_with_the_text(), verify()) == ([], [])
     Ticket.objects.update(status="open", text="new")
@@ -156,7 +156,7 @@ def test_a_batch_that_began_earlier_does_not_store_the_text_again(declare, ticke
     Ticket.objects.update(status="private")
     numbering.number_all(feed)
     lock, meanwhile = numbering.heads.lock, [lambda: feed.forget(Ticket, ticket.pk)]
-    monkeypatch.setattr(forgetting, "_number_backlog", lambda *arguments: None)
+    monkeypatch.setattr(erasure, "_number_backlog", lambda *arguments: None)
 
     def snapshot_then_lock(*arguments, **options):
         if meanwhile:
@@ -240,7 +240,7 @@ def test_a_record_that_a_restore_brings_back_is_not_served_until_it_changes(decl
     lost = lose_the_forgetting(feed, ticket.pk)
     with transaction.atomic():
         takebacks.carry_over(lost)
-    repairing.repair(feed.sources[0])
+    repairs.repair(feed.sources[0])
     assert (events(feed, cursors.SNAPSHOT), tables_with_the_text()) == ([], [])
     [problem] = verify()
     assert "a restore has brought it back" in problem
@@ -269,7 +269,7 @@ def test_no_related_row_or_new_function_brings_its_text_back(
     # The first batch ends after the other ticket, and leaves a request for this one.
     monkeypatch.setattr(numbering, "SECONDS", -1)
     Team.objects.update(id=ticket.team_id)
-    repairing.repair(feed.sources[0])
+    repairs.repair(feed.sources[0])
     numbering.number_all(feed)
     assert (events(feed)[-1]["data"]["id"], tables_with_the_text()) == (other.pk, [])
 
@@ -279,7 +279,7 @@ def test_a_hidden_record_that_becomes_visible_without_a_write_is_published(decla
     feed = declare(Ticket, lambda it, change: None if is_hidden else Change(change, {"id": it.pk}))
     feed.forget(Ticket, ticket.pk)
     is_hidden.clear()
-    repairing.repair(feed.sources[0])
+    repairs.repair(feed.sources[0])
     assert [event["data"] for event in events(feed)] == [{"id": ticket.pk}]
 
 

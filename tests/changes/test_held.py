@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import attending, baseline, numbering, reading, repairing, retrying, status
+from changes.log import baseline, due_work, numbering, reading, repairs, retries, status
 from changes.log.reading import Expiry
 from changes.models import Epoch, Head, HeldRecord, OutboxRow
-from changes.pipeline import holds, supervising
+from changes.pipeline import holds, timeouts
 from changes.recovery import epochs
 from changes.utils.sql import run
 from changes.utils.times import SECOND
@@ -42,7 +42,7 @@ def no_retry_comes_by_itself(monkeypatch):
 
 @pytest.fixture
 def short_limit(monkeypatch):
-    monkeypatch.setattr(supervising, "SECONDS", 0.5)
+    monkeypatch.setattr(timeouts, "SECONDS", 0.5)
 
 
 class Tags:
@@ -163,14 +163,14 @@ def test_on_another_feed_one_epoch_drops_all_that_is_overdue_and_the_next_waits(
 def test_a_write_after_the_epoch_is_not_dropped_with_it(declare, monkeypatch, options):
     tags = Tags(declare, **options)
     tags.write("bad")
-    start_epoch = retrying._start_epoch
+    start_epoch = retries._start_epoch
 
     def then_write(*arguments):
         start_epoch(*arguments)
         tags.write("bad")
         numbering.number(tags.feed)
 
-    monkeypatch.setattr(retrying, "_start_epoch", then_write)
+    monkeypatch.setattr(retries, "_start_epoch", then_write)
     later(tags.feed, 60)
     assert held() == [str(tags.one)]
     tags.faults.clear(), later(tags.feed)
@@ -224,12 +224,12 @@ def test_prune_ends_though_the_head_is_busy_or_retries_are_always_due(declare, m
     tags = Tags(declare)
     tags.write("bad"), tags.told()
     monkeypatch.setattr(holds.Holds, "_next_retry", lambda *_: 1)
-    monkeypatch.setattr(retrying, "PASS_SECONDS", 0.1)
+    monkeypatch.setattr(retries, "PASS_SECONDS", 0.1)
     monkeypatch.setattr(numbering, "TIMEOUT", 0.05)
-    retrying.make_due(HeldRecord.objects.all())
+    retries.make_due(HeldRecord.objects.all())
     with transaction.atomic():
         epochs.lock_heads(tags.feed.name)
-        assert not in_thread(attending.try_attending, tags.feed).result(20)
+        assert not in_thread(due_work.try_attending, tags.feed).result(20)
     in_thread(call_command, "prune", stdout=io.StringIO()).result(20)
     assert held() == [str(tags.one)]
 
@@ -248,7 +248,7 @@ def test_nothing_is_given_up_while_a_migration_runs(declare, snapshot):
 def test_a_reader_sets_off_the_retry(declare):
     tags = Tags(declare)
     tags.write("bad"), tags.told(), tags.faults.clear()
-    retrying.make_due(HeldRecord.objects.all())
+    retries.make_due(HeldRecord.objects.all())
     assert eventually(tags.told) == ["bad"]
 
 
@@ -283,7 +283,7 @@ def test_a_function_that_hangs_is_left_behind_and_retried_without_the_lock(
 @either_loader
 @pytest.mark.parametrize("rows", ["count(*) FROM n", "i FROM n WHERE i < 5"])
 def test_a_query_that_never_ends_is_cancelled(declare, short_limit, monkeypatch, options, rows):
-    monkeypatch.setattr(supervising, "LONG_SECONDS", 0.2)
+    monkeypatch.setattr(timeouts, "LONG_SECONDS", 0.2)
     tags = Tags(declare, snapshot=True, **options)
     tags.faults["slow"] = lambda: run(ENDLESS + rows)
     tags.write("slow"), tags.write("fine", to=tags.other)
@@ -294,7 +294,7 @@ def test_a_query_that_never_ends_is_cancelled(declare, short_limit, monkeypatch,
 
 
 def test_an_endless_loop_is_stopped(declare, short_limit, monkeypatch):
-    monkeypatch.setattr(supervising, "STOP_SECONDS", 0.1)
+    monkeypatch.setattr(timeouts, "STOP_SECONDS", 0.1)
     tags, threads = Tags(declare), []
 
     def loop():
@@ -309,8 +309,8 @@ def test_an_endless_loop_is_stopped(declare, short_limit, monkeypatch):
 
 
 def test_a_slow_record_that_is_written_often_stops_holding_up_its_feed(declare, monkeypatch):
-    monkeypatch.setattr(supervising, "SECONDS", 0.2)
-    monkeypatch.setattr(attending, "start", lambda *arguments: False)
+    monkeypatch.setattr(timeouts, "SECONDS", 0.2)
+    monkeypatch.setattr(due_work, "start", lambda *arguments: False)
     tags, calls, may_return = Tags(declare, snapshot=True), [], threading.Event()
     tags.faults["slow"] = lambda: (calls.append(1), may_return.wait(30))
     tags.write(*["slow"] * 10, "last")
@@ -413,7 +413,7 @@ def test_copies_equal_the_tables_once_the_function_works_again(declare, options)
             elif kind == "later":
                 later(feed, what)
             else:
-                repairing.repair(feed.sources[0]) if kind == "repair" else readers[None].news()
+                repairs.repair(feed.sources[0]) if kind == "repair" else readers[None].news()
         failing.clear(), later(feed)
         for name, reader in readers.items():
             tags = Tag.objects.filter(name=name) if name else Tag.objects.all()

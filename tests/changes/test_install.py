@@ -20,7 +20,7 @@ from changes.capture import outbox, queue, triggers
 from changes.capture.tables import captures
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.install import healing
+from changes.install import table_check
 from changes.log import baseline, numbering, reading, rewrites
 from changes.models import Epoch, Head, OutboxRow, Rewrite
 from changes.utils import chunks
@@ -235,7 +235,7 @@ def lose_triggers():
 
 @pytest.mark.parametrize(
     "mend",
-    [healing.heal, lambda: call_command("migrate", verbosity=0), lambda: verify("--repair")],
+    [table_check.heal, lambda: call_command("migrate", verbosity=0), lambda: verify("--repair")],
 )
 def test_missing_triggers_are_reported_put_back_and_made_up_for(mend):
     changed, gone, _ = OrderFactory.create_batch(3)
@@ -310,14 +310,14 @@ def test_missed_writes_that_cannot_be_told_from_expired_ones_end_the_epoch(decla
     feed = declare(Tag, describing.fields(), append_only=True)
     Head.objects.filter(feed=feed.name).update(pruned=1, position=1)
     triggers.backend().drop(captures(feed.sources[0])[""].name)
-    healing.heal()
+    table_check.heal()
     assert "may have been written" in Epoch.objects.get(feed=feed.name).reason
 
 
 def test_a_repair_does_not_clear_a_note_made_while_it_ran(monkeypatch):
     Rewrite.note("shop.order")
     monkeypatch.setattr(rewrites, "repair", lambda *_: Rewrite.note("shop.order"))
-    healing.heal()
+    table_check.heal()
     assert Rewrite.objects.exists()
 
 

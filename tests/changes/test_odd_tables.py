@@ -8,7 +8,7 @@ from django.apps import apps
 
 from changes.capture import images, tickets, triggers
 from changes.capture.tables import UNFIT, captures
-from changes.install import healing
+from changes.install import table_check
 from changes.models import OutboxRow
 from changes.utils.sql import run
 from tests.changes import describing
@@ -79,6 +79,6 @@ def test_healing_mends_triggers_that_name_a_column_which_has_gone(declare):
     reader = Reader(declare(Upload, describing.fields("status")))
     run("ALTER TABLE shop_upload RENAME status TO former")
     run("ALTER TABLE shop_upload ADD status text")
-    healing.heal()
+    table_check.heal()
     run("INSERT INTO shop_upload (former, status, content) VALUES ('wrong', 'right', '')")
     assert reader.told("status") == [("created", "right")]

@@ -172,11 +172,11 @@ def with_name(order, change):
 """
 KEEPS_UP = """
 from changes import upkeep
-from changes.install import healing
+from changes.install import table_check
 from shop.models import Order
 Order.objects.update(status="paid")
 Order.objects.create(customer_id=1).delete()
-upkeep.prepare(), upkeep.prepare(), healing.heal()
+upkeep.prepare(), upkeep.prepare(), table_check.heal()
 """
 
 

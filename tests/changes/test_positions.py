@@ -1,5 +1,5 @@
 from changes.recovery import positions
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 from changes.utils.times import SECOND
 
 NOW = 1_800_000_000 * SECOND
@@ -10,7 +10,7 @@ def test_a_batch_starts_at_the_clock():
 
 
 def test_a_head_ahead_of_the_clock_steps_at_random_and_warns(caplog, monkeypatch):
-    monkeypatch.setattr(positions, "_warn", rarely(positions._warn.__wrapped__))
+    monkeypatch.setattr(positions, "_warn", once_a_minute(positions._warn.__wrapped__))
     head = NOW + 3600 * SECOND
     firsts = {positions.allot(1, above=head, clock=NOW)[0] for _ in range(200)}
     assert len(firsts) > 100

@@ -4,7 +4,7 @@ import pytest
 
 from changes.capture import outbox
 from changes.feeds import Change
-from changes.log import repairing
+from changes.log import repairs
 from changes.models import HeldRecord
 from changes.utils.sql import run
 from tests.changes import describing
@@ -46,7 +46,7 @@ def test_a_repair_reads_related_rows_from_the_primary(declare, settings):
     Book.objects.create(author="z")
     feed = declare(Product, describe, select_related=["book"])
     settings.DATABASE_ROUTERS = [ToReplica()]
-    repairing.repair(feed.sources[0])
+    repairs.repair(feed.sources[0])
     assert Book not in asked
 
 

@@ -6,7 +6,7 @@ from django.db.models import F
 
 from changes import install
 from changes.capture import triggers
-from changes.install import healing, installing
+from changes.install import table_check, trigger_setup
 from changes.log import rewrites
 from changes.models import OutboxRow
 from changes.utils.sql import run
@@ -64,7 +64,7 @@ def test_a_table_that_becomes_a_partition_is_watched_by_row(watch):
     run("""CREATE TABLE parent (LIKE shop_upload) PARTITION BY RANGE (id);
         ALTER TABLE parent ATTACH PARTITION shop_upload DEFAULT;
         UPDATE parent SET status = 'unseen' WHERE id = 1""")
-    healing.heal()
+    table_check.heal()
     run("UPDATE parent SET status = 'seen' WHERE id = 2")
     assert reader.told("status") == [("updated", "unseen"), ("updated", "seen")]
 
@@ -102,7 +102,7 @@ def test_foreign_keys_whose_actions_write_a_row_twice(watch, second, is_added_la
     reader = watch("plain" if is_added_later else keys)
     if is_added_later:
         run(keys)
-        healing.heal()
+        table_check.heal()
     run("DELETE FROM one")
     last = "deleted" if second == "CASCADE" else "updated"
     told = [(change, status) for change, id, status in reader.told("id", "status") if id == "1"]
@@ -137,7 +137,7 @@ def test_a_column_that_is_renamed_by_hand_fails_no_write(watch, shape, column):
     assert b"secret".hex() not in str(list(OutboxRow.objects.values()))
     run(f"ALTER TABLE shop_upload RENAME other TO {column}")
     reader.skip()
-    healing.heal()
+    table_check.heal()
     assert {id: it["status"] for id, it in reader.skip().copy.items()} == {"1": "done", "3": "new"}
 
 
@@ -184,7 +184,7 @@ def test_a_virtual_column_is_read_from_the_stored_row(watch):
     reader = watch(fields=["status"])
     run("""ALTER TABLE shop_upload DROP status, ADD base text DEFAULT 'new',
         ADD status text GENERATED ALWAYS AS (upper(base)) VIRTUAL""")
-    healing.heal()
+    table_check.heal()
     reader.skip()
     Upload.objects.update(content=b"not a listed field")
     run("UPDATE shop_upload SET base = 'done' WHERE id = 1")
@@ -194,7 +194,7 @@ def test_a_virtual_column_is_read_from_the_stored_row(watch):
 def test_a_column_that_was_missing_at_migrate_is_not_read_as_null(watch):
     reader = watch()
     run("ALTER TABLE shop_upload RENAME status TO other")
-    installing.install_triggers(())
+    trigger_setup.install_triggers(())
     run("ALTER TABLE shop_upload RENAME other TO status")
     Upload.objects.filter(pk=1).update(status="done")
     assert reader.told("status") == [("updated", "done")]
@@ -225,7 +225,7 @@ def test_the_right_to_use_a_triggers_function_is_revoked_again():
         AND proname LIKE 'changes%' AND has_function_privilege('public', oid, 'EXECUTE')"""
     run("GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA public TO PUBLIC")
     assert run(allowed) != [(0,)]
-    healing.heal()
+    table_check.heal()
     assert run(allowed) == [(0,)]
 
 

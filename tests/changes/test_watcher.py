@@ -4,22 +4,22 @@ import pytest
 from django.db import connections
 
 from changes.models import Event
-from changes.views.waiting import Hold, Watcher
+from changes.views.watcher import NextRead, Watcher
 from tests.changes.reading import read
 from tests.factories import OrderFactory
 from tests.support.databases import another_program
 
 
-def hold():
+def next_read():
     page = read()
-    return Hold("orders", None, page.epoch, page.head, "", 50)
+    return NextRead("orders", None, page.epoch, page.head, "", 50)
 
 
 @pytest.mark.django_db(transaction=True)
 def test_an_event_between_a_readers_page_and_its_wait_still_wakes_it():
-    behind = hold()
+    behind = next_read()
     OrderFactory()
-    caught_up = hold()
+    caught_up = next_read()
     watcher = Watcher()
 
     async def wait():
@@ -40,7 +40,7 @@ def test_an_event_between_a_readers_page_and_its_wait_still_wakes_it():
 @pytest.mark.django_db(transaction=True)
 def test_it_numbers_another_programs_write_and_wakes_those_who_wait():
     OrderFactory()
-    caught_up, watcher = hold(), Watcher()
+    caught_up, watcher = next_read(), Watcher()
 
     async def wait():
         with watcher.watch(caught_up) as woken:

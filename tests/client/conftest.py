@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from changes.client import Mirror, mirroring, open_destination
+from changes.client import Mirror, mirror_loop, open_destination
 from tests.support import stores
 from tests.support.databases import new_database
 from tests.support.environment import POSTGRES_URL
@@ -92,7 +92,7 @@ def source():
 @pytest.fixture
 def worker(source, store, monkeypatch):
     """Makes a mirror of `source` in `store`, with a connection of its own."""
-    monkeypatch.setattr(mirroring, "LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(mirror_loop, "LONGEST_PAUSE", 0.05)
     with ExitStack() as stack:
         yield lambda to=None: Mirror(
             source, stack.enter_context(open_destination(to or store.target))

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from changes.client import Page, Unavailable, checking, compare
+from changes.client import Page, Unavailable, compare, comparison
 
 
 def differences(mirror, **options):
@@ -20,7 +20,7 @@ def differences(mirror, **options):
 
 
 def test_it_names_each_difference_and_repair_mends_them(source, store, mirror, monkeypatch):
-    monkeypatch.setattr(checking, "REPAIR_BATCH", 2)
+    monkeypatch.setattr(comparison, "REPAIR_BATCH", 2)
     source.put(7, big=1e22, zero=-0.0, nested={"bb": [1.0], "c": None}, flag=True)
     source.put(8, one=1)
     source.put(9)
@@ -109,7 +109,7 @@ def test_check_and_repair_beside_a_busy_mirror(source, store, mirror, worker):
 
 @pytest.mark.stores("sqlite")
 def test_a_repair_in_several_batches_leaves_the_file_vacuumed(store, mirror, worker, monkeypatch):
-    monkeypatch.setattr(checking, "REPAIR_BATCH", 1)
+    monkeypatch.setattr(comparison, "REPAIR_BATCH", 1)
     store.write("3", {}), store.write("4", {})
     assert compare(worker(), repair=True).differences == 2
     with closing(sqlite3.connect(mirror.destination.path)) as file:
@@ -120,7 +120,7 @@ def test_a_repair_in_several_batches_leaves_the_file_vacuumed(store, mirror, wor
 def test_a_rebuild_that_nobody_runs_is_named_and_repair_finishes_it(
     source, store, mirror, monkeypatch
 ):
-    monkeypatch.setattr(checking, "STALLED_SECONDS", 0)
+    monkeypatch.setattr(comparison, "STALLED_SECONDS", 0)
     source.restore(*range(9))
     mirror.step()
     with pytest.raises(Unavailable, match="being rebuilt"):

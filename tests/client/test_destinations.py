@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import feedsite.client
-from changes.client import ClientError, Conflict, Record, Refused, Unavailable, fetching
+from changes.client import ClientError, Conflict, Record, Refused, Unavailable, http_pages
 from tests.support.environment import ROOT, clean_environment
 from tests.support.mirrors import board
 from tests.support.services import Relay
@@ -281,14 +281,14 @@ def test_the_command_through_kills_and_then_check_and_repair(source, store):
 
 
 @pytest.mark.stores("own")
-@pytest.mark.parametrize("outages", [2, fetching.ATTEMPTS_WHEN_ONCE])
+@pytest.mark.parametrize("outages", [2, http_pages.ATTEMPTS_WHEN_ONCE])
 def test_once_outlasts_an_outage_but_not_for_ever(source, store, monkeypatch, outages):
     def apply(*given, real=store.target.apply):
         if len(pauses) < outages:
             raise Unavailable("Down.")
         real(*given)
 
-    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=(pauses := []).append))
+    monkeypatch.setattr(http_pages, "time", SimpleNamespace(sleep=(pauses := []).append))
     store.target.apply = apply
     with served(source) as url, suppress(Unavailable):
         feedsite.client.mirror(url, store.target, once=True)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from changes.client import fetching, following, state
+from changes.client import follower, http_pages, state
 from feedsite.client import ClientError, ResyncNeeded, follow, resolve
 from tests.support.environment import ROOT, clean_environment
 
@@ -19,7 +19,7 @@ from tests.support.environment import ROOT, clean_environment
 def sleeps(monkeypatch):
     slept = []
     clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: 0, time=time.time)
-    for module in (following, fetching):
+    for module in (follower, http_pages):
         monkeypatch.setattr(module, "time", clock)
     return slept
 
@@ -72,7 +72,7 @@ def test_it_honours_retry_after_and_backs_off_on_failures(peer, sleeps):
 
 def test_once_gives_up_on_a_node_that_stays_down(peer):
     with pytest.raises(ClientError, match="answered 503"):
-        drain(peer, *[(503, {})] * fetching.ATTEMPTS_WHEN_ONCE)
+        drain(peer, *[(503, {})] * http_pages.ATTEMPTS_WHEN_ONCE)
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def test_a_shared_read_has_the_headers_that_all_the_middleware_gives(shared_node
 
 
 def test_quiet_streams_of_a_scope_share_their_heartbeat_whenever_they_came(make_node, tmp_path):
-    heartbeat = "from changes.views import holding; holding.HEARTBEAT_SECONDS = 1"
+    heartbeat = "from changes.views import open_requests; open_requests.HEARTBEAT_SECONDS = 1"
     node = make_node().patch(GATE % ((str(tmp_path / "gate"),) * 2) + heartbeat).start()
     with ExitStack() as stack:
         streams = []

@@ -38,7 +38,7 @@ def test_a_browser_and_httpx_sse_get_what_paging_gives_across_a_restart(node):
     refused(expired, 410, "cursor_expired")
 
 
-QUICK = "from changes.views import holding; holding.HEARTBEAT_SECONDS = 0.2"
+QUICK = "from changes.views import open_requests; open_requests.HEARTBEAT_SECONDS = 0.2"
 
 
 def test_a_quiet_stream_sends_comments_keeps_its_id_fresh_and_takes_a_seat(make_node, tmp_path):

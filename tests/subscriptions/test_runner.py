@@ -216,7 +216,7 @@ def test_a_function_whose_commit_waits_for_a_lock_delays_no_other(feed, start_ru
 def test_a_feed_whose_function_hangs_delays_no_subscription_of_another(
     feed, start_runner, gate, monkeypatch
 ):
-    monkeypatch.setattr("changes.pipeline.supervising.SECONDS", 300)
+    monkeypatch.setattr("changes.pipeline.timeouts.SECONDS", 300)
     tags = Feed("tags", permission_classes=[AllowAny])
     tags.track(Tag)(lambda tag, change: gate() or Change("tag"))
     slow, other = subscribe(tags, "slow"), subscribe(feed, "other")

@@ -10,8 +10,8 @@ from changes import testing
 from changes.subscriptions import foreground
 from changes.subscriptions.failures import Failure
 from changes.testing import run_subscriptions
-from changes.webhooks.delivering import WebhookWorker
 from changes.webhooks.models import Webhook
+from changes.webhooks.worker import WebhookWorker
 from tests.admin.forms import Form, page_url, verb_url
 from tests.shop.models import Order
 from tests.subscriptions.conftest import command, order, rotate, totals

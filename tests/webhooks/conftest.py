@@ -9,8 +9,8 @@ from changes.subscriptions.due import scan
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.leases import Lease
 from changes.webhooks import actions
-from changes.webhooks.delivering import WebhookWorker
 from changes.webhooks.models import Webhook
+from changes.webhooks.worker import WebhookWorker
 from tests.support.api import identities
 from tests.support.receiver import Receiver
 

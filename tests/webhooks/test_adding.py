@@ -7,7 +7,7 @@ from django.db import connection, transaction
 from changes.errors import Refusal
 from changes.subscriptions.actions import pause, resume
 from changes.utils import sql
-from changes.webhooks import actions, addresses, signing
+from changes.webhooks import actions, addresses, signatures
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from tests.admin.forms import Form, page_url, verb_url, words
@@ -95,4 +95,4 @@ def test_duplicates_errors_and_secrets_of_release_0_2_go_on(webhook, admin_clien
         pause(it, "A test."), resume(it)
         assert it.pk in due()
         assert answer(it, Outcome(204))[0].type == "note"
-        assert signing.secrets_at(it, sql.clock()) == secrets
+        assert signatures.secrets_at(it, sql.clock()) == secrets

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from changes.webhooks import sending, signing
+from changes.webhooks import sender, signatures
 from tests.support.environment import POSTGRES_URL
 from tests.support.receiver import LOOPBACK
 from tests.support.waiting import eventually
@@ -42,9 +42,9 @@ def url_of(port, scheme="http"):
 
 def post(url):
     async def run():
-        sender = sending.Sender()
-        async with sender.pool("http"), sender.pool("https"):
-            return await sender.post(url, [signing.new_secret()], "id", b"{}")
+        it = sender.Sender()
+        async with it.pool("http"), it.pool("https"):
+            return await it.post(url, [signatures.new_secret()], "id", b"{}")
 
     return str(asyncio.run(run()))
 
@@ -137,7 +137,7 @@ def test_a_timeout_says_what_was_awaited(port, monkeypatch, scheme, hanging, awa
         monkeypatch.setattr(hanging, lambda *args, **kwargs: asyncio.Event().wait())
 
     def is_named(seconds):
-        monkeypatch.setattr(sending, "ANSWER_SECONDS", seconds)
+        monkeypatch.setattr(sender, "ANSWER_SECONDS", seconds)
         return post(url_of(port, scheme)) == f"No {awaited} in {seconds} s."
 
     # On a busy machine, a short limit may end at an earlier stage.

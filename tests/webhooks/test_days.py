@@ -10,7 +10,7 @@ from standardwebhooks import WebhookVerificationError
 from changes.subscriptions import due, leases, runner
 from changes.utils import sql
 from changes.utils.times import HOUR
-from changes.webhooks import actions, delivering
+from changes.webhooks import actions, worker
 from changes.webhooks.management.commands import webhook as webhook_command
 from changes.webhooks.models import Webhook
 from tests.support.waiting import eventually
@@ -38,7 +38,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (actions, delivering, due, leases, webhook_command):
+    for module in (actions, worker, due, leases, webhook_command):
         monkeypatch.setattr(module, "sql", clock.sql)
     return clock
 

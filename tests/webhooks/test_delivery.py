@@ -42,7 +42,7 @@ def is_chain(messages):
 
 def test_bad_receivers_lose_nothing_and_delay_no_other(make_node, receiver):
     node = make_node(**LOOPBACK, FEEDSITE_METRICS_TOKEN="token")
-    node.patch("from changes.webhooks import sending; sending.ANSWER_SECONDS = 600").start()
+    node.patch("from changes.webhooks import sender; sender.ANSWER_SECONDS = 600").start()
     good, target = receiver(), receiver()
     flaky = [
         receiver(500, (503, ("Retry-After", "1"))),
@@ -96,7 +96,7 @@ def test_a_receiver_that_hangs_or_has_left_the_allowed_network_is_tried_again(ma
     assert slow.attempts == []
 
     node.variables |= LOOPBACK
-    node.patch("from changes.webhooks import sending; sending.ANSWER_SECONDS = 0.5").start()
+    node.patch("from changes.webhooks import sender; sender.ANSWER_SECONDS = 0.5").start()
     assert slow.has(node.items()[0])
     assert node.webhook("list")["webhooks"][0]["last_error"].endswith(" in 0.5 s.")
 

@@ -8,7 +8,7 @@ from django.db import connection
 
 from changes.recovery import identity
 from changes.recovery.identity import WAIT_LOOKS, Succession
-from changes.subscriptions.adopting import Adopter
+from changes.subscriptions.failover import Adopter
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import COPIED
 from changes.webhooks.models import Webhook

@@ -7,7 +7,7 @@ import pytest
 from changes.errors import Refusal
 from changes.recovery import takebacks
 from changes.utils import sql
-from changes.webhooks import actions, signing
+from changes.webhooks import actions, signatures
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
 from tests.admin.forms import list_url, page_url, verb_url, words
@@ -20,8 +20,8 @@ print(*[actions.roll_secret(%r).secret for _ in range(2)])
 """
 SIGNING = """
 from changes.utils import sql
-from changes.webhooks import models, signing
-print(*signing.secrets_at(models.Webhook.objects.get(), sql.clock()))
+from changes.webhooks import models, signatures
+print(*signatures.secrets_at(models.Webhook.objects.get(), sql.clock()))
 """
 
 
@@ -31,13 +31,13 @@ def roll(webhook, times):
 
 
 def signers():
-    return signing.secrets_at(Webhook.objects.get(), sql.clock())
+    return signatures.secrets_at(Webhook.objects.get(), sql.clock())
 
 
 def test_a_worker_that_is_sending_learns_of_each_roll(webhook):
     attempt, secrets = Attempt(webhook), roll(webhook, 3)
     attempt.end(Outcome(204))
-    assert signing.secrets_at(attempt.lease.row, attempt.lease.now) == secrets
+    assert signatures.secrets_at(attempt.lease.row, attempt.lease.now) == secrets
 
 
 def test_a_roll_too_many_is_refused_and_ends_no_secret(webhook):

@@ -4,7 +4,7 @@ from django.core.management.base import CommandParser
 
 from changes.errors import no_such_feed
 from changes.feeds import registry
-from changes.log import forgetting
+from changes.log import erasure
 from changes.management.base import Command as BaseCommand
 
 
@@ -19,8 +19,8 @@ class Command(BaseCommand):
     def handle(self, *, feed: str, model: str, key: str, **options: Any) -> None:
         if feed not in registry:
             raise no_such_feed(feed, registry)
-        record = forgetting.record_of(registry[feed], forgetting.label_of(model), key)
-        count = forgetting.forget_record(record)
+        record = erasure.record_of(registry[feed], erasure.label_of(model), key)
+        count = erasure.forget_record(record)
         if total := record.events().count():
             self.stdout.write(f"{feed}: erased {count} of the {total} events of {record}.")
         else:
@@ -28,5 +28,5 @@ class Command(BaseCommand):
                 f"{feed}: found no event of {record}, so check the key. It stays forgotten if a"
                 " restore brings it back."
             )
-        if others := forgetting.other_feeds(record):
+        if others := erasure.other_feeds(record):
             self.stdout.write(f"These feeds have events of it too: {', '.join(others)}.")

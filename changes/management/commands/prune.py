@@ -1,8 +1,8 @@
 from typing import Any
 
 from changes.feeds import registry
-from changes.install import healing
-from changes.log import attending
+from changes.install import table_check
+from changes.log import due_work
 from changes.log.pruning import prune
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
@@ -13,7 +13,7 @@ class Command(BaseCommand):
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():
-            attending.try_attending(feed)
+            due_work.try_attending(feed)
             total = 0
             with progress(f"Pruning {feed.name}") as advance:
                 for count in prune(feed):
@@ -21,4 +21,4 @@ class Command(BaseCommand):
                     advance(count)
             if feed.retention:
                 self.stdout.write(f"{feed.name}: deleted {total} expired events.")
-        healing.heal()
+        table_check.heal()

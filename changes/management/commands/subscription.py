@@ -7,7 +7,7 @@ from django.core.management.base import CommandError, CommandParser
 from changes.errors import Refusal
 from changes.management.base import Command as BaseCommand
 from changes.management.base import add_verbs, operator_name
-from changes.management.stopping import stop_on_signals
+from changes.management.stop_event import stop_on_signals
 from changes.subscriptions import actions, foreground, mirrors, runner, status
 from changes.subscriptions.declarations import STARTS
 from changes.subscriptions.models import Subscription

@@ -2,7 +2,7 @@ from typing import Any
 
 from changes import upkeep
 from changes.management.base import Command as BaseCommand
-from changes.management.stopping import stop_on_signals
+from changes.management.stop_event import stop_on_signals
 
 
 class Command(BaseCommand):

@@ -5,9 +5,9 @@ from django.db import DEFAULT_DB_ALIAS
 
 from changes.errors import Refusal
 from changes.feeds import registry
-from changes.install import after_migrate, drift, installing, unmigrated_apps
-from changes.log import repairing
-from changes.log.verifying import problems
+from changes.install import after_migrate, drift, trigger_setup, unmigrated_apps
+from changes.log import repairs
+from changes.log.verification import problems
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
 from changes.models import Event, Head
@@ -29,7 +29,7 @@ class Command(BaseCommand):
     def handle(self, *, repair: bool, **options: Any) -> None:
         if repair:
             self.repair()
-        if installing.is_installed():
+        if trigger_setup.is_installed():
             # A source that awaits a repair is compared record by record.
             drift.note_changes()
         count = 0
@@ -53,6 +53,6 @@ class Command(BaseCommand):
         for feed in registry.values():
             with progress(f"Repairing {feed.name}") as advance:
                 for source in feed.sources:
-                    repairing.repair(source, advance)
+                    repairs.repair(source, advance)
             added = Event.objects.filter(feed=feed.name, position__gt=starts.get(feed.name, 0))
             self.stdout.write(f"{feed.name}: {added.count()} events were appended meanwhile.")

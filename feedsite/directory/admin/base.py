@@ -7,9 +7,9 @@ from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html_join
 
-from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Link, Table, events_link, moment
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from feedsite.directory.actions import history, records
 from feedsite.directory.actions.revoking import revoke

@@ -6,8 +6,8 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Table, counted, many, verbatim
+from changes.admin.verb_declaration import Done, Verb
 from changes.errors import Refusal
 from changes.log.status import count
 from feedsite.directory import bundle_warnings, publishing

@@ -6,9 +6,9 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Table, copyable, warning
-from changes.admin.searching import Term
+from changes.admin.search_terms import Term
+from changes.admin.verb_declaration import Done, Verb
 from changes.errors import Refusal
 from feedsite.directory.actions import claims, rechecks
 from feedsite.directory.actions.bindings import under

@@ -6,8 +6,8 @@ from typing import Any
 
 from django.db import transaction
 
-from changes.admin.declaring import Done
 from changes.admin.markup import Link, Table, many
+from changes.admin.verb_declaration import Done
 from changes.errors import Refusal
 from feedsite.directory.actions import history
 from feedsite.directory.actions.ownership import owner_of

@@ -5,8 +5,8 @@ from django.contrib import admin
 from django.http import HttpRequest
 from django.utils.text import Truncator
 
-from changes.admin.declaring import Done, Verb
 from changes.admin.markup import Table
+from changes.admin.verb_declaration import Done, Verb
 from feedsite.directory.actions import organizations
 from feedsite.directory.admin import effects, forms
 from feedsite.directory.admin.base import DirectoryAdmin

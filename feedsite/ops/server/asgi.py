@@ -10,7 +10,7 @@ from contextlib import closing
 from django.conf import settings
 
 from changes.errors import Refusal
-from changes.views.holding import Answer
+from changes.views.open_requests import Answer
 from changes.views.protocol import Receive, Scope, Send
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
@@ -44,7 +44,7 @@ class Application:
 
     async def lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        self.readers.holder.release_on_signals()
+        self.readers.open_requests.release_on_signals()
         with lifetime.worker():
             await send({"type": "lifespan.startup.complete"})
             # Granian opens its socket before it lets the loop run on.
@@ -69,7 +69,7 @@ class Application:
             if request.method == "GET":
                 client.reserve_memory_for(answer)
             elif request.method == "POST" and answer.status < 400:
-                self.readers.holder.watcher.scan_soon()
+                self.readers.open_requests.watcher.scan_soon()
         except Refusal as refusal:
             return refuse(request, refusal)
         except ConnectionAbortedError:

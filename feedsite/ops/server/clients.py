@@ -12,7 +12,7 @@ from django.http import HttpRequest
 
 from changes.errors import Refusal
 from changes.views import protocol
-from changes.views.holding import Answer
+from changes.views.open_requests import Answer
 from changes.views.protocol import STALL_SECONDS, Receive, Send
 from feedsite.ops.server.pools import Busy
 from feedsite.web import middleware

@@ -12,7 +12,7 @@ from django.urls import set_script_prefix
 
 from changes.errors import RetryLater
 from changes.utils.futures import pause, wake
-from changes.views.holding import OnDisconnect
+from changes.views.open_requests import OnDisconnect
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from functools import partial
 from changes.errors import Refusal
 from changes.utils.ids import new_id
 from changes.views import protocol
-from changes.views.holding import Answer, Holder
+from changes.views.open_requests import Answer, OpenRequests
 from changes.views.protocol import Scope
-from changes.views.waiting import Hold
+from changes.views.watcher import NextRead
 from feedsite.ops.server.clients import DISCONNECTED, Client
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.routes import Route
@@ -48,9 +48,9 @@ class FeedRequest:
 
 class Readers:
     def __init__(self, threads: Threads, most_waiters: int) -> None:
-        self.holder = Holder(HEARTBEAT_TOGETHER)
+        self.open_requests = OpenRequests(HEARTBEAT_TOGETHER)
         self.waiter_limits, self.log = WaiterLimits(most_waiters), request_log.Batch()
-        self.shared = SharedReads(threads, self.holder)
+        self.shared = SharedReads(threads, self.open_requests)
 
     def takes(self, scope: Scope) -> bool:
         return scope["path"] in self.shared.routes and scope["method"] == "GET"
@@ -59,25 +59,27 @@ class Readers:
         """None once a stream has ended."""
         request = FeedRequest(scope, client, self.shared.routes[scope["path"]])
         answer = await self.read(request, request.key) or DISCONNECTED
-        if not answer.hold:
+        if not answer.next_read:
             return answer
         try:
             with self.waiter_limits.admit(request.bucket, request.id, answer.seconds):
                 read = partial(self.reread, request)
                 if not answer.is_stream:
-                    return await self.holder.wait(answer, read, client.disconnected)
+                    return await self.open_requests.wait(answer, read, client.disconnected)
                 await client.send(protocol.stream_start(answer))
                 # With no room for a page the stream ends, and its client reconnects.
                 with suppress(TimeoutError, Busy):
-                    await self.holder.stream(answer, read, client.disconnected, client.send_page)
+                    await self.open_requests.stream(
+                        answer, read, client.disconnected, client.send_page
+                    )
                 await client.end()
                 return None
         except Refusal as refusal:
             return self.refuse(request, refusal)
 
-    def reread(self, request: FeedRequest, hold: Hold) -> Awaitable[Answer | None]:
+    def reread(self, request: FeedRequest, next_read: NextRead) -> Awaitable[Answer | None]:
         """From the held page's cursor. Asking for `now` again would skip the news."""
-        first, query = request.key, hold.query_string.encode()
+        first, query = request.key, next_read.query_string.encode()
         return self.read(request, ReadKey(first.path, query, None, True, first.own))
 
     async def read(self, request: FeedRequest, key: ReadKey) -> Answer | None:
@@ -87,18 +89,18 @@ class Readers:
         )
         if not isinstance(shared, SharedAnswer):
             return self.refuse(request, shared) if shared else None
-        status, headers, body, hold, read_id = shared
+        status, headers, body, next_read, read_id = shared
         if status != 200:
             body = body.replace(read_id.encode(), request.id.encode())
-        answer = Answer(status, [*headers, (ID_HEADER, request.id.encode())], body, hold)
-        if hold and key.is_reread:
+        answer = Answer(status, [*headers, (ID_HEADER, request.id.encode())], body, next_read)
+        if next_read and key.is_reread:
             return answer
         try:
-            if not hold:
+            if not next_read:
                 request.client.reserve_memory_for(answer)
         except Busy as busy:
             return self.refuse(request, busy)
-        outcome, took = request_log.WAITING if hold else status, time.perf_counter() - began
+        outcome, took = request_log.WAITING if next_read else status, time.perf_counter() - began
         request_log.record(
             *(request.id, request.address, "GET", key.path, request.route.match, outcome, took),
             cause_id=read_id if status >= 500 and read_id != request.id else None,

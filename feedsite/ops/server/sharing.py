@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from changes.utils.futures import pause, wake
 from changes.views import protocol
-from changes.views.holding import Holder, OnDisconnect
+from changes.views.open_requests import OnDisconnect, OpenRequests
 from changes.views.protocol import Scope
-from changes.views.waiting import READ_CONTEXT, Hold, ReadContext
+from changes.views.watcher import READ_CONTEXT, NextRead, ReadContext
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.routes import feed_routes
 from feedsite.ops.server.threads import Threads, request_of, respond
@@ -54,7 +54,7 @@ class SharedAnswer(NamedTuple):
     status: int
     headers: list[tuple[bytes, bytes]]
     body: bytes
-    hold: Hold | None
+    next_read: NextRead | None
     # Its first reader's. An error's body names this, and a failure's cause is logged under it.
     read_id: str
 
@@ -82,8 +82,8 @@ class Group:
 
 
 class SharedReads:
-    def __init__(self, threads: Threads, holder: Holder) -> None:
-        self.threads, self.holder = threads, holder
+    def __init__(self, threads: Threads, open_requests: OpenRequests) -> None:
+        self.threads, self.open_requests = threads, open_requests
         self.routes = dict(feed_routes())
         # Thousands of waiters with different queries must not queue ahead of new requests.
         self.rereads = asyncio.Semaphore(MOST_REREADS)
@@ -154,7 +154,7 @@ class SharedReads:
         """A long poll or a stream was counted against its limit when it arrived."""
         async with self.rereads:
             self.close(key, group)
-            if self.holder.is_stopping or not group.connected_reader():
+            if self.open_requests.is_stopping or not group.connected_reader():
                 raise ConnectionAbortedError
             # Otherwise each group would wait its turn to find the database down.
             if self.failed_at > group.began:
@@ -176,7 +176,7 @@ class SharedReads:
         handler = self.routes[key.path].shared_handler or self.threads.django.get_response
         answer = respond(handler, request)
         common = [header for header in answer.headers if header[0] != ID_HEADER]
-        return SharedAnswer(answer.status, common, answer.body, answer.hold, read_id)
+        return SharedAnswer(answer.status, common, answer.body, answer.next_read, read_id)
 
 
 def _scope_of(key: ReadKey) -> Scope:

@@ -27,15 +27,15 @@ def lock() -> Iterator[None]:
             yield
         return
     # A transaction's lock, on a connection of its own, also holds behind a pooler.
-    with closing(connections.create_connection(DEFAULT_DB_ALIAS)) as holder:
-        holder.set_autocommit(False)
-        holder.cursor().execute("SELECT pg_advisory_xact_lock(%s)", [STARTUP_LOCK])
+    with closing(connections.create_connection(DEFAULT_DB_ALIAS)) as open_requests:
+        open_requests.set_autocommit(False)
+        open_requests.cursor().execute("SELECT pg_advisory_xact_lock(%s)", [STARTUP_LOCK])
         done = threading.Event()
 
         # The database ends an idle transaction, so only a host that freezes loses the lock.
         def stay_active() -> None:
             while not done.wait(1):
-                holder.connection.execute("SELECT 1")
+                open_requests.connection.execute("SELECT 1")
 
         (thread := threading.Thread(target=stay_active, daemon=True)).start()
         try:

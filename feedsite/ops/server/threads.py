@@ -9,9 +9,9 @@ from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase
 
 from changes.errors import Refusal
-from changes.views.holding import Answer, OnDisconnect
+from changes.views.open_requests import Answer, OnDisconnect
 from changes.views.protocol import Scope
-from changes.views.waiting import read_context_of
+from changes.views.watcher import read_context_of
 from feedsite.ops.monitoring import ARRIVED
 from feedsite.ops.server import garbage
 from feedsite.ops.server.pools import Busy, Pool
@@ -53,7 +53,7 @@ def respond(handler: middleware.Handler, request: HttpRequest) -> Answer:
     if not (response.streaming or answer.status == 413):
         garbage.dispose_of(response, int(request.META.get("CONTENT_LENGTH", 0)) + len(answer.body))
     if (context := read_context_of(request)) and answer.status == 200:
-        answer.hold = context.hold
+        answer.next_read = context.next_read
     return answer
 
 

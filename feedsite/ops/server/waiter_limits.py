@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from django.conf import settings
 
 from changes.errors import RetryLater
-from changes.views.waiting import MAX_WAIT
+from changes.views.watcher import MAX_WAIT
 from feedsite.ops import metrics
 from feedsite.ops.server import garbage
 

@@ -6,7 +6,7 @@ from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_sche
 
 from changes.log.reading import MAX_LIMIT
 from changes.views.parameters import DEFAULT_LIMIT
-from changes.views.waiting import MAX_WAIT
+from changes.views.watcher import MAX_WAIT
 from feedsite.directory.api import views as directory
 from feedsite.directory.feeds import DirectoryFeedView
 from feedsite.ops import monitoring

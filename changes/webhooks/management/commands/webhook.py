@@ -11,7 +11,7 @@ from changes.subscriptions.actions import pause, resume
 from changes.subscriptions.declarations import STARTS
 from changes.subscriptions.models import with_identities
 from changes.utils import sql
-from changes.webhooks import actions, signing
+from changes.webhooks import actions, signatures
 from changes.webhooks.models import Webhook
 
 VERBS = {
@@ -60,7 +60,7 @@ def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def show(webhook: Webhook) -> dict[str, Any]:
-    ends = signing.old_secret_ends(webhook, sql.clock())
+    ends = signatures.old_secret_ends(webhook, sql.clock())
     return {
         "id": webhook.pk,
         "url": webhook.url,

@@ -1,18 +1,18 @@
 """Shortens the engine's times, so that a fault runs its course in a second or two."""
 
-from changes import scheduling
-from changes.log import attending, retrying, rewrites
-from changes.pipeline import deploys, holds, supervising
+from changes import scheduler
+from changes.log import due_work, retries, rewrites
+from changes.pipeline import deploys, holds, timeouts
 from changes.recovery import identity
 from changes.subscriptions import leases
 from changes.utils.times import SECOND
 
 TIMES = {
     holds: {"GIVE_UP_AFTER": SECOND, "SHORTEST_DELAY": SECOND // 5},
-    supervising: {"SECONDS": 0.2, "LONG_SECONDS": 0.6, "STOP_SECONDS": 1.0},
+    timeouts: {"SECONDS": 0.2, "LONG_SECONDS": 0.6, "STOP_SECONDS": 1.0},
     deploys: {"GONE_AFTER": SECOND, "ROLL_OUT": 2 * SECOND},
-    retrying: {"CLAIM": SECOND, "BETWEEN_EPOCHS": 3 * SECOND},
-    attending: {"PAUSE_SECONDS": 0.2},
+    retries: {"CLAIM": SECOND, "BETWEEN_EPOCHS": 3 * SECOND},
+    due_work: {"PAUSE_SECONDS": 0.2},
     rewrites: {"SILENCE": 3 * SECOND // 2},
     identity: {"LOOK_SECONDS": 0.1},
     leases: {"LEASE": SECOND, "RENEW_SECONDS": 0.3},
@@ -25,7 +25,7 @@ def shorten_times():
         for name, value in times.items():
             assert hasattr(module, name), f"{module.__name__} has no {name}"
             setattr(module, name, value)
-    every = scheduling.every
-    scheduling.every = lambda seconds, job: every(
+    every = scheduler.every
+    scheduler.every = lambda seconds, job: every(
         min(seconds, LONGEST_INTERVAL) if seconds < 60 else seconds, job
     )

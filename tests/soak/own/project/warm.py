@@ -22,7 +22,7 @@ PRELOADED = [
     "urls",
     "changes.upkeep",
     "changes.management.commands.verify_feed",
-    "changes.webhooks.sending",
+    "changes.webhooks.sender",
     "django.core.management.commands.migrate",
     "shop.writing",
 ]

@@ -21,7 +21,7 @@ import orjson
 from changes.client import exact_json
 from changes.client.destinations.base import Checkpoint
 from changes.client.errors import Conflict, Unavailable
-from changes.client.mirroring import Mirror, reason_to_rebuild
+from changes.client.mirror_loop import Mirror, reason_to_rebuild
 from changes.client.pages import Expired
 from changes.client.records import Cascade, Record
 

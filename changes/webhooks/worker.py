@@ -9,13 +9,13 @@ from django.db import Error
 
 from changes.errors import RetryLater
 from changes.subscriptions.failures import Failure, without_quote
-from changes.subscriptions.reading import Resync
+from changes.subscriptions.reader import Resync
 from changes.subscriptions.workers import Batch, Worker, unreadable
 from changes.utils import sql
 from changes.views.parameters import DEFAULT_LIMIT
-from changes.webhooks import messages, signing
+from changes.webhooks import messages, signatures
 from changes.webhooks.messages import Message, Outcome
-from changes.webhooks.sending import Sender
+from changes.webhooks.sender import Sender
 
 ATTEMPTS_KEPT = 10
 
@@ -48,7 +48,7 @@ class WebhookWorker(Worker):
     async def post(self, message: Message) -> Outcome:
         if (loop := asyncio.get_running_loop()) not in _senders:
             _senders[loop] = Sender()
-        secrets = signing.secrets_at(self.row, self.lease.now)
+        secrets = signatures.secrets_at(self.row, self.lease.now)
         return await _senders[loop].post(self.row.url, secrets, message.id, message.body(self.row))
 
     async def close(self) -> None:

@@ -8,11 +8,11 @@ from django.db.models import Max
 
 from changes.capture import outbox, triggers
 from changes.feeds import Feed, Source, registry
-from changes.log import attending, backlog, numbering
-from changes.log.repairing import Fault, findings
+from changes.log import backlog, due_work, numbering
+from changes.log.repairs import Fault, findings
 from changes.models import Event, Head, HeldRecord, Rewrite, ScopeEntry
-from changes.pipeline import deploys, tracing
-from changes.pipeline.describing import fit_id, project_defaults
+from changes.pipeline import affected_records, deploys
+from changes.pipeline.answers import fit_id, project_defaults
 from changes.pipeline.history import announced
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
@@ -45,7 +45,7 @@ def problems(advance: Advance) -> Iterator[str]:
 
 def _check_backlog(feed: Feed) -> Iterator[str]:
     try:
-        attending.try_attending(feed, with_slow=False)
+        due_work.try_attending(feed, with_slow=False)
         numbering.number_all(feed, numbering.TIMEOUT)
     except DatabaseError as error:
         if backlog.is_stuck(feed):
@@ -116,5 +116,5 @@ def _pending_rows(source: Source) -> set[str]:
     """The records that have events still to come."""
     found: set[str] = set()
     for writes in outbox.of_source(source):
-        found.update(touch.row_id for touch in tracing.all_touches(source, writes))
+        found.update(touch.row_id for touch in affected_records.all_touches(source, writes))
     return found

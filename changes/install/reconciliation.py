@@ -6,9 +6,9 @@ from django.db import transaction
 
 from changes.capture.tables import form_of
 from changes.feeds import Feed, registry
-from changes.log import numbering, retrying
+from changes.log import numbering, retries
 from changes.log.baseline import baseline
-from changes.log.repairing import repair
+from changes.log.repairs import repair
 from changes.log.rewrites import has_table, repair_noted
 from changes.log.status import repairs_of
 from changes.models import (
@@ -48,8 +48,8 @@ def reconcile() -> None:
             Head.objects.filter(feed=feed.name).update(sources=sources)
         numbering.number_all(feed)
         if (held := HeldRecord.objects.filter(feed=feed.name)).exists():
-            retrying.make_due(held)
-            retrying.try_quick_ones(feed)
+            retries.make_due(held)
+            retries.try_quick_ones(feed)
         _fill_snapshot(feed, is_new=known == {})
     repair_noted(in_migrate=True)
 

@@ -12,9 +12,9 @@ from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import Capture, captures
 from changes.feeds import Source
 from changes.pipeline import fan_out
-from changes.pipeline.describing import attempt
+from changes.pipeline.answers import attempt
 from changes.pipeline.fan_out import Reached, Remainder
-from changes.pipeline.loading import Indexed
+from changes.pipeline.loaded_writes import Indexed
 from changes.utils.immutable import immutable
 
 

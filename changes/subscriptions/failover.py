@@ -6,7 +6,7 @@ import time
 from changes.recovery import identity
 from changes.subscriptions.leases import Table
 from changes.subscriptions.models import COPIED, tables
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Adopter:
         return self.filled
 
 
-@rarely
+@once_a_minute
 def _warn(filled: list[Table]) -> None:
     accepted = identity.accepted()
     rows = [row for it in filled for row in it.objects.filter(paused="")]

@@ -13,8 +13,8 @@ from changes.capture import outbox
 from changes.feeds import Feed
 from changes.models import Description, Event, Rewrite, ScopeEntry
 from changes.pipeline import latest
+from changes.pipeline.answers import NewEvent
 from changes.pipeline.batches import Result
-from changes.pipeline.describing import NewEvent
 from changes.pipeline.latest import Latest
 from changes.utils.statements import Statements
 

@@ -17,7 +17,7 @@ from changes.feeds import Feed
 from changes.log import heads, numbering
 from changes.log.heads import LockedHead
 from changes.models import Head, HeldRecord, OutboxRow
-from changes.pipeline import batches, deploys, holds, supervising
+from changes.pipeline import batches, deploys, holds, timeouts
 from changes.pipeline.batches import Draft
 from changes.pipeline.holds import Holds
 from changes.recovery import epochs
@@ -112,7 +112,7 @@ def _describe(
     feed: Feed, head: LockedHead, records: Sequence[HeldRecord], slow: bool
 ) -> tuple[list[Write], Draft]:
     held = Holds(feed, records, head.clock, is_retry=True, may_give_up=_may_give_up(feed, head))
-    limit = supervising.LONG_SECONDS if slow else supervising.SECONDS
+    limit = timeouts.LONG_SECONDS if slow else timeouts.SECONDS
     with sql.short_snapshot(numbering.LOCK_SECONDS, limit + sql.IDLE_SECONDS):
         writes = list(deploys.without_earlier_descriptions(feed, _writes_of(feed, records)))
         # It may have been held because its record had no description yet, and so no known scopes.

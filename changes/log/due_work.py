@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from django.db import Error, connection, connections
 
 from changes.feeds import Feed
-from changes.log import heads, numbering, retrying, rewrites
+from changes.log import heads, numbering, retries, rewrites
 from changes.models import Rewrite
 from changes.pipeline import deploys, holds
 from changes.utils import sql
-from changes.utils.rarely import rarely
+from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ _starting = threading.Lock()
 
 def attend(feed: Feed, *, with_slow: bool = True) -> bool:
     """Do what is due, for up to a minute. Returns whether this code is in charge."""
-    deadline = time.monotonic() + retrying.PASS_SECONDS
+    deadline = time.monotonic() + retries.PASS_SECONDS
     # Checked between retries too, or earlier code could think that this code had gone.
     while is_in_charge := _check_in(feed):
-        if time.monotonic() > deadline or not retrying.retry_some(feed, with_slow=with_slow):
+        if time.monotonic() > deadline or not retries.retry_some(feed, with_slow=with_slow):
             break
     return is_in_charge
 
@@ -103,6 +103,6 @@ def _repair(feed: Feed) -> None:
         connections.close_all()
 
 
-@rarely
+@once_a_minute
 def _warn(feed: str, error: Error) -> None:
     logger.error("The retries and repairs of the feed %s have to wait: %s", feed, error)

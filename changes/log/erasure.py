@@ -17,10 +17,10 @@ from changes.capture import keys
 from changes.errors import Refusal
 from changes.feeds import Change, Feed, Source, concrete, registry
 from changes.log import numbering
-from changes.log.remains import Remains, State, remains_of
+from changes.log.record_lookup import Remains, State, remains_of
 from changes.models import Audience, Epoch, Event, Head, HeldRecord, OutboxRow, TakeBack
-from changes.pipeline import describing, holds, latest
-from changes.pipeline.describing import NoTombstone, fit_id
+from changes.pipeline import answers, holds, latest
+from changes.pipeline.answers import NoTombstone, fit_id
 from changes.pipeline.latest import Latest, NoDigest
 from changes.recovery import epochs, takebacks
 from changes.utils import sql
@@ -160,7 +160,7 @@ def _erased_payload(record: Record, event: Event) -> str:
     named = from_exact_json(event.payload).get("record") if feed.snapshot else None
     source = named["type"] if isinstance(named, dict) and "type" in named else record.label
     try:
-        return describing.erased_payload(
+        return answers.erased_payload(
             feed, source, record.id, event.uid, event.occurred_at, event.type
         )
     except Exception as error:
@@ -193,7 +193,7 @@ def _erased_description(remains: Remains, row_id: str, record_id: str) -> Latest
     digest = NoDigest.RESTORED if is_back else NoDigest.FORGOTTEN
     # Without a snapshot, readers may hold a hidden record until they get its deletion.
     if last and not source.feed.snapshot:
-        tombstone = describing.erased_tombstone(last.tombstone)
+        tombstone = answers.erased_tombstone(last.tombstone)
         return Latest(record_id, last.scope_keys, digest, tombstone)
     return Latest(record_id, "", digest, NoTombstone.ERASED)
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from changes.capture.outbox import Request, Write
 from changes.feeds import Source
-from changes.pipeline.describing import Described
+from changes.pipeline.answers import Described
 from changes.pipeline.latest import Latest
 from changes.utils.immutable import immutable
 

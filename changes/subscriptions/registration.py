@@ -14,7 +14,7 @@ from changes.recovery import identity
 from changes.subscriptions import actions
 from changes.subscriptions.declarations import MIRROR, Declaration, declared
 from changes.subscriptions.models import Subscription, tables
-from changes.subscriptions.reading import Reader, Resync
+from changes.subscriptions.reader import Reader, Resync
 
 CHANGED = "The subscription's feed or scope has changed."
 

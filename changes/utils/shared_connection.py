@@ -38,7 +38,7 @@ class LockedCursor:
         return locked
 
 
-class Loan:
+class SharedConnection:
     """One database connection. Its owner must leave it alone until `end` or `revoke`."""
 
     def __init__(self, database: Any) -> None:

@@ -7,9 +7,9 @@ from datetime import datetime
 from changes.capture import keys
 from changes.feeds import Change, Source
 from changes.models import Audience
-from changes.pipeline.describing import Described, NewEvent, NoTombstone, new_event, tombstone_event
+from changes.pipeline.answers import Described, NewEvent, NoTombstone, new_event, tombstone_event
 from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loading import (
+from changes.pipeline.loaded_writes import (
     Changed,
     Deleted,
     LoadedWrite,

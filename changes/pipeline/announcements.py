@@ -8,7 +8,7 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Request
 from changes.capture.tables import captures
 from changes.feeds import Source
-from changes.pipeline import deploys, describing
+from changes.pipeline import answers, deploys
 from changes.utils.rows import fetch_related
 
 
@@ -51,4 +51,4 @@ def _unrecorded(source: Source, given: dict[str, Model], change: str) -> Iterato
             is_recorded = copied.get(row_key) == [getattr(record, n) for n in capture.attnames]
         if not is_recorded:
             previous = record if change == "updated" else None
-            yield row_key, describing.describe(source, record, change, previous).dumps(code)
+            yield row_key, answers.describe(source, record, change, previous).dumps(code)

@@ -36,7 +36,7 @@ Part = tuple[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Hold:
+class NextRead:
     """A page after which its reader waits for news, and the query that reads on from it."""
 
     feed: str
@@ -54,13 +54,13 @@ class Hold:
 
 @dataclass(slots=True)
 class ReadContext:
-    """The server tells the view what kind of read this is. The view sets `hold` to make it wait."""
+    """The server tells the view what kind of read this is. The view sets `next_read` to wait."""
 
     # The server is reading on for a client that it holds.
     is_reread: bool = False
     # It has been counted against its rate limit already.
     is_counted: bool = False
-    hold: Hold | None = None
+    next_read: NextRead | None = None
 
 
 def read_context_of(request: HttpRequest) -> ReadContext | None:
@@ -80,18 +80,18 @@ class Watcher:
     """All but `scan` runs on the event loop, so nothing here needs a lock."""
 
     def __init__(self) -> None:
-        self.waiters: dict[Part, dict[asyncio.Future[None], Hold]] = defaultdict(dict)
-        self.new_waiters: dict[asyncio.Future[None], Hold] = {}
+        self.waiters: dict[Part, dict[asyncio.Future[None], NextRead]] = defaultdict(dict)
+        self.new_waiters: dict[asyncio.Future[None], NextRead] = {}
         self.task: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="watcher")
         self.scan_requested = asyncio.Event()
 
     @contextmanager
-    def watch(self, hold: Hold) -> Iterator[asyncio.Future[None]]:
+    def watch(self, next_read: NextRead) -> Iterator[asyncio.Future[None]]:
         """A future that is done when the reader should read again."""
-        scope = (hold.feed, hold.scope_key)
+        scope = (next_read.feed, next_read.scope_key)
         woken = asyncio.get_running_loop().create_future()
-        self.waiters[scope][woken] = self.new_waiters[woken] = hold
+        self.waiters[scope][woken] = self.new_waiters[woken] = next_read
         if self.task is None or self.task.done():
             self.task = asyncio.create_task(self.run())
         try:
@@ -102,9 +102,9 @@ class Watcher:
             if not self.waiters[scope]:
                 del self.waiters[scope]
 
-    def count(self, hold: Hold) -> int:
+    def count(self, next_read: NextRead) -> int:
         """How many wait on the same scope."""
-        return len(self.waiters.get((hold.feed, hold.scope_key), ()))
+        return len(self.waiters.get((next_read.feed, next_read.scope_key), ()))
 
     def scan_soon(self) -> None:
         """This process has written something, so the next scan comes sooner."""
@@ -122,8 +122,10 @@ class Watcher:
             self.scan_requested.clear()
             # Events may have come between a reader's page and its arrival here.
             starts = dict(last.scanned)
-            for hold in new_waiters.values():
-                starts[hold.feed] = min(hold.head, starts.get(hold.feed, hold.head))
+            for next_read in new_waiters.values():
+                starts[next_read.feed] = min(
+                    next_read.head, starts.get(next_read.feed, next_read.head)
+                )
             try:
                 news = await asyncio.get_running_loop().run_in_executor(self.thread, scan, starts)
             except Exception as error:
@@ -142,15 +144,19 @@ class Watcher:
                 await asyncio.wait_for(self.scan_requested.wait(), SCAN_SECONDS - LEAST_SECONDS)
 
     def deliver(
-        self, news: ScanResult, new_waiters: dict[asyncio.Future[None], Hold], last: ScanResult
+        self, news: ScanResult, new_waiters: dict[asyncio.Future[None], NextRead], last: ScanResult
     ) -> None:
         if rotated := {feed for feed, epoch in last.epochs.items() if news.epochs[feed] != epoch}:
             for (feed, _), waiters in self.waiters.items():
                 wake(waiters if feed in rotated else ())
-        wake(w for w, hold in new_waiters.items() if hold.epoch != news.epochs[hold.feed])
+        wake(
+            w
+            for w, next_read in new_waiters.items()
+            if next_read.epoch != news.epochs[next_read.feed]
+        )
         for scope, position in news.latest.items():
             waiters = self.waiters.get(scope, {})
-            wake(woken for woken, hold in waiters.items() if hold.head < position)
+            wake(woken for woken, next_read in waiters.items() if next_read.head < position)
 
 
 def scan(starts: dict[str, int]) -> ScanResult:

@@ -6,7 +6,7 @@ from typing import ParamSpec
 P = ParamSpec("P")
 
 
-def rarely(warn: Callable[P, None]) -> Callable[P, None]:
+def once_a_minute(warn: Callable[P, None]) -> Callable[P, None]:
     """Pass on at most one call a minute, so that a lasting fault does not flood the log."""
     quiet_until = 0.0
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from changes.utils.futures import pause
 from changes.views import frames
-from changes.views.waiting import Hold, Watcher
+from changes.views.watcher import NextRead, Watcher
 
 # A quiet stream is owed a comment every 15 s, and a read comes first.
 HEARTBEAT_SECONDS = 14
@@ -29,7 +29,7 @@ class Answer:
     status: int
     headers: list[tuple[bytes, bytes]]
     body: bytes
-    hold: Hold | None = None
+    next_read: NextRead | None = None
 
     @property
     def is_stream(self) -> bool:
@@ -37,14 +37,14 @@ class Answer:
 
     @property
     def seconds(self) -> float:
-        return self.hold.seconds if self.hold else 0
+        return self.next_read.seconds if self.next_read else 0
 
 
-# Runs the view for a hold. None if, by its turn, the client has left or the server is stopping.
-Read = Callable[[Hold], Awaitable[Answer | None]]
+# Runs the view again. None if, by its turn, the client has left or the server is stopping.
+Read = Callable[[NextRead], Awaitable[Answer | None]]
 
 
-class Holder:
+class OpenRequests:
     def __init__(self, together: int = 1) -> None:
         """About `together` quiet streams of a scope get heartbeats at once, from one read."""
         self.watcher, self.together = Watcher(), together
@@ -73,8 +73,8 @@ class Holder:
     async def wait(self, answer: Answer, read: Read, disconnected: OnDisconnect) -> Answer:
         """The first answer with news, or the last before the time is up."""
         deadline = time.monotonic() + answer.seconds
-        while answer.hold and (left := deadline - time.monotonic()) > 0:
-            if not (following := await self._next(answer.hold, left, read, disconnected)):
+        while answer.next_read and (left := deadline - time.monotonic()) > 0:
+            if not (following := await self._next(answer.next_read, left, read, disconnected)):
                 break
             answer = following
         return answer
@@ -86,36 +86,36 @@ class Holder:
         disconnected: OnDisconnect,
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
-        hold: Hold | None = None
-        timeout, phase = 0.0, self._phase(answer.hold) if answer and answer.hold else 0
+        next_read: NextRead | None = None
+        timeout, phase = 0.0, self._phase(answer.next_read) if answer and answer.next_read else 0
         while answer:
             if answer.status >= 500:
                 # A browser that reconnected now would get this status, and give up for good.
                 await send(frames.COMMENT.encode())
                 await asyncio.sleep(random.uniform(1, 3))
                 timeout = 0
-            elif answer.hold:
-                is_same = hold and hold.next_cursor == answer.hold.next_cursor
+            elif answer.next_read:
+                is_same = next_read and next_read.next_cursor == answer.next_read.next_cursor
                 await send(frames.COMMENT.encode() if is_same else answer.body)
-                hold = answer.hold
+                next_read = answer.next_read
                 timeout = HEARTBEAT_SECONDS - (time.monotonic() - phase) % HEARTBEAT_SECONDS
             else:
                 await send(frames.resync(answer.body) if answer.status == 410 else b"")
                 return
             # A stream may stay quiet for days, and must not keep its last page.
             answer.body = b""
-            answer = await self._next(hold, timeout, read, disconnected) if hold else None
+            answer = await self._next(next_read, timeout, read, disconnected) if next_read else None
 
-    def _phase(self, hold: Hold) -> float:
-        group = random.randrange(1 + self.watcher.count(hold) // self.together)
-        return hash((hold.scope_key, group)) % 1000 / 1000 * HEARTBEAT_SECONDS
+    def _phase(self, next_read: NextRead) -> float:
+        group = random.randrange(1 + self.watcher.count(next_read) // self.together)
+        return hash((next_read.scope_key, group)) % 1000 / 1000 * HEARTBEAT_SECONDS
 
     async def _next(
-        self, hold: Hold, seconds: float, read: Read, disconnected: OnDisconnect
+        self, next_read: NextRead, seconds: float, read: Read, disconnected: OnDisconnect
     ) -> Answer | None:
-        if seconds and not (hold.has_more or self.is_stopping):
+        if seconds and not (next_read.has_more or self.is_stopping):
             # Round the end up to a tick, so that waits end together and share a read.
             seconds += -(time.monotonic() + seconds) % TICK_SECONDS
-            with self.watcher.watch(hold) as woken:
+            with self.watcher.watch(next_read) as woken:
                 await pause(woken, seconds, disconnected())
-        return None if disconnected().done() or self.is_stopping else await read(hold)
+        return None if disconnected().done() or self.is_stopping else await read(next_read)

@@ -11,8 +11,8 @@ from changes.capture.outbox import Write
 from changes.capture.tables import captures
 from changes.feeds import Change, Source
 from changes.models import Description
-from changes.pipeline import describing, latest, stored, supervising, tracing
-from changes.pipeline.describing import INDEXED_LENGTH, attempt, project_defaults
+from changes.pipeline import affected_records, answers, latest, stored, timeouts
+from changes.pipeline.answers import INDEXED_LENGTH, attempt, project_defaults
 from changes.pipeline.latest import Latest
 
 # What the function gives for "created", or what it raised.
@@ -40,7 +40,7 @@ def remains_of(source: Source, record_id: str) -> Remains:
             raise record
         return source.describe(record, "created")
 
-    supervising.call_each(iter(records), describe, states.__setitem__, supervising.SECONDS)
+    timeouts.call_each(iter(records), describe, states.__setitem__, timeouts.SECONDS)
     writes = list(_pending_writes(source, record_id, row_ids))
     return Remains(source, latest.load(source, row_ids), states, writes)
 
@@ -69,7 +69,7 @@ def _pending_writes(source: Source, record_id: str, row_ids: set[str]) -> Iterat
     links = {link for link, it in captures(source).items() if it.is_parent or not link}
     for writes in outbox.of_source(source):
         own = [(index, write) for index, write in enumerate(writes) if write.link in links]
-        for touch in tracing.trace(source, own).touches:
+        for touch in affected_records.trace(source, own).touches:
             has_its_key = source.key != "pk" and record_id in _ids_in(source, touch.write)
             if touch.row_id in row_ids or has_its_key:
                 yield touch.write
@@ -80,4 +80,4 @@ def _ids_in(source: Source, write: Write) -> set[str]:
     is_readable = not write.link and write.schema_hash == capture.schema_hash
     texts = [image for image in (write.old_image, write.new_image) if image and is_readable]
     records = [it for it in images.records(capture, texts) if isinstance(it, Model)]
-    return {attempt(partial(describing.record_id_of, source, it), "") for it in records}
+    return {attempt(partial(answers.record_id_of, source, it), "") for it in records}

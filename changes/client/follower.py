@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from changes.client.errors import ResyncNeeded
-from changes.client.fetching import RESYNC_SECONDS, Fetcher, Page
+from changes.client.http_pages import RESYNC_SECONDS, Fetcher, Page
 from changes.client.pages import Expired
 from changes.client.records import Event
 from changes.client.state import State, digest_of, opened

@@ -11,7 +11,7 @@ from changes.capture.outbox import Operation, Request
 from changes.feeds import Change, Source
 from changes.log import numbering
 from changes.models import Audience, Description, Head
-from changes.pipeline import describing, history, latest, stored, supervising
+from changes.pipeline import answers, history, latest, stored, timeouts
 from changes.pipeline.latest import Latest, NoDigest
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
@@ -105,21 +105,21 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
         elif result:
             found.append(Finding(result, row_id, ids[row_id]))
 
-    supervising.call_each(iter(ids), fault_of, collect, supervising.LONG_SECONDS)
+    timeouts.call_each(iter(ids), fault_of, collect, timeouts.LONG_SECONDS)
     return found
 
 
 def _against_description(
     source: Source, record: Any, state: Change | None, id: str, last: Latest | None
 ) -> Fault | None:
-    is_shown = bool(state and state.audience in describing.SHOWN)
+    is_shown = bool(state and state.audience in answers.SHOWN)
     if source.feed.snapshot and is_shown != bool(last and last.payload):
         return Fault.UNLISTED if is_shown else Fault.LISTED
     if last is None:
         return Fault.DIFFERENT if state else None
-    if (last.record_id, last.digest) != (id, describing.digest(source.feed, state)):
+    if (last.record_id, last.digest) != (id, answers.digest(source.feed, state)):
         return Fault.DIFFERENT
-    return Fault.OLD_DELETION if last.tombstone != describing.tombstone_of(source, record) else None
+    return Fault.OLD_DELETION if last.tombstone != answers.tombstone_of(source, record) else None
 
 
 def _matches_event(source: Source, state: Change, *event: Any) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from changes.views import protocol
-from changes.views.holding import Answer, Holder
+from changes.views.open_requests import Answer, OpenRequests
 from changes.views.protocol import Receive, Scope, Send
-from changes.views.waiting import READ_CONTEXT, Hold
+from changes.views.watcher import READ_CONTEXT, NextRead
 
 # Django gives each a thread and a database connection.
 MOST_READS = 4
@@ -23,11 +23,11 @@ class Waiting:
         self.read_limit = asyncio.Semaphore(MOST_READS)
 
     @cached_property
-    def holder(self) -> Holder:
-        holder = Holder()
+    def open_requests(self) -> OpenRequests:
+        open_requests = OpenRequests()
         if threading.current_thread() is threading.main_thread():
-            holder.release_on_signals()
-        return holder
+            open_requests.release_on_signals()
+        return open_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         asked = (
@@ -41,7 +41,7 @@ class Waiting:
         self.free -= 1
         try:
             if answer := await self.ask(scope, receive, send):
-                await self.hold(answer, scope, receive, send)
+                await self.next_read(answer, scope, receive, send)
         finally:
             self.free += 1
 
@@ -50,7 +50,7 @@ class Waiting:
         messages = []
 
         async def keep(message: dict[str, Any]) -> None:
-            if send and not scope[READ_CONTEXT].hold:
+            if send and not scope[READ_CONTEXT].next_read:
                 await send(message)
             else:
                 messages.append(message)
@@ -59,29 +59,29 @@ class Waiting:
         if not messages:
             return None
         start, body = messages[0], b"".join([it.get("body", b"") for it in messages[1:]])
-        hold = scope[READ_CONTEXT].hold if start["status"] == 200 else None
-        return Answer(start["status"], list(start["headers"]), body, hold)
+        next_read = scope[READ_CONTEXT].next_read if start["status"] == 200 else None
+        return Answer(start["status"], list(start["headers"]), body, next_read)
 
-    async def hold(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
-        async def read(hold: Hold) -> Answer | None:
+    async def next_read(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+        async def read(next_read: NextRead) -> Answer | None:
             # Nothing is shared here: any middleware of the project may tell readers apart.
             async with self.read_limit:
-                if disconnected.done() or self.holder.is_stopping:
+                if disconnected.done() or self.open_requests.is_stopping:
                     return None
                 request = asyncio.Queue[dict[str, Any]]()
                 request.put_nowait({"type": "http.request"})
-                again = protocol.reread(scope, hold.query_string.encode())
+                again = protocol.reread(scope, next_read.query_string.encode())
                 return await self.ask(again, request.get, None)
 
         disconnected = asyncio.create_task(protocol.hang_up(receive))
         try:
             if answer.is_stream:
                 await send(protocol.stream_start(answer))
-                await self.holder.stream(
+                await self.open_requests.stream(
                     answer, read, lambda: disconnected, partial(_send_body, send)
                 )
             else:
-                answer = await self.holder.wait(answer, read, lambda: disconnected)
+                answer = await self.open_requests.wait(answer, read, lambda: disconnected)
                 start = {"status": answer.status, "headers": answer.headers}
                 await send({"type": "http.response.start", **start})
                 await _send_body(send, answer.body)

@@ -11,9 +11,9 @@ from typing import Generic, TypeVar
 
 from django.db import connections
 
-from changes.pipeline.describing import project_defaults
+from changes.pipeline.answers import project_defaults
 from changes.utils import sql
-from changes.utils.loans import Loan
+from changes.utils.shared_connection import SharedConnection
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -81,7 +81,9 @@ class Worker(threading.Thread, Generic[T, U]):
     ) -> None:
         super().__init__(name="describing", daemon=True)
         self.items, self.call, self.collect = items, call, collect
-        self.loans = [Loan(it) for it in connections.all(initialized_only=True) if it.connection]
+        self.loans = [
+            SharedConnection(it) for it in connections.all(initialized_only=True) if it.connection
+        ]
         # Held by the worker except during a call, which is the only time that it can be left.
         self.between_calls = threading.Lock()
         self.calls, self.is_done, self.is_left = 0, False, False

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from django.db.models import Count
 from django.http import HttpRequest
 
-from changes.admin.declaring import Done, Part, Verb
 from changes.admin.markup import Link, Table, many
+from changes.admin.verb_declaration import Done, Part, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.feeds import registry
-from changes.log import forgetting, reading
-from changes.log.forgetting import Record
+from changes.log import erasure, reading
+from changes.log.erasure import Record
 from changes.models import Event
 
 BACKLOG_SECONDS = 3
@@ -22,13 +22,13 @@ class ForgettingAdmin(VerbAdmin):
         record = _record_of(event)
         reading.catch_up(record.feed)
         try:
-            forgetting.check(record)
+            erasure.check(record)
         except Refusal as refusal:
             yield f"This would be refused. {refusal}"
             return
         query = {"feed": event.feed, "record": record.id}
         yield Link(f"The events of {record} in the feed {event.feed}", Event, query=query)
-        if others := forgetting.other_feeds(record):
+        if others := erasure.other_feeds(record):
             yield f"These feeds have events of it too, which stay: {', '.join(others)}."
         kinds = record.events().values_list("type", "audience").annotate(Count("pk"))
         yield Table("To be erased", ("Type", "Audience", "Events"), sorted(kinds))
@@ -45,7 +45,7 @@ class ForgettingAdmin(VerbAdmin):
 
         The events keep their places and the record's key. Readers who are past them are not told.
         """
-        count = forgetting.forget_record(record := _record_of(event), BACKLOG_SECONDS)
+        count = erasure.forget_record(record := _record_of(event), BACKLOG_SECONDS)
         return Done(f"Erased {many(count, 'event')} of {record}.", changed=bool(count))
 
 
