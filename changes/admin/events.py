@@ -17,12 +17,13 @@ from changes.admin.forget_page import ForgettingAdmin
 from changes.admin.lists import Rows
 from changes.admin.markup import Link, short, verbatim
 from changes.admin.search_terms import Term
+from changes.client import exact_json
 from changes.feeds import registry
 from changes.log import reading, status
 from changes.log.cursors import MAX_POSITION
 from changes.models import BLOCK, HAS_SUBJECT, UID_START, UID_START_LENGTH, Audience, Event
 from changes.pipeline.answers import fit
-from changes.utils.json import from_exact_json, to_exact_json
+from changes.utils.json import to_exact_json
 
 
 @admin.register(Event)
@@ -125,7 +126,7 @@ class EventAdmin(ForgettingAdmin):
         text = f"[{event.payload}]"
         if feed := registry.get(event.feed):
             text = feed.view(feed=feed).items([(event.position or 0, event.payload)])
-        return verbatim(to_exact_json(from_exact_json(text)[0], orjson.OPT_INDENT_2).decode())
+        return verbatim(to_exact_json(exact_json.loads(text)[0], orjson.OPT_INDENT_2).decode())
 
     def buttons(self, request: HttpRequest, record: Any = None) -> list[tuple[str, str]]:
         pages = [("Status", "admin:changes_status"), ("Look up a cursor", "admin:changes_cursor")]

@@ -1,15 +1,24 @@
 """JSON at orjson's speed, with whole numbers of any size kept exactly."""
 
 import json
+import math
+import re
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from datetime import datetime
 from decimal import Decimal
+from types import NoneType
 from typing import Any
+from uuid import UUID
 
 import orjson
 
 DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 # orjson rounds a whole number past 64 bits, which has 20 digits or more, or 19 if it is negative.
 LONG_NUMBER = b"0" * 19
+NEVER_NAN = frozenset([str, int, bool, NoneType, Decimal, datetime, UUID])
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def loads(text: str | bytes) -> Any:
@@ -29,24 +38,45 @@ def _may_exceed_64_bits(raw: bytes) -> bool:
     return LONG_NUMBER in zeros and (b"0" + LONG_NUMBER in zeros or b"-" + LONG_NUMBER in zeros)
 
 
-def dumps(value: Any, option: int | None = None) -> bytes:
+def dumps(
+    value: Any,
+    option: int | None = None,
+    default: Callable[[Any], Any] | None = None,
+    is_strict: bool = False,
+) -> bytes:
+    """NaN and the infinities become strings. A lone surrogate is escaped, unless `is_strict`."""
     try:
-        return orjson.dumps(value, option=option)
+        text = orjson.dumps(value, default, option)
+        if b"null" not in text or not _may_hide_number(value):
+            return text
     except TypeError:
-        return orjson.dumps(_with_fragments(value), option=option)
+        pass
+    return orjson.dumps(_exact(value, is_strict), default, option)
 
 
-def _with_fragments(value: Any) -> Any:
-    """With the values that orjson refuses as text: long numbers, and half a surrogate pair."""
+def _may_hide_number(value: Any) -> bool:
+    """Whether a null in its JSON may stand for NaN or an infinity, and not for None."""
     if isinstance(value, dict):
-        return {name: _with_fragments(member) for name, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_fragments(item) for item in value]
-    if isinstance(value, int) and value.bit_length() >= 64:
-        return orjson.Fragment(f"{Decimal(value):f}")
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return not math.isfinite(value) if isinstance(value, float) else is_dataclass(value)
+    return any(_may_hide_number(it) for it in value if type(it) not in NEVER_NAN)
+
+
+def _exact(value: Any, is_strict: bool) -> Any:
+    """A copy in which the values that orjson would refuse or garble are JSON text already."""
     if isinstance(value, str):
-        try:
-            return orjson.Fragment(orjson.dumps(value))
-        except TypeError:
-            return orjson.Fragment(json.dumps(value))
+        is_plain = is_strict or not SURROGATE.search(value)
+        return value if is_plain else orjson.Fragment(json.dumps(value))
+    if isinstance(value, int):
+        return value if value.bit_length() < 64 else orjson.Fragment(f"{Decimal(value):f}")
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if is_dataclass(value):
+        names = [field.name for field in fields(value) if not field.name.startswith("_")]
+        value = {name: getattr(value, name) for name in names}
+    if isinstance(value, dict):
+        return {name: _exact(member, is_strict) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_exact(item, is_strict) for item in value]
     return value

@@ -1,5 +1,15 @@
+"""Replaces files whole, and locks them.
+
+A draft is written in a private folder that is locked while in use, so that stale ones can be swept.
+"""
+
+import fcntl
+import glob
 import os
-from contextlib import AbstractContextManager
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +17,51 @@ from filelock import FileLock, Timeout
 
 from changes.client.errors import ClientError
 
+SUFFIX = ".draft"
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
+    """A draft that takes the file's place only once it is whole and on disk."""
+    sweep(path.parent, path.name)
+    with draft_folder(path.parent, path.name) as folder:
+        (draft := folder / "file").touch(mode=mode)
+        yield draft
+        _sync(draft)
+        draft.replace(path)
+    _sync(path.parent)
+
 
 def replace(path: Path, text: str, mode: int = 0o600) -> None:
-    """A crash leaves the old file or the new one, whole. The caller holds a lock on the path."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)
-    draft.touch(mode=mode, exist_ok=False)
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with replacing(path, mode) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def draft_folder(parent: Path, name: str) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(SUFFIX, f".{name}.", parent))
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        (folder / "locked").touch()
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(handle)
+
+
+def sweep(parent: Path, name: str | None = None) -> None:
+    """Remove the drafts, of one file or of all, whose processes were killed."""
+    for folder in parent.glob(f".{glob.escape(name) if name else '*'}.*{SUFFIX}"):
+        with suppress(OSError):
+            # One that is not yet locked holds nothing.
+            if (folder / "locked").exists():
+                handle = os.open(folder, os.O_RDONLY)
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+                finally:
+                    os.close(handle)
 
 
 def exclusive_lock(path: Path, user: str) -> AbstractContextManager[Any]:
@@ -25,3 +69,11 @@ def exclusive_lock(path: Path, user: str) -> AbstractContextManager[Any]:
         return FileLock(f"{path}.lock", mode=0o600, thread_local=False).acquire(blocking=False)
     except Timeout:
         raise ClientError(f"Another {user} is using {path}.") from None
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

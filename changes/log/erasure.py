@@ -14,6 +14,7 @@ from django.db.models import F, Model, Q, QuerySet
 from django.dispatch import Signal
 
 from changes.capture import keys
+from changes.client import exact_json
 from changes.errors import Refusal
 from changes.feeds import Change, Feed, Source, concrete, registry
 from changes.log import numbering
@@ -25,7 +26,6 @@ from changes.pipeline.latest import Latest, NoDigest
 from changes.recovery import epochs, takebacks
 from changes.utils import sql
 from changes.utils.chunks import CHUNK
-from changes.utils.json import from_exact_json
 from changes.utils.statements import Statements
 from changes.utils.times import time_of
 
@@ -157,7 +157,7 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
 
 def _erased_payload(record: Record, event: Event) -> str:
     feed = record.feed
-    named = from_exact_json(event.payload).get("record") if feed.snapshot else None
+    named = exact_json.loads(event.payload).get("record") if feed.snapshot else None
     source = named["type"] if isinstance(named, dict) and "type" in named else record.label
     try:
         return answers.erased_payload(

@@ -8,6 +8,7 @@ from django.db import connection
 
 from changes.capture import images, keys
 from changes.capture.outbox import Operation, Request
+from changes.client import exact_json
 from changes.feeds import Change, Source
 from changes.log import numbering
 from changes.models import Audience, Description, Head
@@ -15,7 +16,7 @@ from changes.pipeline import answers, history, latest, stored, timeouts
 from changes.pipeline.latest import Latest, NoDigest
 from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
-from changes.utils.json import from_exact_json, to_exact_json
+from changes.utils.json import to_exact_json
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
 # On SQLite, writers wait while these are described.
@@ -126,4 +127,4 @@ def _matches_event(source: Source, state: Change, *event: Any) -> bool:
     uid, at, scope_keys, payload = event
     expected = to_exact_json(source.feed.view.payload(uid, state.occurred_at or at, state))
     same_scopes = scope_keys.split() == source.feed.scope_keys(state)
-    return bool(same_scopes and from_exact_json(payload) == from_exact_json(expected.decode()))
+    return bool(same_scopes and exact_json.loads(payload) == exact_json.loads(expected.decode()))

@@ -8,13 +8,13 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from changes.client import exact_json
 from changes.feeds import Feed
 from changes.log import reading
 from changes.models import Audience, Event, Head, HeldRecord, OutboxRow, Rewrite, ScopeEntry
 from changes.pipeline import deploys
 from changes.recovery import positions
 from changes.utils import sql
-from changes.utils.json import from_exact_json
 from changes.utils.times import HOUR, time_of
 
 MOST_COUNTED = 10_000
@@ -112,4 +112,4 @@ def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:
     """The latest events as clients see them."""
     events = unread(feed.name, None, reading.catch_up(feed).floor, [Audience.PUBLIC]).reverse()
     rows = list(events.values_list("position", "payload")[:most])
-    return list(from_exact_json(feed.view(feed=feed).items(rows)))
+    return list(exact_json.loads(feed.view(feed=feed).items(rows)))

@@ -17,11 +17,12 @@ from django.utils import timezone, translation
 
 from changes.capture import keys
 from changes.capture.outbox import CHANGES, Write
+from changes.client import exact_json
 from changes.feeds import Change, Feed, Source
 from changes.models import Audience
 from changes.utils.ids import new_id
 from changes.utils.immutable import immutable
-from changes.utils.json import from_exact_json, to_exact_json
+from changes.utils.json import to_exact_json
 from changes.utils.primary import reading_primary
 from changes.utils.times import UNIX_EPOCH
 
@@ -286,4 +287,4 @@ def tombstone_event(
 
 def _parts_of(tombstone: str) -> list[Any] | None:
     text = tombstone.removeprefix(NoTombstone.ERASED)
-    return from_exact_json(text) if text.startswith("[") else None
+    return exact_json.loads(text) if text.startswith("[") else None

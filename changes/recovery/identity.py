@@ -15,9 +15,9 @@ from django.core import mail
 from django.db import connection
 from django.utils.crypto import salted_hmac
 
+from changes.client.files import replacing
 from changes.conf import conf
 from changes.utils import sql
-from changes.utils.files import replacing
 from changes.utils.ids import digest
 from changes.utils.log_throttle import once_a_minute
 

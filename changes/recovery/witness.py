@@ -16,12 +16,12 @@ from django.db import transaction
 from django.db.models import Q
 from filelock import FileLock, Timeout
 
+from changes.client.files import replacing
 from changes.conf import conf
 from changes.models import Epoch, Event, Head, TakeBack
 from changes.recovery import epochs, journal, load_state, takebacks
 from changes.recovery.journal import Entry
 from changes.utils import sql
-from changes.utils.files import replacing
 from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)

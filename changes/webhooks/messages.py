@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from changes.client import exact_json
 from changes.errors import RetryLater
 from changes.log.reading import Page
 from changes.models import Event
 from changes.subscriptions.reader import Reader, Resync
 from changes.utils.ids import digest
-from changes.utils.json import from_exact_json, to_json
+from changes.utils.json import to_json
 from changes.utils.times import format_time, time_of
 from changes.webhooks.models import Webhook
 
@@ -105,7 +106,7 @@ def _kinds(webhook: Webhook, page: Page) -> list[tuple[str, str]]:
 
 def _kind_in(webhook: Webhook, item: str) -> tuple[str, str]:
     """A record's last event may have been pruned, so only the item tells its type and time."""
-    fields = from_exact_json(item)
+    fields = exact_json.loads(item)
     started = format_time(time_of(webhook.started_at))
     return str(fields.get("event_type", RECORD)), str(fields.get("at", started))
 

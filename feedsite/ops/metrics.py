@@ -21,13 +21,13 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from changes.client.files import replacing
 from changes.feeds import registry
 from changes.log import reading
 from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.status import every as every_subscription
-from changes.utils.files import replacing
 from changes.utils.times import SECOND
 from changes.webhooks.models import Webhook
 

@@ -10,11 +10,12 @@ from django.db.models import Value
 from django.db.models.functions import Concat
 from django.test.utils import CaptureQueriesContext
 
+from changes.client import exact_json
 from changes.feeds import Change
 from changes.log import cursors, numbering, reading
 from changes.models import Description, Event, SnapshotEntry
 from changes.utils.inserts import COPY_FROM_ROWS
-from changes.utils.json import from_exact_json, to_exact_json
+from changes.utils.json import to_exact_json
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
 
@@ -63,7 +64,7 @@ def test_short_and_long_batches_store_the_same(declare, count):
 
 
 def test_a_whole_number_may_have_any_length():
-    assert from_exact_json(to_exact_json([10**5000 + 1]).decode()) == [10**5000 + 1]
+    assert exact_json.loads(to_exact_json([10**5000 + 1]).decode()) == [10**5000 + 1]
 
 
 @pytest.mark.parametrize("start", [None, cursors.SNAPSHOT], ids=["log", "snapshot"])

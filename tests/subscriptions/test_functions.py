@@ -10,6 +10,7 @@ from rest_framework.permissions import AllowAny
 from rest_framework.test import APIRequestFactory
 
 from changes import testing
+from changes.client import exact_json
 from changes.errors import Refusal
 from changes.feeds import Change, Feed
 from changes.log import numbering
@@ -17,7 +18,6 @@ from changes.subscriptions import foreground
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import Subscription
 from changes.testing import run_subscriptions
-from changes.utils.json import from_exact_json
 from changes.utils.times import SECOND
 from tests.shop.feeds import orders
 from tests.shop.models import Customer, Order
@@ -83,7 +83,7 @@ def test_events_come_in_order_in_batches_and_as_an_http_reader_gets_them(db):
     consumer = subscribe(feed, batch=2)
     order(1, 2, 3, 4, 5), run_subscriptions(), run_subscriptions()
     page = feed.as_view()(APIRequestFactory().get("/")).render().content.decode()
-    assert consumer.events == from_exact_json(page)["events"] == testing.events(feed)
+    assert consumer.events == exact_json.loads(page)["events"] == testing.events(feed)
     assert consumer.totals == [10**30 + n for n in range(1, 6)]
     assert [*map(len, consumer.batches)] == [2, 2, 1]
 

@@ -13,12 +13,12 @@ from django.db.models import Model
 from django.utils import timezone
 
 from changes.capture import triggers
+from changes.client.files import replacing
 from changes.errors import Refusal
 from changes.models import Epoch, Head
 from changes.recovery import epochs, witness
 from changes.utils import sql
 from changes.utils.chunks import Advance
-from changes.utils.files import replacing
 from feedsite.ops.backups import archive
 from feedsite.ops.backups.carry_over import CarryOver
 from notes import erasure

@@ -14,9 +14,9 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.models import Model
 
 from changes.capture import queue
+from changes.client import files
 from changes.errors import Refusal
 from changes.models import OutboxRow
-from changes.utils import files
 from changes.utils.chunks import Advance, chunks
 from notes.utils import bulk
 

@@ -4,9 +4,9 @@ from typing import IO, Any
 
 from django.core.management.base import CommandParser
 
+from changes.client.files import replacing
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
-from changes.utils.files import replacing
 from notes.transfer.exporting import lines
 from notes.utils.output import output_path
 
