@@ -1,6 +1,5 @@
 """System checks. Those that query the database run with `check --database default`."""
 
-import sqlite3
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -10,24 +9,21 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.db import DEFAULT_DB_ALIAS, connection, router
 from django.db.models import Model
 
+from changes.backends import backend, is_supported
 from changes.capture import triggers
 from changes.capture.tables import Capture
 from changes.conf import conf
 from changes.feeds import registry
 from changes.models import Head
-from changes.utils import sql, syntax
-
-OLDEST_SQLITE = (3, 35)
+from changes.utils import syntax
 
 
 @checks.register()
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
-    if connection.vendor not in ("sqlite", "postgresql"):
+    if not is_supported(connection):
         hint = "Make one of them the default database."
         return [Error("Change feeds need SQLite or PostgreSQL.", hint, id="changes.E001")]
-    is_sqlite = connection.vendor == "sqlite"
-    engine = _sqlite(connection.settings_dict["OPTIONS"]) if is_sqlite else ()
-    return [*engine, *_routing(), *_state_folder()]
+    return [*backend.dialect.check(), *_routing(), *_state_folder()]
 
 
 @checks.register()
@@ -47,21 +43,9 @@ def check_scopes(**kwargs: Any) -> list[CheckMessage]:
 
 @checks.register(checks.Tags.database)
 def check_database(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
-    if DEFAULT_DB_ALIAS not in (databases or ()) or connection.vendor not in sql.CLOCK:
+    if DEFAULT_DB_ALIAS not in (databases or ()) or not is_supported(connection):
         return []
     return list(_triggers())
-
-
-def _sqlite(options: dict[str, Any]) -> Iterator[CheckMessage]:
-    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-        message = f"Change feeds need SQLite 3.35 or later, not {sqlite3.sqlite_version}."
-        yield Error(message, "Upgrade SQLite, or use PostgreSQL.", id="changes.E002")
-    if (options.get("transaction_mode") or "").upper() not in ("IMMEDIATE", "EXCLUSIVE"):
-        yield Warning(
-            "Concurrent writers will fail with 'database is locked'.",
-            "Add 'transaction_mode': 'IMMEDIATE' to the database's OPTIONS.",
-            id="changes.W001",
-        )
 
 
 def _routing() -> Iterator[CheckMessage]:

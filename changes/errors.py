@@ -34,5 +34,9 @@ def no_such_feed(name: str, choices: Iterable[str]) -> Refusal:
     return Refusal(f"There is no feed {name[:80]!r}. {choose_from(choices)}")
 
 
+def being_restored() -> RetryLater:
+    return RetryLater("The database is being restored. Try again shortly.", seconds=5)
+
+
 class UntrackedWrite(RuntimeError):
     """A write that a feed cannot tell its readers of."""

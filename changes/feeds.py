@@ -290,9 +290,10 @@ class Feed:
         except ImproperlyConfigured as error:
             raise Refusal(str(error)) from None
 
-    def scope_keys(self, change: Change) -> list[str]:
+    def scope_keys(self, change: Change) -> str:
+        """The keys of its scopes, sorted and joined by spaces."""
         if not change.scopes:
-            return []
+            return ""
         keys = set()
         for name, values in change.scopes.items():
             if name not in self.scopes:
@@ -302,7 +303,7 @@ class Feed:
             for value in values:
                 if value is not None:
                     keys.add(self.scope_key(name, scope_value(name, value)))
-        return sorted(keys)
+        return " ".join(sorted(keys))
 
     def as_view(self) -> Callable[..., HttpResponseBase]:
         view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
@@ -325,8 +326,8 @@ def scope_value(name: str, value: object) -> object:
     )
 
 
-# A write's event, state and tombstone usually name the same scopes.
-@lru_cache(64)
+# Many records share a scope.
+@lru_cache(4096)
 def _scope_digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 

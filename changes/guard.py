@@ -4,30 +4,23 @@ Its first use wraps a few of Django's methods. A project that never uses it gets
 """
 
 import re
-import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
 
 from django.apps import apps
-from django.db import DEFAULT_DB_ALIAS, transaction
+from django.db import DEFAULT_DB_ALIAS
 from django.db.backends.utils import CursorWrapper
 from django.db.models import Model
 from django.db.models.deletion import Collector
 
-# The PostgreSQL setting that the triggers read. It ends with its transaction, so a pooler cannot
-# pass it on to another client.
-FLAG = "changes.untracked"
+from changes.backends import backend
+
 # Only these statements are wrapped, since SAVEPOINT or VACUUM must run as they are.
 # A write that this misses is not hidden: it gives events.
 MAY_WRITE = re.compile(r"\b(INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO)\b", re.IGNORECASE)
-# A temporary trigger belongs to one connection, and can call Python.
-DROP_IMAGES = """
-    CREATE TEMP TRIGGER IF NOT EXISTS changes_untracked BEFORE INSERT ON main.changes_outbox
-    WHEN (NEW.old_image != '' OR NEW.new_image != '') AND changes_untracked()
-    BEGIN SELECT RAISE(IGNORE); END"""
 
 Method = Callable[..., Any]
 
@@ -84,34 +77,7 @@ def _flagging(execute: Method) -> Method:
         is_hidden = _hidden.get() and database.alias == DEFAULT_DB_ALIAS
         if not (is_hidden and MAY_WRITE.search(str(sql))):
             return execute(cursor, sql, *args, **kwargs)
-        with (_flag_sqlite if database.vendor == "sqlite" else _flag_postgresql)(database):
+        with backend.transactions.untracked(database):
             return execute(cursor, sql, *args, **kwargs)
 
     return call
-
-
-@contextmanager
-def _flag_sqlite(database: Any) -> Iterator[None]:
-    # SQLite refuses to replace a function while a query is being read, and then has it already.
-    with suppress(sqlite3.OperationalError):
-        database.connection.create_function("changes_untracked", 0, _hidden.get)
-    # Before the engine is migrated there is no outbox, and nothing to hide.
-    with suppress(sqlite3.OperationalError):
-        database.connection.execute(DROP_IMAGES)
-    yield
-
-
-@contextmanager
-def _flag_postgresql(database: Any) -> Iterator[None]:
-    with (
-        transaction.atomic() if database.get_autocommit() else nullcontext(),
-        database.wrap_database_errors,
-        database.connection.cursor() as cursor,
-    ):
-        cursor.execute(f"SET LOCAL {FLAG} = on")
-        try:
-            yield
-        finally:
-            # This fails only in a broken transaction, whose rollback unsets the flag.
-            with suppress(database.Database.Error):
-                cursor.execute(f"SET LOCAL {FLAG} = off")

@@ -6,7 +6,7 @@ from django.db import DEFAULT_DB_ALIAS, models
 from django.db.models import Func, Q
 
 from changes.utils.fields import UncheckedJSONField
-from changes.utils.times import time_of
+from changes.utils.times import SECOND, time_of
 
 NUMBERED = Q(position__isnull=False)
 HAS_SUBJECT = ~Q(subject="")
@@ -32,6 +32,41 @@ class Snapshot(models.IntegerChoices):
     WHOLE = 2
 
 
+class RecordState(models.IntegerChoices):
+    """Of a latest description. Only the first has a digest, so a repair sends the others again."""
+
+    DESCRIBED = 0
+    # The function raised when it was asked for the record's state.
+    FAILED = 1
+    # Another record's deletion took this record's key from readers.
+    LOST = 2
+    # Readers were not told of its creation, so its next write is described as one.
+    UNANNOUNCED = 3
+    # It was forgotten while hidden. Nothing more is stored until it is written or becomes visible.
+    FORGOTTEN = 4
+    # It was forgotten, and a restore has brought it back. Only a write to it publishes it again.
+    RESTORED = 5
+
+
+class TombstoneState(models.IntegerChoices):
+    KNOWN = 0
+    # The function raised when it was asked for "deleted".
+    FAILED = 1
+    # The record was forgotten, so its deletion has no data.
+    ERASED = 2
+
+
+class Cause(models.IntegerChoices):
+    """Why a record is held, which decides how long its next retry may take."""
+
+    RAISED = 0
+    SLOW = 1
+    # Other records had used up the time that a backlog may lose to slow ones.
+    NOT_TRIED = 2
+    # It was not tried at first, and then a very short try ran out of time.
+    NOT_QUICK = 3
+
+
 def new_token() -> str:
     return secrets.token_hex(8)
 
@@ -41,6 +76,31 @@ class Primary(models.Manager[Any]):
 
     def get_queryset(self) -> models.QuerySet[Any]:
         return super().get_queryset().using(DEFAULT_DB_ALIAS)
+
+
+class Claimable(models.Model):
+    """A row that one process at a time may hold. See `changes.claims`."""
+
+    holder = models.CharField(max_length=16, blank=True)
+    # When the claim was taken or last renewed, by the database's clock in microseconds.
+    held_at = models.BigIntegerField(default=0)
+
+    class Meta:
+        abstract = True
+
+
+class Claim(Claimable):
+    """Work that one process at a time should do, such as a feed's next batch."""
+
+    name = models.TextField(primary_key=True)
+
+    objects: "models.Manager[Claim]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Epoch(models.Model):
@@ -66,11 +126,13 @@ class Epoch(models.Model):
 
 
 class Head(models.Model):
-    """Where a feed ends. Whoever hands out positions locks this row."""
+    """Where a feed ends. Whoever appends events locks this row."""
 
     feed = models.CharField(max_length=40, primary_key=True)
     position = models.BigIntegerField(default=0)
     tag = models.BigIntegerField(db_default=0)
+    # Drawn anew whenever latest descriptions change, which shows that a draft may be outdated.
+    revision = models.BigIntegerField(db_default=0)
     # The position and tag of the last event that pruning deleted.
     pruned = models.BigIntegerField(default=0)
     pruned_tag = models.BigIntegerField(db_default=0)
@@ -84,7 +146,7 @@ class Head(models.Model):
     snapshot = models.SmallIntegerField(choices=Snapshot, db_default=0)
     # If the feed ends in extra events, the position before them. Other readers stop there.
     extras_after = models.BigIntegerField(null=True)
-    # See `changes.capture.watermark`.
+    # See `changes.backends.postgresql.watermark`.
     watermark = UncheckedJSONField(null=True)
     # The code that is in charge, when earlier code may take over unless this one shows itself, and
     # what else is known of each. See `changes.pipeline.deploys`.
@@ -95,6 +157,8 @@ class Head(models.Model):
     retry_at = models.BigIntegerField(null=True)
     # When held writes were last dropped, with a new epoch.
     dropped_at = models.BigIntegerField(null=True)
+    # See `changes.pipeline.timeouts.TimeLimit.lost`.
+    slow_seconds = UncheckedJSONField(null=True)
 
     objects: "models.Manager[Head]" = Primary()
 
@@ -116,9 +180,8 @@ class Rewrite(models.Model):
     label = models.CharField(max_length=200, primary_key=True)
     # New with each note, so that a repair under way does not clear a later one.
     token = models.CharField(max_length=16, db_default="")
-    # How many records its repair has compared, and when it last said so.
+    # How many records its repair has compared. Null until that has begun.
     compared = models.BigIntegerField(null=True)
-    reported_at = models.BigIntegerField(null=True)
 
     objects: "models.Manager[Rewrite]" = Primary()
 
@@ -131,18 +194,22 @@ class Rewrite(models.Model):
     @classmethod
     def note(cls, label: str, feed: str = "") -> None:
         cls.objects.bulk_create(
-            [cls(f"{label}@{feed}" if feed else label, new_token())],
+            [cls(cls.label_of(label, feed), new_token())],
             update_conflicts=True,
-            update_fields=["token", "compared", "reported_at"],
+            update_fields=["token", "compared"],
             unique_fields=["label"],
         )
+
+    @staticmethod
+    def label_of(model_label: str, feed: str) -> str:
+        return f"{model_label}@{feed}" if feed else model_label
 
     @property
     def model_label(self) -> str:
         return self.label.partition("@")[0]
 
     def covers(self, label: str, feed: str) -> bool:
-        return self.label in (label, f"{label}@{feed}")
+        return self.label in (label, self.label_of(label, feed))
 
 
 class Fingerprint(models.Model):
@@ -252,9 +319,10 @@ class OutboxRow(models.Model):
     # The writer's transaction on PostgreSQL, and the database's clock in microseconds.
     xact = models.BigIntegerField()
     written = models.BigIntegerField()
-    # See `changes.capture.tickets`. Rows with none are numbered first, in the order of their ids.
-    # A held write has the negated id of its `HeldRecord`.
+    # See `changes.backends.postgresql.tickets`. Rows with none are numbered first, by id.
     ticket = models.BigIntegerField(db_default=0)
+    # The id of its `HeldRecord`, or zero while it is in the queue. A held write has no ticket.
+    held_by = models.BigIntegerField(db_default=0)
 
     objects: "models.Manager[OutboxRow]" = Primary()
 
@@ -262,7 +330,7 @@ class OutboxRow(models.Model):
         db_table = "changes_outbox"
         default_permissions = ()
         indexes = (
-            models.Index(fields=["feed", "ticket", "id"], name="outbox_feed"),
+            models.Index(fields=["feed", "held_by", "ticket", "id"], name="outbox_feed"),
             models.Index(fields=["row_key"], name="outbox_row"),
             models.Index(
                 fields=["source"], condition=Q(operation="conflict"), name="outbox_conflict"
@@ -276,15 +344,21 @@ class OutboxRow(models.Model):
 class HeldRecord(models.Model):
     """A record that could not be described. Times are the database's, in microseconds."""
 
+    # Between two retries.
+    LONGEST_DELAY = 300 * SECOND
+
     # See `changes.pipeline.holds.id_of`.
     id = models.BigIntegerField(primary_key=True)
     feed = models.CharField(max_length=40)
     source = models.TextField("model")
     row_id = models.TextField("key")
+    cause = models.SmallIntegerField(choices=Cause)
     error = models.TextField()
     since = models.BigIntegerField()
+    # Since when the function has raised for a write to the record's own row. Null if it has not.
+    raised_at = models.BigIntegerField(null=True)
     retry_at = models.BigIntegerField()
-    # How often it has held up a batch by running out of time. If it has, retries get longer.
+    # How often it has delayed a batch by running out of time.
     timeouts = models.SmallIntegerField()
     # Once readers have been told, by a deletion or an epoch: the last outbox id that this covers.
     given_up_through = models.BigIntegerField(null=True)
@@ -293,7 +367,10 @@ class HeldRecord(models.Model):
 
     class Meta:
         default_permissions = ("view", "change")
-        indexes = (models.Index(fields=["feed", "retry_at"], name="heldrecord_due"),)
+        indexes = (
+            models.Index(fields=["feed", "retry_at"], name="heldrecord_due"),
+            models.Index(fields=["feed", "cause", "since"], name="heldrecord_cause"),
+        )
 
     def __str__(self) -> str:
         return f"{self.source} {self.row_id[:200]!r}"
@@ -310,16 +387,18 @@ class Description(models.Model):
     record_id = models.TextField()
     # The scopes that hold it.
     scope_keys = models.TextField()
-    # A digest of its state as described. Empty if describing it failed, and "lost" if another
-    # record's deletion took its key from readers.
+    state = models.SmallIntegerField(choices=RecordState, db_default=0)
+    # Of the function's answer for "created".
     digest = models.CharField(max_length=32)
-    # Its "deleted" description, made while its relations existed.
-    deletion = models.TextField()
-    # On a snapshot feed, the last event of a record that readers may see. Its place is that
-    # event's position, or below zero if the record is older than the snapshot.
+    # See `changes.pipeline.tombstones`.
+    tombstone_state = models.SmallIntegerField(choices=TombstoneState, db_default=0)
+    tombstone = models.TextField()
+    # Only for a record in the snapshot: the position and audience of its last event. The place is
+    # below zero if the record is older than the snapshot, and joined it without an event.
     place = models.BigIntegerField(null=True)
     audience = models.CharField(max_length=7, db_default="")
-    payload = models.TextField(db_default="")
+    # That event's payload, if the events' table may not have it, as after pruning.
+    event_copy = models.TextField(db_default="")
 
     objects: "models.Manager[Description]" = Primary()
 

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from changes.client import exact_json
 from changes.errors import no_such_feed
 from changes.feeds import Feed, registry
-from changes.log import numbering
+from changes.log import due_work, numbering
 from changes.recovery import identity
 from changes.subscriptions import actions, foreground, registration
 from changes.subscriptions.declarations import LARGEST_BATCH, parse_scope
@@ -27,6 +27,8 @@ def events(feed: Feed | str, **scope: object) -> list[dict[str, Any]]:
         feed = registry[feed]
     reader = Reader(feed, urlencode([parse_scope(feed, scope)] if scope else []))
     numbering.number_all(feed)
+    # Many slow writes in one backlog are held, though nothing is wrong with them.
+    due_work.run(feed)
     cursor, found = reader.text(reader.start("start")), []
     while True:
         page = reader.read(cursor, LARGEST_BATCH)

@@ -44,12 +44,11 @@ def pytest_runtest_call():
     try:
         return (yield)
     finally:
-        for thread in due_work._threads.values():
+        # One thread may start another.
+        while due_work._threads:
+            (thread := due_work._threads.popitem()[1]).cancel()
             thread.join(30)
         due_work._paused_until.clear()
-        while due_work._repairs:
-            (timer := due_work._repairs.popitem()[1]).cancel()
-            timer.join(30)
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from django.db.models import Model, Q
 from changes.admin.markup import Link
 from changes.feeds import registry
 from changes.models import Event
-from changes.pipeline.answers import fit_id, record_id_of
+from changes.pipeline.answers import record_id_of
+from changes.pipeline.events import fit_id
 
 MOST_CHILDREN = 20
 

@@ -22,7 +22,7 @@ from changes.feeds import registry
 from changes.log import reading, status
 from changes.log.cursors import MAX_POSITION
 from changes.models import BLOCK, HAS_SUBJECT, UID_START, UID_START_LENGTH, Audience, Event
-from changes.pipeline.answers import fit
+from changes.pipeline.events import fit
 from changes.utils.json import to_exact_json
 
 

@@ -1,7 +1,8 @@
+from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, QuerySet, Subquery
+from django.db.models import Count, Q, QuerySet, Subquery
 from django.http import HttpRequest
 
 from changes.admin.event_filters import FeedFilter
@@ -10,7 +11,7 @@ from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
-from changes.log import retries, status
+from changes.log import outages, retries, status
 from changes.models import HeldRecord, OutboxRow
 from changes.utils.times import time_of
 
@@ -51,7 +52,7 @@ class HeldRecordAdmin(VerbAdmin):
 
     @admin.display(description="held writes")
     def writes(self, held: HeldRecord) -> int:
-        return status.count(OutboxRow.objects.filter(feed=held.feed, ticket=-held.pk))
+        return status.count(OutboxRow.objects.filter(feed=held.feed, held_by=held.pk))
 
     @admin.display(description="next retry")
     def due(self, held: HeldRecord) -> str:
@@ -66,12 +67,58 @@ class HeldRecordAdmin(VerbAdmin):
     @Verb("Retry now", when=lambda held: True, many=True)
     def retry(self, request: HttpRequest, records: list[HeldRecord]) -> Done:
         """Each is tried again at once, and leaves the list if it can be described."""
-        return _retry(HeldRecord.objects.filter(pk__in=[it.pk for it in records]))
+        return _retry(_among(records))
 
     @Verb("Retry all now")
     def retry_all(self, request: HttpRequest) -> Done:
         """Every held record is tried again at once. Each that can be described leaves the list."""
         return _retry(HeldRecord.objects.all())
+
+    @Verb(
+        "Give up",
+        when=lambda held: held.feed in registry and not held.given_up_through,
+        many=True,
+        preview=lambda admin, records: _consequences(_among(records)),
+        atomic=False,
+    )
+    def give_up(self, request: HttpRequest, records: list[HeldRecord]) -> Done:
+        """Readers are told now, and no longer keep what they have."""
+        return _give_up(request, _among(records))
+
+    @Verb(
+        "Give up on all",
+        preview=lambda admin: _consequences(HeldRecord.objects.all()),
+        atomic=False,
+    )
+    def give_up_all(self, request: HttpRequest) -> Done:
+        """Readers are told now of every held record, and no longer keep what they have."""
+        return _give_up(request, HeldRecord.objects.all())
+
+
+def _among(records: list[HeldRecord]) -> QuerySet[HeldRecord]:
+    return HeldRecord.objects.filter(pk__in=[it.pk for it in records])
+
+
+def _consequences(records: QuerySet[HeldRecord]) -> Iterator[str]:
+    untold = records.filter(given_up_through=None, feed__in=list(registry))
+    counts = dict(untold.values_list("feed").annotate(Count("pk")).order_by("feed"))
+    for name, count in counts.items():
+        these = many(count, "record")
+        if registry[name].snapshot:
+            yield f"Readers of {name} get a deletion for {these}, until a retry succeeds."
+        else:
+            yield (
+                f"The feed {name} starts a new epoch, so all its readers resync. The held writes of"
+                f" {these} are tried once more, and dropped if they fail."
+            )
+    if not counts:
+        yield "There is no held record of which readers have not been told."
+
+
+def _give_up(request: HttpRequest, records: QuerySet[HeldRecord]) -> Done:
+    operator = request.user.get_username()
+    count = sum(outages.give_up(feed, records, operator) for feed in registry.values())
+    return Done(f"Gave up on {many(count, 'record')}.", changed=bool(count))
 
 
 def _retry(records: QuerySet[HeldRecord]) -> Done:

@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import connection
+from django.db.models import F, QuerySet, Value
 
+from changes.backends import backend
 from changes.feeds import Source
+from changes.models import OutboxRow
 from changes.utils import sql
-from changes.utils.among import AMONG, as_json
+from changes.utils.among import AmongIntegers
 from changes.utils.chunks import chunks
-from changes.utils.statements import Statements
 from changes.utils.times import time_of
 
 BATCH_BYTES = 4 * 1024 * 1024
@@ -21,21 +23,6 @@ COLUMNS = (
     "feed, source, link, operation, row_key, old_image, new_image, stamp, unsure, described,"
     " xact, written"
 )
-# SQLite has one writer at a time, so it need not tell them apart.
-XACT = {"postgresql": "pg_current_xact_id()::text::bigint", "sqlite": "0"}
-# The columns of a `Write`, with their types on PostgreSQL.
-WRITE_COLUMNS = {
-    "id": "bigint",
-    **dict.fromkeys(["source", "link", "operation", "row_key", "old_image", "new_image"], "text"),
-    "stamp": "text",
-    "unsure": "boolean",
-    "described": "text",
-    **dict.fromkeys(["written", "ticket"], "bigint"),
-}
-FIELDS = {
-    "postgresql": ", ".join(WRITE_COLUMNS),
-    "sqlite": ", ".join(f"CAST({n} AS BLOB)" if "image" in n else n for n in WRITE_COLUMNS),
-}
 
 
 class Operation(StrEnum):
@@ -54,6 +41,8 @@ class Operation(StrEnum):
     RELATED = "related"
     # Go on through the records that a related row is part of. See `changes.pipeline.fan_out`.
     FAN_OUT = "fanout"
+    # If the record is still held, take it out of the snapshot until it can be described.
+    GIVE_UP = "giveup"
 
 
 CHANGES = {"insert": "created", "update": "updated", "delete": "deleted"}
@@ -75,8 +64,10 @@ class Write(NamedTuple):
     unsure: bool
     described: str
     written: int
-    # The same for one transaction's writes. Zero if it is not known, and below if it is held.
+    # The same for one transaction's writes. Zero if it is not known.
     ticket: int
+    # The id of its `HeldRecord`. Zero if it is not held.
+    held_by: int
 
     @property
     def time(self) -> datetime:
@@ -87,19 +78,33 @@ class Write(NamedTuple):
         return len(self.old_image) + len(self.new_image) + len(self.described)
 
 
+# A write, after its index in the batch.
+Indexed = tuple[int, Write]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Writes that are to be described from one snapshot, in this order."""
+
+    writes: list[Write]
+    # More writes may be waiting.
+    is_cut: bool
+
+
 class Request(NamedTuple):
     """An outbox row that no trigger wrote. Most ask numbering to look at a stored record."""
 
     operation: str
     row_id: str
     described: str = ""
+    # Only for the requests that a batch makes.
     link: str = ""
     image: str = ""
 
 
 def of_source(source: Source) -> Iterator[list[Write]]:
     """All its writes, a few at a time and in no useful order."""
-    query = f"""SELECT {FIELDS[connection.vendor]} FROM changes_outbox
+    query = f"""SELECT {backend.outbox.FIELDS} FROM changes_outbox
         WHERE id > %s AND feed || '' = %s AND source = %s ORDER BY id LIMIT 200"""
     last = 0
     while writes := list(map(Write._make, sql.run(query, [last, source.feed.name, source.name]))):
@@ -113,10 +118,10 @@ def own(source: Source, row_keys: Collection[str], most: int | None = None) -> l
     Touching another transaction's would keep them from numbering until this one ends.
     """
     rows = sql.run(
-        f"SELECT {FIELDS[connection.vendor]} {_of_rows()} AND described = '' AND ticket >= 0"
-        f" AND stamp != '' AND xact = {XACT[connection.vendor]}"
+        f"SELECT {backend.outbox.FIELDS} {_of_rows()} AND described = '' AND held_by = 0"
+        f" AND stamp != '' AND xact = {backend.dialect.XACT}"
         f" ORDER BY id DESC {f'LIMIT {most:d}' if most else ''}",
-        [as_json(row_keys), source.feed.name, source.name],
+        [backend.dialect.as_json(row_keys), source.feed.name, source.name],
     )
     return list(map(Write._make, rows))
 
@@ -126,84 +131,64 @@ def pending_states(
 ) -> dict[str, dict[int, bool]]:
     """For each row, its writes that have an image or a description: by id, whether it is held."""
     found = defaultdict[str, dict[int, bool]](dict)
-    for row_key, id, ticket in sql.run(
-        f"SELECT row_key, id, ticket {_of_rows()} AND (stamp = %s OR described != '')",
-        [as_json(row_keys), source.feed.name, source.name, schema_hash],
+    for row_key, id, held_by in sql.run(
+        f"SELECT row_key, id, held_by {_of_rows()} AND (stamp = %s OR described != '')",
+        [backend.dialect.as_json(row_keys), source.feed.name, source.name, schema_hash],
     ):
-        found[row_key][id] = ticket < 0
+        found[row_key][id] = bool(held_by)
     return found
-
-
-@cache
-def _schema() -> str:
-    """The outbox's schema and a dot, for a writer whose search_path may leave that out.
-
-    Empty if several schemas have an outbox, since only the search_path can choose then.
-    """
-    if connection.vendor == "sqlite":
-        return ""
-    query = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE relname = 'changes_outbox'"
-    schemas = sql.run_uncounted(query)
-    return f"{schemas[0][0]}.".replace("%", "%%") if len(schemas) == 1 else ""
 
 
 def _of_rows() -> str:
     # `|| ''` leaves only the index on row_key, whatever the statistics say of the feed's size.
     return (
-        f"FROM {_schema()}changes_outbox WHERE row_key {AMONG[connection.vendor]}"
+        f"FROM {backend.outbox.table()} WHERE row_key {backend.dialect.AMONG}"
         " AND feed || '' = %s AND source = %s AND link = '' AND operation != 'conflict'"
     )
 
 
 def attach(write: Write, described: str) -> None:
-    statement = f"UPDATE {_schema()}changes_outbox SET described = %s WHERE id = %s"
+    statement = f"UPDATE {backend.outbox.table()} SET described = %s WHERE id = %s"
     sql.run(statement, [described, write.id])
 
 
-def request(source: Source, rows: Iterable[Request], held_by: int = 0) -> None:
-    feed, vendor = sql.literal(source.feed.name), connection.vendor
-    needs_ticket = vendor == "postgresql" and not held_by
-    ticket = f"(SELECT {_schema()}changes_take_ticket({feed}))" if needs_ticket else -held_by
-    for chunk in chunks(rows, 180):
+def request(source: Source, rows: Iterable[Request]) -> None:
+    feed, dialect = source.feed.name, backend.dialect
+    for chunk in chunks(rows, 300):
         sql.run(
-            f"""INSERT INTO {_schema()}changes_outbox ({COLUMNS}, ticket)
-            SELECT {feed}, %s, column4, column1, column2, '', column5, '', false, column3,
-                {XACT[vendor]}, {sql.CLOCK[vendor]}, {ticket}
-            FROM (VALUES {", ".join(["(%s, %s, %s, %s, %s)"] * len(chunk))}) AS given""",
-            [source.name, *[str(value) for row in chunk for value in row]],
+            f"""INSERT INTO {backend.outbox.table()} ({COLUMNS}, ticket)
+            SELECT %s, %s, '', column1, column2, '', '', '', false, column3,
+                {dialect.XACT}, {dialect.CLOCK}, {backend.outbox.ticket(feed)}
+            FROM (VALUES {", ".join(["(%s, %s, %s)"] * len(chunk))}) AS given""",
+            [feed, source.name, *[str(value) for row in chunk for value in row[:3]]],
         )
-
-
-def as_writes(source: Source, rows: Iterable[Request], clock: int) -> list[Write]:
-    """What `request` would store, with ids above those of all real rows."""
-    return [
-        Write(id, source.name, link, operation, row_id, "", image, "", False, described, clock, 0)
-        for id, (operation, row_id, described, link, image) in enumerate(rows, 2**62)
-    ]
 
 
 def held(feed: str, hold_id: int, most: int, newest_first: bool) -> list[Write]:
     """The writes that wait for one `HeldRecord`."""
-    query = f"""SELECT {FIELDS[connection.vendor]} FROM changes_outbox
-        WHERE feed = %s AND ticket = %s ORDER BY id {"DESC" * newest_first} LIMIT %s"""
-    return list(map(Write._make, sql.run(query, [feed, -hold_id, most])))
+    order = "ticket DESC, id DESC" if newest_first else "ticket, id"
+    query = f"""SELECT {backend.outbox.FIELDS} FROM changes_outbox
+        WHERE feed = %s AND held_by = %s ORDER BY {order} LIMIT %s"""
+    return list(map(Write._make, sql.run(query, [feed, hold_id, most])))
 
 
-def hold(pairs: Sequence[tuple[int, int]]) -> None:
-    """Take writes out of the queue. Each pair is the ids of a `HeldRecord` and of a write."""
-    sql.run_each("UPDATE changes_outbox SET ticket = %s WHERE id = %s", [(-a, b) for a, b in pairs])
+def has_all(writes: Sequence[Write]) -> bool:
+    """Whether each is still there, as it was read. After a restore, ids may be reused."""
+    rows = OutboxRow.objects.filter(AmongIntegers(F("pk"), tuple(it.id for it in writes)))
+    found = set(rows.values_list("id", "written", "held_by")) if writes else set()
+    return found == {(it.id, it.written, it.held_by) for it in writes}
 
 
-def drop_held(feed: str, pairs: Sequence[tuple[int, int]]) -> None:
-    """Each pair is a `HeldRecord`'s id, and the id of the first write that it keeps."""
-    statement = "DELETE FROM changes_outbox WHERE feed = %s AND ticket = %s AND id < %s"
-    sql.run_each(statement, [(feed, -hold_id, id) for hold_id, id in pairs])
+def portable(rows: QuerySet[Any]) -> QuerySet[Any, Any]:
+    """The values of outbox rows, of any release, as any kind of database can number them.
 
-
-def remove(writes: Sequence[Write], statements: Statements) -> None:
-    listed = ",".join([str(write.id) for write in writes])
-    if connection.vendor == "postgresql":
-        statements.add("DELETE FROM changes_outbox WHERE id = ANY (%s)", f"{{{listed}}}")
-    else:
-        statement = "DELETE FROM changes_outbox WHERE id IN (SELECT value FROM json_each(%s))"
-        statements.add(statement, f"[{listed}]")
+    Only its own kind can read an image. Without one, the stored row is described.
+    """
+    fields = rows.model._meta.concrete_fields
+    blanks = {"old_image": "", "new_image": "", "stamp": "", "ticket": 0, "held_by": 0}
+    columns: list[Any] = [
+        Value(blanks[f.column]) if f.column in blanks else F(f.attname) for f in fields
+    ]
+    if rows.db == connection.alias and any(field.column == "ticket" for field in fields):
+        columns[0] = backend.outbox.in_commit_order()
+    return rows.values_list(*columns)

@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django.db.models import Model
 
+from changes.backends import backend
 from changes.capture import keys, relations
 from changes.capture.relations import Generic, Join
 from changes.feeds import Source, concrete, registry
@@ -18,7 +19,7 @@ from changes.utils.ids import digest
 # The schema hash of images from a table that may not match its model. Only their keys are read.
 UNFIT = "unfit"
 # Of what the engine stores. A process of another format leaves the triggers alone.
-FORMAT = 3
+FORMAT = 4
 
 
 class Hop(NamedTuple):
@@ -107,10 +108,10 @@ class Capture:
 def column_of(field: Any) -> str:
     """The name of a field's column, as the database keeps it."""
     name = str(field.column)
-    # Django leaves a name that is quoted already as it is, and PostgreSQL cuts a long one short.
+    # Django leaves a name that is quoted already as it is.
     if name.startswith('"') and name.endswith('"'):
         name = name[1:-1].replace('""', '"')
-    return name if connection.vendor == "sqlite" else name.encode()[:63].decode(errors="ignore")
+    return backend.dialect.column_name(name)
 
 
 def quoted(name: str) -> str:

@@ -71,6 +71,11 @@ def exclusive_lock(path: Path, user: str) -> AbstractContextManager[Any]:
         raise ClientError(f"Another {user} is using {path}.") from None
 
 
+def place_of(path: Path) -> list[object]:
+    """Differs for a copy. It has no device number, which may change when the machine restarts."""
+    return [str(path.resolve()), path.stat().st_ino]
+
+
 def _sync(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:

@@ -9,14 +9,13 @@ from django.db.migrations.executor import MigrationExecutor
 from django.dispatch import Signal
 from django.utils import timezone
 
-from changes.capture import triggers
+from changes.backends import backend
 from changes.conf import conf
 from changes.feeds import registry
 from changes.install import execute_wrappers, reconciliation, trigger_setup
-from changes.log import page_query
 from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
-from changes.recovery import epochs, load_state
+from changes.recovery import epochs
 
 # Sent at the end of a `migrate` that has brought every table and feed up to date.
 feeds_installed = Signal()
@@ -26,7 +25,7 @@ def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
         execute_wrappers.stop_watching()
         _refuse_during_a_load()
-        if plan and not load_state.is_subscriber():
+        if plan and not backend.load_state.is_subscriber():
             execute_wrappers.watch()
 
 
@@ -36,9 +35,9 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     execute_wrappers.stop_watching()
     if not is_migrated():
         return
-    page_query.install()
+    backend.log.install()
     # A subscriber gets its heads, events and repairs from the publisher.
-    if load_state.is_subscriber():
+    if backend.load_state.is_subscriber():
         return
     _refuse_during_a_load()
     behind = unmigrated_apps()
@@ -47,7 +46,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     if not behind:
         _take_charge()
     trigger_setup.install_triggers(behind)
-    load_state.mark_whole()
+    backend.load_state.mark_whole()
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
     # Describing reads records through today's models, which need today's tables.
     if not behind:
@@ -57,7 +56,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
 
 def is_migrated() -> bool:
     """Whether the engine's own tables are as its models expect."""
-    columns = triggers.backend().columns
+    columns = backend.triggers.columns
     return all(
         {field.column for field in model._meta.concrete_fields}
         <= columns(model._meta.db_table).keys()
@@ -72,7 +71,7 @@ def unmigrated_apps() -> set[str]:
 
 
 def _refuse_during_a_load() -> None:
-    if load_state.is_loading():
+    if backend.load_state.is_loading():
         raise CommandError(
             "A dump seems to be loading into this database. Run migrate once it has ended, and "
             "psql and pg_restore have disconnected."

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 from django.db import OperationalError
 
+from changes.backends import backend
+from changes.backends.base import Facts
 from changes.capture import triggers
-from changes.capture.tables import Capture
-from changes.install import fingerprints
-from changes.install.fingerprints import Shape
+from changes.capture.tables import Capture, column_of
 from changes.models import Fingerprint, Head, Rewrite
 from changes.utils import sql
 from changes.utils.times import SECOND
@@ -25,9 +25,9 @@ def note_changes() -> None:
     """Ask for a repair of each source that has drifted. It writes only if something has changed."""
     stored = dict(Fingerprint.objects.values_list("capture", "value"))
     for capture in triggers.declared():
-        if _is_outdated(stored.get(capture.name), fingerprints.take(capture)):
+        if _is_outdated(stored.get(capture.name), _facts_of(capture)):
             try:
-                with sql.short_transaction(1):
+                with backend.transactions.short(1):
                     _note(capture, _locked(capture))
             except OperationalError as error:
                 # The old fingerprint stays, so the next check sees the same change.
@@ -45,27 +45,35 @@ def forget_undeclared() -> None:
 @contextmanager
 def replacing_triggers(capture: Capture) -> Iterator[None]:
     """Keeps the triggers that are installed inside from counting as drift. Needs a transaction."""
-    old, before = _locked(capture), _triggers(fingerprints.take(capture))
+    old, before = _locked(capture), _triggers(_facts_of(capture))
     yield
-    after = _triggers(fingerprints.take(capture))
+    after = _triggers(_facts_of(capture))
     for oid, table in (old or {}).get("tables", {}).items():
         if oid in after and table["triggers"] == before.get(oid):
             table["triggers"] = after[oid]
     _note(capture, old)
 
 
-def _triggers(shape: Shape | None) -> dict[str, str | None]:
-    return {oid: table["triggers"] for oid, table in (shape or {}).get("tables", {}).items()}
+def _facts_of(capture: Capture) -> Facts | None:
+    """None if there is no such table or view."""
+    if not (columns := backend.triggers.columns(capture.table)):
+        return backend.catalog.view_facts(capture)
+    forms = [columns.get(column_of(field)) for field in capture.watched]
+    return backend.catalog.table_facts(capture) | Facts(columns=forms)
 
 
-def _locked(capture: Capture) -> Shape | None:
+def _triggers(facts: Facts | None) -> dict[str, str | None]:
+    return {oid: table["triggers"] for oid, table in (facts or {}).get("tables", {}).items()}
+
+
+def _locked(capture: Capture) -> Facts | None:
     """The stored fingerprint. With the lock, two hosts do not both note one change."""
     stored = Fingerprint.objects.select_for_update().filter(capture=capture.name).first()
     return stored.value if stored else None
 
 
-def _note(capture: Capture, old: Shape | None) -> None:
-    new = fingerprints.take(capture)
+def _note(capture: Capture, old: Facts | None) -> None:
+    new = _facts_of(capture)
     if new is None or ("view" in new and not _is_outdated(old, new)):
         return
     if old and _needs_repair(capture, old, new):
@@ -80,14 +88,14 @@ def _note(capture: Capture, old: Shape | None) -> None:
     )
 
 
-def _is_outdated(old: Shape | None, new: Shape | None) -> bool:
+def _is_outdated(old: Facts | None, new: Facts | None) -> bool:
     if old and new and "view" in old and "view" in new:
         may_differ = new["view"] is None or new["view"] != old["view"]
         return may_differ and abs(sql.clock() - old["at"]) >= VIEW_SECONDS * SECOND
     return new is not None and old != new
 
 
-def _needs_repair(capture: Capture, old: Shape, new: Shape) -> bool:
+def _needs_repair(capture: Capture, old: Facts, new: Facts) -> bool:
     source = capture.source
     if "view" in old or "view" in new:
         # There a repair is a new epoch, and every save() would start one.
@@ -95,10 +103,10 @@ def _needs_repair(capture: Capture, old: Shape, new: Shape) -> bool:
     # An append_only record never changes or goes, so only added rows matter.
     if not source.append_only and _may_have_lost_or_changed_rows(old, new):
         return True
-    return any(fingerprints.may_hold_unseen_rows(capture, oid) for oid in _unwatched(old, new))
+    return any(backend.catalog.may_hold_unseen_rows(capture, oid) for oid in _unwatched(old, new))
 
 
-def _may_have_lost_or_changed_rows(old: Shape, new: Shape) -> bool:
+def _may_have_lost_or_changed_rows(old: Facts, new: Facts) -> bool:
     before, after = old["tables"], new["tables"]
     return (
         (old["columns"], old["catalog"], old["losses"])
@@ -112,7 +120,7 @@ def _may_have_lost_or_changed_rows(old: Shape, new: Shape) -> bool:
     )
 
 
-def _unwatched(old: Shape, new: Shape) -> list[str]:
+def _unwatched(old: Facts, new: Facts) -> list[str]:
     """The tables that our triggers may not have watched all the time."""
     if old["catalog"] != new["catalog"]:
         names = {table["name"] for table in old["tables"].values()}

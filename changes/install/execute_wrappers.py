@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from django.db import connection, transaction
 
 from changes import guard
+from changes.backends import backend
 from changes.capture import triggers
 from changes.capture.tables import UNFIT, Capture, column_of
 from changes.models import Head, Rewrite
@@ -29,7 +30,7 @@ def watch() -> None:
     tables = connection.introspection.table_names()
     if Head._meta.db_table not in tables:
         return
-    has_outbox = "migrating_until" in triggers.backend().columns(Head._meta.db_table)
+    has_outbox = "migrating_until" in backend.triggers.columns(Head._meta.db_table)
     if has_outbox:
         Head.objects.update(migrating_until=clock() + RETRY_SECONDS * SECOND)
         connection.execute_wrappers.insert(0, KeepTriggers())
@@ -49,7 +50,7 @@ class KeepTriggers:
     """
 
     def __init__(self) -> None:
-        installed = triggers.backend().installed()
+        installed = backend.triggers.installed()
         self.hashes = {
             capture: capture.schema_hash if triggers.is_current(capture) else UNFIT
             for capture in triggers.declared()
@@ -61,40 +62,44 @@ class KeepTriggers:
         # Our own statements pass through here too.
         if not RESHAPES.search(text) or OUR_OWN.search(text):
             return execute(sql, *rest)
-        backend, on_sqlite = triggers.backend(), connection.vendor == "sqlite"
+        must_drop = backend.triggers.OBSTRUCT_ALTER_TABLE
         # DETACH PARTITION CONCURRENTLY refuses to run in a transaction.
-        with transaction.atomic() if on_sqlite else nullcontext():
-            before = {capture: _shape(capture) for capture in self.hashes}
-            # SQLite refuses to drop a column that a trigger names, and a remade table has none.
-            for name in backend.installed() if on_sqlite else ():
-                backend.drop(name)
+        with transaction.atomic() if must_drop else nullcontext():
+            before = {capture: _layout_of(capture) for capture in self.hashes}
+            for name in backend.triggers.installed() if must_drop else ():
+                backend.triggers.drop(name)
             result = execute(sql, *rest)
-            if not backend.columns("changes_outbox"):
+            if not backend.triggers.columns("changes_outbox"):
                 return result
             for capture in self.hashes:
-                if (shape := _shape(capture)) != before[capture]:
+                if (layout := _layout_of(capture)) != before[capture]:
                     Rewrite.note(capture.source.label, capture.source.feed.name)
-                if changed := shape.copied != before[capture].copied:
+                if changed := layout.copied != before[capture].copied:
                     self.hashes[capture] = UNFIT
-                if (changed or on_sqlite) and triggers.has_table(capture) and backend.can_install():
-                    backend.install(capture, self.hashes[capture])
+                if (
+                    (changed or must_drop)
+                    and triggers.has_table(capture)
+                    and backend.triggers.can_install()
+                ):
+                    backend.triggers.install(capture, self.hashes[capture])
         return result
 
 
-class Shape(NamedTuple):
+class Layout(NamedTuple):
     copied: list[Any]
     watched: list[Any]
     storage: object
 
 
-def _shape(capture: Capture) -> Shape:
-    backend = triggers.backend()
+def _layout_of(capture: Capture) -> Layout:
     # Django remakes a SQLite table under this name, drops the old one, and renames the new.
-    columns = backend.columns(capture.table) or backend.columns(f"new__{capture.table}")
+    columns = backend.triggers.columns(capture.table) or backend.triggers.columns(
+        f"new__{capture.table}"
+    )
     copied, watched = (
         [columns.get(column_of(f)) for f in fs] for fs in (capture.fields, capture.watched)
     )
-    return Shape(copied, watched, backend.storage(capture.table))
+    return Layout(copied, watched, backend.triggers.storage(capture.table))
 
 
 class NoteRewrites:

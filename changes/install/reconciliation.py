@@ -6,7 +6,7 @@ from django.db import transaction
 
 from changes.capture.tables import form_of
 from changes.feeds import Feed, registry
-from changes.log import numbering, retries
+from changes.log import heads, numbering, retries
 from changes.log.baseline import baseline
 from changes.log.repairs import repair
 from changes.log.rewrites import has_table, repair_noted
@@ -59,6 +59,7 @@ def _follow_declaration(feed: Feed, known: dict[str, str]) -> None:
     epochs.lock_heads(feed.name)
     _switch_snapshot(feed)
     _drop_untracked(feed, known)
+    heads.revise(feed.name)
 
 
 def _switch_snapshot(feed: Feed) -> None:
@@ -68,7 +69,7 @@ def _switch_snapshot(feed: Feed) -> None:
     head.update(snapshot=Snapshot.FILLING if feed.snapshot else Snapshot.OFF)
     SnapshotEntry.objects.filter(feed=feed.name).delete()
     shown = Description.objects.filter(feed=feed.name, place__isnull=False)
-    shown.update(place=None, audience="", payload="")
+    shown.update(place=None, audience="", event_copy="")
     # Whatever readers were told of these, it was not what the other kind of feed tells.
     HeldRecord.objects.filter(feed=feed.name).update(given_up_through=None)
 

@@ -1,8 +1,8 @@
 """Notices the tables that have changed unseen, and repairs their sources."""
 
+from changes.backends import backend
 from changes.install.trigger_setup import put_back_triggers
 from changes.log.rewrites import repair_noted
-from changes.recovery import load_state
 
 
 def heal() -> None:
@@ -13,5 +13,5 @@ def heal() -> None:
 def check_tables() -> None:
     """Put back lost triggers, and note each source that may have missed writes."""
     # A dump brings its own triggers, last of all.
-    if not load_state.is_under_way():
+    if not backend.load_state.is_under_way():
         put_back_triggers()

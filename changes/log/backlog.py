@@ -1,8 +1,6 @@
 """Tells a backlog that is being worked off from one that is stuck."""
 
-from django.db import connection
-
-from changes.capture import queue
+from changes.backends import backend
 from changes.errors import RetryLater
 from changes.feeds import Feed
 from changes.log import numbering
@@ -41,11 +39,11 @@ def is_stuck(feed: Feed) -> bool:
 
 def _oldest(feed: Feed) -> tuple[int, bool]:
     """The next write's id, and whether both it and the head are old."""
-    with sql.unserialized():
+    with backend.transactions.unserialized():
         # More than one, since a ticket whose rows are gone takes up a place.
-        if not (writes := queue.next_batch(feed.name, 20).writes):
+        if not (writes := backend.outbox.next_batch(feed.name, 20).writes):
             return 0, False
-    query = f"SELECT position, {sql.CLOCK[connection.vendor]} FROM changes_head WHERE feed = %s"
+    query = f"SELECT position, {backend.dialect.CLOCK} FROM changes_head WHERE feed = %s"
     [(position, clock)] = sql.run(query, [feed.name])
     # A time in the future says nothing: the clock has been set back.
     ages = (clock - writes[0].written, clock - position)

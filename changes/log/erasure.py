@@ -10,23 +10,34 @@ import orjson
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import DEFAULT_DB_ALIAS, DatabaseError
-from django.db.models import F, Model, Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.dispatch import Signal
 
+from changes.backends import backend
 from changes.capture import keys
 from changes.client import exact_json
 from changes.errors import Refusal
 from changes.feeds import Change, Feed, Source, concrete, registry
-from changes.log import numbering
-from changes.log.record_lookup import Remains, State, remains_of
-from changes.models import Audience, Epoch, Event, Head, HeldRecord, OutboxRow, TakeBack
-from changes.pipeline import answers, holds, latest
-from changes.pipeline.answers import NoTombstone, fit_id
-from changes.pipeline.latest import Latest, NoDigest
+from changes.log import heads, numbering
+from changes.log.record_lookup import Found, State, look_up
+from changes.models import (
+    Audience,
+    Epoch,
+    Event,
+    Head,
+    HeldRecord,
+    OutboxRow,
+    RecordState,
+    SnapshotEntry,
+    TakeBack,
+)
+from changes.pipeline import holds, latest
+from changes.pipeline.events import erased_payload, fit_id
+from changes.pipeline.latest import Latest
+from changes.pipeline.tombstones import NO_TOMBSTONE
 from changes.recovery import epochs, takebacks
 from changes.utils import sql
 from changes.utils.chunks import CHUNK
-from changes.utils.statements import Statements
 from changes.utils.times import time_of
 
 FORGETTING = "record forgotten"
@@ -89,9 +100,12 @@ def record_of(feed: Feed, label: str, key: object) -> Record:
 def forget_record(record: Record, seconds: float = math.inf) -> int:
     """Returns how many events it erased. It gives the feed's backlog so many `seconds` first."""
     _number_backlog(record.feed, seconds)
-    with sql.short_transaction(LOCK_SECONDS):
+    last_event = record.events().order_by("-position").values_list("uid")[:1]
+    seen, found = list(last_event.all()), check(record)
+    with backend.transactions.short(LOCK_SECONDS):
         epochs.lock_heads(record.feed.name)
-        found = check(record)
+        if any(part.is_outdated() for part in found) or seen != list(last_event.all()):
+            raise Refusal(f"{record} was written meanwhile. Try again.")
         count = _erase_events(record, record.events())
         _erase_the_rest(record, found)
         head = Head.objects.get(feed=record.feed.name)
@@ -100,25 +114,25 @@ def forget_record(record: Record, seconds: float = math.inf) -> int:
     return count
 
 
-def check(record: Record) -> list[Remains]:
+def check(record: Record) -> list[Found]:
     """Raises a Refusal that says why the record cannot be forgotten."""
-    found = [remains_of(source, record.id) for source in record.sources]
-    for remains in found:
-        source = remains.source
+    found = [look_up(source, record.id) for source in record.sources]
+    for part in found:
+        source = part.source
         if source.append_only and source.key == "pk" and keys.columns(source.model)[1:]:
             raise Refusal(f"{record} cannot be looked up: it is append_only, with a composite key.")
-        for state in remains.states.values():
+        for state in part.states.values():
             if isinstance(state, BaseException):
                 cause = type(state).__name__
                 raise Refusal(f"{record} may still be visible: describing it raised {cause}.")
             if _may_be_visible(state):
                 raise Refusal(f"Readers can still see {record}. Delete it or hide it first.")
-        if remains.writes:
+        if part.writes:
             raise Refusal(
                 f"{record} has writes that are held, or not yet events. Try again when the status"
                 " page lists it no more."
             )
-        if any(last.payload for last in remains.descriptions.values()):
+        if any(last.is_in_snapshot for last in part.descriptions.values()):
             raise Refusal(f"The snapshot still has {record}. Run verify_feed --repair first.")
     return found
 
@@ -148,9 +162,12 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
     while chunk := list(remaining[:CHUNK]):
         erased = [(_erased_payload(record, event), event) for event in chunk]
         rows = [(payload, event.pk) for payload, event in erased if payload != event.payload]
-        sql.run_each("UPDATE changes_event SET payload = %s, subject = '' WHERE id = %s", rows)
+        latest.copy_events(record.feed.name, Q(place__in=[event.position for event in chunk]))
+        for row in rows:
+            sql.run("UPDATE changes_event SET payload = %s, subject = '' WHERE id = %s", row)
         count += len(rows)
         remaining = events.filter(position__gt=chunk[-1].position).order_by("position")
+    heads.revise(record.feed.name)
     forgotten.send(None, feed=record.feed.name)
     return count
 
@@ -160,42 +177,35 @@ def _erased_payload(record: Record, event: Event) -> str:
     named = exact_json.loads(event.payload).get("record") if feed.snapshot else None
     source = named["type"] if isinstance(named, dict) and "type" in named else record.label
     try:
-        return answers.erased_payload(
-            feed, source, record.id, event.uid, event.occurred_at, event.type
-        )
+        return erased_payload(feed, source, record.id, event.uid, event.occurred_at, event.type)
     except Exception as error:
         message = f"The format of the feed {feed.name} has no event without data: {error!r}"
         raise Refusal(message) from None
 
 
-def _erase_the_rest(record: Record, found: Collection[Remains]) -> None:
-    statements = Statements()
-    for remains in found:
-        source, old = remains.source, remains.descriptions
-        new: dict[str, Latest | None] = {}
-        for row_id in () if source.append_only else old.keys() | remains.states.keys():
-            new[row_id] = _erased_description(remains, row_id, record.id)
-        latest.save(source, old, new, statements)
-    statements.run()
+def _erase_the_rest(record: Record, found: Collection[Found]) -> None:
+    for part in found:
+        row_ids = () if part.source.append_only else part.descriptions.keys() | part.states.keys()
+        for key, place in latest.snapshot_entries(part.descriptions.values()):
+            SnapshotEntry.objects.filter(key=key, place=place).delete()
+        for row_id in row_ids:
+            latest.save(part.source, row_id, _erased_description(part, row_id, record.id))
     # An epoch that was started for a held record quotes its error. Which row that was cannot
     # always be told any more.
-    started = Epoch.objects.filter(feed=record.feed.name, started_by=epochs.SERVER)
+    started = Epoch.objects.filter(feed=record.feed.name, reason__contains=holds.UNDESCRIBED)
     for epoch in started.filter(reason__startswith=record.label):
-        start, cause, error = epoch.reason.partition(" could not be described: ")
+        start, cause, error = epoch.reason.partition(holds.UNDESCRIBED)
         Epoch.objects.filter(pk=epoch.pk).update(reason=start + cause + error.partition("(")[0])
-    # A batch that began earlier then fails, instead of storing the old descriptions again.
-    Head.objects.filter(feed=record.feed.name).update(position=F("position"))
 
 
-def _erased_description(remains: Remains, row_id: str, record_id: str) -> Latest:
-    source, last = remains.source, remains.descriptions.get(row_id)
-    is_back = _may_be_visible(remains.states.get(row_id))
-    digest = NoDigest.RESTORED if is_back else NoDigest.FORGOTTEN
+def _erased_description(part: Found, row_id: str, record_id: str) -> Latest:
+    source, last = part.source, part.descriptions.get(row_id)
+    is_back = _may_be_visible(part.states.get(row_id))
+    state = RecordState.RESTORED if is_back else RecordState.FORGOTTEN
     # Without a snapshot, readers may hold a hidden record until they get its deletion.
     if last and not source.feed.snapshot:
-        tombstone = answers.erased_tombstone(last.tombstone)
-        return Latest(record_id, last.scope_keys, digest, tombstone)
-    return Latest(record_id, "", digest, NoTombstone.ERASED)
+        return Latest(record_id, last.scope_keys, state, "", last.tombstone.erased())
+    return Latest(record_id, "", state, "", NO_TOMBSTONE.erased())
 
 
 def _repeat(note: TakeBack, before: object) -> None:
@@ -204,20 +214,20 @@ def _repeat(note: TakeBack, before: object) -> None:
     if name not in registry:
         return
     record = Record(registry[name], label, record_id)
-    found = [remains_of(source, record_id) for source in record.sources]
+    found = [look_up(source, record_id) for source in record.sources]
     is_earlier = Q(position__lte=until)
     # A reader may have numbered restored writes already. Their events have the writes' times,
     # unless the function gives its own.
     if not any(getattr(it, "occurred_at", None) for each in found for it in each.states.values()):
         is_earlier |= Q(occurred_at__lte=time_of(until))
     _erase_events(record, record.events().filter(is_earlier))
-    writes = [write for remains in found for write in remains.writes]
+    writes = [write for part in found for write in part.writes]
     is_written = any(write.written > until for write in writes)
     if is_written or record.events().exclude(is_earlier).exists():
         return
     # The restore has started an epoch, so no reader is owed these.
     OutboxRow.objects.filter(pk__in=[write.id for write in writes]).delete()
-    HeldRecord.objects.filter(pk__in=[-write.ticket for write in writes]).delete()
+    HeldRecord.objects.filter(pk__in=[write.held_by for write in writes]).delete()
     holds.schedule(name)
     _erase_the_rest(record, found)
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from itertools import chain
 
 from django.db import transaction
+from django.db.models import Q
 
 from changes.feeds import Feed, registry
-from changes.log import numbering, reading
-from changes.models import Event, Head, ScopeEntry
+from changes.log import heads, numbering, reading
+from changes.models import Event, ScopeEntry
+from changes.pipeline import latest
 from changes.recovery import epochs
 from changes.utils.chunks import CHUNK
 
@@ -19,17 +21,19 @@ def prune(feed: Feed) -> Iterator[int]:
         pass
     floor = reading.peek(feed).floor
     expired = Event.objects.filter(feed=feed.name, position__lte=floor).order_by("position")
-    while expired.exists():
+    while rows := list(expired.values_list("position", "tag", "scope_keys")[:CHUNK]):
+        (first, _, _), (last, tag, _) = rows[0], rows[-1]
+        keys = set(chain.from_iterable(keys.split() for *_, keys in rows))
         # The floor moves with the delete, or a reader would be served the gap.
         with transaction.atomic():
-            [head] = epochs.lock_heads(feed.name)
-            if not (rows := list(expired.values_list("position", "tag", "scope_keys")[:CHUNK])):
-                return
-            last, tag, _ = rows[-1]
-            keys = set(chain.from_iterable(keys.split() for *_, keys in rows))
+            epochs.lock_heads(feed.name)
+            # Another process may have pruned these meanwhile, or a restore have replaced them.
+            if not expired.filter(position=last, tag=tag).exists():
+                continue
+            latest.copy_events(feed.name, Q(place__range=(first, last)))
             ScopeEntry.objects.filter(key__in=keys, position__lte=last).delete()
-            expired.filter(position__range=(rows[0][0], last)).delete()
-            Head.objects.filter(pk=head.pk).update(pruned=last, pruned_tag=tag)
+            expired.filter(position__range=(first, last)).delete()
+            heads.revise(feed.name, pruned=last, pruned_tag=tag)
         yield len(rows)
 
 

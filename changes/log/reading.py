@@ -13,14 +13,15 @@ import orjson
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError
 
+from changes.backends import backend, page_query
 from changes.conf import conf
-from changes.errors import RetryLater
+from changes.errors import RetryLater, being_restored
 from changes.feeds import Feed
-from changes.log import backlog, due_work, numbering, page_query
+from changes.log import backlog, due_work, numbering
 from changes.log.cursors import SNAPSHOT, Cursor
 from changes.models import Event, Head, Snapshot
 from changes.pipeline import deploys
-from changes.recovery import epochs, load_state
+from changes.recovery import epochs
 from changes.utils.chunks import fitting
 
 MAX_LIMIT = 500
@@ -161,11 +162,12 @@ def peek(
         code=deploys.code_of(feed).whole,
         retention=feed.retention // MICROSECOND if feed.retention else None,
     )
-    if (row := page_query.run(arguments, extras)) is None:
+    kind = page_query.PageKind(bool(feed.retention), bool(key), in_snapshot, extras)
+    if not (rows := backend.log.page(arguments, kind)):
         raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
-    epoch, head, tag, last, floor, known, is_whole, snapshot, *state, places, tags, text = row
+    epoch, head, tag, last, floor, known, is_whole, snapshot, *state, places, tags, text = rows[0]
     if not is_whole:
-        raise load_state.refusal()
+        raise being_restored()
 
     page = Page(end := Cursor(epoch, head, tag), floor, end, *state)
     if cursor and (expiry := _expiry(cursor, epoch, head, floor, known)):
@@ -174,6 +176,8 @@ def peek(
     if in_snapshot and snapshot != Snapshot.WHOLE:
         raise RetryLater("The feed's snapshot is not ready. manage.py migrate makes it.", seconds=5)
     places, tags, payloads = _columns(places, tags, text)
+    if in_snapshot and page_query.MISSING in payloads:
+        raise DatabaseError(f"An event in the snapshot of {feed.name} was deleted by hand.")
     if text and "#" in text and any(it.startswith("#") for it in payloads[:limit]):
         sizes = [int(it[1:]) if it.startswith("#") else len(it.encode()) for it in payloads[:limit]]
         count = fitting(sizes, PAGE_BYTES)

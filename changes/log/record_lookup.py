@@ -12,7 +12,8 @@ from changes.capture.tables import captures
 from changes.feeds import Change, Source
 from changes.models import Description
 from changes.pipeline import affected_records, answers, latest, stored, timeouts
-from changes.pipeline.answers import INDEXED_LENGTH, attempt, project_defaults
+from changes.pipeline.answers import attempt, project_defaults
+from changes.pipeline.events import INDEXED_LENGTH
 from changes.pipeline.latest import Latest
 
 # What the function gives for "created", or what it raised.
@@ -20,18 +21,28 @@ State = Change | BaseException | None
 
 
 @dataclass(frozen=True, slots=True)
-class Remains:
+class Found:
+    """What one source has of a record."""
+
     source: Source
+    record_id: str
     # Both by row id. Only a record that is still stored has a state.
     descriptions: Mapping[str, Latest]
     states: Mapping[str, State]
     # Its rows in the outbox.
     writes: Sequence[Write]
 
+    def is_outdated(self) -> bool:
+        """Whether the record has been written or described since. It calls no describe function."""
+        row_ids = _row_ids(self.source, self.record_id)
+        return (self.descriptions, self.writes) != _stored(self.source, self.record_id, row_ids)
+
 
 @project_defaults()
-def remains_of(source: Source, record_id: str) -> Remains:
-    row_ids = _described_rows(source, record_id) | _stored_rows(source, record_id)
+def look_up(source: Source, record_id: str) -> Found:
+    row_ids = _row_ids(source, record_id)
+    # First, so that `is_outdated` notices any write that the states may lack.
+    descriptions, writes = _stored(source, record_id, row_ids)
     wanted = list(filter(None, (keys.parse(source.model, row_id) for row_id in row_ids)))
     records, states = stored.read(source, wanted) if wanted else {}, dict[str, State]()
 
@@ -40,9 +51,23 @@ def remains_of(source: Source, record_id: str) -> Remains:
             raise record
         return source.describe(record, "created")
 
-    timeouts.call_each(iter(records), describe, states.__setitem__, timeouts.SECONDS)
+    timeouts.call_each(
+        iter(records), describe, states.__setitem__, timeouts.after(timeouts.SECONDS)
+    )
+    return Found(source, record_id, descriptions, states, writes)
+
+
+def _row_ids(source: Source, record_id: str) -> set[str]:
+    return _described_rows(source, record_id) | _stored_rows(source, record_id)
+
+
+@project_defaults()
+def _stored(
+    source: Source, record_id: str, row_ids: set[str]
+) -> tuple[dict[str, Latest], list[Write]]:
+    # In this order, a write that is numbered meanwhile shows in at least one of the two.
     writes = list(_pending_writes(source, record_id, row_ids))
-    return Remains(source, latest.load(source, row_ids), states, writes)
+    return latest.load(source, row_ids), writes
 
 
 def _described_rows(source: Source, record_id: str) -> set[str]:

@@ -4,23 +4,20 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
-from django.db import connection
-
+from changes.backends import backend
 from changes.capture import images, keys
 from changes.capture.outbox import Operation, Request
 from changes.client import exact_json
 from changes.feeds import Change, Source
 from changes.log import numbering
-from changes.models import Audience, Description, Head
+from changes.models import Audience, Description, Head, RecordState
 from changes.pipeline import answers, history, latest, stored, timeouts
-from changes.pipeline.latest import Latest, NoDigest
-from changes.utils import sql
-from changes.utils.chunks import CHUNK, Advance, chunks
+from changes.pipeline.events import SHOWN
+from changes.pipeline.latest import Latest
+from changes.utils.chunks import CHUNK, Advance
 from changes.utils.json import to_exact_json
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
-# On SQLite, writers wait while these are described.
-SQLITE_CHUNK = 200
 
 
 class Fault(Enum):
@@ -60,13 +57,9 @@ def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
 
 
 def repair(source: Source, advance: Advance = lambda count: None) -> None:
-    sql.expect_bulk_work()
-    size = SQLITE_CHUNK if connection.vendor == "sqlite" else CHUNK
+    backend.transactions.expect_bulk_work()
     for found in findings(source, advance):
-        for some in chunks(found, size):
-            numbering.number_requests(
-                source, [Request(_remedy(it.fault), it.row_id) for it in some]
-            )
+        numbering.number_requests(source, [Request(_remedy(it.fault), it.row_id) for it in found])
 
 
 def _remedy(fault: Fault) -> Operation:
@@ -86,7 +79,7 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
             raise record
         state = source.describe(record, "created")
         last = known.get(row_id)
-        if last and last.digest == NoDigest.RESTORED:
+        if last and last.state == RecordState.RESTORED:
             return Fault.RESTORED
         if last and last.is_forgotten:
             return Fault.DIFFERENT if state and state.audience != Audience.PRIVATE else None
@@ -106,19 +99,20 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
         elif result:
             found.append(Finding(result, row_id, ids[row_id]))
 
-    timeouts.call_each(iter(ids), fault_of, collect, timeouts.LONG_SECONDS)
+    timeouts.call_each(iter(ids), fault_of, collect, timeouts.after(timeouts.LONG_SECONDS))
     return found
 
 
 def _against_description(
     source: Source, record: Any, state: Change | None, id: str, last: Latest | None
 ) -> Fault | None:
-    is_shown = bool(state and state.audience in answers.SHOWN)
-    if source.feed.snapshot and is_shown != bool(last and last.payload):
+    is_shown = bool(state and state.audience in SHOWN)
+    if source.feed.snapshot and is_shown != bool(last and last.is_in_snapshot):
         return Fault.UNLISTED if is_shown else Fault.LISTED
     if last is None:
         return Fault.DIFFERENT if state else None
-    if (last.record_id, last.digest) != (id, answers.digest(source.feed, state)):
+    digest = answers.digest(source.feed, state, source.feed.scope_keys(state) if state else "")
+    if (last.record_id, last.digest) != (id, digest):
         return Fault.DIFFERENT
     return Fault.OLD_DELETION if last.tombstone != answers.tombstone_of(source, record) else None
 
@@ -126,5 +120,5 @@ def _against_description(
 def _matches_event(source: Source, state: Change, *event: Any) -> bool:
     uid, at, scope_keys, payload = event
     expected = to_exact_json(source.feed.view.payload(uid, state.occurred_at or at, state))
-    same_scopes = scope_keys.split() == source.feed.scope_keys(state)
+    same_scopes = scope_keys == source.feed.scope_keys(state)
     return bool(same_scopes and exact_json.loads(payload) == exact_json.loads(expected.decode()))

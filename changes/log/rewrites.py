@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.db import connection
-from django.db.models import Q
+from django.db.models import QuerySet
 
+from changes import claims
+from changes.backends import backend
 from changes.capture import triggers
 from changes.capture.tables import captures
+from changes.claims import NamedClaim
 from changes.feeds import Source, registry
 from changes.log.repairs import repair
 from changes.models import Head, Rewrite
 from changes.pipeline import deploys
-from changes.recovery import epochs, load_state
+from changes.recovery import epochs
 from changes.utils import sql
 from changes.utils.chunks import Advance
 from changes.utils.times import SECOND
@@ -23,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 # A repair stores its progress this often. One that has been silent for long is begun again.
 REPORT_SECONDS, LOG_SECONDS, SILENCE = 1, 30, 20 * SECOND
+# How long it waits for a locked database before it begins.
+CLAIM_SECONDS = 30
 
 
 def repair_noted(*, in_migrate: bool = False) -> None:
@@ -32,14 +37,17 @@ def repair_noted(*, in_migrate: bool = False) -> None:
         every = (source for feed in registry.values() for source in feed.sources)
         sources = [source for source in every if note.covers(source.label, source.feed.name)]
         # Checked after the note was read, so that a later deploy's note has another token.
-        if not in_migrate and not (sources and _may_repair(sources) and _claim(note)):
+        if not (in_migrate or (sources and _may_repair(sources))):
             continue
-        with _reporting(note, in_migrate) as advance:
-            for source in filter(has_table, sources):
-                if source not in repaired:
-                    _repair(source, advance)
-                    repaired.add(source)
-        Rewrite.objects.filter(label=note.label, token=note.token).delete()
+        with claims.claimed(f"repair {note.label}", SILENCE, CLAIM_SECONDS) as claim:
+            if not (in_migrate or (claim and _stored(note).update(compared=0))):
+                continue
+            with _reporting(note, claim, in_migrate) as advance:
+                for source in filter(has_table, sources):
+                    if source not in repaired:
+                        _repair(source, advance)
+                        repaired.add(source)
+            _stored(note).delete()
 
 
 def has_table(source: Source) -> bool:
@@ -53,7 +61,7 @@ def has_table(source: Source) -> bool:
 def _may_repair(sources: list[Source]) -> bool:
     """Only the code in charge can tell what differs, and only once `migrate` has ended."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
-    return not load_state.is_under_way() and all(
+    return not backend.load_state.is_under_way() and all(
         (head := heads.get(source.feed.name))
         and head.is_migrated(clock)
         and deploys.is_in_charge(source.feed, head.code)
@@ -61,17 +69,14 @@ def _may_repair(sources: list[Source]) -> bool:
     )
 
 
-def _claim(note: Rewrite) -> bool:
-    now = sql.clock()
-    is_free = Q(reported_at=None) | ~Q(reported_at__range=(now - SILENCE, now + SILENCE))
-    free = Rewrite.objects.filter(is_free, label=note.label, token=note.token)
-    return bool(free.update(compared=0, reported_at=now))
+def _stored(note: Rewrite) -> QuerySet[Rewrite]:
+    """Empty if it has been done, or asked for again, since it was read."""
+    return Rewrite.objects.filter(label=note.label, token=note.token)
 
 
 @contextmanager
-def _reporting(note: Rewrite, in_migrate: bool) -> Iterator[Advance]:
+def _reporting(note: Rewrite, claim: NamedClaim | None, in_migrate: bool) -> Iterator[Advance]:
     """Shows a repair's progress on the status page, and a long one's in the log."""
-    stored = Rewrite.objects.filter(label=note.label, token=note.token)
     compared, reported_at = 0, time.monotonic()
     logged_at = reported_at
 
@@ -80,7 +85,9 @@ def _reporting(note: Rewrite, in_migrate: bool) -> Iterator[Advance]:
         compared += count
         if (now := time.monotonic()) - reported_at > REPORT_SECONDS:
             reported_at = now
-            stored.update(compared=compared, reported_at=sql.clock())
+            _stored(note).update(compared=compared)
+            if claim:
+                claim.renew()
             if in_migrate:
                 deploys.prolong_roll_out()
         if now - logged_at > LOG_SECONDS:
@@ -90,7 +97,7 @@ def _reporting(note: Rewrite, in_migrate: bool) -> Iterator[Advance]:
     try:
         yield advance
     except deploys.Outdated:
-        stored.update(compared=None, reported_at=None)
+        _stored(note).update(compared=None)
         raise
 
 

@@ -8,9 +8,10 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from changes.backends import backend
 from changes.client import exact_json
 from changes.feeds import Feed
-from changes.log import reading
+from changes.log import outages, reading
 from changes.models import Audience, Event, Head, HeldRecord, OutboxRow, Rewrite, ScopeEntry
 from changes.pipeline import deploys
 from changes.recovery import positions
@@ -25,8 +26,8 @@ def count(rows: QuerySet[Any]) -> int:
 
 
 def backlog_of(feed: Feed) -> int:
-    with sql.unserialized():
-        return count(OutboxRow.objects.filter(feed=feed.name, ticket__gte=0))
+    with backend.transactions.unserialized():
+        return count(OutboxRow.objects.filter(feed=feed.name, held_by=0))
 
 
 def held_in(feed: Feed) -> int:
@@ -74,6 +75,7 @@ class FeedStatus:
     backlog: int
     is_ahead: bool
     held: int
+    outages: list[outages.Outage]
     repairs: list[Rewrite]
     # Why this process numbers nothing.
     outdated: str | None
@@ -88,6 +90,7 @@ def feed_status(feed: Feed) -> FeedStatus:
     return FeedStatus(
         *(feed, page.epoch, page.head, kept.last(), oldest, backlog_of(feed), ahead),
         held=held_in(feed),
+        outages=outages.outages_of(feed),
         repairs=repairs_of(feed),
         outdated=deploys.why_outdated(Head.objects.get(feed=feed.name), feed),
     )

@@ -4,17 +4,18 @@ from collections.abc import Generator, Iterator
 from uuid import UUID
 
 from django.db import DatabaseError
-from django.db.models import Max
+from django.db.models import Exists, Max, OuterRef
 
+from changes.backends import backend
 from changes.capture import outbox, triggers
 from changes.feeds import Feed, Source, registry
-from changes.log import backlog, due_work, numbering
+from changes.log import backlog, due_work, numbering, outages, retries
 from changes.log.repairs import Fault, findings
-from changes.models import Event, Head, HeldRecord, Rewrite, ScopeEntry
+from changes.models import Description, Event, Head, HeldRecord, Rewrite, ScopeEntry
 from changes.pipeline import affected_records, deploys
-from changes.pipeline.answers import fit_id, project_defaults
+from changes.pipeline.answers import project_defaults
+from changes.pipeline.events import fit_id
 from changes.pipeline.history import announced
-from changes.utils import sql
 from changes.utils.chunks import CHUNK, Advance, chunks
 from changes.utils.times import format_time, time_of
 
@@ -23,7 +24,7 @@ def problems(advance: Advance) -> Iterator[str]:
     yield from (f"{fault} Run migrate." for fault in triggers.faults())
     for feed in registry.values():
         yield from _check_backlog(feed)
-    with sql.snapshot():
+    with backend.transactions.snapshot():
         heads = Head.objects.in_bulk()
         entries = 0
         for head in heads.values():
@@ -45,7 +46,7 @@ def problems(advance: Advance) -> Iterator[str]:
 
 def _check_backlog(feed: Feed) -> Iterator[str]:
     try:
-        due_work.try_attending(feed, with_slow=False)
+        due_work.try_to_run(feed, retries.QUICK)
         numbering.number_all(feed, numbering.TIMEOUT)
     except DatabaseError as error:
         if backlog.is_stuck(feed):
@@ -54,6 +55,7 @@ def _check_backlog(feed: Feed) -> Iterator[str]:
 
 
 def _check_held(feed: Feed) -> Iterator[str]:
+    yield from map(str, outages.outages_of(feed))
     for held in HeldRecord.objects.filter(feed=feed.name).order_by("since").iterator(CHUNK):
         yield f"{feed.name}: {held} is held since {format_time(time_of(held.since))}: {held.error}"
 
@@ -67,6 +69,9 @@ def _check_head(head: Head) -> Iterator[str]:
         yield f"{head.feed}: the head's tag is not that of its event."
     if events.filter(position__lte=head.pruned).exists():
         yield f"{head.feed}: there are events at or below the pruned position {head.pruned}."
+    served = Description.objects.filter(feed=head.feed, place__isnull=False, event_copy="")
+    if lost := served.exclude(Exists(events.filter(position=OuterRef("place")))).count():
+        yield f"{head.feed}: the events of {lost} records in the snapshot have been deleted."
 
 
 def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:

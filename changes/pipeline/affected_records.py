@@ -8,13 +8,12 @@ from typing import Any
 
 from changes.capture import images, keys
 from changes.capture.keys import Key
-from changes.capture.outbox import Operation, Request, Write
+from changes.capture.outbox import Indexed, Operation, Request, Write
 from changes.capture.tables import Capture, captures
 from changes.feeds import Source
 from changes.pipeline import fan_out
 from changes.pipeline.answers import attempt
 from changes.pipeline.fan_out import Reached, Remainder
-from changes.pipeline.loaded_writes import Indexed
 from changes.utils.immutable import immutable
 
 

@@ -51,4 +51,5 @@ def _unrecorded(source: Source, given: dict[str, Model], change: str) -> Iterato
             is_recorded = copied.get(row_key) == [getattr(record, n) for n in capture.attnames]
         if not is_recorded:
             previous = record if change == "updated" else None
-            yield row_key, answers.describe(source, record, change, previous).dumps(code)
+            given_answers = answers.ask(source, record, change, previous)
+            yield row_key, answers.dumps(given_answers, keys.row_id_of(source.model, record), code)

@@ -1,249 +1,268 @@
-"""Loads, describes and compares a batch of writes. It stores nothing."""
+"""Loads, describes and decides a batch of writes, a part at a time."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import TypeVar
+from operator import attrgetter
 
 from django.db import DatabaseError
 
 from changes.capture import keys
-from changes.capture.outbox import Operation, Request, Write
+from changes.capture.outbox import Indexed, Operation, Request, Write
 from changes.capture.tables import captures
 from changes.feeds import Feed, Source
-from changes.pipeline import decisions, from_images, from_tables, holds, latest, timeouts
-from changes.pipeline.answers import Described, NewEvent, attempt, project_defaults
-from changes.pipeline.decisions import Effect
-from changes.pipeline.from_images import Ahead, ImageWrite
-from changes.pipeline.holds import Holds, Verdict
-from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loaded_writes import Indexed, Loaded, LoadedWrite, Skipped
-from changes.utils.immutable import immutable
-from changes.utils.times import time_of
+from changes.models import RecordState
+from changes.pipeline import from_images, from_tables, latest, questions, timeouts
+from changes.pipeline.answers import Answers, attempt, project_defaults
+from changes.pipeline.decisions import Decision, Deletion, NoAnswer, decide
+from changes.pipeline.events import NewEvent
+from changes.pipeline.holds import HoldChanges, Holds
+from changes.pipeline.latest import Latest
+from changes.pipeline.loaded_writes import Loaded, LoadedWrite
+from changes.pipeline.timeouts import NotTried, TimeLimit, TooSlow
 
-T = TypeVar("T")
+# How many outbox rows are loaded, and then stored, together.
+PART = 1000
 
-
-@immutable
-class SourceResult:
-    """What a batch changes for one source, apart from its events."""
-
-    source: Source
-    # Latest descriptions by row id: those that were stored, and those that replace them.
-    old: Mapping[str, Latest]
-    new: Mapping[str, Latest | None]
-    # For later batches.
-    requests: Sequence[Request]
-    needs_repair: bool
+Descriptions = dict[str, Latest | None]
 
 
-@immutable
-class Result:
-    # How many of the batch's writes are finished. The time may not have been enough for all.
-    done: int
+@dataclass(slots=True)
+class Draft:
+    """What a part of a batch comes to. It holds good while the `old` descriptions are unchanged."""
+
+    # The indexes of the batch's writes that it finishes.
+    span: range
     # Each after the label of its record's model.
-    events: Sequence[tuple[str, NewEvent]]
-    sources: Sequence[SourceResult]
-    holds: Holds
+    events: list[tuple[str, NewEvent]] = field(default_factory=list)
+    # Latest descriptions by row id: those that it was decided from, and those that replace them.
+    old: dict[Source, Descriptions] = field(default_factory=dict)
+    new: dict[Source, Descriptions] = field(default_factory=dict)
+    # For later batches.
+    requests: list[tuple[Source, Request]] = field(default_factory=list)
+    repairs: list[Source] = field(default_factory=list)
+    holds: HoldChanges = field(default_factory=HoldChanges)
+    # See `TimeLimit.lost`.
+    slow_seconds: dict[str, float] = field(default_factory=dict)
 
 
-@immutable
+@dataclass(slots=True)
 class Step:
-    """A loaded write that has been through the pipeline."""
+    """A loaded write that has been decided."""
 
     write: LoadedWrite
-    effect: Effect
-    skipped: Skipped | None = None
-    is_held: bool = False
+    given: Answers | NoAnswer
+    decision: Decision
+    events: Sequence[NewEvent]
 
 
-@immutable
-class Draft:
-    """A batch that has been described. It holds good while the `old` descriptions are unchanged."""
+@dataclass
+class Drafter:
+    """Call it inside one database snapshot, which shows nothing that its own drafts change."""
 
-    done: int
-    loaded: Mapping[Source, Loaded]
-    steps: Sequence[Step]
-    old: Mapping[Source, Mapping[str, Latest]]
-    current: Mapping[Source, Mapping[str, Latest | None]]
+    feed: Feed
+    writes: Sequence[Write]
     holds: Holds
+    limit: TimeLimit
+    # Whether every record that readers hold has a latest description.
+    knows_all: bool
+    is_filling: bool
+    has_holds: bool
 
-    def is_outdated(self) -> bool:
-        return self.old != _latest_of(self.loaded)
+    def __post_init__(self) -> None:
+        # The latest description of each record so far. None for one that has none.
+        self.current = defaultdict[Source, Descriptions](dict)
+        self.indexes: dict[int, int | None] = {}
 
+    def drafts(self, seconds: float) -> Iterator[Draft]:
+        """At least one. They cover all the writes, or as many as there is time for."""
+        deadline, start = time.monotonic() + seconds, 0
+        while True:
+            stop = min(start + PART, len(self.writes))
+            with project_defaults():
+                draft = self._draft(range(start, stop), deadline)
+            yield draft
+            if (start := draft.span.stop) == len(self.writes) or time.monotonic() > deadline:
+                return
 
-@project_defaults()
-def load_all(
-    feed: Feed, writes: Sequence[Write], ahead: Ahead, *, knows_all: bool
-) -> dict[Source, Loaded]:
-    """`knows_all` says whether every record that readers hold has a latest description."""
-    groups = _by_source(feed, writes)
-    return {source: load(source, group, ahead, knows_all) for source, group in groups.items()}
+    def _draft(self, span: range, deadline: float) -> Draft:
+        loaded = {
+            source: self._load(source, rows) for source, rows in self._by_source(span).items()
+        }
+        writes = sorted(chain(*(it.writes for it in loaded.values())), key=attrgetter("index"))
+        old = {s: self._look_up(s, [w.row_id for w in it.writes]) for s, it in loaded.items()}
+        if self.has_holds:
+            self.holds.look_up(writes)
+        steps = self._steps(writes, deadline)
+        done = steps[-1].write.index + 1 if len(steps) < len(writes) else span.stop
 
+        draft = Draft(range(span.start, done), old=old)
+        for step in steps:
+            draft.events += [(step.write.source.label, event) for event in step.events]
+            if step.write.follow_ups and step.given is not NoAnswer.HELD:
+                self._request(draft, step.write, step.write.follow_ups)
+        # Some of their outbox rows are finished, though they were not reached themselves.
+        for write in writes[len(steps) :]:
+            self._request(draft, write, write.requests_for_rows(done))
+        for source, it in loaded.items():
+            draft.requests += [(source, request) for index, request in it.overflow if index < done]
+            draft.repairs += [] if it.is_traced else [source]
+            if source.key != "pk":
+                self._mend_taken_keys(draft, source, steps)
+            current = self.current[source]
+            draft.new[source] = {
+                id: current[id] for id, was in old[source].items() if current[id] != was
+            }
+        draft.holds = self.holds.take_changes(done)
+        return draft
 
-def writes_of(loaded: Mapping[Source, Loaded]) -> list[LoadedWrite]:
-    return sorted(chain(*(it.writes for it in loaded.values())), key=lambda it: it.index)
-
-
-def describe(
-    loaded: Mapping[Source, Loaded],
-    count: int,
-    held: Holds,
-    *,
-    seconds: float,
-    seconds_each: float,
-    is_filling: bool,
-) -> Draft:
-    """Work out the events of a batch of `count` writes, or of as many as `seconds` allow."""
-    old, writes, steps = _latest_of(loaded), writes_of(loaded), list[Step]()
-    current: dict[Source, dict[str, Latest | None]] = {s: dict(it) for s, it in old.items()}
-
-    def call(write: LoadedWrite) -> Step | None:
-        if held.must_wait(write):
-            return None
-        outcome = write.describe(last := current[write.source].get(write.row_id))
-        skipped = outcome if isinstance(outcome, Skipped) else None
-        return Step(write, decisions.compare(write, last, outcome, is_filling), skipped)
-
-    def collect(write: LoadedWrite, result: Step | BaseException | None) -> None:
-        steps.append(step := _settle(write, current[write.source].get(write.row_id), result, held))
-        if not (write.source.append_only or keys.is_too_long(write.row_id)):
-            current[write.source][write.row_id] = step.effect.latest
-
-    def is_safe(write: LoadedWrite) -> bool:
-        return write.is_described(current[write.source].get(write.row_id))
-
-    timeouts.call_each(_within(seconds, writes), call, collect, seconds_each, is_safe)
-    done = steps[-1].write.index + 1 if len(steps) < len(writes) else count
-    return Draft(done, loaded, steps, old, current, held)
-
-
-@project_defaults()
-def sum_up(draft: Draft) -> Result:
-    """The caller holds the lock of the feed's head, so no latest description changes meanwhile."""
-    events = [(it.write.source.label, event) for it in draft.steps for event, _ in it.effect.events]
-    return Result(draft.done, events, [_sum_up(s, draft) for s in draft.loaded], draft.holds)
-
-
-def load(source: Source, writes: Sequence[Indexed], ahead: Ahead, knows_all: bool) -> Loaded:
-    """Give each write to the loader that can describe it."""
-    own, knows_all = captures(source)[""], knows_all and not source.append_only
-    imaged, others = list[Indexed](), list[Indexed]()
-    for index, write in writes:
-        (imaged if from_images.can_load(own, write) else others).append((index, write))
-    rest = from_tables.load(source, others, {write.id: n for n, write in writes}, knows_all)
-    first = from_images.load(own, imaged, ahead, knows_all)
-    return Loaded([*first, *rest.writes], rest.overflow, rest.is_traced)
-
-
-@project_defaults()
-def describe_ahead(feed: Feed, writes: Sequence[Write], seconds: float) -> Ahead:
-    """Describe the writes that have a whole image. That depends on no order, and needs no lock."""
-    loaded = list[ImageWrite]()
-    written = [write for write in writes if write.new_image and not write.described]
-    for source, group in _by_source(feed, written).items():
-        own = captures(source)[""]
-        imaged = [(index, write) for index, write in group if from_images.can_load(own, write)]
-        loaded += from_images.load(own, imaged, {}, knows_all=False)
-    held = Holds(feed, holds.stored(feed, loaded), now=0)
-    found: dict[Write, Described | BaseException] = {}
-
-    def collect(write: ImageWrite, result: Described | BaseException) -> None:
-        if isinstance(result, BaseException) or not write.mixes_states():
-            found[write.write] = result
-
-    free = _within(seconds, (write for write in loaded if not held.must_wait(write)))
-    timeouts.call_each(free, ImageWrite.describe_images, collect, timeouts.SECONDS)
-    return found
-
-
-def _within(seconds: float, items: Iterable[T]) -> Iterator[T]:
-    """As many as there is time for, but at least one."""
-    deadline = time.monotonic() + seconds
-    for item in items:
-        yield item
-        if time.monotonic() > deadline:
-            return
-
-
-def _latest_of(loaded: Mapping[Source, Loaded]) -> dict[Source, dict[str, Latest]]:
-    return {s: latest.load(s, {write.row_id for write in it.writes}) for s, it in loaded.items()}
-
-
-def _by_source(feed: Feed, writes: Sequence[Write]) -> dict[Source, list[Indexed]]:
-    sources = {source.name: source for source in feed.sources}
-    groups = defaultdict(list)
-    for index, write in enumerate(writes):
-        if write.source not in sources:
+    def _by_source(self, span: range) -> dict[Source, list[Indexed]]:
+        groups = defaultdict[str, list[Indexed]](list)
+        for index, write in enumerate(self.writes[span.start : span.stop], span.start):
+            if write.operation != "conflict":
+                groups[write.source].append((index, write))
+        sources = {source.name: source for source in self.feed.sources}
+        if unknown := groups.keys() - sources.keys():
             raise DatabaseError(
-                f"The outbox holds a write to {write.source}, which this code does not track. "
+                f"The outbox holds a write to {min(unknown)}, which this code does not track. "
                 "Restart with the code that does, or run manage.py migrate to drop it."
             )
-        if write.operation != Operation.CONFLICT:
-            groups[sources[write.source]].append((index, write))
-    return groups
+        return {sources[name]: rows for name, rows in groups.items()}
+
+    def _load(self, source: Source, rows: Sequence[Indexed]) -> Loaded:
+        """Give each outbox row to the loader that can handle it."""
+        own, knows_all = captures(source)[""], self.knows_all and not source.append_only
+        imaged, others, giving_up = list[Indexed](), list[Indexed](), list[LoadedWrite]()
+        for row in rows:
+            index, write = row
+            has_image = from_images.can_load(own, write)
+            self.indexes[write.id] = index if has_image else None
+            if has_image:
+                imaged.append(row)
+            elif write.operation != Operation.GIVE_UP:
+                others.append(row)
+            else:
+                start = (source, write.row_key, index, write, write.operation)
+                giving_up.append(LoadedWrite(*start, None, None, None, knows_all, (), is_own=False))
+        options = {"knows_all": knows_all, "with_relations": not self.limit.is_spent(source)}
+        rest = from_tables.load(source, others, self.indexes, self.current[source], **options)
+        first = from_images.load(own, imaged, **options)
+        return Loaded([*first, *rest.writes, *giving_up], rest.overflow, rest.is_traced)
+
+    def _look_up(self, source: Source, row_ids: Sequence[str]) -> Descriptions:
+        current = self.current[source]
+        unseen: Descriptions = {row_id: None for row_id in row_ids if row_id not in current}
+        current.update(unseen | latest.load(source, unseen))
+        return {row_id: current[row_id] for row_id in row_ids}
+
+    def _steps(self, writes: Sequence[LoadedWrite], deadline: float) -> list[Step]:
+        """For as many writes as there is time for, but at least one."""
+        steps, current = list[Step](), self.current
+
+        def in_time() -> Iterator[LoadedWrite]:
+            for write in writes:
+                yield write
+                if time.monotonic() > deadline:
+                    return
+
+        def collect(write: LoadedWrite, result: Step | BaseException) -> None:
+            steps.append(step := self._settle(write, result))
+            if not (write.source.append_only or keys.is_too_long(write.row_id)):
+                current[write.source][write.row_id] = step.decision.latest
+
+        def is_safe(write: LoadedWrite) -> bool:
+            return not questions.calls_function(write, current[write.source][write.row_id])
+
+        def is_late(write: LoadedWrite, seconds: float) -> bool:
+            return self.limit.is_over(write.source, seconds)
+
+        timeouts.call_each(in_time(), self._describe, collect, is_late, is_safe)
+        return steps
+
+    def _describe(self, write: LoadedWrite) -> Step:
+        """It may be abandoned in mid-call and still return later, so it changes nothing."""
+        last, holds = self.current[write.source][write.row_id], self.holds
+        if holds.blocked and holds.is_held(write):
+            if not holds.may_overtake(write, calls_function=questions.calls_function(write, last)):
+                return self._step(write, last, NoAnswer.HELD)
+        elif write.operation == "giveup":
+            return self._step(write, last, NoAnswer.SUPERSEDED)
+        is_spent = self.limit.lost and self.limit.is_spent(write.source)
+        if is_spent and questions.calls_function(write, last):
+            raise NotTried("Other records of its model were slow.")
+        return self._step(write, *questions.describe(write, last))
+
+    def _step(self, write: LoadedWrite, last: Latest | None, given: Answers | NoAnswer) -> Step:
+        decision, events = decide(write, last, given, self.is_filling), list[NewEvent]()
+        for it in decision.events:
+            if (
+                event := it.event(write.source, write.write.time)
+                if isinstance(it, Deletion)
+                else it
+            ):
+                events.append(event)
+        return Step(write, given, decision, events)
+
+    def _settle(self, write: LoadedWrite, result: Step | BaseException) -> Step:
+        """Tell the holds how a write went, and let them say what becomes of one that failed."""
+        last = self.current[write.source][write.row_id]
+        if isinstance(result, BaseException):
+            error, without_it = result, self._step(write, last, NoAnswer.DROPPED)
+        elif result.decision.error:
+            error, without_it = result.decision.error, result
+        else:
+            if self.holds.records:
+                self._note_outcome(result)
+            return result
+        if _is_dispensable(write, last, error) or not self.holds.fail(write, error):
+            return without_it
+        return self._step(write, last, NoAnswer.HELD)
+
+    def _note_outcome(self, step: Step) -> None:
+        write = step.write
+        if step.given is NoAnswer.HELD:
+            self.holds.wait(write)
+        elif step.given is NoAnswer.NOT_NEEDED and write.operation == Operation.GIVE_UP:
+            self.holds.give_up(write)
+        elif isinstance(step.given, Answers) or (
+            step.given is NoAnswer.NOT_NEEDED and write.operation == Operation.DELETE
+        ):
+            self.holds.succeed(write)
+
+    def _request(self, draft: Draft, write: LoadedWrite, operations: Sequence[str]) -> None:
+        draft.requests += [(write.source, Request(it, write.row_id)) for it in operations]
+
+    def _mend_taken_keys(self, draft: Draft, source: Source, steps: Sequence[Step]) -> None:
+        """Announce again each row that now has a key which readers were just told to delete.
+
+        That happens when two records swap their `key` field.
+        """
+        deleted = set[str]()
+        for step in (it for it in steps if it.write.source is source):
+            is_deletion = getattr(step.given, "change", "") == "deleted"
+            for it in step.decision.events:
+                if isinstance(it, Deletion):
+                    deleted.update(() if it.left else [it.last.record_id])
+                elif not it.scoped_only:
+                    (deleted.add if is_deletion else deleted.discard)(it.record_id)
+
+        def find() -> list[str]:
+            holders = source.records().filter(**{f"{source.key}__in": deleted})
+            return [keys.row_id(source.model, it) for it in holders.values_list(*columns)]
+
+        columns, current = keys.columns(source.model), self.current[source]
+        for row_id, last in self._look_up(source, attempt(find, []) if deleted else []).items():
+            if last and last.record_id in deleted:
+                draft.old[source].setdefault(row_id, last)
+                current[row_id] = last._replace(state=RecordState.LOST, digest="")
+                draft.requests.append((source, Request(Operation.UPDATE, row_id)))
 
 
-def _settle(
-    write: LoadedWrite, last: Latest | None, result: Step | BaseException | None, held: Holds
-) -> Step:
-    """Tell the holds how a write went, and let them say what becomes of one that failed."""
-    if result is None:
-        held.wait(write)
-        return Step(write, Effect((), last), is_held=True)
-    if isinstance(result, BaseException):
-        error, without_it = result, Step(write, decisions.of_dropped(write, last))
-    elif result.effect.error:
-        error, without_it = result.effect.error, result
-    else:
-        if not result.skipped:
-            held.succeed(write)
-        return result
-    verdict = Verdict.DROP if write.is_dispensable(last) else held.fail(write, error)
-    if verdict is Verdict.DROP:
-        return without_it
-    if verdict is Verdict.DELETE:
-        return Step(write, decisions.of_overdue(write, last, time_of(held.now)), is_held=True)
-    return Step(write, decisions.of_held(write, last), is_held=True)
-
-
-def _sum_up(source: Source, draft: Draft) -> SourceResult:
-    loaded, old, current = draft.loaded[source], draft.old[source], draft.current[source]
-    steps, done = [step for step in draft.steps if step.write.source is source], draft.done
-    is_held = {id(step.write): step.is_held for step in steps}
-    requests = [Request(o, it.write.row_id) for it in steps if it.skipped for o in it.skipped.retry]
-    for write in loaded.writes:
-        if not is_held.get(id(write)):
-            operations = write.follow_ups(was_described=id(write) in is_held, done=done)
-            requests += [Request(operation, write.row_id) for operation in operations]
-
-    holders, deleted_ids = _holders_of_deleted_keys(source, steps)
-    old = latest.load(source, holders) | dict(old)
-    new = {row_id: it for row_id, it in current.items() if it != old.get(row_id)}
-    for row_id in holders:
-        if (it := new.get(row_id, old.get(row_id))) and it.record_id in deleted_ids:
-            new[row_id] = it._replace(digest=NoDigest.LOST)
-            requests.append(Request(Operation.UPDATE, row_id))
-
-    requests += [request for index, request in loaded.overflow if index < done]
-    return SourceResult(source, old, new, requests, needs_repair=not loaded.is_traced)
-
-
-def _holders_of_deleted_keys(source: Source, steps: Sequence[Step]) -> tuple[list[str], set[str]]:
-    """The rows that now have a key which readers were just told to delete, and those keys.
-
-    That happens when two records swap their `key` field.
-    """
-    if source.key == "pk":
-        return [], set()
-    events = [pair for step in steps for pair in step.effect.events if not pair[0].scoped_only]
-    last_changes = {event.record_id: change for event, change in events}
-    deleted_ids = {record_id for record_id, change in last_changes.items() if change == "deleted"}
-
-    def find() -> list[str]:
-        holders = source.records().filter(**{f"{source.key}__in": deleted_ids})
-        found = holders.values_list(*keys.columns(source.model))
-        return [keys.row_id(source.model, key) for key in found]
-
-    return attempt(find, []) if deleted_ids else [], deleted_ids
+def _is_dispensable(write: LoadedWrite, last: Latest | None, error: BaseException) -> bool:
+    """A fill gives no event. Nor need a repair, once an epoch has been started for its record."""
+    if isinstance(error, TooSlow):
+        return False
+    has_resynced = last and last.state == RecordState.FAILED and not write.source.feed.snapshot
+    return write.operation == Operation.FILL or bool(has_resynced and write.operation == "compare")

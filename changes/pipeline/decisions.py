@@ -1,193 +1,223 @@
-"""Compares a described write with the record's latest description, and gives the events."""
+"""The decide stage: a write's events, from its answers and the record's latest description.
+
+`decide` is pure. It runs no query and no project's code, and changes none of its arguments.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
+from enum import Enum, auto
+from typing import NamedTuple
+
+import orjson
 
 from changes.capture import keys
+from changes.capture.outbox import Operation
 from changes.feeds import Change, Source
-from changes.models import Audience
-from changes.pipeline.answers import Described, NewEvent, NoTombstone, new_event, tombstone_event
-from changes.pipeline.latest import Latest, NoDigest
-from changes.pipeline.loaded_writes import (
-    Changed,
-    Deleted,
-    LoadedWrite,
-    Outcome,
-    Unchanged,
-)
+from changes.models import RecordState
+from changes.pipeline.answers import Answers
+from changes.pipeline.events import PRIVATE, PUBLIC, NewEvent, new_event
+from changes.pipeline.latest import Latest
+from changes.pipeline.loaded_writes import LoadedWrite
+from changes.pipeline.tombstones import FAILED_TOMBSTONE, NO_TOMBSTONE
 from changes.utils.immutable import immutable
-from changes.utils.json import to_json
+
+DESCRIBED = RecordState.DESCRIBED.value
+
+
+class NoAnswer(Enum):
+    """Why the function's answers for a write are not at hand."""
+
+    # The latest description has all that is needed.
+    NOT_NEEDED = auto()
+    # Another write will say how the record stands.
+    SUPERSEDED = auto()
+    # The write waits for a retry.
+    HELD = auto()
+    # The function failed, and the write will not be retried.
+    DROPPED = auto()
 
 
 class Undeletable(Exception):
     """Readers need a record's deletion, which the describe function did not give."""
 
 
-@immutable
-class Effect:
-    """What one write does to its feed."""
+class Deletion(NamedTuple):
+    """An event that is made from what readers were last told, and has nothing of the new state."""
 
-    # Each with its change: "created", "updated" or "deleted".
-    events: Sequence[tuple[NewEvent, str]]
+    last: Latest
+    # The keys of the scopes that the record has left. Empty if it is for all who hold the record.
+    left: str = ""
+
+    def event(self, source: Source, at: datetime) -> NewEvent | None:
+        last = self.last
+        event = last.tombstone.event(source, last.record_id, at)
+        # A copy must lose the record, whatever the function says.
+        if last.is_in_snapshot and not (event and event.audience == last.audience):
+            bare = Change(f"{source.label.partition('.')[2]}.deleted", audience=last.audience)
+            event = new_event(source.feed, last.record_id, bare, at, "")
+        if not event:
+            return None
+        every = " ".join(sorted({*event.scope_keys.split(), *last.scope_keys.split()}))
+        event = event._replace(scope_keys=self.left or every, scoped_only=bool(self.left))
+        return _marked(source, event, "deleted")
+
+
+@immutable
+class Decision:
+    events: Sequence[NewEvent | Deletion]
     latest: Latest | None
     # Why these events are not all that readers need.
     error: Exception | None = None
 
 
-def compare(write: LoadedWrite, last: Latest | None, outcome: Outcome, is_filling: bool) -> Effect:
+def decide(
+    write: LoadedWrite, last: Latest | None, given: Answers | NoAnswer, is_filling: bool
+) -> Decision:
     """`is_filling`: nobody has read the snapshot yet, so records may join it without an event."""
-    source, at = write.source, write.write.time
-    if isinstance(outcome, Changed):
-        if outcome.described.error:
-            raise outcome.described.error
-        changed = _changed_in_snapshot if source.feed.snapshot else _changed
-        return changed(source, outcome.before, outcome.described, at)
-    if isinstance(outcome, Deleted):
-        return Effect(_deletion(source, outcome.before, at), None)
-    if isinstance(outcome, Unchanged):
-        return _unchanged(source, last, outcome.described, at, is_filling)
-    return Effect((), _unannounced(write) if outcome.is_creation else last)
+    source = write.source
+    match write.operation, given:
+        case "delete", _ if not (last or write.is_image):
+            return Decision((), None)
+        case _, Answers() if write.is_own or write.operation == Operation.DELETE:
+            return _changed(write, last, given)
+        case _, Answers(event=event) if last and last.is_forgotten:
+            is_visible = event and event.audience != PRIVATE
+            return _changed(write, last, given) if is_visible else Decision((), last)
+        case Operation.FILL, Answers():
+            return _unchanged(write, last, given, is_filling)
+        case Operation.COMPARE, Answers() if _is_same(last, given):
+            return _unchanged(write, last, given, is_filling)
+        case _, Answers():
+            return _changed(write, last, given)
+        case Operation.DELETE, NoAnswer.NOT_NEEDED if last:
+            error = _undeletable(last)
+            return Decision([] if error else [Deletion(last)], None, error)
+        case Operation.GIVE_UP, NoAnswer.NOT_NEEDED:
+            events = [Deletion(last)] if last and last.is_in_snapshot else []
+            return Decision(events, _unannounced(write))
+        case Operation.INSERT, NoAnswer.SUPERSEDED if not last:
+            return Decision((), _unannounced(write))
+        case _, NoAnswer.HELD if source.feed.snapshot and not last:
+            # A later write may go first, and is then the creation.
+            return Decision((), _unannounced(write))
+        case Operation.DELETE, NoAnswer.DROPPED:
+            return Decision((), None)
+        case _, NoAnswer.DROPPED:
+            known = last or Latest(write.row_id, "", DESCRIBED, "", FAILED_TOMBSTONE)
+            unknown = Latest(
+                known.record_id, known.scope_keys, RecordState.FAILED, "", known.tombstone
+            )
+            return Decision((), unknown)
+    return Decision((), last)
 
 
-def of_held(write: LoadedWrite, last: Latest | None) -> Effect:
-    """The write waits. On a snapshot feed a later one may go first, and then be the creation."""
-    return Effect((), last or (_unannounced(write) if write.source.feed.snapshot else None))
-
-
-def of_overdue(write: LoadedWrite, last: Latest | None, at: datetime) -> Effect:
-    """The write goes on waiting, and a snapshot's readers lose the record meanwhile."""
-    events = _deletion(write.source, last, at) if last and last.payload else ()
-    return Effect(events, _unannounced(write))
-
-
-def of_dropped(write: LoadedWrite, last: Latest | None) -> Effect:
-    """The write gives no event, so the record's state is no longer known."""
-    known = last or Latest(write.row_id, "", "", NoTombstone.FAILED)
-    unknown = Latest(known.record_id, known.scope_keys, NoDigest.FAILED, known.tombstone)
-    return Effect((), None if write.is_deletion else unknown)
-
-
-def _unannounced(write: LoadedWrite) -> Latest:
-    return Latest(write.row_id, "", NoDigest.UNANNOUNCED, NoTombstone.NONE)
-
-
-def following(last: Latest | None, new: Described) -> Latest | None:
-    """The latest description after this write."""
+def following(last: Latest | None, new: Answers) -> Latest | None:
+    """The latest description after a write with these answers."""
     if new.change == "deleted":
         return None
-    if new.event and new.event.audience != Audience.PRIVATE:
-        return Latest(new.record_id, new.event.scope_keys, new.digest, new.tombstone)
+    state = DESCRIBED if new.digest else RecordState.FAILED
+    if new.event and new.event.audience != PRIVATE:
+        return Latest(new.record_id, new.event.scope_keys, state, new.digest, new.tombstone)
     # Readers were not told. Scopes that still hold the old state may get only its deletion.
     held = last.scope_keys.split() if last and last.record_id == new.record_id else []
     if new.scope_keys is not None:
         held = [key for key in held if key in new.scope_keys]
     tombstone = last.tombstone if last and held else new.tombstone
-    return Latest(new.record_id, " ".join(held), new.digest, tombstone)
+    return Latest(new.record_id, " ".join(held), state, new.digest, tombstone)
 
 
-def _changed(source: Source, last: Latest | None, new: Described, at: datetime) -> Effect:
-    own = [(new.event, new.change)] if new.event else []
-    try:
-        return Effect([*_departures(source, last, new, at), *own], following(last, new))
-    except Undeletable as error:
-        return Effect(own, following(last, new), error)
+def _changed(write: LoadedWrite, last: Latest | None, new: Answers) -> Decision:
+    if write.source.feed.snapshot:
+        return _changed_in_snapshot(write, last, new)
+    own = [new.event] if new.event else []
+    if last and (departure := _departure(last, new)):
+        error = _undeletable(last)
+        return Decision(own if error else [departure, *own], following(last, new), error)
+    return Decision(own, following(last, new))
 
 
-def _changed_in_snapshot(
-    source: Source, last: Latest | None, new: Described, at: datetime
-) -> Effect:
+def _changed_in_snapshot(write: LoadedWrite, last: Latest | None, new: Answers) -> Decision:
     """The events that keep a reader's copy right, whatever the function left out."""
-    if keys.is_too_long(new.row_id) and new.change != "deleted":
+    source, events = write.source, list[NewEvent | Deletion]()
+    if keys.is_too_long(write.row_id) and new.change != "deleted":
         raise ValueError(f"On a snapshot feed, a key has at most {keys.LONGEST_ROW_ID} bytes.")
-    held = last if last and last.payload else None
-    hidden = new.event and not new.event.is_shown
-    events = [_marked(source, new.event, new.change)] if new.event and hidden else []
-    shown = new.state if hidden or not new.event else new.event
-    if new.state and held and (held.record_id, held.digest) == (new.record_id, new.digest):
-        return Effect(events, held._replace(tombstone=new.tombstone))
+    held, shown = last if last and last.audience else None, new.event
+    if not (shown and shown.is_shown):
+        events += [_marked(source, shown, new.change)] if shown else []
+        shown = new.state
+    if new.state and held and _is_same(held, new):
+        return Decision(events, held._replace(tombstone=new.tombstone))
 
     # Where test events are not served, a record that has become a test is gone.
-    if held and not (shown and shown.audience in (held.audience, Audience.PUBLIC)):
-        events += _deletion(source, held, at)
+    if held and not (shown and shown.audience in (held.audience, PUBLIC)):
+        events.append(Deletion(held))
         last = held = None
     if shown and shown is not new.event:
         new = replace(new, event=shown, scope_keys=shown.scope_keys)
-    events += _departures(source, last, new, at)
+    if last and (departure := _departure(last, new)):
+        if error := _undeletable(last):
+            raise error
+        events.append(departure)
     latest = following(last, new)
-    if not shown:
-        return Effect(events, latest)
-    if not latest:
-        return Effect([*events, _marked(source, shown, "deleted")], None)
-    change = "updated" if held and held.record_id == new.record_id else "created"
-    event, _ = marked = _marked(source, shown, change)
-    return Effect([*events, marked], _showing(latest, event, event.uid))
+    if shown and latest:
+        change = "updated" if held and held.record_id == new.record_id else "created"
+        events.append(_marked(source, shown, change))
+        latest = Latest._make((*latest[:5], None, shown.audience, "", shown.uid))
+    elif shown:
+        events.append(_marked(source, shown, "deleted"))
+    return Decision(events, latest)
 
 
 def _unchanged(
-    source: Source, last: Latest | None, state: Described, at: datetime, is_filling: bool
-) -> Effect:
+    write: LoadedWrite, last: Latest | None, state: Answers, is_filling: bool
+) -> Decision:
+    """Readers need no news of the record, unless the snapshot lacks it."""
     latest, event = last or following(None, state), state.event
     if last and event and event.scope_keys == last.scope_keys:
         latest = last._replace(tombstone=state.tombstone)
-    if not (source.feed.snapshot and latest and not latest.payload and event and event.is_shown):
-        return Effect((), latest)
-    if is_filling:
-        return Effect((), _showing(latest, _marked(source, event, "created")[0]))
-    return _changed_in_snapshot(source, latest, state, at)
+    is_wanted = write.source.feed.snapshot and event and event.is_shown
+    if not (is_wanted and event and latest and not latest.is_in_snapshot):
+        return Decision((), latest)
+    if not is_filling:
+        return _changed_in_snapshot(write, latest, state)
+    copy = _marked(write.source, event, "created").payload
+    return Decision(
+        (), latest._replace(scope_keys=event.scope_keys, audience=event.audience, event_copy=copy)
+    )
 
 
-def _departures(
-    source: Source, last: Latest | None, new: Described, at: datetime
-) -> list[tuple[NewEvent, str]]:
-    """The deletions for a key or scopes that the record has left, with nothing of its new state."""
-    if not last:
-        return []
+def _departure(last: Latest, new: Answers) -> Deletion | None:
+    """For a key or scopes that the record has left."""
     if last.record_id != new.record_id:
-        return _deletion(source, last, at)
+        return Deletion(last)
     if new.scope_keys is None or new.scope_keys == last.scope_keys:
-        return []
-    if not (left := set(last.scope_keys.split()).difference(new.scope_keys.split())):
-        return []
-    return [
-        (event._replace(scope_keys=" ".join(sorted(left)), scoped_only=True), change)
-        for event, change in _deletion(source, last, at)
-    ]
+        return None
+    left = set(last.scope_keys.split()).difference(new.scope_keys.split())
+    return Deletion(last, " ".join(sorted(left))) if left else None
 
 
-def _deletion(source: Source, last: Latest, at: datetime) -> list[tuple[NewEvent, str]]:
-    """For everyone who holds the record, from what they were last told."""
-    if not last.can_be_deleted:
-        raise Undeletable('The function raised when it was asked for "deleted".')
-    event = tombstone_event(source, last.record_id, last.tombstone, at)
-    # A copy must lose the record, whatever the function says.
-    if last.payload and not (event and event.audience == last.audience):
-        bare = Change(f"{source.label.partition('.')[2]}.deleted", audience=last.audience)
-        event = new_event(source.feed, last.record_id, bare, at)
-    if not event:
-        return []
-    scope_keys = sorted({*event.scope_keys.split(), *last.scope_keys.split()})
-    return [_marked(source, event._replace(scope_keys=" ".join(scope_keys)), "deleted")]
+def _undeletable(last: Latest) -> Undeletable | None:
+    if last.can_be_deleted:
+        return None
+    return Undeletable('The function raised when it was asked for "deleted".')
 
 
-def _marked(source: Source, event: NewEvent, change: str) -> tuple[NewEvent, str]:
+def _is_same(last: Latest | None, new: Answers) -> bool:
+    return bool(
+        last and last.digest and (last.record_id, last.digest) == (new.record_id, new.digest)
+    )
+
+
+def _unannounced(write: LoadedWrite) -> Latest:
+    return Latest(write.row_id, "", RecordState.UNANNOUNCED, "", NO_TOMBSTONE)
+
+
+def _marked(source: Source, event: NewEvent, change: str) -> NewEvent:
     """On a snapshot feed, an event also names its record and its change."""
     if not source.feed.snapshot:
-        return event, change
+        return event
     record = {"type": source.name, "id": event.record_id}
-    members = to_json({"record": record, "change": change}).decode()
+    members = orjson.dumps({"record": record, "change": change}).decode()
     payload = members if event.payload == "{}" else f"{event.payload[:-1]},{members[1:]}"
-    return event.with_payload(payload), change
-
-
-def _showing(latest: Latest, event: NewEvent, event_uid: str = "") -> Latest:
-    """The description with this event as the snapshot's. It gets its place when it is appended."""
-    return Latest(
-        record_id=latest.record_id,
-        scope_keys=event.scope_keys,
-        digest=latest.digest,
-        tombstone=latest.tombstone,
-        audience=event.audience,
-        payload=event.payload,
-        event_uid=event_uid,
-    )
+    return event.with_payload(payload)

@@ -4,20 +4,18 @@ One version of the code is in charge of each feed. Any other leaves the feed's w
 """
 
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import NamedTuple
 
 from django.db import DatabaseError
 
-from changes.capture import outbox
 from changes.capture.outbox import Write
 from changes.capture.tables import captures, form_of
 from changes.feeds import Feed, Source
-from changes.models import Head, HeldRecord, Rewrite
+from changes.models import Cause, Head, HeldRecord, Rewrite
 from changes.pipeline import holds
-from changes.pipeline.answers import Described
+from changes.pipeline.answers import code_in
 from changes.utils import sql
 from changes.utils.ids import digest
 from changes.utils.times import SECOND
@@ -100,29 +98,27 @@ def why_outdated(head: Head, feed: Feed) -> str | None:
     return None
 
 
-def without_earlier_descriptions(feed: Feed, writes: Sequence[Write]) -> Sequence[Write]:
+def without_earlier_descriptions(feed: Feed, writes: list[Write]) -> list[Write]:
     """Discard what the signals of earlier code have described, so that this code describes it.
 
     A description stays if it is all that is left of a write, and its code was in charge at the
     time. The stored record is then compared afterwards.
     """
-    codes = {Described.code_in(write.described) for write in writes} - {"", code_of(feed).whole}
+    codes = {code_in(write.described) for write in writes if write.described} - {
+        code_of(feed).whole
+    }
     if not codes:
         return writes
     deploy = _deploy(Head.objects.get(feed=feed.name))
     hashes = {source.name: captures(source)[""].schema_hash for source in feed.sources}
     found = []
     for write in writes:
-        code, is_held = Described.code_in(write.described), write.ticket < 0
-        has_image = write.schema_hash == hashes.get(write.source)
+        code, has_image = code_in(write.described), write.schema_hash == hashes.get(write.source)
         if code not in codes or code not in deploy.until:
             found.append(write)
-        elif not has_image and (is_held or write.written < deploy.until[code]):
+        elif not has_image and write.written < deploy.until[code]:
             found.append(write._replace(unsure=True))
         else:
-            # Stored, since the write may yet be held. A retry can store nothing.
-            if not is_held:
-                outbox.attach(write, "")
             found.append(write._replace(described=""))
     return found
 
@@ -185,7 +181,10 @@ def _put_in_charge(head: Head, feed: Feed, *, yield_at: int | None) -> None:
     until = {it: at for it, at in (before.until | {head.code: sql.clock()}).items() if it in seen}
     deploy = asdict(Deploy(code.declaration, code.functions, seen, until))
     Head.objects.filter(feed=feed.name).update(code=code.whole, deploy=deploy, yield_at=yield_at)
-    HeldRecord.objects.filter(feed=feed.name).update(retry_at=sql.clock(), timeouts=0)
+    held = HeldRecord.objects.filter(feed=feed.name)
+    held.update(retry_at=sql.clock(), timeouts=0)
+    # The new function may be quick.
+    held.filter(cause=Cause.SLOW).update(cause=Cause.NOT_QUICK)
     holds.schedule(feed.name)
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from django.db import connection
 from django.db.models.expressions import RawSQL
 
+from changes.backends import backend
 from changes.feeds import Source
 from changes.models import Event
 from changes.utils import sql
-from changes.utils.among import TEXTS, as_json
 
 
 def last_events(source: Source, record_ids: Iterable[str], *fields: str) -> dict[str, list[Any]]:
@@ -33,5 +32,5 @@ def _last_of_each(source: Source, record_ids: Iterable[str], column: str) -> tup
         SELECT {column} FROM changes_event
         WHERE record_id = wanted.value AND feed = %s AND record_type = %s
         ORDER BY position DESC LIMIT 1
-    ) FROM {TEXTS[connection.vendor]} AS wanted"""
-    return query, [source.feed.name, source.label, as_json(record_ids)]
+    ) FROM {backend.dialect.TEXTS} AS wanted"""
+    return query, [source.feed.name, source.label, backend.dialect.as_json(record_ids)]

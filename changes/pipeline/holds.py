@@ -1,43 +1,39 @@
 """Holds the writes of a record that cannot be described, so that other records go on.
 
-A held write stays in the outbox, under a ticket that no batch reads.
+A held write stays in the outbox, where `held_by` keeps it out of the queue.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from enum import Enum, auto
+from dataclasses import dataclass, field
+from typing import Any
 
-from changes.capture import outbox
+from django.db.models import F, Min, OuterRef, Subquery
+
 from changes.capture.outbox import Operation, Request
 from changes.feeds import Feed, Source
-from changes.models import HeldRecord
+from changes.models import Cause, Head, HeldRecord
 from changes.pipeline.loaded_writes import LoadedWrite
-from changes.pipeline.timeouts import TooSlow
-from changes.utils import sql
+from changes.pipeline.timeouts import NotTried, TooSlow
+from changes.utils.among import AmongIntegers
 from changes.utils.ids import digest
 from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
-# How long a record is held before readers are told.
+# How long a record's own write must have raised before readers are told.
 GIVE_UP_AFTER = 60 * SECOND
-# A retry comes after a quarter of the time that its record has been held, within these bounds.
-SHORTEST_DELAY, LONGEST_DELAY = SECOND, 300 * SECOND
-# After holding up its feed so often, a slow record's later writes wait for a retry.
+# A retry comes after a quarter of the time that its record has been held, but no sooner than this.
+SHORTEST_DELAY = SECOND
+# After delaying its feed so often, a slow record's later writes wait for a retry.
 MOST_TIMEOUTS = 3
+# In an epoch's reason, between the record and its error.
+UNDESCRIBED = " could not be described: "
+# Those that a `HoldChanges.records` row has, as `HOLD_COLUMNS` names them.
+FIELDS = ("id", "source", "row_id", "cause", "error", "since", "raised_at", "retry_at", "timeouts")
 
 Key = tuple[str, str]
-
-
-class Verdict(Enum):
-    """What becomes of a write that has failed."""
-
-    HOLD = auto()
-    # It is held, and a snapshot's readers lose the record meanwhile.
-    DELETE = auto()
-    # An epoch has told readers to resync for it.
-    DROP = auto()
 
 
 def id_of(source: Source, row_id: str) -> int:
@@ -45,155 +41,171 @@ def id_of(source: Source, row_id: str) -> int:
     return int(digest(source.feed.name, source.name, row_id, size=7), 16) + 1
 
 
-def stored(feed: Feed, writes: Sequence[LoadedWrite]) -> list[HeldRecord]:
-    """The holds on these writes' records."""
-    any_held = "SELECT 1 FROM changes_heldrecord WHERE feed = %s LIMIT 1"
-    if not (writes and sql.run(any_held, [feed.name])):
-        return []
-    ids = ",".join({str(id_of(write.source, write.row_id)) for write in writes})
-    return list(HeldRecord.objects.raw(f"SELECT * FROM changes_heldrecord WHERE id IN ({ids})"))
-
-
-def is_overdue(record: HeldRecord, now: int) -> bool:
-    return not record.given_up_through and now - record.since >= GIVE_UP_AFTER
-
-
 def schedule(feed: str) -> None:
     """Note in the feed's head when its next retry is due. The caller has locked the head."""
-    sql.run(
-        """UPDATE changes_head SET retry_at = (
-            SELECT min(retry_at) FROM changes_heldrecord WHERE feed = %(feed)s
-        ) WHERE feed = %(feed)s""",
-        {"feed": feed},
-    )
+    records = HeldRecord.objects.filter(feed=OuterRef("feed")).values("feed")
+    first = Subquery(records.annotate(first=Min("retry_at")).values("first"))
+    Head.objects.filter(feed=feed).update(retry_at=first)
+
+
+def name_some(records: Sequence[HeldRecord], count: int = 0) -> str:
+    others = (count or len(records)) - 1
+    return f"{records[0]}{f' and {others} more' if others else ''}"
+
+
+@dataclass
+class HoldChanges:
+    """What one draft does to held records. The lists of rows are those of an `Append`."""
+
+    records: list[tuple[Any, ...]] = field(default_factory=list)
+    superseded: list[tuple[int, int]] = field(default_factory=list)
+    held_writes: list[tuple[int, int]] = field(default_factory=list)
+    # Each after its source, and before the id of the record that holds it.
+    requests: list[tuple[Source, Request, int]] = field(default_factory=list)
+    # The records that are held for the first time, with why.
+    new: list[tuple[HeldRecord, BaseException]] = field(default_factory=list)
+
+    def log(self) -> None:
+        if self.new:
+            (first, error), message = (
+                self.new[0],
+                "The feed %s holds %s, which could not be described.",
+            )
+            logger.error(message, first.feed, name_some([first], len(self.new)), exc_info=error)
 
 
 class Holds:
-    """Follows one batch, write by write, and then stores what it did to held records."""
+    """Follows one batch, write by write."""
 
-    def __init__(
-        self,
-        feed: Feed,
-        records: Iterable[HeldRecord],
-        now: int,
-        *,
-        is_retry: bool = False,
-        may_give_up: bool = False,
-    ) -> None:
-        self.feed, self.now, self.is_retry, self.may_give_up = feed, now, is_retry, may_give_up
-        self.records = {(record.source, record.row_id): record for record in records}
+    def __init__(self, feed: Feed, now: int, retried: Iterable[HeldRecord] | None = None) -> None:
+        """A retry gives the records whose writes it has."""
+        self.feed, self.now, self.is_retry = feed, now, retried is not None
+        self.records = {(it.source, it.row_id): it for it in retried or ()}
         # The records whose next write in this batch would come after a held one.
-        self.blocked = set() if is_retry else set(self.records)
-        # The batch's own writes that are held.
-        self.kept = defaultdict[Key, list[LoadedWrite]](list)
-        # Held writes with an outbox id below this are no longer needed.
-        self.superseded: dict[Key, int] = {}
+        self.blocked = set[Key]()
+        # The last error of each record that has failed in this batch, and not succeeded since.
         self.failed: dict[Key, BaseException] = {}
-        self.new: list[Key] = []
+        self._begin_draft()
+        self.touched.update(self.records)
 
-    def must_wait(self, write: LoadedWrite) -> bool:
-        """On a snapshot feed a later write says all that an earlier would, so it may go first."""
-        if not self.blocked or (key := _key(write)) not in self.blocked:
-            return False
-        return not self.feed.snapshot or self.records[key].timeouts >= MOST_TIMEOUTS
+    def _begin_draft(self) -> None:
+        self.touched, self.new, self.given_up = set[Key](), list[Key](), dict[Key, Source]()
+        self.kept = defaultdict[Key, list[LoadedWrite]](list)
+        # A record's held writes with an outbox id below this are no longer needed.
+        self.superseded: dict[Key, int] = {}
+
+    def look_up(self, writes: Sequence[LoadedWrite]) -> None:
+        """Find out which of these writes' records were held before the batch."""
+        ids = {id_of(it.source, it.row_id) for it in writes if _key(it) not in self.records}
+        if ids and not self.is_retry:
+            for record in HeldRecord.objects.filter(AmongIntegers(F("pk"), tuple(ids))):
+                self.records[key := (record.source, record.row_id)] = record
+                self.blocked.add(key)
+
+    def is_held(self, write: LoadedWrite) -> bool:
+        return _key(write) in self.blocked
+
+    def may_overtake(self, write: LoadedWrite, *, calls_function: bool) -> bool:
+        """On a snapshot feed a later write says all that a held one would, so it may go first."""
+        record = self.records[_key(write)]
+        is_slow = (
+            record.cause != Cause.RAISED if self.is_retry else record.timeouts >= MOST_TIMEOUTS
+        )
+        return self.feed.snapshot and not (is_slow and calls_function)
 
     def wait(self, write: LoadedWrite) -> None:
         self.kept[key := _key(write)].append(write)
-        if self.feed.snapshot:
+        self.touched.add(key)
+        if self.feed.snapshot and not self.is_retry:
             self.records[key].retry_at = self.now
 
     def succeed(self, write: LoadedWrite) -> None:
-        if not (self.records and (record := self.records.get(key := _key(write)))):
+        if not (record := self.records.get(key := _key(write))):
             return
-        record.since = self.now
+        self.touched.add(key)
+        record.since, record.raised_at = self.now, None
         if self.feed.snapshot:
             record.given_up_through, record.timeouts = None, 0
             self.blocked.discard(key)
             self.failed.pop(key, None)
             self._supersede(write)
 
-    def fail(self, write: LoadedWrite, error: BaseException) -> Verdict:
+    def give_up(self, write: LoadedWrite) -> None:
+        """The record has left the snapshot. A request to compare it replaces its held writes."""
+        self.records[key := _key(write)].given_up_through = write.write.id
+        self.touched.add(key)
+        self.given_up[key] = write.source
+        self._supersede(write)
+
+    def fail(self, write: LoadedWrite, error: BaseException) -> bool:
+        """Returns False if the write is to be dropped, since an epoch has been started for it."""
         if not (record := self.records.get(key := _key(write))):
-            self.records[key] = record = HeldRecord(
-                id_of(write.source, write.row_id), self.feed.name, key[0], key[1]
-            )
-            record.since, record.timeouts = self.now, 0
+            record = HeldRecord(id_of(write.source, write.row_id), self.feed.name, key[0], key[1])
+            record.cause, record.since, record.timeouts = Cause.RAISED, write.write.written, 0
+            self.records[key] = record
             self.new.append(key)
-        if not self.feed.snapshot and record.given_up_through:
-            if self.is_retry and max(row.id for _, row in write.writes) <= record.given_up_through:
-                record.since = self.now
-                return Verdict.DROP
-            record.given_up_through = None
-        record.error, record.since = ascii(error)[:300], min(record.since, self.now)
-        timeouts = max(1, record.timeouts + (not self.is_retry))
-        record.timeouts = timeouts if isinstance(error, TooSlow) else 0
-        is_due = self.feed.snapshot and self.may_give_up and is_overdue(record, self.now)
-        if is_due:
-            record.given_up_through = write.write.id
-        if record.given_up_through:
+        self.touched.add(key)
+        if record.given_up_through and not self.feed.snapshot:
+            if not (self.is_retry and write.rows[-1][1].id <= record.given_up_through):
+                record.given_up_through = None
+            elif record.cause == Cause.SLOW or not isinstance(error, TooSlow):
+                record.since, record.raised_at = self.now, None
+                return False
+        self._note(record, error, write.is_own)
+        if record.given_up_through and self.feed.snapshot:
             self._supersede(write)
-        record.retry_at = self._next_retry(record)
         self.failed[key] = error
         self.blocked.add(key)
         self.kept[key].append(write)
-        return Verdict.DELETE if is_due else Verdict.HOLD
+        return True
 
-    def overdue(self) -> list[HeldRecord]:
-        """Those that have just failed again, and whose readers are still to be told."""
-        return [it for key in self.failed if is_overdue(it := self.records[key], self.now)]
-
-    def kept_ids(self) -> set[int]:
-        """The outbox rows that must stay. A related row's write is replaced by a request."""
-        held = [row for writes in self.kept.values() for it in writes for _, row in it.writes]
-        return {row.id for row in held if not row.link}
-
-    def save(self, done: int) -> None:
-        """Call it after the finished writes have left the outbox. `done` is `Result.done`."""
-        if not self.records:
-            return
-        ids = {key: record.pk for key, record in self.records.items()}
-        outbox.drop_held(self.feed.name, [(ids[key], id) for key, id in self.superseded.items()])
-        moves = []
+    def take_changes(self, done: int) -> HoldChanges:
+        """Those since the last call. The draft finishes the batch's writes below `done`."""
+        changes, ids = HoldChanges(), {key: self.records[key].pk for key in self.touched}
+        for record in map(self.records.__getitem__, self.touched):
+            changes.records.append(
+                (*(getattr(record, it) for it in FIELDS), record.given_up_through)
+            )
+        changes.superseded = [(ids[key], id) for key, id in self.superseded.items()]
         for key, writes in self.kept.items():
-            rows = [row for it in writes for index, row in it.writes if index < done]
-            moves += [(ids[key], row.id) for row in rows if not row.link and row.ticket >= 0]
+            rows = [row for it in writes for index, row in it.rows if index < done]
+            changes.held_writes += [(ids[key], row.id) for row in rows if not row.link]
+            # A related row's write may be other records' too, so a request is held in its place.
             if any(row.link for row in rows):
-                asked = {
-                    op for it in writes for op in it.follow_ups(was_described=False, done=done)
-                }
+                asked = {operation for it in writes for operation in it.requests_for_rows(done)}
                 operation = Operation.RELATED if asked == {Operation.RELATED} else Operation.UPDATE
-                outbox.request(writes[0].source, [Request(operation, key[1])], ids[key])
-        outbox.hold(moves)
-        HeldRecord.objects.bulk_create(
-            self.records.values(),
-            update_conflicts=True,
-            unique_fields=["id"],
-            update_fields=["error", "since", "retry_at", "timeouts", "given_up_through"],
-        )
-        sql.run(
-            f"""DELETE FROM changes_heldrecord WHERE id IN ({",".join(map(str, ids.values()))})
-            AND NOT EXISTS (SELECT 1 FROM changes_outbox
-                WHERE feed = changes_heldrecord.feed AND ticket = -changes_heldrecord.id)"""
-        )
-        schedule(self.feed.name)
-        if new := [key for key in self.new if key in self.failed]:
-            records = name_some([self.records[key] for key in new])
-            message = "The feed %s holds %s, which could not be described."
-            logger.error(message, self.feed.name, records, exc_info=self.failed[new[0]])
+                changes.requests.append((writes[0].source, Request(operation, key[1]), ids[key]))
+        for key, source in self.given_up.items():
+            changes.requests.append((source, Request(Operation.COMPARE, key[1]), ids[key]))
+        changes.new = [(self.records[it], self.failed[it]) for it in self.new if it in self.failed]
+        self._begin_draft()
+        return changes
+
+    def _note(self, record: HeldRecord, error: BaseException, is_own: bool) -> None:
+        """Store why it failed, and when it is to be retried."""
+        record.error, record.since = ascii(error)[:300], min(record.since, self.now)
+        if not isinstance(error, TooSlow):
+            record.cause, record.timeouts = Cause.RAISED, 0
+            if is_own:
+                record.raised_at = min(record.raised_at or self.now, self.now)
+        elif isinstance(error, NotTried):
+            record.cause, record.raised_at = Cause.NOT_TRIED, None
+        else:
+            was_first_try = self.is_retry and record.cause == Cause.NOT_TRIED
+            record.cause, record.raised_at = Cause.NOT_QUICK if was_first_try else Cause.SLOW, None
+            record.timeouts += not self.is_retry
+        record.retry_at = self._next_retry(record)
+
+    def _next_retry(self, record: HeldRecord) -> int:
+        if record.cause in (Cause.NOT_TRIED, Cause.NOT_QUICK):
+            return self.now
+        delay = min(max((self.now - record.since) // 4, SHORTEST_DELAY), HeldRecord.LONGEST_DELAY)
+        until_overdue = (record.raised_at or 0) + GIVE_UP_AFTER - self.now
+        return self.now + (min(delay, until_overdue) if until_overdue > 0 else delay)
 
     def _supersede(self, write: LoadedWrite) -> None:
         self.kept.pop(key := _key(write), None)
-        self.superseded[key] = min(row.id for _, row in write.writes)
-
-    def _next_retry(self, record: HeldRecord) -> int:
-        delay = min(max((self.now - record.since) // 4, SHORTEST_DELAY), LONGEST_DELAY)
-        until_overdue = record.since + GIVE_UP_AFTER - self.now
-        return self.now + (min(delay, until_overdue) if until_overdue > 0 else delay)
-
-
-def name_some(records: Sequence[HeldRecord], count: int = 0) -> str:
-    others = (count or len(records)) - 1
-    return f"{records[0]}{f' and {others} more' if others else ''}"
+        self.superseded[key] = min(row.id for _, row in write.rows)
 
 
 def _key(write: LoadedWrite) -> Key:

@@ -1,93 +1,60 @@
-"""What both loaders give, and what describing a loaded write can come to."""
+"""What the load stage gives, whether a record came from a trigger's image or from the tables."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
+from django.db.models import Model
+
+from changes.capture.images import Unreadable
 from changes.capture.outbox import Request, Write
 from changes.feeds import Source
-from changes.pipeline.answers import Described
-from changes.pipeline.latest import Latest
+from changes.pipeline.affected_records import Touch
+from changes.pipeline.answers import Answers
 from changes.utils.immutable import immutable
 
-# A write, after its index in the batch.
-Indexed = tuple[int, Write]
-
 
 @immutable
-class Changed:
-    """The function has described the write."""
+class LoadedWrite:
+    """One write to a record, or several that are described together."""
 
-    described: Described
-    # What readers hold of the record.
-    before: Latest | None
-
-
-@immutable
-class Unchanged:
-    """Readers need no news of the record, but its description is to be kept."""
-
-    described: Described
-
-
-@immutable
-class Deleted:
-    """The record is gone, and its tombstone is to be sent."""
-
-    before: Latest
-
-
-@immutable
-class Skipped:
-    """There is nothing to say, or a later write will say it."""
-
-    # Operations to request again, for a later batch.
-    retry: Sequence[str] = ()
-    is_creation: bool = False
-
-
-Outcome = Changed | Unchanged | Deleted | Skipped
-
-
-class LoadedWrite(Protocol):
-    """A write, or several to one record, with what is needed to describe it."""
+    source: Source
+    row_id: str
+    # Where in the batch its events belong, and the outbox row there.
+    index: int
+    write: Write
+    # INSERT, UPDATE, DELETE, BASELINE, COMPARE, FILL or GIVE_UP.
+    operation: str
+    # The record after the write, or as a deletion's image has it. None if there is neither.
+    record: Model | Unreadable | None
+    # The record before an update, if the trigger copied that.
+    previous: Model | Unreadable | None
+    # If a signal has described the write already.
+    answers: Answers | None
+    # Whether every record that readers hold has a latest description.
+    knows_all: bool
+    # The operations to request for the record, once this has been decided and not held.
+    follow_ups: Sequence[str]
+    # Whether the record's own row was written, as opposed to a related row or none.
+    is_own: bool = True
+    # Whether `record` is as the write left it, and not as it is stored now.
+    is_image: bool = True
+    # Another write will say how the record stands, so this one gives no event.
+    is_superseded: bool = False
+    # The outbox rows that it stands for, if it came from the tables.
+    touches: Sequence[Touch] = ()
 
     @property
-    def source(self) -> Source: ...
+    def rows(self) -> list[tuple[int, Write]]:
+        """Each with its index."""
+        return [(it.index, it.write) for it in self.touches] or [(self.index, self.write)]
 
-    @property
-    def row_id(self) -> str: ...
-
-    @property
-    def index(self) -> int:
-        """Where in the batch its events belong."""
-
-    @property
-    def write(self) -> Write:
-        """The one at that index."""
-
-    @property
-    def writes(self) -> Sequence[Indexed]:
-        """All that it stands for."""
-
-    @property
-    def is_deletion(self) -> bool: ...
-
-    def is_described(self, last: Latest | None) -> bool:
-        """Whether `describe` is sure not to call the project's function."""
-
-    def is_dispensable(self, last: Latest | None) -> bool:
-        """Whether readers miss nothing if it cannot be described."""
-
-    def describe(self, last: Latest | None) -> Outcome:
-        """Raises a database error, or what the function raises."""
-
-    def follow_ups(self, *, was_described: bool, done: int) -> Sequence[str]:
-        """The operations to request for its record, when the batch ends after `done` writes."""
+    def requests_for_rows(self, below: int) -> list[str]:
+        """The operations that can stand in for those of its `touches` that lie below an index."""
+        return sorted({touch.request for touch in self.touches if touch.index < below})
 
 
 @immutable
 class Loaded:
-    """One source's part of a batch."""
+    """One source's share of some outbox rows."""
 
     writes: Sequence[LoadedWrite]
     # For related rows that touch too many records for a batch: an index, and a request to go on.

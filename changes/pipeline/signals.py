@@ -12,8 +12,8 @@ from changes.capture import images, keys, outbox
 from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import captures, sources_of
 from changes.feeds import Source, concrete, declared
-from changes.pipeline import announcements, answers, deploys, saves
-from changes.pipeline.answers import Described, attempt, project_defaults
+from changes.pipeline import announcements, answers, deploys, questions, saves
+from changes.pipeline.answers import attempt, project_defaults
 from changes.utils.rows import fetch_related
 
 # A key in an instance's `_state`, from pre_delete to post_delete.
@@ -87,13 +87,20 @@ def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> 
     rows = (images.read_or_fail if is_latest else images.read)(capture, wanted)
     new, *old = records = [images.record(capture, values) for values in rows]
     fetch_related([new], source.select_related)
-    described = answers.describe_write(source, write, old[0] if old else None, new)
+    before = old[0] if old else None
+    change = questions.change_of(source, write.operation, before, new)
+    # The old row was not copied if the function takes no `previous`.
+    previous = (new if before is None else before) if change == "updated" else None
+    described = _describe(source, new, change, previous, write.time)
     if is_latest or not any(images.was_completed(capture, record) for record in records):
-        outbox.attach(write, _dumps(source, described))
+        outbox.attach(write, described)
 
 
-def _dumps(source: Source, described: Described) -> str:
-    return described.dumps(deploys.code_of(source.feed).whole)
+def _describe(source: Source, record: Model, *question: Any) -> str:
+    given = answers.ask(source, record, *question)
+    return answers.dumps(
+        given, keys.row_id_of(source.model, record), deploys.code_of(source.feed).whole
+    )
 
 
 def _sources(sender: type[Model]) -> list[Source]:
@@ -116,8 +123,8 @@ def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
                 for write in outbox.own(source, [row_key]) if captures(source)[""].is_whole else ():
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)
-                described = answers.describe(source, record, "deleted")
-                deletions[source.feed.name, source.name] = (row_key, _dumps(source, described))
+                described = _describe(source, record, "deleted")
+                deletions[source.feed.name, source.name] = (row_key, described)
 
 
 def _deleted(sender: type[Model], instance: Model, **kwargs: Any) -> None:

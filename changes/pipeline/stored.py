@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from django.db import DataError, Error
+from django.db import Error
 from django.db.models import Model, prefetch_related_objects
 
+from changes.backends import backend
 from changes.capture import images, keys, relations
 from changes.capture.keys import Key
 from changes.feeds import Source
 from changes.pipeline import answers, timeouts
 from changes.pipeline.answers import attempt
+from changes.pipeline.events import fit_id
 from changes.utils import chunks
 from changes.utils.primary import reading_primary
 from changes.utils.rows import fetch_related
@@ -51,7 +53,7 @@ def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
     for wanted, ids in _key_chunks(source, source.key if is_column else ""):
         if ids:
             pairs = zip(wanted, ids, strict=True)
-            yield {keys.row_id(model, key): answers.fit_id(str(id)) for key, id in pairs}
+            yield {keys.row_id(model, key): fit_id(str(id)) for key, id in pairs}
         else:
             yield record_ids(source, read(source, wanted))
 
@@ -81,10 +83,12 @@ def _key_chunks(source: Source, field: str = "") -> Iterator[tuple[list[Key], li
         remaining = keys.after(source.records(), wanted[-1])
 
 
-def fetch_relations(source: Source, records: Sequence[Model]) -> None:
+def fetch_relations(source: Source, records: Iterable[object]) -> None:
     """For records that no query has made: `select_related`, and then as `prefetch`."""
-    try_reading(lambda: fetch_related(records, source.select_related))
-    prefetch(source, records)
+    if source.select_related or source.prefetch_related or source.related:
+        sound = [record for record in records if isinstance(record, Model)]
+        try_reading(lambda: fetch_related(sound, source.select_related))
+        prefetch(source, sound)
 
 
 @reading_primary()
@@ -101,7 +105,9 @@ def prefetch(source: Source, records: Iterable[object]) -> None:
         prefetch_related_objects(records, *parents)
 
     if sound and (source.prefetch_related or parents):
-        timeouts.call_each(iter([sound]), fetch, lambda *ignored: None, timeouts.SECONDS)
+        timeouts.call_each(
+            iter([sound]), fetch, lambda *ignored: None, timeouts.after(timeouts.SECONDS)
+        )
 
 
 def try_reading(function: Callable[[], T]) -> T | images.Unreadable:
@@ -109,11 +115,6 @@ def try_reading(function: Callable[[], T]) -> T | images.Unreadable:
     try:
         return function()
     except Exception as error:
-        if isinstance(error, Error) and not _is_bad_value(error):
+        if isinstance(error, Error) and not backend.images.is_bad_value(error):
             raise
         return images.Unreadable(error)
-
-
-def _is_bad_value(error: Error) -> bool:
-    # SQLite's driver has no class of its own for text that is not UTF-8.
-    return isinstance(error, DataError) or str(error).startswith("Could not decode to UTF-8")

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.utils import timezone
 
+from changes.backends import backend
 from changes.errors import no_such_feed
 from changes.models import Epoch, Head
 from changes.recovery import positions
@@ -25,7 +26,7 @@ def current(feed: str = "") -> Epoch:
 
 def lock_heads(feed: str = "") -> list[Head]:
     """Without this, each worker that saw a reason to rotate would start an epoch of its own."""
-    sql.limit_idleness()
+    backend.transactions.limit_idleness()
     heads = Head.objects.filter(feed=feed) if feed else Head.objects.all()
     return list(heads.select_for_update(no_key=True).order_by("feed"))
 

@@ -12,12 +12,11 @@ from pathlib import Path
 import orjson
 from django.conf import settings
 from django.core import mail
-from django.db import connection
 from django.utils.crypto import salted_hmac
 
-from changes.client.files import replacing
+from changes.backends import backend
+from changes.client.files import place_of, replacing
 from changes.conf import conf
-from changes.utils import sql
 from changes.utils.ids import digest
 from changes.utils.log_throttle import once_a_minute
 
@@ -28,16 +27,6 @@ LOOK_SECONDS = 0.5
 # During the first, a slow worker may still mark the identity that has just been replaced.
 SLACK_LOOKS, WAIT_LOOKS = 2, 6
 
-DATABASE = """
-    SELECT oid, current_setting('port'), has_function_privilege('pg_control_system()', 'EXECUTE')
-        AND has_function_privilege('pg_control_checkpoint()', 'EXECUTE')
-        AND has_function_privilege('pg_control_recovery()', 'EXECUTE')
-    FROM pg_database WHERE datname = current_database()"""
-# Until the first checkpoint after a promotion, only the second has the new timeline.
-CLUSTER = """
-    SELECT system_identifier, greatest(timeline_id, min_recovery_end_timeline)
-    FROM pg_control_system(), pg_control_checkpoint(), pg_control_recovery()"""
-
 
 def present() -> str:
     return accepted()[0]
@@ -45,7 +34,7 @@ def present() -> str:
 
 def accepted() -> list[str]:
     """The present identity, and then the same under each of `SECRET_KEY_FALLBACKS`."""
-    facts = repr(_postgresql_facts() if connection.vendor == "postgresql" else _sqlite_facts())
+    facts = repr(backend.catalog.identity())
     return [
         salted_hmac("changes.identity", facts, key, algorithm="sha256").hexdigest()[:32]
         for key in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
@@ -55,25 +44,6 @@ def accepted() -> list[str]:
 def is_test_run() -> bool:
     """By two things that Django's test set-up does. Its databases are neither real nor copies."""
     return hasattr(mail, "outbox") and "testserver" in settings.ALLOWED_HOSTS
-
-
-def _postgresql_facts() -> list[object]:
-    # Every role may call those functions, unless an administrator has revoked that.
-    [(oid, port, may_call)] = sql.run(DATABASE)
-    return [oid, port, *(sql.run(CLUSTER)[0] if may_call else ())]
-
-
-def _sqlite_facts() -> list[object]:
-    # A database in memory has no file.
-    if file := sql.run("PRAGMA database_list")[0][2]:
-        with suppress(FileNotFoundError):
-            return _place(Path(file))
-    return [file]
-
-
-def _place(path: Path) -> list[object]:
-    # Not the device's number, which may change when the machine restarts.
-    return [str(path.resolve()), path.stat().st_ino]
 
 
 class Succession:
@@ -136,7 +106,7 @@ def _folder() -> Path:
 
 def _marker(identity: str) -> Path:
     """It is named for the folder too, so that a copy of the folder has witnessed nothing."""
-    return _folder() / f"{digest(identity, *_place(_folder()))}.identity"
+    return _folder() / f"{digest(identity, *place_of(_folder()))}.identity"
 
 
 def _times_of_others(marker: Path) -> dict[str, int]:

@@ -16,10 +16,12 @@ from django.db import transaction
 from django.db.models import Q
 from filelock import FileLock, Timeout
 
+from changes.backends import backend
 from changes.client.files import replacing
 from changes.conf import conf
+from changes.errors import being_restored
 from changes.models import Epoch, Event, Head, TakeBack
-from changes.recovery import epochs, journal, load_state, takebacks
+from changes.recovery import epochs, journal, takebacks
 from changes.recovery.journal import Entry
 from changes.utils import sql
 from changes.utils.log_throttle import once_a_minute
@@ -37,7 +39,7 @@ class Pass(NamedTuple):
 
     # By the monotonic clock.
     at: float
-    index_oid: int | None
+    last_load: int | None
 
 
 passed = Pass(0.0, None)
@@ -60,9 +62,9 @@ def check(*, remember: bool = True) -> None:
     global passed
     if not conf.STATE_DIR:
         return
-    this = Pass(time.monotonic(), load_state.index_oid())
-    if load_state.is_under_way():
-        raise load_state.refusal()
+    this = Pass(time.monotonic(), backend.load_state.last_load())
+    if backend.load_state.is_under_way():
+        raise being_restored()
     origin = journal.origin()
     path = Path(conf.STATE_DIR, f"{origin}.json")
     saved = _load(path)

@@ -82,7 +82,7 @@ def restart(row: S, start: str) -> S:
 
 def start_anew(row: S, order: str, **values: Any) -> S:
     """Store a new cursor, and any order to resync. A batch that is under way moves no cursor."""
-    return change(row, holder="", owed=order, failures=0, retry_at=0, **values)
+    return change(row, holder="", pending_resync=order, failures=0, retry_at=0, **values)
 
 
 @transaction.atomic

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from typing import NamedTuple
 
-from django.db import connection
 from django.db.models import Exists, OuterRef
 
-from changes.capture import queue
+from changes import claims
+from changes.backends import backend
 from changes.feeds import Feed, registry
 from changes.log import cursors, reading
 from changes.log.reading import Page
@@ -43,7 +43,7 @@ def scan(
     now, found, pages = sql.clock(), Scan([], {}), dict[str, Page]()
     for table in tables:
         free = leases.allowed(table).filter(paused="")
-        free = free.exclude(leases.is_held(now) | leases.is_waiting(now))
+        free = free.exclude(claims.is_held(leases.LEASE) | leases.is_waiting(now))
         rows = [it for it in free if it.pk not in busy and (it.pk in names or not names)]
         for name in {row.feed for row in rows} - pages.keys():
             pages[name] = catch_up(registry[name])
@@ -63,7 +63,7 @@ def scan(
 
 def _is_due(row: BaseSubscription, page: Page, now: int) -> bool:
     cursor, idle = cursors.decode(row.cursor)[0], abs(now - row.held_at)
-    if row.owed or row.failures or (row.kind == MIRROR and idle > PROBE):
+    if row.pending_resync or row.failures or (row.kind == MIRROR and idle > PROBE):
         return True
     is_behind = cursor.epoch == page.epoch and cursor.position < page.head
     if not (is_behind and row.scope_key and cursor.place is None):
@@ -80,8 +80,8 @@ def _with_entries(table: Table, ids: list[str]) -> set[str]:
 
 def has_news(heads: dict[str, int]) -> bool:
     """Whether a feed has a backlog or another head. It is far cheaper than a scan."""
-    backlog = queue.HAS_BACKLOG[connection.vendor]
+    backlog = backend.outbox.HAS_BACKLOG
     query = f"SELECT position != %(head)s OR {backlog} FROM changes_head WHERE feed = %(feed)s"
-    with sql.unserialized():
+    with backend.transactions.unserialized():
         answers = (sql.run(query, {"feed": feed, "head": head}) for feed, head in heads.items())
         return any(rows and rows[0][0] for rows in answers)

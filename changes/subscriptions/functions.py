@@ -4,14 +4,14 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Generator
 from typing import Any
 
-from django.db import connections, transaction
+from django.db import connection, connections, transaction
 
+from changes.backends import backend
 from changes.client import exact_json
 from changes.pipeline.answers import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.reader import Resync
-from changes.subscriptions.transactions import expect_commit, function_transaction
 from changes.subscriptions.workers import Batch, Worker, unreadable
 
 logger = logging.getLogger(__name__)
@@ -23,14 +23,17 @@ class FunctionWorker(Worker):
 
     def _deliver(self, batch: Batch) -> None:
         events, before, commits = self._events(batch), dict(vars(self.row)), list[bool]()
+        is_nested = connection.in_atomic_block
+        block = transaction.atomic() if is_nested else backend.transactions.late_locking()
         try:
-            with project_defaults(), function_transaction():
+            with project_defaults(), block:
                 transaction.on_commit(lambda: commits.append(True))
                 result = declared[self.row.pk].target(events)
                 # A decorator hides these from the check at start-up.
                 if isinstance(result, Awaitable | Generator | AsyncGenerator):
                     raise TypeError(NOT_PLAIN)
-                expect_commit()
+                # Other workers wait for the cursor's row until the commit.
+                backend.transactions.expect_commit()
                 if not self.lease.succeed(batch.cursor):
                     logger.warning("%s lost its lease, so its writes are rolled back.", self.row)
                     transaction.set_rollback(True)

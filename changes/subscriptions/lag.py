@@ -22,7 +22,7 @@ class Lag:
 
     def __init__(self, row: BaseSubscription) -> None:
         self.row, self.feed = row, registry.get(row.feed)
-        self.order = Resync.loads(row.owed) if row.owed else None
+        self.order = Resync.loads(row.pending_resync) if row.pending_resync else None
         self.cursor = cursors.decode(row.cursor)[0] if self.feed and row.cursor else None
 
     @cached_property

@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import orjson
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import Q, QuerySet
 
+from changes import claims
+from changes.backends import backend
 from changes.log import cursors
-from changes.models import new_token
 from changes.recovery import identity
 from changes.subscriptions import actions
 from changes.subscriptions.failures import Failure, without_quote
@@ -28,7 +29,7 @@ RENEW_SECONDS, STALL_SECONDS = 1.0, 60.0
 RETRY_SECONDS = 0.05
 LONGEST_BACKOFF, LONGEST_RETRY_AFTER = 600 * SECOND, DAY
 PAUSE_AFTER = 3 * DAY
-SUCCESS = {"owed": "", "failures": 0, "retry_at": 0}
+SUCCESS = {"pending_resync": "", "failures": 0, "retry_at": 0}
 
 Table = type[BaseSubscription]
 
@@ -37,11 +38,6 @@ def allowed(table: Table) -> QuerySet[Any]:
     """Those that this code may run in this database."""
     rows: QuerySet[Any] = table.objects.filter(table.runnable())
     return rows.filter(identity__in=identity.accepted())
-
-
-def is_held(now: int) -> Q:
-    # A time too far ahead says nothing: the clock has been set back.
-    return ~Q(holder="") & Q(held_at__range=(now - LEASE, now + LEASE))
 
 
 def is_waiting(now: int) -> Q:
@@ -65,13 +61,12 @@ class Lease:
         cls, table: Table, id: str, *, at_once: bool = False, even_if_paused: bool = False
     ) -> Self | None:
         """`at_once` takes one whose retry is not due yet."""
-        now, holder = sql.clock(), new_token()
-        free = allowed(table).filter(pk=id).exclude(is_held(now))
+        free = allowed(table).filter(pk=id)
         if not at_once:
-            free = free.exclude(is_waiting(now))
+            free = free.exclude(is_waiting(sql.clock()))
         if not even_if_paused:
             free = free.filter(paused="")
-        if not free.update(holder=holder, held_at=now):
+        if not (holder := claims.take(free, LEASE)):
             return None
         row = table.objects.filter(pk=id, holder=holder).first()
         return cls(row, even_if_paused) if row else None
@@ -146,9 +141,10 @@ class Lease:
         """
         it = self.row
         params = [orjson.dumps(v).decode() if isinstance(v, list) else v for v in values.values()]
+        columns = [it._meta.get_field(name).column for name in values]
         rows = sql.run(
-            f"UPDATE {it._meta.db_table} SET {', '.join(f'{name} = %s' for name in values)},"
-            f" held_at = {sql.CLOCK[connection.vendor]}"
+            f"UPDATE {it._meta.db_table} SET {', '.join(f'{name} = %s' for name in columns)},"
+            f" held_at = {backend.dialect.CLOCK}"
             " WHERE id = %s AND holder = %s AND cursor = %s"
             f" RETURNING held_at, erasures, {', '.join(it.reloaded)}",
             [*params, it.pk, it.holder, it.cursor],

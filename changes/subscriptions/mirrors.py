@@ -113,9 +113,9 @@ class MirrorWorker(Worker):
         it = self.row
         try:
             with self.declaration.lock, project_defaults():
-                if it.owed:
-                    self._rebuild(Resync.loads(it.owed))
-                    self.lease.write(owed="")
+                if it.pending_resync:
+                    self._rebuild(Resync.loads(it.pending_resync))
+                    self.lease.write(pending_resync="")
                 progress = self.mirror.step(skip)
         except (RetryLater, KeyboardInterrupt):
             raise

@@ -11,7 +11,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from changes.feeds import registry
-from changes.models import Primary
+from changes.models import Claimable, Primary
 from changes.recovery import identity
 from changes.subscriptions.declarations import FUNCTION, MIRROR, declared
 from changes.utils.fields import UncheckedJSONField
@@ -26,7 +26,7 @@ UNDECLARED, UNMIGRATED = "not declared", "not migrated"
 S = TypeVar("S", bound="BaseSubscription")
 
 
-class BaseSubscription(models.Model):
+class BaseSubscription(Claimable):
     """What every kind stores: its place in a feed, its lease and its failures."""
 
     id: Any
@@ -56,11 +56,7 @@ class BaseSubscription(models.Model):
     # When it last began anew: at its start, a restart or a resync. Zero if it is not known.
     started_at = models.BigIntegerField(default=0, db_default=0)
     # An order to resync that goes before any event. Stored, so that each retry says the same.
-    owed = models.TextField(blank=True)
-
-    # The worker's lease, and when it was last renewed.
-    holder = models.CharField(max_length=16, blank=True)
-    held_at = models.BigIntegerField(default=0)
+    pending_resync = models.TextField(blank=True, db_column="owed")
 
     # Since the last success.
     failures = models.IntegerField(default=0)

@@ -58,7 +58,7 @@ def snapshot_at(head: Cursor) -> Cursor:
 
 
 class Resync(NamedTuple):
-    """An order to resync, as `BaseSubscription.owed` stores it."""
+    """An order to resync, as `BaseSubscription.pending_resync` stores it."""
 
     id: str
     type: str

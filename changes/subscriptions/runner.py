@@ -23,10 +23,11 @@ from changes.subscriptions.declarations import declared
 from changes.subscriptions.failover import Adopter
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription, Subscription, tables
-from changes.subscriptions.threads import DatabaseThread, Numbering
+from changes.subscriptions.threads import Numbering
 from changes.subscriptions.workers import worker_class
 from changes.utils import sql
 from changes.utils.log_throttle import once_a_minute
+from changes.utils.threads import DatabaseThread
 
 logger = logging.getLogger(__name__)
 

@@ -1,66 +1,14 @@
-"""Threads for code that uses the database, which the runner's event loop must not wait for."""
+"""Numbers feeds for the runner, whose event loop must not wait for that."""
 
-import asyncio
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, wait
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
-
-from django.db import Error, connection, connections
 
 from changes.feeds import Feed
 from changes.log import reading
 from changes.log.reading import Page
-
-T = TypeVar("T")
-Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
-
-# It keeps its connections for so long after its last job.
-IDLE_SECONDS = 60
+from changes.utils.threads import DatabaseThread
 
 # How long a scan waits for a feed's batch to be numbered.
 NUMBERING_SECONDS = 0.05
-
-
-class DatabaseThread(threading.Thread):
-    """A daemon, unlike a ThreadPoolExecutor's, so that a call that hangs lets the process exit."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name=name, daemon=True)
-        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self.start()
-
-    async def call(self, function: Callable[..., T], /, *args: Any) -> T:
-        return await asyncio.wrap_future(self.submit(function, *args))
-
-    def submit(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
-        future: Future[T] = Future()
-        self.jobs.put((future, function, args))
-        return future
-
-    def end(self) -> None:
-        """It ends after the job that it is running."""
-        self.jobs.put(None)
-
-    def run(self) -> None:
-        while job := self._next_job():
-            future, function, args = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*args))
-                except Exception as error:
-                    if isinstance(error, Error):
-                        connection.close()
-                    future.set_exception(error)
-        connections.close_all()
-
-    def _next_job(self) -> Job | None:
-        try:
-            return self.jobs.get(timeout=IDLE_SECONDS)
-        except Empty:
-            connections.close_all()
-            return self.jobs.get()
 
 
 class Numbering:

@@ -125,8 +125,11 @@ class Worker:
         try:
             self.reader = Reader.of(it)
             # An order from an earlier epoch gives way to a new one: a restore may have revived it.
-            if it.owed and cursors.decode(it.cursor)[0].epoch == epochs.current(it.feed).token:
-                return Batch(Resync.loads(it.owed), it.cursor)
+            if (
+                it.pending_resync
+                and cursors.decode(it.cursor)[0].epoch == epochs.current(it.feed).token
+            ):
+                return Batch(Resync.loads(it.pending_resync), it.cursor)
             page = self.reader.read(it.cursor, limit)
         except (Error, RetryLater):
             raise
@@ -144,7 +147,7 @@ class Worker:
     def _order_resync(self, order: Resync) -> Batch | None:
         head = cursors.decode(order.cursor)[0]
         place = self.reader.place(snapshot_at(head) if self.row.resyncs_with_snapshot else head)
-        self.lease.write(owed=order.dumps(), **place, **self.row.values_to_start_anew())
+        self.lease.write(pending_resync=order.dumps(), **place, **self.row.values_to_start_anew())
         return Batch(order, self.row.cursor) if self.lease.is_held else None
 
 

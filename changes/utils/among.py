@@ -3,26 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import orjson
-from django.db import connection, models
+from django.db import models
 
-# SQLite's JSON ends a text at a NUL, so `as_json` escapes those and this undoes it.
-UNESCAPED = "replace(replace(value, char(1, 2), char(0)), char(1, 3), char(1))"
-# Each takes the result of `as_json`.
-TEXTS = {
-    "postgresql": "json_array_elements_text(%s)",
-    "sqlite": f"(SELECT {UNESCAPED} AS value FROM json_each(%s))",
-}
-AMONG = {
-    "postgresql": f"= ANY (ARRAY (SELECT {TEXTS['postgresql']}))",
-    "sqlite": f"IN {TEXTS['sqlite']}",
-}
-
-
-def as_json(values: Iterable[str], vendor: str = "") -> str:
-    if (vendor or connection.vendor) == "sqlite":
-        values = (value.replace("\1", "\1\3").replace("\0", "\1\2") for value in values)
-    return orjson.dumps(list(values)).decode()
+from changes.backends import backend_of
 
 
 class Among(models.Lookup):
@@ -30,8 +13,8 @@ class Among(models.Lookup):
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
-        values = as_json(self.rhs, connection.vendor)
-        return f"{column} {AMONG[connection.vendor]}", (*params, values)
+        dialect = backend_of(connection).dialect
+        return f"{column} {dialect.AMONG}", (*params, dialect.as_json(self.rhs))
 
 
 def among(field: str, values: Iterable[str]) -> Among:

@@ -1,41 +1,16 @@
 """Lets another thread work in this thread's transaction, until that is taken away from it."""
 
 import copy
-import sqlite3
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
 from django.db import DatabaseError, Error
 
+from changes.backends import backend_of, is_supported
+
 SAVEPOINT = "changes_loan"
-CANCEL_SECONDS = 2
-
-
-class LockedCursor:
-    """SQLite works on a query while its rows are fetched, so each fetch takes the loan's lock.
-
-    Closing a cursor in the middle of one would crash the process.
-    """
-
-    def __init__(self, cursor: sqlite3.Cursor, lock: AbstractContextManager[Any]) -> None:
-        self.cursor, self.lock = cursor, lock
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.fetchone, None)
-
-    def __getattr__(self, name: str) -> Any:
-        if not callable(member := getattr(self.cursor, name)):
-            return member
-
-        def locked(*args: Any, **kwargs: Any) -> Any:
-            with self.lock:
-                result = member(*args, **kwargs)
-            return self if result is self.cursor else result
-
-        return locked
 
 
 class SharedConnection:
@@ -44,6 +19,8 @@ class SharedConnection:
     def __init__(self, database: Any) -> None:
         database.inc_thread_sharing()
         self.database = database
+        # A query on another kind of database cannot be cancelled, and is waited for.
+        self.transactions = backend_of(database).transactions if is_supported(database) else None
         # The same driver connection, with transaction state that the borrower cannot spoil.
         self.lent = copy.copy(database)
         for name in ("savepoint_ids", "atomic_blocks", "run_on_commit"):
@@ -52,7 +29,7 @@ class SharedConnection:
         self.in_transaction = not database.get_autocommit()
         # Reentrant, since a project's execute wrapper may run queries of its own.
         self.querying = threading.RLock()
-        self.cursors = WeakSet[LockedCursor]()
+        self.cursors = WeakSet[Any]()
         self.has_savepoint = self.has_failed = self.is_revoked = False
 
     def recover(self, *, has_raised: bool) -> None:
@@ -88,9 +65,11 @@ class SharedConnection:
                 self._run(f"SAVEPOINT {SAVEPOINT}")
                 self.has_savepoint = True
             wrapper = arguments[-1]["cursor"]
-            if isinstance(wrapper.cursor, sqlite3.Cursor):
-                wrapper.cursor = LockedCursor(wrapper.cursor, self.querying)
-                self.cursors.add(wrapper.cursor)
+            if self.transactions:
+                guarded = self.transactions.guard_cursor(wrapper.cursor, self.querying)
+                if guarded is not wrapper.cursor:
+                    wrapper.cursor = guarded
+                    self.cursors.add(guarded)
             try:
                 return execute(*arguments)
             except Error:
@@ -103,11 +82,6 @@ class SharedConnection:
             cursor.cursor.execute(statement)
 
     def _cancel_query(self) -> None:
-        driver = self.database.connection
-        with self.database.wrap_database_errors:
-            if self.database.vendor == "sqlite":
-                driver.interrupt()
-            elif hasattr(driver, "cancel_safe"):
-                driver.cancel_safe(timeout=CANCEL_SECONDS)
-            elif hasattr(driver, "cancel"):
-                driver.cancel()
+        if self.transactions:
+            with self.database.wrap_database_errors:
+                self.transactions.cancel_query(self.database.connection)

@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from django.db import connection
 from django.http import HttpRequest
 
+from changes.backends import page_query
 from changes.feeds import registry
-from changes.log import page_query, reading
+from changes.log import reading
 from changes.utils import sql
 from changes.utils.futures import wake
 

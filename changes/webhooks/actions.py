@@ -4,6 +4,7 @@ import re
 
 from django.db import transaction
 
+from changes.backends import backend
 from changes.errors import Refusal, no_such_feed
 from changes.feeds import Feed, registry
 from changes.recovery import epochs, identity, takebacks
@@ -40,7 +41,7 @@ def add(
         reader.view.check_scope(name, value)
     vars(webhook).update(reader.place(reader.start(start)), scope_key=reader.query.scope_key)
     webhook.previous_cursor, webhook.sequence = webhook.cursor, webhook.position
-    with sql.short_transaction(LOCK_SECONDS):
+    with backend.transactions.short(LOCK_SECONDS):
         # A lock in place of a unique index, since stored webhooks may hold duplicates.
         epochs.lock_heads(feed)
         _refuse_duplicate(webhook)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from django.db import connection
 
+from changes.backends import backend
 from changes.errors import RetryLater
 from changes.feeds import registry
 from changes.log import backlog, reading
@@ -37,7 +38,7 @@ def _probe() -> None:
     for feed in registry.values():
         if reading.peek(feed).backlog:
             backlog.check(feed)
-    with sql.short_transaction(LOCK_SECONDS):
+    with backend.transactions.short(LOCK_SECONDS):
         if connection.vendor == "sqlite":
             if shutil.disk_usage(Path(connection.settings_dict["NAME"])).free < LEAST_FREE_BYTES:
                 raise RetryLater("The database's disk is full.", seconds=10)

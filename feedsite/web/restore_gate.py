@@ -7,7 +7,9 @@ from urllib.parse import unquote
 from django.db import DEFAULT_DB_ALIAS, connection, connections
 from django.http import HttpRequest, HttpResponseBase
 
-from changes.recovery import load_state, witness
+from changes.backends import backend
+from changes.errors import being_restored
+from changes.recovery import witness
 from feedsite.web import errors
 from feedsite.web.middleware import Handler
 from notes.utils.coalescing import Coalescer
@@ -43,7 +45,9 @@ class Checks:
 # For all of a process's gates: each public feed has its own.
 _checks = Checks()
 # Requests that arrive together share the next query to start.
-_index_oids = Coalescer[None, int | None](lambda waiting: [load_state.index_oid()] * len(waiting))
+_last_loads = Coalescer[None, int | None](
+    lambda waiting: [backend.load_state.last_load()] * len(waiting)
+)
 
 
 class RestoreGate:
@@ -61,7 +65,7 @@ class RestoreGate:
             # A small dump is loaded between two checks, or while a read waits for its locks.
             if is_read and _tells_of_records(request, response) and not _is_unchanged(passed):
                 _checks.invalidate()
-                raise load_state.refusal()
+                raise being_restored()
         except Exception as error:
             connection.close()
             return errors.respond(request, error)
@@ -69,7 +73,7 @@ class RestoreGate:
 
 
 def _is_unchanged(passed: witness.Pass) -> bool:
-    return connection.vendor == "sqlite" or _index_oids.run(None) == passed.index_oid
+    return passed.last_load is None or _last_loads.run(None) == passed.last_load
 
 
 def _tells_of_records(request: HttpRequest, response: HttpResponseBase) -> bool:

@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from django.db import connection
 from django.db.models import Func, IntegerField, QuerySet, Subquery
 from django.db.models.functions import Length
 
-from changes.utils import sql
+from changes.backends import backend
 from changes.utils.chunks import fitting
 from changes.views import parameters
 from notes import finding, paging
@@ -84,7 +83,7 @@ def _fitting(found: QuerySet[R], text: str, limit: int) -> int:
 
     PostgreSQL must read a text to count its characters, but not its bytes, so those come first.
     """
-    template = sql.BYTES_OF[connection.vendor].format("%(expressions)s")
+    template = backend.dialect.BYTES_OF.format("%(expressions)s")
     length = partial(Func, template=template, output_field=IntegerField())
     sizes = list(found.values_list(length(text) + length("context"), flat=True)[:limit])
     if sum(sizes) > PAGE_CHARACTERS:

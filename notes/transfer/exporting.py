@@ -4,8 +4,8 @@ from typing import Any
 
 import orjson
 
+from changes.backends import backend
 from changes.models import TakeBack
-from changes.utils import sql
 from changes.utils.chunks import chunks
 from changes.utils.json import to_json
 from notes.accounts import LABEL_ERASURE
@@ -26,7 +26,7 @@ CHUNK = 250
 
 def lines() -> Generator[bytes, None, None]:
     """One snapshot. A note is stored after those it is linked to, so its key orders it."""
-    with sql.snapshot():
+    with backend.transactions.snapshot():
         yield from _records()
 
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from django.db import IntegrityError, connection, connections, transaction
 
+from changes.backends import backend
 from changes.errors import Refusal
 from changes.log.numbering import number_all
 from changes.utils.among import among
 from changes.utils.chunks import Advance
-from changes.utils.sql import expect_bulk_work
 from notes.feeds import feed
 from notes.models import Note, Report
 from notes.transfer import lines, storing
@@ -50,7 +50,7 @@ def store(spool: Spool, advance: Advance) -> Counter[str]:
 
 def _store(spool: Spool, advance: Advance) -> Counter[str]:
     added: Counter[str] = Counter()
-    expect_bulk_work()
+    backend.transactions.expect_bulk_work()
     with _numbering() as number:
         for entries in spool.entries():
             withdrawals = [entry.bare_withdrawal() for entry in entries if entry.withdrawal]

@@ -6,8 +6,8 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, models
 
-from changes.utils import inserts
-from changes.utils.inserts import Rows
+from notes.utils import inserts
+from notes.utils.inserts import Rows
 
 # Their Python values go to either database as they are.
 PLAIN_FIELDS = (models.CharField, models.TextField, models.IntegerField, models.BooleanField)

@@ -73,7 +73,7 @@ def test_a_filter_survives_search_and_paging(admin_client, alice, bob, monkeypat
 
 def test_a_bad_parameter_empties_the_list_and_is_named(admin_client, alice, bob):
     bob.report(alice.post(), outcome="flag"), read_all()
-    HeldRecord.objects.create(id=5, feed="notes", since=0, retry_at=0, timeouts=0)
+    HeldRecord.objects.create(id=5, feed="notes", cause=0, since=0, retry_at=0, timeouts=0)
     for model, queries in {
         Note: f"account=act_x account= account={bob.id}&account={alice.id} flagged= flagged=no",
         Report: "note=note_x note= account=1 outcome__exact=x outcome__exact=",

@@ -10,7 +10,7 @@ from tests.support.node import MANAGE
 HOLD = """
 from changes.utils import sql
 from changes.models import Event
-with sql.snapshot():
+with backend.transactions.snapshot():
     print(Event.objects.exists(), flush=True)
     input()
 """

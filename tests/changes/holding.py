@@ -14,7 +14,8 @@ def held():
 def later(feed, seconds=0):
     """As if so long had passed, and every retry were due."""
     numbering.number_all(feed)
-    HeldRecord.objects.update(since=F("since") - seconds * SECOND, retry_at=1)
+    earlier = {name: F(name) - seconds * SECOND for name in ("since", "raised_at")}
+    HeldRecord.objects.update(**earlier, retry_at=1)
     Head.objects.update(dropped_at=F("dropped_at") - seconds * SECOND)
-    due_work.attend(feed)
+    due_work.run(feed)
     numbering.number_all(feed)

@@ -4,10 +4,10 @@ import pytest
 from django.db import OperationalError
 from django.db.models import F
 
-from changes.capture import queue
+from changes.backends import backend
 from changes.errors import RetryLater
 from changes.feeds import Change
-from changes.log import backlog, heads, numbering, reading, verification
+from changes.log import backlog, driver, numbering, reading, verification
 from changes.models import Epoch, Event, Head, OutboxRow, ScopeEntry
 from tests.changes.reading import Reader, ids, read
 from tests.factories import CustomerFactory, OrderFactory
@@ -24,7 +24,7 @@ def many(count):
 
 @pytest.mark.parametrize(
     ("module", "bound", "value"),
-    [(numbering, "BATCH", 2), (numbering, "SECONDS", -1), (queue, "BATCH_BYTES", 1)],
+    [(numbering, "BATCH", 2), (driver, "SECONDS", -1), (backend.outbox, "BATCH_BYTES", 1)],
 )
 def test_a_request_numbers_a_share_and_pages_say_has_more(monkeypatch, module, bound, value):
     monkeypatch.setattr(module, bound, value)
@@ -40,14 +40,14 @@ def test_a_request_numbers_a_share_and_pages_say_has_more(monkeypatch, module, b
 @pytest.fixture
 def stuck(declare, monkeypatch):
     """A feed whose events cannot be stored, until the list is emptied."""
-    errors, append = [], heads.append
+    errors, append = [], backend.log.append
 
     def failing_append(*arguments):
         for error in errors:
             raise error
-        append(*arguments)
+        return append(*arguments)
 
-    monkeypatch.setattr(heads, "append", failing_append)
+    monkeypatch.setattr(backend.log, "append", failing_append)
     monkeypatch.setattr(backlog, "_stuck", {})
     reader = Reader(declare(Tag, lambda tag, change: Change(change, {"id": tag.name})))
     Tag.objects.create(name="first")

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from django.db import transaction
 
-from changes.capture import queue
+from changes.capture import outbox
 from changes.install import table_check
 from changes.log import numbering
 from changes.models import OutboxRow
@@ -164,7 +164,7 @@ def test_a_backup_keeps_the_order_of_writes_that_wait(pks, reader):
         save(pks[0], 1)
         in_thread(save, pks[1], 2).result(20)
     fields = [field.name for field in OutboxRow._meta.concrete_fields]
-    rows = [dict(zip(fields, row, strict=True)) for row in queue.portable(OutboxRow.objects.all())]
+    rows = [dict(zip(fields, row, strict=True)) for row in outbox.portable(OutboxRow.objects.all())]
     found = [(row["row_key"], row["ticket"]) for row in sorted(rows, key=lambda row: row["id"])]
     assert found == [(str(pks[1]), 0), (str(pks[0]), 0)]
 

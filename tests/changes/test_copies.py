@@ -9,10 +9,11 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 
 from changes import install
+from changes.backends import backend
+from changes.backends.postgresql.load_state import MARKER
 from changes.errors import RetryLater
 from changes.install import table_check, trigger_setup
 from changes.models import Epoch, OutboxRow, Rewrite
-from changes.recovery import load_state
 from changes.utils.sql import run
 from tests.changes.reading import Reader, read, verify
 from tests.factories import OrderFactory
@@ -149,10 +150,10 @@ def test_a_plain_dump_is_left_alone_until_it_has_loaded(own_server):
 
 
 def test_migrate_puts_back_the_marker_of_a_load_that_stopped_short():
-    run(f"ALTER TABLE changes_loaded DROP CONSTRAINT {load_state.MARKER}")
-    assert load_state.is_under_way()
+    run(f"ALTER TABLE changes_loaded DROP CONSTRAINT {MARKER}")
+    assert backend.load_state.is_under_way()
     install.after_migrate("default")
-    assert not load_state.is_under_way()
+    assert not backend.load_state.is_under_way()
 
 
 def test_writes_under_a_commit_order_that_was_set_back_end_at_the_stored_state():

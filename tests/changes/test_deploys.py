@@ -57,7 +57,7 @@ class Fleet:
         return sorted(data["name"] for data in self.reader.skip().copy.values())
 
     def upkeep(self):
-        due_work.attend(self.feed), table_check.heal()
+        due_work.run(self.feed), table_check.heal()
 
 
 def wait(seconds):
@@ -168,7 +168,7 @@ def test_code_that_is_busy_with_retries_still_shows_itself(declare, monkeypatch)
         return len(challenges) < 3
 
     monkeypatch.setattr(retries, "retry_some", retry)
-    due_work.attend(fleet.feed)
+    due_work.run(fleet.feed)
     assert challenges == [None] * 3
 
 

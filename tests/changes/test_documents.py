@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 from taggit.models import Tag as Label
 
 from changes.feeds import Change
-from changes.log import numbering, repairs
+from changes.log import driver, numbering, repairs
 from changes.models import OutboxRow
 from changes.utils.prefetch import prefetch
 from changes.utils.sql import run
@@ -134,7 +134,7 @@ def with_previous(issue, change, previous):
 
 @pytest.mark.parametrize("related", [describing.ISSUE["related"], []], ids=["stored", "images"])
 def test_a_batch_costs_the_same_queries_whatever_its_size(declare, monkeypatch, related):
-    monkeypatch.setattr(numbering, "SECONDS", 60)
+    monkeypatch.setattr(driver, "SECONDS", 60)
     options = describing.ISSUE | {"related": related, "fields": None}
     options["select_related"] = [] if related else ["agent"]
     feed, counts = declare(Issue, with_previous, **options), []

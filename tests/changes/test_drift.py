@@ -4,6 +4,7 @@ import pytest
 from django.db import transaction
 
 from changes import install
+from changes.backends import backend
 from changes.capture import triggers
 from changes.install import drift, table_check, trigger_setup
 from changes.models import Fingerprint, Head, Rewrite
@@ -195,7 +196,7 @@ def committed(transactional_db):
     run("ALTER TABLE shop_upload RENAME TO original")
     run("CREATE TABLE shop_upload AS SELECT * FROM original")
     yield
-    kind = "TABLE" if triggers.backend().columns("shop_upload") else "VIEW"
+    kind = "TABLE" if backend.triggers.columns("shop_upload") else "VIEW"
     run(f"DROP {kind} shop_upload")
     run("DROP TABLE IF EXISTS behind")
     run("ALTER TABLE original RENAME TO shop_upload")

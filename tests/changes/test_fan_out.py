@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from taggit.models import Tag as Label
 
-from changes.log import numbering, verification
+from changes.log import driver, numbering, verification
 from changes.models import Event, OutboxRow, Rewrite
 from changes.pipeline import fan_out
 from tests.changes import describing
@@ -19,7 +19,7 @@ COUNT, SLICE = 14, 3
 def reader(request, declare, monkeypatch):
     monkeypatch.setattr(fan_out, "MOST_TOUCHED", 5)
     monkeypatch.setattr(fan_out, "SLICE", SLICE)
-    monkeypatch.setattr(numbering, "SECONDS", 60)
+    monkeypatch.setattr(driver, "SECONDS", 60)
     busy, author = Agent.objects.create(name="busy"), Customer.objects.create()
     for _ in range(COUNT):
         issue = Issue.objects.create(agent=busy)
@@ -93,7 +93,7 @@ def test_records_that_come_go_and_move_meanwhile_end_up_right(reader):
 
 
 def test_batches_that_run_out_of_time_lose_none_of_it(reader, monkeypatch):
-    monkeypatch.setattr(numbering, "SECONDS", -1)
+    monkeypatch.setattr(driver, "SECONDS", -1)
     Agent.objects.update(name="new")
     Label.objects.update(name="new")
     assert is_level(reader)

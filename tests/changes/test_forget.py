@@ -10,10 +10,11 @@ from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
+from changes.backends import backend
 from changes.errors import Refusal
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import cursors, erasure, numbering, reading, repairs
+from changes.log import cursors, driver, erasure, numbering, reading, repairs
 from changes.log.baseline import baseline
 from changes.models import Epoch, Event, TakeBack
 from changes.recovery import takebacks
@@ -23,7 +24,6 @@ from tests.changes import describing
 from tests.changes.holding import held, later
 from tests.changes.reading import payloads, verify
 from tests.shop.models import Book, Product, Seat, Team, Ticket
-from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
 SECRET = "someone@example.com"
@@ -150,21 +150,19 @@ def test_it_joins_the_transaction_that_deletes_the_record(declare, ticket):
         assert bool(tables_with_the_text()) == is_rolled_back
 
 
-@postgres_only
 def test_a_batch_that_began_earlier_does_not_store_the_text_again(declare, ticket, monkeypatch):
     feed = declare(Ticket, describe, scopes=["team"], related=["team"])
     Ticket.objects.update(status="private")
     numbering.number_all(feed)
-    lock, meanwhile = numbering.heads.lock, [lambda: feed.forget(Ticket, ticket.pk)]
+    append, meanwhile = backend.log.append, [lambda: feed.forget(Ticket, ticket.pk)]
     monkeypatch.setattr(erasure, "_number_backlog", lambda *arguments: None)
 
-    def snapshot_then_lock(*arguments, **options):
+    def forget_then_append(*arguments):
         if meanwhile:
-            run("SELECT 1")
             in_thread(meanwhile.pop()).result()
-        return lock(*arguments, **options)
+        return append(*arguments)
 
-    monkeypatch.setattr(numbering.heads, "lock", snapshot_then_lock)
+    monkeypatch.setattr(backend.log, "append", forget_then_append)
     Team.objects.update(id=ticket.team_id)
     numbering.number(feed)
     assert tables_with_the_text() == []
@@ -267,7 +265,7 @@ def test_no_related_row_or_new_function_brings_its_text_back(
             takebacks.carry_over(lose_the_forgetting(feed, ticket.pk))
     extra["more"] = 1
     # The first batch ends after the other ticket, and leaves a request for this one.
-    monkeypatch.setattr(numbering, "SECONDS", -1)
+    monkeypatch.setattr(driver, "SECONDS", -1)
     Team.objects.update(id=ticket.team_id)
     repairs.repair(feed.sources[0])
     numbering.number_all(feed)

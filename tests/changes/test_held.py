@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import baseline, due_work, numbering, reading, repairs, retries, status
+from changes.log import baseline, due_work, numbering, outages, reading, repairs, retries, status
 from changes.log.reading import Expiry
 from changes.models import Epoch, Head, HeldRecord, OutboxRow
 from changes.pipeline import holds, timeouts
@@ -163,14 +163,14 @@ def test_on_another_feed_one_epoch_drops_all_that_is_overdue_and_the_next_waits(
 def test_a_write_after_the_epoch_is_not_dropped_with_it(declare, monkeypatch, options):
     tags = Tags(declare, **options)
     tags.write("bad")
-    start_epoch = retries._start_epoch
+    start_epoch = outages._give_up
 
     def then_write(*arguments):
         start_epoch(*arguments)
         tags.write("bad")
         numbering.number(tags.feed)
 
-    monkeypatch.setattr(retries, "_start_epoch", then_write)
+    monkeypatch.setattr(outages, "_give_up", then_write)
     later(tags.feed, 60)
     assert held() == [str(tags.one)]
     tags.faults.clear(), later(tags.feed)
@@ -229,7 +229,7 @@ def test_prune_ends_though_the_head_is_busy_or_retries_are_always_due(declare, m
     retries.make_due(HeldRecord.objects.all())
     with transaction.atomic():
         epochs.lock_heads(tags.feed.name)
-        assert not in_thread(due_work.try_attending, tags.feed).result(20)
+        assert not in_thread(due_work.try_to_run, tags.feed).result(20)
     in_thread(call_command, "prune", stdout=io.StringIO()).result(20)
     assert held() == [str(tags.one)]
 
@@ -289,7 +289,7 @@ def test_a_query_that_never_ends_is_cancelled(declare, short_limit, monkeypatch,
     tags.write("slow"), tags.write("fine", to=tags.other)
     assert tags.told() == ["fine"]
     later(tags.feed, 60)
-    assert tags.reader.told("name") == [("deleted", "one")]
+    assert (tags.told(), held()) == ([], [str(tags.one)])
     eventually(lambda: "describing" not in [thread.name for thread in threading.enumerate()])
 
 

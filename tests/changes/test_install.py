@@ -16,12 +16,13 @@ from django.db.migrations import (
     RunSQL,
 )
 
-from changes.capture import outbox, queue, triggers
+from changes.backends import backend
+from changes.capture import outbox
 from changes.capture.tables import captures
 from changes.feeds import Change
 from changes.guard import untracked
 from changes.install import table_check
-from changes.log import baseline, numbering, reading, rewrites
+from changes.log import baseline, driver, reading, rewrites
 from changes.models import Epoch, Head, OutboxRow, Rewrite
 from changes.utils import chunks
 from changes.utils.sql import run
@@ -70,7 +71,7 @@ def test_a_baseline_comes_after_the_writes_that_committed_before_it():
 
 
 def test_a_baseline_that_runs_out_of_time_queues_the_rest(monkeypatch):
-    monkeypatch.setattr(numbering, "SECONDS", 0)
+    monkeypatch.setattr(driver, "SECONDS", 0)
     expected = unannounced(3)
     assert list(baseline.baseline(orders.sources[0])) == [(3, 3)]
     assert history() == expected
@@ -88,7 +89,7 @@ def test_a_baseline_does_not_overtake_a_write_that_is_still_pending(monkeypatch)
 @postgres_only
 def test_a_repair_does_not_overtake_writes_that_commit_during_its_batch(monkeypatch):
     order, reader = OrderFactory(), Reader().skip()
-    written, may_commit, oldest = threading.Event(), threading.Event(), queue.next_batch
+    written, may_commit, oldest = threading.Event(), threading.Event(), backend.outbox.next_batch
 
     @transaction.atomic
     def write():
@@ -107,8 +108,8 @@ def test_a_repair_does_not_overtake_writes_that_commit_during_its_batch(monkeypa
     writer = in_thread(write)
     written.wait(20)
     outbox.request(orders.sources[0], [outbox.Request("compare", order.pk)])
-    monkeypatch.setattr(queue, "next_batch", read_then_commit)
-    assert reader.told("total") == [("updated", 1), ("updated", 2)]
+    monkeypatch.setattr(backend.outbox, "next_batch", read_then_commit)
+    assert reader.told("total") + reader.told("total") == [("updated", 1), ("updated", 2)]
 
 
 def test_writes_that_lost_their_images_in_a_backup_end_at_the_stored_state(in_transaction):
@@ -230,7 +231,7 @@ def lose_triggers():
     if connection.vendor == "postgresql":
         run("ALTER TABLE shop_order DISABLE TRIGGER USER")
     else:
-        triggers.backend().drop(captures(orders.sources[0])[""].name)
+        backend.triggers.drop(captures(orders.sources[0])[""].name)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +310,7 @@ def test_a_model_that_takes_anothers_place_ends_the_feeds_epoch(declare):
 def test_missed_writes_that_cannot_be_told_from_expired_ones_end_the_epoch(declare):
     feed = declare(Tag, describing.fields(), append_only=True)
     Head.objects.filter(feed=feed.name).update(pruned=1, position=1)
-    triggers.backend().drop(captures(feed.sources[0])[""].name)
+    backend.triggers.drop(captures(feed.sources[0])[""].name)
     table_check.heal()
     assert "may have been written" in Epoch.objects.get(feed=feed.name).reason
 
@@ -323,8 +324,8 @@ def test_a_repair_does_not_clear_a_note_made_while_it_ran(monkeypatch):
 
 def test_a_data_migration_in_a_second_attempt_at_the_upgrade_ends_the_epoch():
     OrderFactory()
-    for name in triggers.backend().installed():
-        triggers.backend().drop(name)
+    for name in backend.triggers.installed():
+        backend.triggers.drop(name)
     Head.objects.update(sources=None)
     migrate([update("Order", total=1)])
     assert "changed shop.order" in Epoch.objects.get(feed="orders").reason

@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 from django.apps import apps
 
-from changes.capture import images, tickets, triggers
+from changes.backends.postgresql import tickets
+from changes.capture import images, triggers
 from changes.capture.tables import UNFIT, captures
 from changes.install import table_check
 from changes.models import OutboxRow

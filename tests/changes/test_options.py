@@ -10,7 +10,7 @@ from django.db import transaction
 from changes.capture import outbox
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import numbering
+from changes.log import driver
 from changes.models import Description, Event, OutboxRow
 from changes.tracking import announce
 from changes.utils.sql import run
@@ -325,5 +325,5 @@ def test_a_related_write_is_told_although_its_batch_runs_out_of_time(declare, mo
     Description.objects.all().delete()
     outbox.request(feed.sources[0], [outbox.Request("fill", str(it.pk)) for it in invoices])
     Line.objects.create(invoice=invoices[1], product=Book.objects.create(name="pen"))
-    monkeypatch.setattr(numbering, "SECONDS", -1)
+    monkeypatch.setattr(driver, "SECONDS", -1)
     assert [lines for _, lines in reader.told("lines")] == [1]

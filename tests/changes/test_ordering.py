@@ -6,8 +6,8 @@ from collections import defaultdict
 import pytest
 from django.db import transaction
 
+from changes.backends import backend
 from changes.recovery import epochs
-from changes.utils import sql
 from tests.changes.reading import ids, payloads, read
 from tests.factories import CustomerFactory, OrderFactory
 from tests.shop.models import Order
@@ -102,7 +102,7 @@ def test_a_stuck_head_fails_no_writer_or_reader():
 
 
 def test_a_snapshot_holds_up_no_writer_and_does_not_see_it():
-    with sql.snapshot():
+    with backend.transactions.snapshot():
         assert not Order.objects.exists()
         in_thread(OrderFactory).result(timeout=20)
         assert not Order.objects.exists()

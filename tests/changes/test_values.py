@@ -14,7 +14,7 @@ from changes.client import exact_json
 from changes.feeds import Change
 from changes.log import cursors, numbering, reading
 from changes.models import Description, Event, SnapshotEntry
-from changes.utils.inserts import COPY_FROM_ROWS
+from changes.pipeline import batches
 from changes.utils.json import to_exact_json
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
@@ -43,10 +43,13 @@ def test_a_nan_is_told_from_a_none_without_a_large_number_beside_it(odd):
     assert (text.count(b"null"), text.count(b'"NaN"')) == (1, 1)
 
 
-@pytest.mark.parametrize("count", [COPY_FROM_ROWS - 1, COPY_FROM_ROWS])
-def test_short_and_long_batches_store_the_same(declare, count):
+@pytest.mark.parametrize("count", [1, 50])
+@pytest.mark.parametrize("odd", ["", "\x1f"])
+def test_short_and_long_batches_store_the_same(declare, monkeypatch, count, odd):
+    monkeypatch.setattr(batches, "PART", 7)
+
     def describe(tag, change):
-        text = f"{tag.name} \t\n\\N\\. é'\""
+        text = f"{tag.name}{odd} None \t\n\\N\\. é'\""
         return Change(change, {"id": tag.pk, "text": text}, {"s": text}, {"name": [tag.name]})
 
     feed = declare(Tag, describe, scopes=["name"], snapshot=True, exact=True)

@@ -2,7 +2,7 @@ import psycopg
 import pytest
 from django.db import transaction
 
-from changes.capture.watermark import Sighting, Watermark, advance
+from changes.backends.postgresql.watermark import Sighting, Watermark, advance
 from changes.models import Head
 from changes.utils import sql
 from tests.changes.reading import Reader

@@ -147,12 +147,12 @@ def test_a_damaged_placeholder_is_not_written(peer, folder):
 
 # Dies in the middle of writing its nth file.
 DIES = """
-import os, sys
+import os, stat, sys
 from feedsite.client import sync_bundles
 left = int(sys.argv[3])
 def fsync(descriptor):
     global left
-    if not (left := left - 1):
+    if stat.S_ISREG(os.fstat(descriptor).st_mode) and not (left := left - 1):
         os.ftruncate(descriptor, 10), os._exit(9)
 os.fsync = fsync
 sync_bundles(sys.argv[1], sys.argv[2], ["example.com"], once=True)

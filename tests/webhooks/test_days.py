@@ -4,7 +4,6 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from django.db import connection
 from standardwebhooks import WebhookVerificationError
 
 from changes.subscriptions import due, leases, runner
@@ -32,7 +31,7 @@ class Clock:
         self.sql.CLOCK = {vendor: f"({it} + {ahead})" for vendor, it in sql.CLOCK.items()}
 
     def now(self):
-        return sql.run(f"SELECT {self.sql.CLOCK[connection.vendor]}")[0][0]
+        return sql.run(f"SELECT {self.backend.dialect.CLOCK}")[0][0]
 
 
 @pytest.fixture

@@ -55,8 +55,14 @@ def test_an_order_to_resync_that_a_restore_brings_back_gives_way_to_a_new_one(we
 
 
 def test_an_order_to_resync_that_release_0_2_stored_is_sent(webhook):
-    owed = ["resync_1", "feed.resync", "2026-12-31T20:39:49.041Z", '{"code":"x"}', webhook.cursor]
-    Webhook.objects.update(owed=json.dumps(owed), sequence=1)
+    pending_resync = [
+        "resync_1",
+        "feed.resync",
+        "2026-12-31T20:39:49.041Z",
+        '{"code":"x"}',
+        webhook.cursor,
+    ]
+    Webhook.objects.update(pending_resync=json.dumps(pending_resync), sequence=1)
     message = send()
     assert (message["data"], message["sequence"]) == ({"code": "x"}, 1)
 

@@ -13,7 +13,7 @@ class Command(BaseCommand):
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():
-            due_work.try_attending(feed)
+            due_work.try_to_run(feed)
             total = 0
             with progress(f"Pruning {feed.name}") as advance:
                 for count in prune(feed):

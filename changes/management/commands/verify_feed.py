@@ -6,11 +6,12 @@ from django.db import DEFAULT_DB_ALIAS
 from changes.errors import Refusal
 from changes.feeds import registry
 from changes.install import after_migrate, drift, trigger_setup, unmigrated_apps
-from changes.log import repairs
+from changes.log import numbering, outages, repairs, retries
 from changes.log.verification import problems
 from changes.management.base import Command as BaseCommand
+from changes.management.base import operator_name
 from changes.management.progress import progress
-from changes.models import Event, Head
+from changes.models import Event, Head, HeldRecord
 from changes.pipeline import deploys
 
 SHOWN = 100
@@ -25,10 +26,17 @@ class Command(BaseCommand):
             action="store_true",
             help="first append the events that bring readers level with the tables",
         )
+        parser.add_argument(
+            "--give-up",
+            action="store_true",
+            help="first tell readers of every held record: by a deletion, or by a new epoch",
+        )
 
-    def handle(self, *, repair: bool, **options: Any) -> None:
+    def handle(self, *, repair: bool, give_up: bool, **options: Any) -> None:
         if repair:
             self.repair()
+        if give_up:
+            self.give_up()
         if trigger_setup.is_installed():
             # A source that awaits a repair is compared record by record.
             drift.note_changes()
@@ -40,6 +48,15 @@ class Command(BaseCommand):
         if count:
             raise Refusal(f"Problems found: {count}.")
         self.stdout.write("Records, events, scopes and heads agree.")
+
+    def give_up(self) -> None:
+        for feed in registry.values():
+            numbering.number_all(feed)
+            # The outage may have ended since their last retry.
+            if retries.make_due(held := HeldRecord.objects.filter(feed=feed.name)):
+                retries.try_quick_ones(feed)
+            count = outages.give_up(feed, held, operator_name())
+            self.stdout.write(f"{feed.name}: gave up on {count} held records.")
 
     def repair(self) -> None:
         if unmigrated_apps():

@@ -12,6 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, connection
 from django.db.models import Model
 from django.utils import timezone
 
+from changes.backends import backend
 from changes.capture import triggers
 from changes.client.files import replacing
 from changes.errors import Refusal
@@ -28,7 +29,7 @@ STALL_SECONDS = 300
 
 
 def back_up(path: Path, advance: Advance) -> None:
-    with sql.snapshot():
+    with backend.transactions.snapshot():
         _write(path, advance)
 
 

@@ -13,7 +13,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models import Model
 
-from changes.capture import queue
+from changes.capture import outbox
 from changes.client import files
 from changes.errors import Refusal
 from changes.models import OutboxRow
@@ -100,7 +100,7 @@ def copy_rows(apps: Apps, source: str, target: str, advance: Advance) -> None:
         if model._meta.label != "sessions.Session":
             rows = model._base_manager.using(source).order_by().values_list(*bulk.attributes(model))
             if model._meta.db_table == OutboxRow._meta.db_table:
-                rows = queue.portable(rows)
+                rows = outbox.portable(rows)
             for chunk in chunks(rows.iterator(COPY_CHUNK), COPY_CHUNK):
                 bulk.insert_values(model, chunk, target)
                 advance(len(chunk))

@@ -1,7 +1,7 @@
 """Shortens the engine's times, so that a fault runs its course in a second or two."""
 
 from changes import scheduler
-from changes.log import due_work, retries, rewrites
+from changes.log import numbering, outages, rewrites
 from changes.pipeline import deploys, holds, timeouts
 from changes.recovery import identity
 from changes.subscriptions import leases
@@ -9,10 +9,16 @@ from changes.utils.times import SECOND
 
 TIMES = {
     holds: {"GIVE_UP_AFTER": SECOND, "SHORTEST_DELAY": SECOND // 5},
-    timeouts: {"SECONDS": 0.2, "LONG_SECONDS": 0.6, "STOP_SECONDS": 1.0},
+    timeouts: {
+        "SECONDS": 0.2,
+        "LONG_SECONDS": 0.6,
+        "STOP_SECONDS": 1.0,
+        "SLOW_SECONDS": 0.1,
+        "ALLOWANCE_SECONDS": 0.5,
+    },
     deploys: {"GONE_AFTER": SECOND, "ROLL_OUT": 2 * SECOND},
-    retries: {"CLAIM": SECOND, "BETWEEN_EPOCHS": 3 * SECOND},
-    due_work: {"PAUSE_SECONDS": 0.2},
+    numbering: {"CLAIM": SECOND},
+    outages: {"BETWEEN_EPOCHS": 3 * SECOND},
     rewrites: {"SILENCE": 3 * SECOND // 2},
     identity: {"LOOK_SECONDS": 0.1},
     leases: {"LEASE": SECOND, "RENEW_SECONDS": 0.3},

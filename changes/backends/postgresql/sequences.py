@@ -1,4 +1,4 @@
-"""Advances the engine's PostgreSQL sequences when they are behind their tables.
+"""Advances the engine's sequences when they are behind their tables.
 
 Logical replication copies no sequence, and one can be set back by hand.
 """
@@ -8,7 +8,7 @@ import logging
 from django.apps import apps
 from django.db import connection
 
-from changes.capture import tickets, watermark
+from changes.backends.postgresql import tickets, transactions, watermark
 from changes.feeds import registry
 from changes.models import Head, OutboxRow, Rewrite
 from changes.utils import sql
@@ -30,10 +30,10 @@ def catch_up() -> None:
     """Also asks for a repair where writes may have been put in the wrong order meanwhile."""
     # One transaction for each, so that none holds a table while it waits for another.
     for table, sequence in _id_sequences():
-        with sql.short_transaction(sql.IDLE_SECONDS):
+        with transactions.short(sql.IDLE_SECONDS):
             _catch_up_ids(table, sequence)
     if sql.run(f"SELECT {MAY_ADVANCE.format(sql.literal(tickets.ORDER))}")[0][0]:
-        with sql.short_transaction(sql.IDLE_SECONDS):
+        with transactions.short(sql.IDLE_SECONDS):
             _catch_up_commit_order()
 
 

@@ -37,16 +37,11 @@ def suits_copy(rows: Rows, using: str = DEFAULT_DB_ALIAS) -> bool:
     return len(rows) >= COPY_FROM_ROWS and database.Database.__name__ == "psycopg"
 
 
-def from_json(table: str, columns: Sequence[str], rows: Rows) -> tuple[str, str]:
-    """For PostgreSQL: a FROM clause with these rows as `given`, and its one parameter."""
-    objects = orjson.dumps([dict(zip(columns, row, strict=True)) for row in rows]).decode()
-    return f"FROM json_populate_recordset(NULL::{table}, %s) AS given", objects
-
-
 def insert_json(table: str, columns: Sequence[str], rows: Rows) -> tuple[str, str]:
-    """As `from_json`, in an INSERT that further clauses may follow."""
-    given, objects = from_json(table, columns, rows)
-    return f"INSERT INTO {table} ({names(columns)}) SELECT {names(columns)} {given}", objects
+    """For PostgreSQL: an INSERT that further clauses may follow, and its one parameter."""
+    objects = orjson.dumps([dict(zip(columns, row, strict=True)) for row in rows]).decode()
+    given = f"json_populate_recordset(NULL::{table}, %s)"
+    return f"INSERT INTO {table} ({names(columns)}) SELECT {names(columns)} FROM {given}", objects
 
 
 def names(columns: Sequence[str]) -> str:

@@ -1,9 +1,6 @@
 """Tells a database that is whole from one that a dump or a subscription is still filling."""
 
-from django.db import connection
-
-from changes.capture import tickets
-from changes.errors import RetryLater
+from changes.backends.postgresql import tickets, transactions
 from changes.utils import sql
 
 # A dump makes its indexes after it has loaded all its rows.
@@ -22,32 +19,28 @@ IS_SUBSCRIBER = """EXISTS (
 WHOLE = f"{HAS_INDEXES} AND NOT ({LACKS_MARKER}) AND NOT {IS_SUBSCRIBER}"
 # A function keeps its plan, and planning that query would cost each poll more than running it.
 BODY = f"BEGIN RETURN {WHOLE}; END"
-IS_WHOLE = {"postgresql": "changes_is_whole()", "sqlite": "true"}
+IS_WHOLE = "changes_is_whole()"
 IS_CONNECTED = """EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE application_name IN ({})
     AND datid = (SELECT oid FROM pg_database WHERE datname = current_database()))"""
 
 
 def is_under_way() -> bool:
-    """Also while pg_restore works on other tables, or on several at once."""
     return _holds(f"NOT ({WHOLE}) OR " + IS_CONNECTED.format("'pg_restore'"))
 
 
 def is_subscriber() -> bool:
-    """Whether logical replication is filling the engine's own tables."""
     return _holds(IS_SUBSCRIBER)
 
 
 def is_loading() -> bool:
-    """Whether a load has yet to end, as opposed to one that stopped short."""
     return _holds(f"{LACKS_MARKER} AND " + IS_CONNECTED.format("'psql', 'pg_restore'"))
 
 
 def mark_whole() -> None:
-    """For `migrate`: install the marker and the function behind `IS_WHOLE`, if they are missing."""
-    if connection.vendor == "sqlite" or _is_marked():
+    if _is_marked():
         return
     schema = tickets.schema()
-    with sql.short_transaction(sql.IDLE_SECONDS):
+    with transactions.short(sql.IDLE_SECONDS):
         tickets.lock_installation()
         if not _is_marked():
             sql.run(f"""DROP TABLE IF EXISTS {schema}.changes_loaded;
@@ -57,16 +50,10 @@ def mark_whole() -> None:
                     LANGUAGE plpgsql STABLE AS $body${BODY}$body$""")
 
 
-def index_oid() -> int | None:
-    """Changes when a dump is loaded over the tables, since that drops this index first."""
-    if connection.vendor == "sqlite":
-        return None
+def last_load() -> int | None:
+    """The oid of an index that a dump drops first."""
     [(oid,)] = sql.run("SELECT to_regclass('event_position')::oid")
     return int(oid or 0)
-
-
-def refusal() -> RetryLater:
-    return RetryLater("The database is being restored. Try again shortly.", seconds=5)
 
 
 def _is_marked() -> bool:
@@ -75,4 +62,4 @@ def _is_marked() -> bool:
 
 
 def _holds(condition: str) -> bool:
-    return connection.vendor == "postgresql" and bool(sql.run(f"SELECT {condition}")[0][0])
+    return bool(sql.run(f"SELECT {condition}")[0][0])

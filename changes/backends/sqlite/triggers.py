@@ -1,17 +1,20 @@
-"""Triggers for SQLite. They call no function of ours, so other programs' writes fire them too."""
+"""The triggers call no function of ours, so other programs' writes fire them too."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from django.db import connection
 
+from changes.backends.sqlite.conflicts import conflicts
+from changes.backends.sqlite.dialect import CLOCK, XACT
 from changes.capture import outbox
 from changes.capture.keys import SEPARATOR
 from changes.capture.tables import UNFIT, Capture, column_of
-from changes.capture.triggers.sqlite_conflicts import conflicts
-from changes.utils import sql
 from changes.utils.sql import literal, run
 
+# SQLite refuses to drop a column that a trigger names, and a remade table has no triggers.
+OBSTRUCT_ALTER_TABLE = True
 PATTERN = f"changes_{'[0-9a-f]' * 16}_*"
 
 
@@ -60,6 +63,10 @@ def install(capture: Capture, schema_hash: str) -> None:
     drop(capture.name)
     for statement in Triggers(capture, schema_hash).statements().values():
         run(statement)
+
+
+def faults() -> Iterator[str]:
+    return iter(())
 
 
 def _stored(pattern: str) -> dict[str, str]:
@@ -142,7 +149,7 @@ class Triggers:
         return (
             f"INSERT INTO changes_outbox ({outbox.COLUMNS}) SELECT {', '.join(self.names)},"
             f" '{operation}', {self.row_key(new or old)}, {self.image(old)}, {self.image(new)},"
-            f" '{self.schema_hash}', {unsure}, '', {outbox.XACT['sqlite']}, {sql.CLOCK['sqlite']}"
+            f" '{self.schema_hash}', {unsure}, '', {XACT}, {CLOCK}"
         )
 
     def row_key(self, row: str) -> str:

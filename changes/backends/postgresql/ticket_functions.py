@@ -1,13 +1,21 @@
 """The PL/pgSQL functions behind `tickets`: two for writers, and two for numbering and polls."""
 
-from changes.capture.outbox import WRITE_COLUMNS
 from changes.utils.sql import literal
 
+# The columns of a `Write`.
+WRITE_COLUMNS = {
+    "id": "bigint",
+    **dict.fromkeys(["source", "link", "operation", "row_key", "old_image", "new_image"], "text"),
+    "stamp": "text",
+    "unsure": "boolean",
+    "described": "text",
+    **dict.fromkeys(["written", "ticket", "held_by"], "bigint"),
+}
 # The setting that holds the open ticket's id. A setting's name cannot contain a hyphen.
 SETTING = "'changes.ticket_' || translate({feed}, '-', '$')"
 # A queue's statistics are always out of date. Left to them, the planner may read or sort a whole
 # backlog, or all its deleted rows, where one index has the order.
-BY_INDEX = """LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off
+BY_INDEX = """LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off
     SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
     SET max_parallel_workers_per_gather = 0"""
 
@@ -90,22 +98,26 @@ def _last_ticket(schema: str) -> tuple[str, str]:
         (SELECT commit_order {_tickets(schema)} DESC LIMIT 1),
         (SELECT ticket {_rows(schema, "0")} LIMIT 1));
     END"""
-    return f"(text, cleared bigint) RETURNS bigint {BY_INDEX}", body
+    return f"(text, cleared bigint) RETURNS bigint STABLE {BY_INDEX}", body
 
 
 def _next_writes(schema: str) -> tuple[str, str]:
-    """A feed's next writes, each after its commit order. A ticket with no rows gives nulls."""
+    """A feed's next writes, each after its commit order and the batch's size up to its end.
+
+    A ticket with no rows gives nulls.
+    """
     typed = ", ".join(f"{name} {type}" for name, type in WRITE_COLUMNS.items())
     signature = f"""(text, cleared bigint, most bigint, bytes bigint)
-        RETURNS TABLE (commit_order bigint, {typed}) {BY_INDEX}"""
+        RETURNS TABLE (commit_order bigint, bytes_so_far bigint, {typed}) STABLE {BY_INDEX}"""
     lengths = " + ".join(f"octet_length({it})" for it in ("old_image", "new_image", "described"))
     size = f"coalesce({lengths}, 0)"
     # The lateral join reads ticket by ticket, in order, and stops at the limit.
     body = f"""#variable_conflict use_column
     BEGIN RETURN QUERY
-        SELECT commit_order, {", ".join(f"{name}::{type}" for name, type in WRITE_COLUMNS.items())}
+        SELECT commit_order, bytes_so_far,
+            {", ".join(f"{name}::{type}" for name, type in WRITE_COLUMNS.items())}
         FROM (
-            SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) - {size} AS bytes_before
+            SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) AS bytes_so_far
             FROM (
                 SELECT next.commit_order, write.* FROM (
                     SELECT 0::bigint AS id, 0::bigint AS commit_order
@@ -115,7 +127,7 @@ def _next_writes(schema: str) -> tuple[str, str]:
                 ) AS write ON true
                 WHERE next.id != 0 OR write.id IS NOT NULL LIMIT most
             ) AS counted
-        ) AS sized WHERE bytes_before < bytes;
+        ) AS sized WHERE bytes_so_far - {size} < bytes;
     END"""
     return signature, body
 
@@ -131,5 +143,5 @@ def _tickets(schema: str) -> str:
 
 def _rows(schema: str, ticket: str) -> str:
     # A range and not `=`, so that the primary key cannot give the order.
-    where = f"WHERE feed = $1 AND ticket BETWEEN {ticket} AND {ticket}"
+    where = f"WHERE feed = $1 AND held_by = 0 AND ticket BETWEEN {ticket} AND {ticket}"
     return f"FROM {schema}.changes_outbox {where} ORDER BY ticket, id"

@@ -1,4 +1,4 @@
-"""Commit order on PostgreSQL. SQLite has one writer at a time, so its outbox ids give that order.
+"""Puts transactions in commit order.
 
 A transaction's first write for a feed takes a ticket, and its outbox rows carry that ticket's id.
 As the transaction commits, a deferred trigger gives the ticket its `commit_order` from a sequence.
@@ -7,13 +7,8 @@ The tickets' table is no model, so `flush` leaves it alone: PostgreSQL would ref
 table whose deferred triggers have yet to fire.
 """
 
-from collections.abc import Collection
-
-from django.db import connection
-
-from changes.capture import ticket_functions
+from changes.backends.postgresql import ticket_functions
 from changes.utils.sql import run
-from changes.utils.statements import Statements
 
 ORDER = "changes_commit_order"
 SCHEMA = "(SELECT relnamespace FROM pg_class WHERE oid = to_regclass('changes_outbox'))"
@@ -91,25 +86,3 @@ def install() -> bool:
             EXECUTE FUNCTION {where}.changes_commit();
         ALTER TABLE changes_ticket ENABLE ALWAYS TRIGGER changes_commit""")
     return bool(run("SELECT is_called FROM changes_commit_order")[0][0])
-
-
-def close_own(feed: str) -> None:
-    """Put this transaction's writes so far last in the order, so that it can number them itself."""
-    if connection.vendor == "postgresql":
-        setting = ticket_functions.SETTING.format(feed="%(feed)s")
-        run(
-            f"""UPDATE changes_ticket SET commit_order = nextval('changes_commit_order'),
-                queued = NULL
-            WHERE feed = %(feed)s AND id = nullif(current_setting({setting}, true), '')::bigint
-            RETURNING set_config({setting}, '', true)""",
-            {"feed": feed},
-        )
-
-
-def remove(feed: str, commit_orders: Collection[int], statements: Statements) -> None:
-    if commit_orders:
-        statements.add(
-            "DELETE FROM changes_ticket WHERE feed = %s AND commit_order = ANY (%s)",
-            feed,
-            f"{{{','.join(map(str, commit_orders))}}}",
-        )

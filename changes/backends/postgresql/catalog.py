@@ -1,41 +1,13 @@
-"""Reads from the catalog how a watched table or view stands. It locks neither of them."""
-
-from typing import Any, TypedDict
+"""Reads from the catalog how a watched table, a view or the database itself stands."""
 
 from django.db import connection
 
-from changes.capture import tickets, triggers
-from changes.capture.tables import Capture, column_of
+from changes.backends.base import Facts, TableFacts
+from changes.backends.postgresql import tickets
+from changes.capture.tables import Capture
 from changes.utils.sql import run
 
-
-class Table(TypedDict):
-    """The watched table, or one of its partitions or children."""
-
-    name: str
-    # TRUNCATE and a rewrite each give it a new file. Its first has the number of its oid.
-    file: int
-    # The transactions that attached it, and that last made, enabled or disabled our triggers.
-    attached: str | None
-    triggers: str | None
-
-
-class Shape(TypedDict, total=False):
-    """What a `Fingerprint` holds."""
-
-    columns: list[Any]
-    # By oid.
-    tables: dict[str, Table]
-    # Differs in a copy of the database, where oids and transaction ids cannot be compared.
-    catalog: str
-    # Moves when rows may have gone and left no other trace.
-    losses: list[Any]
-    # For a view: moves when it may show other rows. None if there is no telling.
-    view: list[Any] | None
-    # For a view: when this was stored, by the database's clock.
-    at: int
-
-
+# A table with its partitions and children: `TableFacts`, whether it has parts or is unlogged.
 TABLES = """WITH RECURSIVE tree (oid, attached) AS (
         SELECT to_regclass(%s)::oid, NULL::text
         UNION SELECT inhrelid, pg_inherits.xmin::text FROM pg_inherits JOIN tree ON inhparent = oid
@@ -68,21 +40,24 @@ BEHIND_VIEW = """WITH RECURSIVE behind (oid) AS (
             WHERE ev_class = behind.oid AND relkind = 'v' AND classid = 'pg_rewrite'::regclass
                 AND refclassid = 'pg_proc'::regclass)
     FROM behind JOIN pg_class USING (oid) ORDER BY oid"""
+# Every role may call the functions of `CLUSTER`, unless an administrator has revoked that.
+THIS_DATABASE = """
+    SELECT oid, current_setting('port'), has_function_privilege('pg_control_system()', 'EXECUTE')
+        AND has_function_privilege('pg_control_checkpoint()', 'EXECUTE')
+        AND has_function_privilege('pg_control_recovery()', 'EXECUTE')
+    FROM pg_database WHERE datname = current_database()"""
+# Until the first checkpoint after a promotion, only the second has the new timeline.
+CLUSTER = """
+    SELECT system_identifier, greatest(timeline_id, min_recovery_end_timeline)
+    FROM pg_control_system(), pg_control_checkpoint(), pg_control_recovery()"""
 
 
-def take(capture: Capture) -> Shape | None:
-    """None if there is no such table or view."""
-    if not (columns := triggers.backend().columns(capture.table)):
-        return _of_view(capture)
-    forms = [columns.get(column_of(field)) for field in capture.watched]
-    if connection.vendor == "sqlite":
-        return Shape(columns=forms, tables={}, catalog="", losses=[])
+def table_facts(capture: Capture) -> Facts:
     rows = run(TABLES, [_quoted(capture), f"{tickets.schema()}.{capture.name}"])
     [(catalog, detachments, last_crash)] = run(DATABASE)
-    return Shape(
-        columns=forms,
+    return Facts(
         tables={
-            oid: Table(name=name, file=file, attached=attached, triggers=ours)
+            oid: TableFacts(name=name, file=file, attached=attached, triggers=ours)
             for oid, name, file, attached, ours, *_ in rows
         },
         catalog=catalog,
@@ -96,7 +71,6 @@ def take(capture: Capture) -> Shape | None:
 
 
 def may_hold_unseen_rows(capture: Capture, oid: str) -> bool:
-    """For a table that is new or had other triggers. This may wait for a lock on it."""
     # CREATE TABLE … PARTITION OF gives it our trigger before any row. Its columns' entries are
     # then as old as that of ctid, while ATTACH PARTITION updates them all.
     [(answer,)] = run(
@@ -115,14 +89,16 @@ def may_hold_unseen_rows(capture: Capture, oid: str) -> bool:
     return bool(answer)
 
 
-def _of_view(capture: Capture) -> Shape | None:
-    if connection.vendor == "sqlite":
-        query = "SELECT 1 FROM sqlite_master WHERE type = 'view' AND name = %s COLLATE NOCASE"
-        return Shape(view=None) if run(query, [capture.table.strip('"')]) else None
+def view_facts(capture: Capture) -> Facts | None:
     if not (rows := run(BEHIND_VIEW, [_quoted(capture)])):
         return None
     is_counted = all(counted for _, counted in rows)
-    return Shape(view=[counts for counts, _ in rows] if is_counted else None)
+    return Facts(view=[counts for counts, _ in rows] if is_counted else None)
+
+
+def identity() -> list[object]:
+    [(oid, port, may_call)] = run(THIS_DATABASE)
+    return [oid, port, *(run(CLUSTER)[0] if may_call else ())]
 
 
 def _quoted(capture: Capture) -> str:

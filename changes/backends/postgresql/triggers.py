@@ -1,13 +1,16 @@
-"""Installs each capture's function on PostgreSQL, and the triggers that call it."""
+"""Installs each capture's function, and the triggers that call it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from django.db import connection
 
-from changes.capture import tickets
+from changes.backends.postgresql import tickets
+from changes.backends.postgresql.trigger_function import OPTIONS, Function
 from changes.capture.tables import Capture, column_of
-from changes.capture.triggers.postgresql_function import OPTIONS, Function
 from changes.utils.sql import run
+
+OBSTRUCT_ALTER_TABLE = False
 
 # Each trigger by the end of its name: when it fires, and its `pg_trigger.tgenabled`.
 Layout = dict[str, tuple[str, str]]
@@ -101,6 +104,11 @@ def install(capture: Capture, schema_hash: str) -> None:
             if enabled in ENABLE:
                 run(f"ALTER TABLE {table} {ENABLE[enabled]} TRIGGER {trigger}")
     run("SET CONSTRAINTS ALL DEFERRED")
+
+
+def faults() -> Iterator[str]:
+    if columns("changes_ticket") and not tickets.is_installed():
+        yield "The trigger on changes_ticket is missing or disabled, so events may be out of order."
 
 
 def _trigger(capture: Capture, suffix: str) -> str:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from changes.backends.postgresql.dialect import CLOCK, XACT
+from changes.backends.postgresql.ticket_functions import skip_if_replicated
+from changes.backends.postgresql.transactions import UNTRACKED
 from changes.capture import outbox
 from changes.capture.keys import SEPARATOR
 from changes.capture.tables import UNFIT, Capture, column_of, quoted
-from changes.capture.ticket_functions import skip_if_replicated
-from changes.guard import FLAG
-from changes.utils import sql
 from changes.utils.sql import literal
 
 # SECURITY DEFINER lets a role write the table without any right to the outbox. The settings keep
@@ -48,7 +48,7 @@ class Function:
         return f"""
         DECLARE fits boolean;
         BEGIN
-            IF current_setting('{FLAG}', true) = 'on' THEN RETURN NULL; END IF;
+            IF current_setting('{UNTRACKED}', true) = 'on' THEN RETURN NULL; END IF;
             {skip_if_replicated(self.schema)}
             -- A column that was renamed, dropped or given another type by hand must fail no write.
             BEGIN
@@ -132,7 +132,7 @@ class Function:
         ticket = f"(SELECT {self.schema}.changes_take_ticket({literal(source.feed.name)}))"
         return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket)
             SELECT {names}, {operation}, {key}, {old}, {new}, '{schema_hash or self.stamp}',
-                {unsure}, '', {outbox.XACT["postgresql"]}, {sql.CLOCK["postgresql"]}, {ticket}"""
+                {unsure}, '', {XACT}, {CLOCK}, {ticket}"""
 
     def counts(self, old: str, new: str) -> str:
         if not self.capture.compared:

@@ -7,7 +7,7 @@ passes a ticket only once every transaction that was open when it was seen has e
 
 from typing import NamedTuple
 
-from changes.capture.outbox import XACT
+from changes.backends.postgresql.dialect import XACT
 
 # A watermark counts only while the head's row is the very one that its batch wrote. So it is
 # ignored in a copy of the database, whose sequence may be behind, and after numbering inside a
@@ -15,24 +15,23 @@ from changes.capture.outbox import XACT
 IS_VALID = "changes_head.xmin::text = watermark->>'xmin'"
 CLEARED = f"CASE WHEN {IS_VALID} THEN (watermark->>'cleared')::bigint ELSE 0 END"
 LAST_TICKET = f"changes_last_ticket(%(feed)s, {CLEARED})"
-# Selected with the head's lock: the watermark, and the fields of a `Sighting`.
-COLUMNS = f"""CASE WHEN {IS_VALID} THEN watermark::text END,
-    {LAST_TICKET}, {XACT["postgresql"]},
-    pg_snapshot_xmin(pg_current_snapshot())::text::bigint"""
+# The watermark, and the fields of a `Sighting`.
+READ = f"""SELECT CASE WHEN {IS_VALID} THEN (watermark - 'xmin')::text END,
+    coalesce({LAST_TICKET}, 0), {XACT}, pg_snapshot_xmin(pg_current_snapshot())::text::bigint
+    FROM changes_head WHERE feed = %(feed)s"""
 
 
 class Watermark(NamedTuple):
-    """Stored in the feed's head, as JSON."""
+    """Stored in the feed's head, as JSON, with the `xmin` of the transaction that stored it."""
 
     # The feed has no ticket up to this commit order, and will get none.
     cleared: int = 0
     # A commit order that was seen, and a transaction that began after that.
     candidate: tuple[int, int] | None = None
-    xmin: int = 0
 
 
 class Sighting(NamedTuple):
-    """How things stood when a batch locked the head."""
+    """How things stood when a batch was about to be read."""
 
     last_ticket: int
     xact: int
@@ -50,4 +49,4 @@ def advance(mark: Watermark, seen: Sighting, first_left: int | None) -> Watermar
     else:
         candidate = candidate or latest
     cleared = settled if first_left is None else min(settled, first_left - 1)
-    return Watermark(max(mark.cleared, cleared), candidate, seen.xact % 2**32)
+    return Watermark(max(mark.cleared, cleared), candidate)

@@ -1,0 +1,13 @@
+from changes.backends.base import Backend
+from changes.backends.postgresql import (
+    catalog,
+    dialect,
+    images,
+    load_state,
+    log,
+    outbox,
+    transactions,
+    triggers,
+)
+
+BACKEND = Backend(catalog, dialect, images, load_state, log, outbox, transactions, triggers)

@@ -1,0 +1,18 @@
+"""A SQLite database is restored by replacing its file, so it is never seen half loaded."""
+
+IS_WHOLE = "true"
+
+
+def is_under_way() -> bool:
+    return False
+
+
+is_loading = is_subscriber = is_under_way
+
+
+def mark_whole() -> None:
+    """`IS_WHOLE` needs nothing."""
+
+
+def last_load() -> int | None:
+    return None

@@ -1,0 +1,45 @@
+"""The triggers that copy each write to the outbox."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from changes.backends import backend
+from changes.capture.tables import Capture, captures
+from changes.feeds import registry
+from changes.models import Fingerprint
+
+
+def declared() -> list[Capture]:
+    sources = (source for feed in registry.values() for source in feed.sources)
+    return [capture for source in sources for capture in captures(source).values()]
+
+
+def has_table(capture: Capture) -> bool:
+    return bool(backend.triggers.columns(capture.table))
+
+
+def is_current(capture: Capture) -> bool:
+    return has_table(capture) and backend.triggers.is_current(capture, capture.schema_hash)
+
+
+def faults() -> Iterator[str]:
+    yield from backend.triggers.faults()
+    for capture in filter(has_table, declared()):
+        if not backend.triggers.is_current(capture, capture.schema_hash):
+            yield (
+                f"{capture.source.feed.name}: the triggers on {capture.table} are missing, disabled"
+                " or out of date, so writes may pass unseen."
+            )
+
+
+@contextmanager
+def lifted() -> Iterator[None]:
+    """For a transaction that replaces the tables and the feeds' history together."""
+    current = list(filter(is_current, declared()))
+    for capture in current:
+        backend.triggers.drop(capture.name)
+    yield
+    for capture in current:
+        backend.triggers.install(capture, capture.schema_hash)
+    # The new files and triggers are no sign of drift.
+    Fingerprint.objects.all().delete()

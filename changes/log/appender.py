@@ -1,0 +1,196 @@
+"""Lock, validate and append: stores a batch's drafts in order, and gives events their positions.
+
+No project's code runs here. Positions are given under the head's lock, or a reader could see a
+later draft commit first and skip the earlier.
+"""
+
+import time
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+
+import orjson
+from django.db import Error, connection
+from django.db.models import Min
+
+from changes.backends import backend
+from changes.backends.base import Append, Rows
+from changes.capture import outbox
+from changes.capture.outbox import Batch
+from changes.feeds import Feed, Source
+from changes.log import heads
+from changes.log.cursors import new_tags
+from changes.log.heads import HeadState
+from changes.models import Audience, Description, Rewrite, new_token
+from changes.pipeline import latest
+from changes.pipeline.batches import Descriptions, Draft
+from changes.pipeline.latest import Latest
+from changes.recovery import positions
+from changes.utils import sql
+from changes.utils.threads import DatabaseThread
+from changes.utils.times import SECOND
+
+
+class Appender:
+    def __init__(self, feed: Feed, head: HeadState, batch: Batch, timeout: float) -> None:
+        self.feed, self.batch, self.timeout = feed, batch, timeout
+        # As this appender has left it, or last read it.
+        self.head, self.read_at = head, time.monotonic()
+        self.waiting = deque[Draft]()
+        # What it has stored: descriptions with their places, and each event's position.
+        self.stored: dict[Source, Descriptions] = {source: {} for source in feed.sources}
+        self.positions: dict[str, int] = {}
+        self.lowest_place: int | None = None
+        self.thread: DatabaseThread | None = None
+        self.jobs: list[Future[None]] = []
+        self.is_interrupted = False
+
+    def connect(self) -> None:
+        """Open a second connection, to append each draft while the next is being described."""
+        self.thread = DatabaseThread(f"appending {self.feed.name}")
+        self.thread.submit(lambda: connection.ensure_connection())
+
+    def add(self, draft: Draft) -> None:
+        self.waiting.append(draft)
+        if self.thread:
+            self.jobs.append(self.thread.submit(self._try_first))
+
+    def finish(self) -> None:
+        """Append what is left. Raises LostRace if a draft is outdated."""
+        begun = [job for job in reversed(self.jobs) if not job.cancel()]
+        try:
+            for job in begun:
+                job.result(sql.IDLE_SECONDS)
+        except TimeoutError:
+            raise sql.LostRace("A second connection to the database has gone silent.") from None
+        while self.waiting:
+            deadline = time.monotonic() + self.timeout
+            for tries in count():
+                if self._append(self.waiting[0]):
+                    break
+                if tries and time.monotonic() > deadline:
+                    raise sql.LostRace("Other processes keep changing the feed's head.")
+                self._validate(self.waiting[0])
+            self.waiting.popleft()
+
+    def close(self) -> None:
+        self.is_interrupted = True
+        if self.thread:
+            self.thread.end()
+
+    def _try_first(self) -> None:
+        """On the second connection. After any failure, `finish` takes over and meets its cause."""
+        if self.is_interrupted:
+            return
+        with suppress(Error):
+            if self._append(self.waiting[0]):
+                self.waiting.popleft()
+                return
+        self.is_interrupted = True
+
+    def _validate(self, draft: Draft) -> None:
+        """Wait for the head, and take its new version if the draft is still good."""
+        with backend.transactions.short(self.timeout):
+            head = heads.lock(self.feed)
+        if not (head and _bears_on_drafts(head) == _bears_on_drafts(self.head)):
+            raise sql.LostRace("The feed was restored, deployed or rotated meanwhile.")
+        # After the head was read, so that any later change shows in its revision.
+        writes = self.batch.writes[draft.span.start : draft.span.stop]
+        if not outbox.has_all(writes) or any(
+            latest.load(source, old)
+            != {id: it for id, it in self._before(source, old).items() if it}
+            for source, old in draft.old.items()
+        ):
+            raise sql.LostRace("Another process has numbered the same records meanwhile.")
+        self.head, self.read_at, self.lowest_place = head, time.monotonic(), None
+
+    def _before(self, source: Source, old: Descriptions) -> Descriptions:
+        """The descriptions that a draft was decided from, as they are stored."""
+        stored = self.stored[source]
+        return old | {row_id: stored[row_id] for row_id in old.keys() & stored.keys()}
+
+    def _append(self, draft: Draft) -> bool:
+        head, it = self.head, Append(self.feed.name, self.head.version, self.batch, draft.span)
+        self._add_events(it, draft)
+        placed = {source: self._add_descriptions(it, draft, source) for source in draft.new}
+        _add_outbox_rows(it, draft)
+        position, tag = it.events[-1][:2] if it.events else (head.position, head.tag)
+        slow = orjson.dumps(draft.slow_seconds).decode() if draft.slow_seconds else None
+        it.head = (heads.new_revision(), position, tag, _extras_after(head, it.events), slow)
+        if not backend.log.append(it, self.timeout):
+            return False
+        self.head = head._replace(
+            revision=it.head[0], position=position, tag=tag, extras_after=it.head[3]
+        )
+        for source, descriptions in placed.items():
+            self.stored[source].update(descriptions)
+        draft.holds.log()
+        return True
+
+    def _add_events(self, it: Append, draft: Draft) -> None:
+        if not (number := len(draft.events)):
+            return
+        clock = self.head.clock + round((time.monotonic() - self.read_at) * SECOND)
+        above = max(self.head.position, self.head.reserved)
+        slots = zip(
+            positions.allot(number, above=above, clock=clock), new_tags(number), strict=True
+        )
+        for (position, tag), (label, event) in zip(slots, draft.events, strict=True):
+            it.events.append((position, tag, label, *event))
+            self.positions[event.uid] = position
+            for key in event.scope_keys.split():
+                it.scope_entries.append((key, position))
+
+    def _add_descriptions(self, it: Append, draft: Draft, source: Source) -> Descriptions:
+        """Returns the new descriptions with their places."""
+        before, placed = self._before(source, draft.old[source]), Descriptions()
+        for row_id, new in draft.new[source].items():
+            if new and new.audience and new.place is None:
+                place = self.positions[new.event_uid] if new.event_uid else self._early_place()
+                new = Latest._make((*new[:5], place, *new[6:8], ""))
+            placed[row_id] = new
+            if before[row_id]:
+                it.old_descriptions.append((source.name, row_id))
+            if new:
+                it.descriptions.append((source.name, row_id, *new.columns()))
+        if self.feed.snapshot and self.feed.scopes:
+            gone = latest.snapshot_entries(map(before.get, placed))
+            come = latest.snapshot_entries(placed.values())
+            it.old_snapshot_entries += gone - come
+            it.snapshot_entries += come - gone
+        return placed
+
+    def _early_place(self) -> int:
+        """For a record that is older than the snapshot, and joins it without an event."""
+        if self.lowest_place is None:
+            early = Description.objects.filter(feed=self.feed.name, place__lt=0)
+            self.lowest_place = early.aggregate(at=Min("place"))["at"] or 0
+        self.lowest_place -= 1
+        return self.lowest_place
+
+
+def _add_outbox_rows(it: Append, draft: Draft) -> None:
+    holds = draft.holds
+    it.holds, it.superseded, it.held_writes = holds.records, holds.superseded, holds.held_writes
+    kept = {id for _, id in holds.held_writes}
+    it.removed = [write.id for write in it.writes if write.id not in kept]
+    for source, asked, held_by in [*((*it, 0) for it in draft.requests), *holds.requests]:
+        row = (source.name, asked.link, asked.operation, asked.row_id, asked.image, held_by)
+        it.requests.append(row)
+    labels = {Rewrite.label_of(source.label, it.feed) for source in draft.repairs}
+    it.rewrites = [(label, new_token()) for label in labels]
+
+
+def _bears_on_drafts(head: HeadState) -> object:
+    return head.code, head.snapshot, head.dropped_at
+
+
+def _extras_after(head: HeadState, events: Rows) -> int | None:
+    """See `Head.extras_after`."""
+    plain = head.position if head.extras_after is None else head.extras_after
+    for position, _, _, _, _, audience, *_ in reversed(events):
+        if audience != Audience.EXTRA:
+            plain = position
+            break
+    return None if plain == (events[-1][0] if events else head.position) else plain

@@ -1,0 +1,92 @@
+"""Turns a describe function's `Change` into the event that is stored."""
+
+import hashlib
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import NamedTuple
+
+from changes.feeds import Change, Feed
+from changes.models import Audience
+from changes.utils.ids import new_id
+from changes.utils.json import to_exact_json
+
+# Each leads to itself as a plain string.
+AUDIENCES = {value: value for value in Audience.values}
+PUBLIC, PRIVATE = Audience.PUBLIC.value, Audience.PRIVATE.value
+SHOWN = frozenset([PUBLIC, Audience.TEST.value])
+# PostgreSQL refuses an index entry over 2,700 bytes, and a character may take four.
+INDEXED_LENGTH = 400
+
+
+class NewEvent(NamedTuple):
+    """An event without its position."""
+
+    uid: str
+    type: str
+    audience: str
+    occurred_at: str
+    record_id: str
+    subject: str
+    scope_keys: str
+    payload: str
+    scoped_only: bool = False
+
+    @property
+    def is_shown(self) -> bool:
+        return self.audience in SHOWN and not self.scoped_only
+
+    def with_payload(self, payload: str) -> "NewEvent":
+        return NewEvent._make((*self[:7], payload, self.scoped_only))
+
+
+def new_event(feed: Feed, record_id: str, change: Change, at: datetime, scopes: str) -> NewEvent:
+    """`scopes` has the keys of the event's scopes."""
+    if change.audience not in AUDIENCES:
+        raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
+    uid, (at, at_text) = new_id("evt"), _in_utc(change.occurred_at or at)
+    return NewEvent(
+        uid,
+        fit(str(change.type), 100),
+        AUDIENCES[change.audience],
+        at_text,
+        record_id,
+        fit(str(next(iter(change.subject.values())))) if change.subject else "",
+        scopes,
+        _one_line(feed.view.payload(uid, at, change)),
+        change.scoped_only,
+    )
+
+
+def _in_utc(moment: datetime) -> tuple[datetime, str]:
+    moment = moment.astimezone(UTC)
+    return moment, _iso_format(moment)
+
+
+# The rows that one statement writes share their time.
+_iso_format = lru_cache(16)(datetime.isoformat)
+
+
+def erased_payload(
+    feed: Feed, source: str, record_id: str, uid: str, at: datetime, type: str
+) -> str:
+    """It names its record on any feed, or a reader who is behind could not tell what to drop."""
+    marks = {"erased": True, "record": {"type": source, "id": record_id}}
+    payload = feed.view.payload(uid, at.astimezone(UTC), Change(type)) | marks
+    return _one_line(payload | {"change": "deleted"} if feed.snapshot else payload)
+
+
+def _one_line(payload: object) -> str:
+    # Only a pre-rendered orjson.Fragment could bring a line break, as white space.
+    return to_exact_json(payload).decode().replace("\n", " ").replace("\r", " ")
+
+
+def fit_id(text: str) -> str:
+    if (fitted := fit(text)) == text:
+        return text
+    unique = hashlib.blake2b(text.encode(errors="replace"), digest_size=16).hexdigest()
+    return f"{fitted[: INDEXED_LENGTH - 33]}~{unique}"
+
+
+def fit(text: str, most: int = INDEXED_LENGTH) -> str:
+    """For a column that events are found by. Readers get the payload, which is never cut."""
+    return text[:most].replace("\0", "")
