@@ -6,9 +6,11 @@ later draft commit first and skip the earlier.
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 import orjson
 from django.db import Error, connection
@@ -18,13 +20,13 @@ from changes.backends import backend
 from changes.backends.base import Append, Rows
 from changes.capture import outbox
 from changes.capture.outbox import Batch
-from changes.feeds import Feed, Source
+from changes.feeds import Feed
 from changes.log import heads
 from changes.log.cursors import new_tags
 from changes.log.heads import HeadState
 from changes.models import Audience, Description, Rewrite, new_token
 from changes.pipeline import latest
-from changes.pipeline.batches import Descriptions, Draft
+from changes.pipeline.batches import Draft
 from changes.pipeline.latest import Latest
 from changes.recovery import positions
 from changes.utils import sql
@@ -38,10 +40,8 @@ class Appender:
         # As this appender has left it, or last read it.
         self.head, self.read_at = head, time.monotonic()
         self.waiting = deque[Draft]()
-        # What it has stored: descriptions with their places, and each event's position.
-        self.stored: dict[Source, Descriptions] = {source: {} for source in feed.sources}
-        self.positions: dict[str, int] = {}
-        self.lowest_place: int | None = None
+        # By `Latest.event_uid`, the places that it has given.
+        self.places: dict[str, int] = {}
         self.thread: DatabaseThread | None = None
         self.jobs: list[Future[None]] = []
         self.is_interrupted = False
@@ -96,78 +96,73 @@ class Appender:
         if not (head and _bears_on_drafts(head) == _bears_on_drafts(self.head)):
             raise sql.LostRace("The feed was restored, deployed or rotated meanwhile.")
         # After the head was read, so that any later change shows in its revision.
-        writes = self.batch.writes[draft.span.start : draft.span.stop]
-        if not outbox.has_all(writes) or any(
-            latest.load(source, old)
-            != {id: it for id, it in self._before(source, old).items() if it}
+        if not outbox.has_all(self.batch.writes[draft.span.start : draft.span.stop]) or any(
+            latest.load(source, old) != {id: self._as_stored(it) for id, it in old.items() if it}
             for source, old in draft.old.items()
         ):
             raise sql.LostRace("Another process has numbered the same records meanwhile.")
-        self.head, self.read_at, self.lowest_place = head, time.monotonic(), None
+        self.head, self.read_at = head, time.monotonic()
 
-    def _before(self, source: Source, old: Descriptions) -> Descriptions:
-        """The descriptions that a draft was decided from, as they are stored."""
-        stored = self.stored[source]
-        return old | {row_id: stored[row_id] for row_id in old.keys() & stored.keys()}
+    def _as_stored(self, it: Latest) -> Latest:
+        return it._replace(place=self.places.get(it.event_uid, it.place), event_uid="")
 
     def _append(self, draft: Draft) -> bool:
-        head, it = self.head, Append(self.feed.name, self.head.version, self.batch, draft.span)
-        self._add_events(it, draft)
-        placed = {source: self._add_descriptions(it, draft, source) for source in draft.new}
+        head, places = self.head, dict(self.places)
+        it = Append(self.feed.name, head.version, self.batch, draft.span)
+        self._add_events(it, draft, places)
+        _add_descriptions(it, draft, places)
         _add_outbox_rows(it, draft)
         position, tag = it.events[-1][:2] if it.events else (head.position, head.tag)
+        revision, extras_after = heads.new_revision(), _extras_after(head, it.events)
         slow = orjson.dumps(draft.slow_seconds).decode() if draft.slow_seconds else None
-        it.head = (heads.new_revision(), position, tag, _extras_after(head, it.events), slow)
+        it.head = (revision, position, tag, extras_after, slow)
         if not backend.log.append(it, self.timeout):
             return False
+        self.places = places
         self.head = head._replace(
-            revision=it.head[0], position=position, tag=tag, extras_after=it.head[3]
+            revision=revision, position=position, tag=tag, extras_after=extras_after
         )
-        for source, descriptions in placed.items():
-            self.stored[source].update(descriptions)
         draft.holds.log()
         return True
 
-    def _add_events(self, it: Append, draft: Draft) -> None:
+    def _add_events(self, it: Append, draft: Draft, places: dict[str, int]) -> None:
         if not (number := len(draft.events)):
             return
         clock = self.head.clock + round((time.monotonic() - self.read_at) * SECOND)
         above = max(self.head.position, self.head.reserved)
-        slots = zip(
-            positions.allot(number, above=above, clock=clock), new_tags(number), strict=True
-        )
-        for (position, tag), (label, event) in zip(slots, draft.events, strict=True):
+        allotted = positions.allot(number, above=above, clock=clock)
+        for position, tag, (label, event) in zip(
+            allotted, new_tags(number), draft.events, strict=True
+        ):
             it.events.append((position, tag, label, *event))
-            self.positions[event.uid] = position
+            places[event.uid] = position
             for key in event.scope_keys.split():
                 it.scope_entries.append((key, position))
 
-    def _add_descriptions(self, it: Append, draft: Draft, source: Source) -> Descriptions:
-        """Returns the new descriptions with their places."""
-        before, placed = self._before(source, draft.old[source]), Descriptions()
-        for row_id, new in draft.new[source].items():
-            if new and new.audience and new.place is None:
-                place = self.positions[new.event_uid] if new.event_uid else self._early_place()
-                new = Latest._make((*new[:5], place, *new[6:8], ""))
-            placed[row_id] = new
-            if before[row_id]:
-                it.old_descriptions.append((source.name, row_id))
-            if new:
-                it.descriptions.append((source.name, row_id, *new.columns()))
-        if self.feed.snapshot and self.feed.scopes:
-            gone = latest.snapshot_entries(map(before.get, placed))
-            come = latest.snapshot_entries(placed.values())
-            it.old_snapshot_entries += gone - come
-            it.snapshot_entries += come - gone
-        return placed
 
-    def _early_place(self) -> int:
-        """For a record that is older than the snapshot, and joins it without an event."""
-        if self.lowest_place is None:
-            early = Description.objects.filter(feed=self.feed.name, place__lt=0)
-            self.lowest_place = early.aggregate(at=Min("place"))["at"] or 0
-        self.lowest_place -= 1
-        return self.lowest_place
+def _add_descriptions(it: Append, draft: Draft, places: dict[str, int]) -> None:
+    early_places, gone, come = _early_places(it.feed), set[Any](), set[Any]()
+    for source, descriptions in draft.new.items():
+        name, olds = source.name, draft.old[source]
+        for row_id, new in descriptions.items():
+            if old := olds[row_id]:
+                it.old_descriptions.append((name, row_id))
+                if (place := places.get(old.event_uid, old.place)) is not None:
+                    gone.update([(key, place) for key in old.scope_keys.split()])
+            if new:
+                if new.event_uid and new.event_uid not in places:
+                    places[new.event_uid] = next(early_places)
+                place = places.get(new.event_uid, new.place)
+                it.descriptions.append(new.row(name, row_id, place))
+                if place is not None:
+                    come.update([(key, place) for key in new.scope_keys.split()])
+    it.old_snapshot_entries, it.snapshot_entries = list(gone - come), list(come - gone)
+
+
+def _early_places(feed: str) -> Iterator[int]:
+    """For records that are older than the snapshot, and join it without an event."""
+    lowest = Description.objects.filter(feed=feed, place__lt=0).aggregate(at=Min("place"))
+    yield from count((lowest["at"] or 0) - 1, -1)
 
 
 def _add_outbox_rows(it: Append, draft: Draft) -> None:

@@ -23,6 +23,7 @@ from changes.pipeline.batches import Drafter
 from changes.pipeline.holds import Holds
 from changes.pipeline.timeouts import TimeLimit
 from changes.utils import sql
+from changes.utils.garbage import collecting_rarely
 
 # A batch ends after the write that it is describing at this time.
 SECONDS = 0.5
@@ -38,6 +39,7 @@ class Outcome(NamedTuple):
     failed: list[HeldRecord]
 
 
+@collecting_rarely()
 def run(feed: Feed, read: Read, *, seconds_each: float, timeout: float) -> Outcome:
     """Describe each write within `seconds_each`, and wait for the head for `timeout` seconds.
 

@@ -100,7 +100,8 @@ class Drafter:
 
         draft = Draft(range(span.start, done), old=old)
         for step in steps:
-            draft.events += [(step.write.source.label, event) for event in step.events]
+            for event in step.events:
+                draft.events.append((step.write.source.label, event))
             if step.write.follow_ups and step.given is not NoAnswer.HELD:
                 self._request(draft, step.write, step.write.follow_ups)
         # Some of their outbox rows are finished, though they were not reached themselves.

@@ -159,14 +159,13 @@ def _changed_in_snapshot(write: LoadedWrite, last: Latest | None, new: Answers) 
         if error := _undeletable(last):
             raise error
         events.append(departure)
-    latest = following(last, new)
-    if shown and latest:
-        change = "updated" if held and held.record_id == new.record_id else "created"
-        events.append(_marked(source, shown, change))
-        latest = Latest._make((*latest[:5], None, shown.audience, "", shown.uid))
-    elif shown:
-        events.append(_marked(source, shown, "deleted"))
-    return Decision(events, latest)
+    if not shown:
+        return Decision(events, following(last, new))
+    if new.change == "deleted":
+        return Decision([*events, _marked(source, shown, "deleted")], None)
+    change = "updated" if held and held.record_id == new.record_id else "created"
+    events.append(_marked(source, shown, change))
+    return Decision(events, _showing(new, shown))
 
 
 def _unchanged(
@@ -181,9 +180,22 @@ def _unchanged(
         return Decision((), latest)
     if not is_filling:
         return _changed_in_snapshot(write, latest, state)
-    copy = _marked(write.source, event, "created").payload
-    return Decision(
-        (), latest._replace(scope_keys=event.scope_keys, audience=event.audience, event_copy=copy)
+    return Decision((), _showing(state, event, _marked(write.source, event, "created").payload))
+
+
+def _showing(new: Answers, event: NewEvent, copy: str = "") -> Latest:
+    """The description of a record whose event in the snapshot is this one."""
+    state, tombstone = DESCRIBED if new.digest else RecordState.FAILED, new.tombstone
+    return Latest(
+        new.record_id,
+        event.scope_keys,
+        state,
+        new.digest,
+        tombstone,
+        None,
+        event.audience,
+        copy,
+        event.uid,
     )
 
 
@@ -217,7 +229,6 @@ def _marked(source: Source, event: NewEvent, change: str) -> NewEvent:
     """On a snapshot feed, an event also names its record and its change."""
     if not source.feed.snapshot:
         return event
-    record = {"type": source.name, "id": event.record_id}
-    members = orjson.dumps({"record": record, "change": change}).decode()
-    payload = members if event.payload == "{}" else f"{event.payload[:-1]},{members[1:]}"
-    return event.with_payload(payload)
+    id, start = orjson.dumps(event.record_id).decode(), event.payload[:-1]
+    members = f'"record":{{"type":"{source.name}","id":{id}}},"change":"{change}"}}'
+    return event.with_payload(f"{start},{members}" if start != "{" else start + members)

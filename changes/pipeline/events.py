@@ -2,13 +2,13 @@
 
 import hashlib
 from datetime import UTC, datetime
-from functools import lru_cache
 from typing import NamedTuple
 
 from changes.feeds import Change, Feed
 from changes.models import Audience
 from changes.utils.ids import new_id
 from changes.utils.json import to_exact_json
+from changes.utils.times import iso_format
 
 # Each leads to itself as a plain string.
 AUDIENCES = {value: value for value in Audience.values}
@@ -43,27 +43,18 @@ def new_event(feed: Feed, record_id: str, change: Change, at: datetime, scopes: 
     """`scopes` has the keys of the event's scopes."""
     if change.audience not in AUDIENCES:
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
-    uid, (at, at_text) = new_id("evt"), _in_utc(change.occurred_at or at)
+    uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
     return NewEvent(
         uid,
         fit(str(change.type), 100),
         AUDIENCES[change.audience],
-        at_text,
+        iso_format(at),
         record_id,
         fit(str(next(iter(change.subject.values())))) if change.subject else "",
         scopes,
         _one_line(feed.view.payload(uid, at, change)),
         change.scoped_only,
     )
-
-
-def _in_utc(moment: datetime) -> tuple[datetime, str]:
-    moment = moment.astimezone(UTC)
-    return moment, _iso_format(moment)
-
-
-# The rows that one statement writes share their time.
-_iso_format = lru_cache(16)(datetime.isoformat)
 
 
 def erased_payload(

@@ -47,11 +47,10 @@ def load(
             key = keys.parse(model, write.row_key)
             row_id, given = keys.row_id(model, key) if key else write.row_key, None
         # Its image may have been recorded after that of a later write.
-        follow_ups = (Operation.COMPARE,) if write.unsure else ()
+        later = (Operation.COMPARE,) if write.unsure else ()
         loaded.append(
             LoadedWrite(
-                *(source, row_id, n, write, write.operation),
-                *(record, previous, given, knows_all, follow_ups),
+                source, row_id, n, write, write.operation, record, previous, given, knows_all, later
             )
         )
     # One statement that deletes a key and writes it again may be recorded in either order.

@@ -1,6 +1,6 @@
 """Each record's latest description, as the pipeline reads it and as it is stored."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from django.db.models import OuterRef, Q, Subquery
@@ -24,7 +24,7 @@ class Latest(NamedTuple):
     place: int | None = None
     audience: str = ""
     event_copy: str = ""
-    # Not stored. Until its draft is appended, the id of the event whose position is its place.
+    # Not stored. Within a batch, the id of the event that it is to get its place from.
     event_uid: str = ""
 
     @property
@@ -40,36 +40,30 @@ class Latest(NamedTuple):
         # A snapshot's readers get a bare deletion if need be.
         return bool(self.audience) or self.tombstone.state != TombstoneState.FAILED
 
-    def columns(self) -> tuple[Any, ...]:
-        """Its `DESCRIPTION_COLUMNS`."""
-        return *self[:4], *self.tombstone, *self[5:8]
+    def row(self, source: str, row_id: str, place: int | None) -> tuple[Any, ...]:
+        """For `Append.descriptions`."""
+        record_id, scope_keys, state, digest, (tombstone_state, json), _, audience, copy, _ = self
+        stored = (source, row_id, record_id, scope_keys, state, digest, tombstone_state, json)
+        return *stored, place, audience, copy
 
 
 def load(source: Source, row_ids: Collection[str]) -> dict[str, Latest]:
     if source.append_only or not row_ids:
         return {}
     wanted = [source.feed.name, source.name, backend.dialect.as_json(row_ids)]
+    rows = sql.run(backend.log.DESCRIPTIONS, wanted)
     return {
-        row[0]: Latest._make((*row[1:5], Tombstone._make(row[5:7]), *row[7:], ""))
-        for row in sql.run(backend.log.DESCRIPTIONS, wanted)
+        row_id: Latest(id, scopes, state, digest, Tombstone(kind, json), place, audience, copy)
+        for row_id, id, scopes, state, digest, kind, json, place, audience, copy in rows
     }
 
 
 def save(source: Source, row_id: str, it: Latest) -> None:
     """Outside a batch. The caller has locked the head, and gives it a new revision."""
-    values = dict(zip(DESCRIPTION_COLUMNS.split(", "), it.columns(), strict=True))
+    values = dict(zip(DESCRIPTION_COLUMNS.split(", "), it.row("", "", it.place)[2:], strict=True))
     Description.objects.update_or_create(
         values, feed=source.feed.name, source=source.name, row_id=row_id
     )
-
-
-def snapshot_entries(descriptions: Iterable[Latest | None]) -> set[tuple[str, int]]:
-    return {
-        (key, it.place)
-        for it in descriptions
-        if it and it.place is not None
-        for key in it.scope_keys.split()
-    }
 
 
 def copy_events(feed: str, places: Q) -> None:

@@ -155,7 +155,7 @@ class Worker(threading.Thread, Generic[T, U]):
             self.calls += 1
             self.between_calls.release()
             try:
-                result: U | BaseException = _result(self.call, self.item)
+                result: U | BaseException = self.call(self.item)
             except BaseException as error:
                 result = error
             self.between_calls.acquire()
@@ -164,7 +164,7 @@ class Worker(threading.Thread, Generic[T, U]):
             has_raised = isinstance(result, BaseException)
             for it in self.shared:
                 it.recover(has_raised=has_raised)
-            if isinstance(result, Exception) and sql.lost_race(result):
+            if has_raised and isinstance(result, Exception) and sql.lost_race(result):
                 raise result
             self.collect(self.item, result)
 

@@ -4,7 +4,8 @@ from typeid import TypeID
 
 
 def new_id(prefix: str) -> str:
-    return str(TypeID(prefix))
+    # Given the prefix, TypeID would check it each time.
+    return f"{prefix}_{TypeID().suffix}"
 
 
 def digest(*parts: object, size: int = 8) -> str:

@@ -9,13 +9,14 @@ DAY = 24 * HOUR
 
 
 def format_time(moment: datetime) -> str:
-    return _format_utc(moment.astimezone(UTC))
+    """To the millisecond, as readers get it."""
+    return f"{iso_format(moment.astimezone(UTC))[:23]}Z"
 
 
-# The rows that one statement writes share their time.
+# An event needs its time twice, and the rows that one statement writes share theirs.
 @lru_cache(16)
-def _format_utc(moment: datetime) -> str:
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+def iso_format(in_utc: datetime) -> str:
+    return in_utc.isoformat("T", "microseconds")
 
 
 @lru_cache(16)

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.db import DataError, Error, connection
 
+from changes.backends.postgresql.tickets import dollar_quoted
 from changes.capture.tables import Capture
 from changes.utils.rows import Columns
 from changes.utils.sql import run
@@ -20,15 +21,15 @@ class Reader:
         self.columns = Columns(fields or capture.fields)
         # A table's name may also be that of a built-in type, such as line.
         [(row_type,)] = run(ROW_TYPE, [quote(capture.table)])
-        rows = f"json_populate_recordset(NULL::{row_type}, %s) AS image"
+        before, self.end = f"json_populate_recordset(NULL::{row_type}, ", ") AS image"
         if fields:
             # Column by column, since the others may have changed their types.
             types = ", ".join(f"{quote(f.column)} {f.db_type(connection)}" for f in fields)
-            rows = f"json_to_recordset(%s) AS image ({types})"
-        self.statement = f"SELECT {self.columns.selected('image')} FROM {rows}"
+            before, self.end = "json_to_recordset(", f") AS image ({types})"
+        self.start = f"SELECT {self.columns.selected('image')} FROM {before}"
 
     def fetch(self, images: Sequence[Any]) -> Sequence[Any]:
-        return run(self.statement, [f"[{','.join(images)}]"])
+        return run(self.start + dollar_quoted(f"[{','.join(images)}]") + self.end)
 
     def values(self, row: Any) -> list[Any]:
         return list(row)

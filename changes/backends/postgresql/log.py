@@ -4,7 +4,6 @@ A routine's name has a digest of its text. An earlier release's stays, for its r
 """
 
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import orjson
@@ -92,13 +91,20 @@ def append(it: Append, timeout: float) -> bool:
         sum([write.written + write.held_by for write in writes]),
         *_as_texts([getattr(it, name) for name in append_procedure.LISTS]),
     ]
-    call = f"CALL {_procedure()[0]}({'%s, ' * len(arguments)}NULL)"
+    call = f"CALL {_procedure()[0]}({', '.join(map(_as_sql, arguments))}, NULL)"
     # In the caller's transaction, a failure must not break it.
     block = transaction.atomic() if connection.in_atomic_block else transactions.unserialized()
     with block, connection.cursor() as cursor, connection.wrap_database_errors:
         # On the driver's own cursor, since under DEBUG Django would keep each statement in memory.
-        cursor.cursor.execute(call, arguments)
+        cursor.cursor.execute(call)
         return bool(cursor.fetchone()[0])
+
+
+def _as_sql(value: object) -> str:
+    """The driver would take longer to escape a batch's texts than to send them."""
+    if value is None:
+        return "NULL"
+    return tickets.dollar_quoted(value) if isinstance(value, str) else f"{value:d}"
 
 
 def _as_array(numbers: list[int]) -> str:
@@ -112,7 +118,8 @@ def _as_texts(lists: list[list[tuple[Any, ...]]], separator: str = SEPARATOR) ->
     """
     texts = [separator]
     for rows in lists:
-        texts.append(text := separator.join(map(str, chain.from_iterable(zip(*rows, strict=True)))))
+        columns = (it if type(it[0]) is str else map(str, it) for it in zip(*rows, strict=True))
+        texts.append(text := separator.join(map(separator.join, columns)))
         if rows and text.count(separator) != len(rows) * len(rows[0]) - 1:
             return _as_texts(lists, SEPARATOR + new_token())
     return texts

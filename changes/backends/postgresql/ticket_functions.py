@@ -108,7 +108,8 @@ def _next_writes(schema: str) -> tuple[str, str]:
     """
     typed = ", ".join(f"{name} {type}" for name, type in WRITE_COLUMNS.items())
     signature = f"""(text, cleared bigint, most bigint, bytes bigint)
-        RETURNS TABLE (commit_order bigint, bytes_so_far bigint, {typed}) STABLE {BY_INDEX}"""
+        RETURNS TABLE (commit_order bigint, bytes_so_far bigint, {typed}) STABLE {BY_INDEX}
+        SET work_mem = '16MB'"""
     lengths = " + ".join(f"octet_length({it})" for it in ("old_image", "new_image", "described"))
     size = f"coalesce({lengths}, 0)"
     # The lateral join reads ticket by ticket, in order, and stops at the limit.

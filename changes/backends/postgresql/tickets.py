@@ -8,6 +8,7 @@ table whose deferred triggers have yet to fire.
 """
 
 from changes.backends.postgresql import ticket_functions
+from changes.models import new_token
 from changes.utils.sql import run
 
 ORDER = "changes_commit_order"
@@ -37,10 +38,10 @@ def function_body(name: str) -> str | None:
 
 
 def dollar_quoted(body: str) -> str:
-    """A name in the body may itself hold a dollar quote."""
+    """The body may itself hold a dollar quote, or end in the start of one."""
     tag = "$body$"
-    while tag in body:
-        tag = f"{tag[:-1]}_$"
+    while tag[:-1] in body:
+        tag = f"$body_{new_token()}$"
     return f"{tag}{body}{tag}"
 
 
