@@ -186,8 +186,10 @@ def _erased_payload(record: Record, event: Event) -> str:
 def _erase_the_rest(record: Record, found: Collection[Found]) -> None:
     for part in found:
         row_ids = () if part.source.append_only else part.descriptions.keys() | part.states.keys()
-        for last in (it for it in part.descriptions.values() if it.is_in_snapshot):
-            SnapshotEntry.objects.filter(key__in=last.scope_keys.split(), place=last.place).delete()
+        for last in part.descriptions.values():
+            if last.place is not None:
+                entries = SnapshotEntry.objects.filter(key__in=last.scope_keys.split())
+                entries.filter(place=last.place).delete()
         for row_id in row_ids:
             latest.save(part.source, row_id, _erased_description(part, row_id, record.id))
     # An epoch that was started for a held record quotes its error. Which row that was cannot
