@@ -1,4 +1,4 @@
-"""One confirmation acts once, and only on what its page showed.
+"""The page that confirms a verb. Each confirmation acts once, and only on what it showed.
 
 The page carries a token, which is stored with the outcome in the verb's own transaction.
 """
@@ -27,7 +27,7 @@ METHODS = ("GET", "HEAD", "POST")
 
 
 class Unseen(Exception):
-    """What the verb would act on is not what the page showed."""
+    """The records that the verb would act on differ from what the page showed."""
 
 
 class Confirming:
@@ -54,7 +54,7 @@ class Confirming:
 
     @property
     def subject(self) -> list[Any]:
-        """The verb's argument, if it has one."""
+        """The verb's record argument, in a list that is empty if the verb takes none."""
         return [self.records] if self.verb.many else self.records
 
     @property
@@ -108,13 +108,16 @@ class Confirming:
         return done
 
     def add_history(self, done: Done) -> None:
-        # The message of a bulk verb counts other records too.
+        # A bulk verb's message also counts other records, so the history gets the label.
         what = f"{self.verb.label}." if self.verb.many else done.message
         for record in done.touched or ([done.record] if done.record else self.records):
             self.admin.add_history(self.request, record, what)
 
     def fingerprint(self) -> str:
-        """Ticked records have none. Those that the verb no longer applies to are left out."""
+        """A digest of the record's state, to detect a page that is out of date.
+
+        A bulk verb's digest covers no record: records it no longer applies to are just left out.
+        """
         if self.verb.many:
             return digest(self.token)
         record = next(iter(self.records), None)
@@ -130,7 +133,7 @@ class Confirming:
         return list(preview(self.admin, *self.subject, **fields)) if preview else []
 
     def is_unseen(self, preview: list[Part]) -> bool:
-        """Whether it has a row that the page did not show. One row fewer does no harm."""
+        """Whether `preview` has a row that the page did not show. Fewer rows are harmless."""
         return self.is_sent and not _rows(preview) <= set(self.request.POST.get("seen", "").split())
 
     def skipped(self) -> str:
@@ -171,7 +174,7 @@ class Confirming:
 
     def result(self, done: Done) -> HttpResponse:
         if done.secret:
-            # On the page itself: a message would put it in a cookie.
+            # Show the secret on the page itself, since a Django message would put it in a cookie.
             name, text = done.secret
             record = self.admin.show(self.request, done.record or self.records[0])
             context = {"message": done.message, "name": name, "secret": copyable(text)}
@@ -200,7 +203,7 @@ class Confirming:
         return url
 
     def back(self) -> str:
-        """Where the user came from, as far as they may go there."""
+        """The URL that the user came from, or the admin's index if they may not view it."""
         to_list = self.is_from_list or FILTERS in self.request.GET or not self.found
         url = self.admin.list_url(self.request) if to_list else self.url_of(self.found[0])
         return url or reverse(f"{self.admin.admin_site.name}:index")

@@ -1,4 +1,4 @@
-"""What a client's URL or cursor gets. The feed's own view parses it, and reads every page."""
+"""Shows what answer a client's URL or cursor gets, using the feed's own view to read it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,7 @@ class Lag:
     events: int = 0
     # False if the count stopped early.
     is_exact: bool = False
-    # The position of the first, unless it is part of a snapshot.
+    # The first event's position. None if that event is part of a snapshot.
     first: int | None = None
 
 
@@ -65,7 +65,7 @@ def look_up(text: str) -> Finding:
 
 
 def _with_own_scope(view: FeedView, query: Query) -> Query:
-    """A scope that comes from the client's login shows only in its cursor."""
+    """Add the cursor's scope to `query`: a scope from `scope_for` does not appear in the URL."""
     cursor = query.params.get(view.cursor_param, "snapshot")
     if query.scope or not view.feed.scope_for or cursor in (view.now, "snapshot"):
         return query
@@ -82,7 +82,7 @@ def _query_for(view: FeedView, cursor: str) -> Query:
     params = {view.cursor_param: cursor}
     if not key_start:
         return view.query_of(urlencode(params))
-    # Its scope's first event may be waiting to be numbered.
+    # Number the backlog, which may hold the scope's first event.
     reading.catch_up(view.feed)
     keys = (key_start.ljust(32, "0"), key_start.ljust(32, "f"))
     entry = ScopeEntry.objects.filter(key__range=keys).order_by("key", "position").last()
@@ -92,7 +92,7 @@ def _query_for(view: FeedView, cursor: str) -> Query:
 
 
 def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
-    """A cursor holds only a digest of its scope, so this asks the scope's newest record."""
+    """Find a scope's name and value by describing its newest record. Cursors hold only a digest."""
     feed = view.feed
     event = Event.objects.filter(feed=feed.name, position=entry.position).first()
     for source, record in feed.records_of(event) if event else ():
@@ -135,16 +135,16 @@ def _without_cursor(view: FeedView, query: Query) -> str:
 
 
 def _lag(view: FeedView, query: Query, page: Page) -> Lag:
-    """Counts the client's own page and those after it, as far as other counts go."""
+    """Count the events in `page` and the pages after it, up to about `MOST_COUNTED`."""
     lag, previous = Lag(), None
-    # If a later page is refused, the first has still been answered.
+    # A refusal of a later page only ends the count: the client's own page was answered.
     with suppress(Refusal):
         for pages_left in reversed(range(status.MOST_COUNTED // MAX_LIMIT + 1)):
             if page.events and not lag.events and page.tags is not None:
                 lag.first = page.events[0][0]
             lag.events += len(page.events)
             lag.is_exact = not page.has_more
-            # Beyond the head lie only writes that are not yet numbered.
+            # Stop at the head too: any writes after it are not numbered yet.
             if lag.is_exact or page.cursor in (page.end, previous) or not pages_left:
                 break
             previous = page.cursor

@@ -23,7 +23,7 @@ def feed_names() -> list[str]:
 
 
 def before(position: int) -> Q:
-    """The condition on the block lets the index of types seek there."""
+    """Match earlier positions. The condition on `BLOCK` lets the `event_kind` index seek."""
     return Q(LessThanOrEqual(BLOCK, position >> BLOCK_BITS), position__lt=position)
 
 
@@ -61,13 +61,13 @@ class AudienceFilter(ColumnFilter):
         return Audience.values
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
-        """With an equality, SQLite would seek an id in the index of types and audiences."""
+        """Exclude the other audiences: given `=`, SQLite would search `event_kind` for an id."""
         others = [it for it in Audience.values if it != self.value()]
         return queryset.exclude(audience__in=others) if self.value() else queryset
 
 
 class SubjectFilter(ColumnFilter):
-    """Links turn it on, and it appears only then."""
+    """Filters by subject. It is shown only after a link has turned it on."""
 
     title = parameter_name = "subject"
 
@@ -90,14 +90,14 @@ class RecordFilter(SubjectFilter):
 
 
 class TimeFilter(admin.SimpleListFilter):
-    """A position is a time, so this is a range of positions. It also takes a day or an hour."""
+    """Filters by a recent span, a day or an hour, as a range of positions, which are times."""
 
     title = "time recorded"
     parameter_name = "time"
     template = "admin/changes/time_filter.html"
 
     def choices(self, changelist: Any) -> Any:
-        # The date's own form must keep the rest of the list's parameters.
+        # The date form must keep the list's other parameters.
         self.others = {name: it for name, it in changelist.params.items() if name != "time"}
         return super().choices(changelist)
 

@@ -32,7 +32,7 @@ def events_of(site: Any, id: str) -> list[Q]:
 
 
 def events_of_children(site: Any, ids: Collection[str]) -> list[Q]:
-    """One condition for each child of the records with these ids, so that each uses the index."""
+    """Conditions for the events of these records' children: one per child, to use the index."""
     children = _children(site)
     return [
         Q(record_id=record_id_of(source, child), record_type=source.label)

@@ -51,7 +51,7 @@ class EventAdmin(ForgettingAdmin):
     def whole_matches(self, term: Term) -> list[Q]:
         found = []
         for piece in map(fit, term.pieces):
-            # SQLite would pass over the index given the list's order, or an equality on uid.
+            # Query uid separately, by range: with the list's order or `=`, SQLite skips the index.
             starts_alike = Exact(UID_START, piece[:UID_START_LENGTH])
             by_uid = Event.objects.filter(starts_alike, uid__range=(piece, piece))
             found += [Q(pk=pk) for pk in by_uid.values_list("pk", flat=True)]
@@ -61,7 +61,7 @@ class EventAdmin(ForgettingAdmin):
         return found + ([Q(position=int(term.text))] if is_number else [])
 
     def rows(self, request: HttpRequest, records: QuerySet[Event], older: Q, term: Term) -> Rows:
-        """Merges one index range for each combination, so no filter can cause a scan."""
+        """Read one index range per combination of filters and merge them, to avoid a scan."""
 
         def choices(name: str, values: list[str]) -> list[Q]:
             return [Q((name, it)) for it in values if request.GET.get(name) in (None, "", it)]
@@ -83,7 +83,7 @@ class EventAdmin(ForgettingAdmin):
         numbered = records.filter(position__isnull=False).order_by(*order)
         keys: Any = numbered.values_list("position", "pk")
         found = {key for part in product(*parts) for key in keys.filter(*part)[: most + 1]}
-        # Feeds can share a position, and the next page starts below it.
+        # Show every event at the last position: feeds can share one, and the next page skips it.
         last = min(sorted(found, reverse=True)[:most], default=(0, 0))[0]
         events = Event.objects.filter(pk__in=[pk for position, pk in found if position >= last])
         shown = sorted(events, key=lambda event: (-(event.position or 0), event.feed))

@@ -10,12 +10,12 @@ from django.http import HttpRequest
 class RelatedFilter(admin.SimpleListFilter):
     """Keeps the rows whose foreign key, named by `parameter_name`, refers to one record.
 
-    It appears only while it is on. The foreign key needs an index in the list's order.
+    The filter is shown only while in use. The foreign key needs an index in the list's order.
     """
 
     # The field of the related record that the parameter holds.
     key = "pk"
-    # What else the rows must match, and that in words.
+    # A further condition on the rows, and its label.
     condition = Q()
     condition_in_words = ""
     record: Model | None = None

@@ -27,20 +27,20 @@ class Rows:
 
 
 def first_keys(records: QuerySet[Any], most: int) -> list[Any]:
-    """Asked for whole rows, PostgreSQL may walk the primary key instead of a filter's index."""
+    """The first `most` keys. For whole rows, PostgreSQL may walk the primary key, not an index."""
     return list(records.values_list("pk", flat=True)[:most])
 
 
 class UncountedList(ChangeList):
-    """With a bad parameter it is empty and says why. Django's would show every record."""
+    """A list with no count. A bad parameter gives an error, where Django would show all rows."""
 
     model_admin: "ListAdmin"
-    # Each filter that is on, in words.
+    # The label of each filter in use.
     active_filters: Sequence[str] = ()
     error = ""
 
     def get_filters_params(self, params: Any = None) -> Any:
-        # Dropped from the list's own parameters, so that choosing a filter starts at the top.
+        # Drop `BEFORE`, so that choosing a filter starts at the first page.
         self.params.pop(BEFORE, None)
         self.filter_params.pop(BEFORE, None)
         return super().get_filters_params(params)
@@ -64,7 +64,7 @@ class UncountedList(ChangeList):
         return queryset.none() if bad else queryset
 
     def applied_filters(self) -> dict[str, str]:
-        """By parameter, in words. Django ignores a value that is not among a filter's choices."""
+        """Each applied filter's label, by parameter. Django ignores values that are no choice."""
         specs: list[Any] = self.filter_specs
         return {
             name: f"{spec.title}: {choice['display']}"
@@ -94,7 +94,7 @@ class UncountedList(ChangeList):
 
 
 class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Its `search_fields` are matched in part, among the `most_scanned` newest records."""
+    """A list whose search matches parts of `search_fields` in the newest `most_scanned` rows."""
 
     change_list_template = "admin/changes/record_list.html"
     list_per_page = 50
@@ -113,14 +113,14 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return queryset, False
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
-        """Django's allows any field, so a secret could be guessed letter by letter."""
+        """Allow only the list's filters, or a secret field could be guessed letter by letter."""
         return lookup in [getattr(it, "parameter_name", f"{it}__exact") for it in self.list_filter]
 
     def older_than(self, key: str) -> Q:
         return Q(pk__lt=key)
 
     def whole_matches(self, term: Term) -> list[Q]:
-        """Each is one that an index can find, however old the record."""
+        """Conditions for exact matches. Each must use an index, to find records of any age."""
         return [Q(pk__in=term.pieces)]
 
     def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
@@ -160,7 +160,7 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return Q(pk__gte=key)
 
     def newest(self, records: QuerySet[Any], conditions: list[Q]) -> Rows:
-        """One query for each, since joined by OR they would use no index."""
+        """The newest page of matches. Each condition gets its own query: OR would use no index."""
         most, records = self.list_per_page, records.order_by(*self.ordering)
         keys = [key for it in conditions for key in first_keys(records.filter(it), most + 1)]
         found = list(records.filter(pk__in=keys)[: most + 1])

@@ -1,4 +1,4 @@
-"""What admin pages are made of. Users' text is escaped."""
+"""Links, tables and other parts of admin pages. Users' text is escaped."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from changes.models import Event
 
 @dataclass(frozen=True)
 class Link:
-    """To a record or a list. A user who may not go there gets the text alone."""
+    """A link to a record or a list. A user who may not view the target sees only the text."""
 
     text: str
     model: type[Model]
@@ -33,7 +33,7 @@ class Table:
 
 
 def events_link(value: str, by: str = "record") -> Link:
-    """To the events of the record with this id or, `by` "subject", to those with this subject."""
+    """A link to the events of a record id or, with `by="subject"`, of a subject."""
     return Link("Show in the event browser", Event, query={by: value})
 
 
@@ -63,5 +63,5 @@ def many(count: int, noun: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """For a count that stops at its bound."""
+    """Like `many`, but adds "or more" if the count stopped at `MOST_COUNTED`."""
     return many(count, noun) + " or more" * (count >= MOST_COUNTED)

@@ -21,7 +21,7 @@ HOST = re.compile(r"(localhost|[^/]*[.:][^/]*)(?=/)")
 # How a request line ends, as in an access log.
 PROTOCOL = re.compile(r" HTTP/\d")
 PARAMETER = re.compile(r"\??([\w-]+)=")
-# With padding or an escape after it, it is not the text that was issued.
+# A possible cursor. Text followed by padding or an escape is not a cursor as it was issued.
 TOKEN = re.compile(r"[\w-]{20,}+(?![=%])")
 
 
@@ -61,12 +61,12 @@ def read_pasted(text: str) -> Pasted:
 
 
 def _unclear(message: str) -> Refusal:
-    """With no code, since it is not an answer that a client gets."""
+    """A refusal of the pasted text. It has no code, since no client would get it."""
     return Refusal(message, code="", status=0)
 
 
 def _unescaped(text: str) -> str:
-    """Without the escapes that JSON encoders and shells put into URLs."""
+    """Remove the escapes that JSON encoders and shells put into URLs."""
     return re.sub(r"\\([/?&=])", r"\1", text.replace("\\u0026", "&"))
 
 
@@ -91,7 +91,7 @@ def _view_of(cursor: str, views: list[FeedView]) -> FeedView:
 
 
 def _of_query(query: str, views: list[FeedView]) -> Pasted:
-    """The feed is the one that issued its cursor, or else the one that knows most of its names."""
+    """Find a query's feed: the issuer of its cursor, or else the best match for its parameters."""
     fitting = [view for cursor in _cursors_in(query)[:1] for view in _issuers(cursor, views)]
     if not fitting:
         names = {name for name, _ in parse_qsl(query, keep_blank_values=True)}
@@ -114,7 +114,7 @@ def _view_at(start: str) -> FeedView | None:
 
 
 def _paths(start: str) -> Iterator[str]:
-    """What the path may be, if the scheme, the host or the first slash has been left off."""
+    """The possible paths of a URL that may lack its scheme, host or first slash."""
     if "://" in start:
         with suppress(ValueError):
             yield urlsplit(start).path
@@ -132,14 +132,14 @@ def _query_after(url: re.Match[str], scopes: Collection[str]) -> str:
         rest = rest.partition(QUOTES[quote])[0]
     if quote or after or url.start() == 0:
         return _cut(rest, scopes, is_delimited=True)
-    # It stands in a sentence or a log's field, whose punctuation may follow it.
+    # The URL is inside a sentence or a log field, so strip any punctuation after it.
     return _cut(rest, scopes, is_delimited=False).rstrip(".,;)\"'")
 
 
 def _cut(text: str, scopes: Collection[str], *, is_delimited: bool) -> str:
-    """A query ends at white space, except within a scope's value, such as a topic of two words.
+    """Cut a query at white space, except inside a scope's value, such as a two-word topic.
 
-    Unless the text is known to end with the query, such a value needs an `&` after it.
+    Unless `is_delimited` says that `text` ends with the query, such a value needs an `&` after it.
     """
     pairs = text.partition("#")[0].split("&")
     for number, pair in enumerate(pairs, 1):

@@ -37,8 +37,8 @@ class RecordAdmin(ListAdmin):
     fields: ClassVar[Any] = ()
     history_title = "What operators have confirmed for this record"
     history_headings: Sequence[str] = ("Time", "By", "What")
-    # Tracked models with no pages of their own, whose events count as those of a record here.
-    # Each has the lookup from it to that record's id, such as "order__number".
+    # Tracked models with no admin pages, whose events are listed under a record of this model. Each
+    # maps to its lookup of that record's id, such as "order__number".
     event_children: ClassVar[Mapping[type[Model], str]] = {}
 
     class Media:
@@ -55,7 +55,7 @@ class RecordAdmin(ListAdmin):
         return False
 
     def caption(self, record: Any) -> str:
-        """What people call it."""
+        """The record's name in titles and links."""
         return str(record)
 
     def related(self, request: HttpRequest, record: Any) -> Iterable[Table | None]:
@@ -69,7 +69,7 @@ class RecordAdmin(ListAdmin):
         return LogEntry.objects.filter(content_type=kind, object_id=str(record.pk))
 
     def add_history(self, request: HttpRequest, record: Model, what: str) -> None:
-        """Unlike Django's own, under the concrete model: a proxy's record has one history."""
+        """Log under the concrete model, unlike Django, so that proxies share one history."""
         LogEntry.objects.create(
             user_id=request.user.pk,  # type: ignore[misc]
             content_type=ContentType.objects.get_for_model(record),
@@ -129,9 +129,9 @@ class RecordAdmin(ListAdmin):
     def listing(
         self, request: HttpRequest, noun: str, records: QuerySet[Any], **query: str
     ) -> Table | None:
-        """The newest of some records of another list, which shows them all for `query`.
+        """A table of the newest `records`, with a link to their own list, filtered by `query`.
 
-        That names a filter of the list. A search would also match records that mention the value.
+        `query` must name a filter: a search would also match records that mention the value.
         """
         other: Any = self.admin_site.get_model_admin(records.model)
         if not other.has_view_permission(request):
@@ -180,7 +180,7 @@ class RecordAdmin(ListAdmin):
         return reverse(f"{route}_changelist") + (f"?{urlencode(link.query)}" if link.query else "")
 
     def list_url(self, request: HttpRequest) -> str | None:
-        """With the filters that it had when the user left it."""
+        """The list's URL, with the filters that it had when the user left it."""
         url, filters = self.url_of(request, Link("", self.model)), request.GET.get(FILTERS)
         return f"{url}?{filters}" if url and filters else url
 

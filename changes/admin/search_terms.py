@@ -1,4 +1,4 @@
-"""Reads a search term as an operator has it: words, an id, or a URL that holds one."""
+"""Parses an operator's search term: words, an id, or a URL that holds an id."""
 
 import re
 from collections import defaultdict
@@ -13,13 +13,13 @@ from django.db.models import F, Lookup, Q
 MOST_CHARACTERS = 2048
 MOST_PIECES = 4
 MOST_WORDS = 8
-# No later character has a case.
+# The last code point that has upper and lower case.
 LAST_CASED = 0x1E943
 
 
 class Term(NamedTuple):
     text: str
-    # Each may be a whole id or name.
+    # The parts of the text that may be a whole id or name.
     pieces: list[str]
     # What to look for within names.
     core: str
@@ -29,7 +29,7 @@ class Term(NamedTuple):
         return self.text.startswith(("http://", "https://", "/"))
 
     def found_in(self, fields: Sequence[str]) -> Q:
-        """Each word of `core` is in one of the fields, in any case."""
+        """Match rows that have each word of `core` in one of `fields`, ignoring case."""
         words = self.core.split(maxsplit=MOST_WORDS - 1)
         return Q(*[Q(*[_contains(it, word) for it in fields], _connector=Q.OR) for word in words])
 
@@ -57,13 +57,13 @@ def _contains(field: str, word: str) -> Q:
 
 
 class AnyCase(Lookup):
-    """`icontains` folds only ASCII on SQLite, and on PostgreSQL in the C locale."""
+    """`icontains` for any letter. Django's folds only ASCII on SQLite and in the C locale."""
 
     prepare_rhs = False
 
     def as_sqlite(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
-        # In a pattern of GLOB, these three are literal only in brackets.
+        # In a GLOB pattern, *, ? and [ are literal only inside brackets.
         parts = [f"[{it}]" if it[1:] or it in "*?[" else it for it in map(_cases, self.rhs)]
         return f"{column} GLOB %s", (*params, f"*{''.join(parts)}*")
 

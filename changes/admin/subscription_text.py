@@ -1,4 +1,4 @@
-"""Where a subscription stands, in the words of the admin's pages."""
+"""Describes a subscription's state and lag for the admin's pages."""
 
 from changes.admin.markup import counted, moment
 from changes.subscriptions.actions import OBSTACLES
@@ -20,13 +20,13 @@ def state(row: BaseSubscription) -> str:
 
 
 def outlook(row: BaseSubscription) -> list[str]:
-    """Its state, and whether a resync is coming."""
+    """The subscription's state, and whether a resync is coming."""
     lag = Lag(row)
     return [state(row), *([f"{_resync(lag)} comes next."] if lag.resync_because else [])]
 
 
 def behind(lag: Lag) -> str:
-    """For a list, so it counts no events."""
+    """The lag in brief, for a list. It skips the costly count of events."""
     if lag.resync_because:
         return f"{_resync(lag)} comes next"
     if lag.is_in_snapshot:
@@ -40,7 +40,7 @@ def lag(it: Lag) -> list[str]:
 
 
 def resync(it: Lag) -> list[str]:
-    """Empty unless a resync comes next."""
+    """Sentences that describe the coming resync. Empty if none comes next."""
     if not it.resync_because:
         return []
     if it.row.kind == MIRROR:

@@ -33,7 +33,7 @@ MOST_ON_STATUS_PAGE = 10
 class SubscriptionAdmin(SubscriptionPages):
     list_display = ("link", "sort", "feed", "part", "condition", "behind", "error")
     list_display_links = None
-    # Each is a line of the project's code, so all of them fit on the first page.
+    # Functions and mirrors are declared in code, so there are few, and all fit on the first page.
     list_per_page = 1000
     search_fields = ("id", "feed", "destination")
     search_help_text = "Part of a name, a feed, a destination or a webhook's URL."
@@ -42,7 +42,7 @@ class SubscriptionAdmin(SubscriptionPages):
     fields = ("id", "sort", "goes_to", *SubscriptionPages.fields)
 
     def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
-        """The webhooks follow, and only they go on to further pages."""
+        """List functions and mirrors on the first page, then webhooks, which alone are paged."""
         rows = Rows([]) if BEFORE in request.GET else super().rows(request, records, older, term)
         for pages in _visible_pages(request):
             if pages.model is not Subscription:
@@ -77,7 +77,7 @@ def _visible_pages(request: HttpRequest) -> list[Any]:
 
 
 def status_section(request: HttpRequest) -> str:
-    """The subscriptions that are not active, with those that have failed first."""
+    """An HTML table of the subscriptions that are not active, most failures first."""
     if not (visible := {pages.model: pages for pages in _visible_pages(request)}):
         return ""
     is_active = Q(failures=0, paused="", identity__in=identity.accepted())

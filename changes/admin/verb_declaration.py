@@ -1,4 +1,4 @@
-"""How an admin declares a verb, and says what it did."""
+"""`Verb` declares an admin action, and `Done` reports its result."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -11,22 +11,22 @@ from django.db.models import Model
 from changes.admin.markup import Link, Table
 
 F = TypeVar("F", bound=Callable[..., "Done"])
-# Of a preview. A text or a link is a paragraph.
+# One part of a preview. A string or a link is shown as a paragraph.
 Part = str | Link | Table
 
 
 @dataclass(frozen=True)
 class Done:
-    # It is stored, so it must hold no text that a user could have erased, and no secret.
+    # The message is stored, so it must hold no secret, and no text that a user could have erased.
     message: str
-    # To show next, if the verb made it.
+    # A record that the verb created, to show next.
     record: Model | None = None
-    # Its name and its text, to show once.
+    # A secret's name and text, to show once.
     secret: tuple[str, str] | None = None
     changed: bool = True
-    # Whose history it goes into, if not that of the verb's own records.
+    # The records whose history gets the entry, if not the verb's own records.
     touched: Sequence[Model] = ()
-    # False if the operator should take notice, although the verb ran.
+    # False shows the message as a warning, although the verb ran.
     is_good: bool = True
 
 
@@ -38,17 +38,17 @@ class Verb:
     """
 
     label: str
-    # Whether it applies to a record. None puts the button on the list instead.
+    # Whether the verb applies to a record. None puts the button on the list instead.
     when: Callable[[Any], object] | None = None
-    # It takes a list of records, which can be ticked.
+    # Whether the verb takes a list of ticked records.
     many: bool = False
     form: type[forms.Form] = forms.Form
-    # The codenames of all the permissions that it needs.
+    # The codenames of all the required permissions, separated by spaces.
     permissions: str = "change_{model}"
-    # Gets the admin, the record, and the fields once they are valid. The verb acts only after its
-    # tables have been shown as they then are. Given fields, it may raise a Refusal.
+    # Gets the admin, the record, and the fields once they are valid. The verb acts only if the page
+    # showed the preview's current rows. Given fields, the preview may raise a Refusal.
     preview: Callable[..., Iterable[Part]] | None = None
-    # False for one that waits for the network, or commits in parts.
+    # False for a verb that waits for the network, or commits in parts.
     atomic: bool = True
     # Adds to the admin's `fingerprint` of the record, for this verb alone.
     fingerprint: Callable[[Any], object] = lambda record: None

@@ -23,18 +23,18 @@ from changes.admin.verb_declaration import Verb
 
 class VerbAdmin(RecordAdmin):
     def fingerprint(self, record: Any) -> object:
-        """If this changes while a confirmation page is open, that page acts no more."""
+        """The record's state. If it changes, an open confirmation page refuses to act."""
         return None
 
     def standing(self, record: Any) -> str:
-        """What has happened to it, for someone whose page is out of date."""
+        """Say what last happened to the record, for a user whose page is out of date."""
         if not (last := record and self.history(record).order_by("pk").last()):
             return ""
         at, by, what = self.history_row(last)
         return f"The last thing done to it here, by {by} at {moment(at)}: {what}"
 
     def records_with_keys(self, records: QuerySet[Any], ids: Iterable[str]) -> list[Any]:
-        """In one query. A text that cannot be a key matches none."""
+        """Fetch the records in one query, ignoring any id that is not a valid key."""
         keys = []
         for id in (it for it in ids if "\0" not in it):
             with suppress(ValidationError):
@@ -44,7 +44,7 @@ class VerbAdmin(RecordAdmin):
         return list(records.filter(pk__in=keys).order_by("pk"))
 
     def lock(self, records: Sequence[Model]) -> None:
-        """Keeps their fingerprints as they are until the verb has committed."""
+        """Lock the records, so that their fingerprints hold until the verb commits."""
         rows = self.model._default_manager.filter(pk__in=[record.pk for record in records])
         list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
 
@@ -95,7 +95,7 @@ class VerbAdmin(RecordAdmin):
     def response_action(
         self, request: HttpRequest, queryset: QuerySet[Any], *args: Any, **kwargs: Any
     ) -> HttpResponse | None:
-        """Leads to the confirmation page, with the ticked records that pass the list's filters."""
+        """Redirect to the confirmation page with the ticked records that pass the filters."""
         if (name := request.POST.get("action")) not in self.get_actions(request):
             self.message_user(request, "Choose an action.", "warning")
             return None
