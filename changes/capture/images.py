@@ -1,4 +1,4 @@
-"""Reads the rows that triggers copied, as a query of their table would have given them."""
+"""Decodes the rows that triggers copied into the values that a query would have given."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -24,7 +24,7 @@ class Unreadable(Exception):
 
 
 def read(capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()) -> list[Values]:
-    """The values of these fields, or of all that the capture copies."""
+    """Decode each image's values for `fields`, or for all the fields that the capture copies."""
     if not images:
         return []
     reader = _reader(capture, tuple(fields))
@@ -32,7 +32,7 @@ def read(capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()) 
         with transaction.atomic() if reader.needs_savepoint else nullcontext():
             return read_or_fail(capture, images, fields)
     except DataError as error:
-        # If this broke the transaction, the next attempt at the batch will be ready for it.
+        # The error may have broken the transaction. Use a savepoint when the batch is tried again.
         reader.needs_savepoint = True
         return [read(capture, [one], fields)[0] for one in images] if images[1:] else [error]
 
@@ -40,7 +40,7 @@ def read(capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()) 
 def read_or_fail(
     capture: Capture, images: Sequence[Image], fields: Sequence[Any] = ()
 ) -> list[Values]:
-    """For a write that should fail if the database cannot read its image."""
+    """Like `read`, but raises if the database cannot read an image, so that the write fails."""
     database, found = connections[DEFAULT_DB_ALIAS], list[Values]()
     reader = _reader(capture, tuple(fields))
     for row in reader.fetch(images):
@@ -62,7 +62,7 @@ def records(capture: Capture, images: Sequence[Image]) -> list[Model | Unreadabl
 
 
 def record(capture: Capture, values: Values) -> Model:
-    """Fields that were not copied are deferred."""
+    """Build a model instance from an image's values. Fields that were not copied are deferred."""
     if isinstance(values, Exception):
         raise Unreadable(values)
     return capture.source.model.from_db(DEFAULT_DB_ALIAS, capture.attnames, values)

@@ -37,7 +37,7 @@ def key_of(model: type[Model], record: Model) -> Key:
 
 
 def row_id(model: type[Model], key: Key) -> str:
-    """The same on either database. `parse` reverses it."""
+    """A key as text that is the same on both databases. `parse` reverses it."""
     fields = model._meta.pk_fields
     if len(fields) == 1:
         return as_text(fields[0], *key)
@@ -45,7 +45,7 @@ def row_id(model: type[Model], key: Key) -> str:
 
 
 def as_text(field: Any, value: Any) -> str:
-    """The field's `to_python` reverses it."""
+    """One column's value as text. The field's `to_python` reverses it."""
     if type(value) in (int, str, UUID):
         return str(value)
     return str(field.value_to_string(SimpleNamespace(**{field.attname: _normal(value)})))
@@ -65,7 +65,7 @@ def row_id_of(model: type[Model], record: Model) -> str:
 
 
 def parse(model: type[Model], text: str) -> Key | None:
-    """None if the model's key has changed its form since."""
+    """The key for a row id. None if the model's key has since changed its type or columns."""
     fields = key_fields(model)
     try:
         texts = [text] if len(fields) == 1 else orjson.loads(text)
@@ -89,7 +89,7 @@ def is_too_long(row_id: str) -> bool:
 
 
 def row_key(model: type[Model], key: Key) -> str:
-    """As a trigger spells it, provided that the key `is_plain`."""
+    """A key as text in the way that a trigger spells it, provided that the key `is_plain`."""
     return row_keys(model, [key])[0]
 
 
@@ -119,7 +119,7 @@ def after(records: QuerySet[Any], key: Key) -> QuerySet[Any]:
 
 
 def stored(source: Source, row_ids: Iterable[str]) -> set[str]:
-    """Those of these row ids that the table holds."""
+    """The subset of `row_ids` that the source's table holds."""
     if not (wanted := list(filter(None, (parse(source.model, text) for text in row_ids)))):
         return set()
     found = having(source.records().order_by(), wanted).values_list(*columns(source.model))

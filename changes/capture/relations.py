@@ -1,4 +1,4 @@
-"""Resolves the names and paths in a declaration, and refuses a wrong one with the valid names."""
+"""Resolves the names and paths in a declaration. The error for a wrong one lists valid names."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -22,14 +22,14 @@ class Generic(NamedTuple):
     owner: type[Model]
 
     def content_types(self) -> QuerySet[Any]:
-        # Not by get_for_model(), which may write, and whose cache outlives a restore.
+        # Avoid get_for_model(), which may write, and whose cache outlives a restore.
         meta = self.owner._meta
         types: QuerySet[Any] = self.field.related_model._base_manager.using(DEFAULT_DB_ALIAS)
         return types.filter(app_label=meta.app_label, model=meta.model_name)
 
 
 class Join(NamedTuple):
-    """From a model's field to a field of the next model."""
+    """One join of a path: from the field `near` of `before` to the field `far` of `model`."""
 
     before: type[Model]
     near: Any
@@ -46,7 +46,7 @@ def joins(model: type[Model], path: str, option: str = "related") -> list[Join]:
 
 
 def column(model: type[Model], name: str, path: str) -> list[Any]:
-    """The field that `path` in `fields` ends in, or for "pk" those of the key."""
+    """The field that a path in `fields` ends in or, for "pk", the primary key's fields."""
     if name == "pk":
         return list(model._meta.pk_fields)
     is_column = model._meta.concrete_fields.__contains__
@@ -56,7 +56,7 @@ def column(model: type[Model], name: str, path: str) -> list[Any]:
 
 @cache
 def parent_paths(source: Source) -> list[str]:
-    """As much of each `related` path as goes by foreign keys, and so to one row at most."""
+    """The leading foreign keys of each `related` path, which lead to one row at most."""
     found = []
     for path in source.related:
         leading = takewhile(lambda it: isinstance(it, ForeignKey), _fields(source.model, path))
@@ -65,7 +65,7 @@ def parent_paths(source: Source) -> list[str]:
 
 
 def check_lookups(source: Source) -> None:
-    """Django would refuse these only when the first record is described."""
+    """Check `key` and the lookups now. Django would fail only when a record is first described."""
     if (name := source.key.partition("__")[0]) != "pk" and not hasattr(source.model, name):
         _field(source.model, name, f"key={source.key!r}", "a field", lambda it: it.concrete)
     for path in source.select_related:
@@ -88,12 +88,12 @@ def _check_select(model: Any, path: str) -> None:
 
 
 def _check_prefetch(model: Any, path: str, made: set[str]) -> None:
-    """`made` has the paths that a `to_attr` adds."""
+    """Check one `prefetch_related` path. `made` holds the paths that a `to_attr` adds."""
     names = path.split("__")
     for count, name in enumerate(names, 1):
         relations = {accessor_of(it): it for it in model._meta.get_fields() if it.is_relation}
         if name not in relations:
-            # Django also goes on through a property or an earlier lookup's attribute.
+            # Django also follows a property or an earlier lookup's attribute. Stop checking there.
             is_passed = count < len(names) and hasattr(model, name)
             if is_passed or "__".join(names[:count]) in made:
                 return
@@ -144,11 +144,11 @@ def _can_follow(field: Any) -> bool:
 
 
 def _joins_of(model: type[Model], field: Any) -> Iterator[Any]:
-    """None for a join that is neither by a foreign key nor generic."""
+    """The joins that follow `field`. Yields None for one that is not a foreign key or generic."""
     steps = field.path_infos
     if first := _generic_join(model, field):
         yield first
-        # Only django-taggit's manager goes on, from its through model to the tag.
+        # Only django-taggit's manager has a further join, from its through model to the tag.
         model, steps = first.model, steps[-1:] if field.many_to_many else ()
     for step in steps:
         key = step.join_field if step.direct else getattr(step.join_field, "field", None)
@@ -161,7 +161,7 @@ def _joins_of(model: type[Model], field: Any) -> Iterator[Any]:
 
 
 def _generic_join(model: type[Model], field: Any) -> Join | None:
-    # By their attributes, since neither contenttypes nor taggit need be installed.
+    # Detect these fields by their attributes, since contenttypes and taggit may not be installed.
     if getattr(field, "use_gfk", False):
         table, names, owner = field.through, ("object_id", "content_type"), concrete(model)
     elif hasattr(field, "object_id_field_name"):

@@ -18,7 +18,7 @@ from changes.utils.ids import digest
 
 # The schema hash of images from a table that may not match its model. Only their keys are read.
 UNFIT = "unfit"
-# Of what the engine stores. A process of another format leaves the triggers alone.
+# The version of what the engine stores. A process with another version leaves the triggers alone.
 FORMAT = 4
 
 
@@ -26,7 +26,7 @@ class Hop(NamedTuple):
     """One join on the way back from a related table to a source's records."""
 
     model: type[Model]
-    # The field to filter by, and the one to select for the next hop, unless this is the last.
+    # The field to filter by, and the field to select for the next hop, if there is one.
     by: Any
     onward: Any = None
     generic: Generic | None = None
@@ -34,7 +34,7 @@ class Hop(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """One table of one source."""
+    """One table that a source's triggers watch, and what they copy from it."""
 
     source: Source
     # Empty for the source's own table.
@@ -42,9 +42,9 @@ class Capture:
     model: type[Model]
     # The fields that an image holds, in the model's order.
     fields: list[Any]
-    # An update that changes none of these fields is passed over. None if every update counts.
+    # An update that changes none of these fields is ignored. None if every update counts.
     compared: list[Any] | None = None
-    # In other tables: the field whose value leads to the records, and the way there.
+    # For a parent or related table: the field that leads to the records, and the joins to follow.
     anchor: Any = None
     hops: tuple[Hop, ...] = ()
     is_parent: bool = False
@@ -57,7 +57,7 @@ class Capture:
 
     @cached_property
     def schema_hash(self) -> str:
-        """An image with another hash was made for other columns."""
+        """A digest of the copied columns. An image with another hash has other columns."""
         return columns_digest(self.fields)
 
     @cached_property
@@ -67,7 +67,7 @@ class Capture:
 
     @cached_property
     def needs_old(self) -> bool:
-        """Whether describing an update takes the row as it was before."""
+        """Whether describing an update needs the row as it was before."""
         return self.source.takes_previous or (self.is_whole and self.source.key != "pk")
 
     @cached_property
@@ -80,12 +80,12 @@ class Capture:
 
     @property
     def watched(self) -> list[Any]:
-        """The fields whose values may bear on a description, copied or not."""
+        """The fields whose values may affect a description, copied or not."""
         return self.compared or list(self.model._meta.local_concrete_fields)
 
     @property
     def traced_by(self) -> list[Any]:
-        """In other tables, the fields that show which records a row belongs to."""
+        """For a parent or related table, the fields that show which records a row belongs to."""
         return list(filter(None, [self.anchor, self.generic and self.generic.field]))
 
     @cached_property
@@ -108,7 +108,7 @@ class Capture:
 def column_of(field: Any) -> str:
     """The name of a field's column, as the database keeps it."""
     name = str(field.column)
-    # Django leaves a name that is quoted already as it is.
+    # Strip the quotes from a name that was given quoted, which Django keeps.
     if name.startswith('"') and name.endswith('"'):
         name = name[1:-1].replace('""', '"')
     return backend.dialect.column_name(name)
@@ -139,7 +139,7 @@ def captures(source: Source) -> dict[str, Capture]:
 
 
 def form_of(source: Source) -> str:
-    """Changes with whatever in a declaration bears on its triggers or its descriptions."""
+    """A digest of everything in a declaration that affects its triggers or descriptions."""
     tables = [
         (c.name, c.table, c.schema_hash, columns_digest(c.watched))
         for c in captures(source).values()
@@ -150,7 +150,7 @@ def form_of(source: Source) -> str:
 
 
 def sources_of(model: type[Model]) -> list[Source]:
-    """Those of the model's own table and of its parents'."""
+    """The sources that track the model's own table or a parent's."""
     return [
         source
         for feed in registry.values()
@@ -160,8 +160,8 @@ def sources_of(model: type[Model]) -> list[Source]:
 
 
 def _has_whole_images(source: Source) -> bool:
-    # Several tables share no lock, so a writer that read early and committed late would have the
-    # last word. And without a plain key, Python cannot find a record's outbox rows.
+    # Several tables share no lock, so a writer that read early and committed late would overwrite a
+    # newer state. And without a plain key, Python cannot find a record's outbox rows.
     model = concrete(source.model)
     return keys.is_plain(model) and not (source.related or model._meta.parents)
 
@@ -176,7 +176,7 @@ def _only(model: type[Model], wanted: Collection[Any] | None) -> list[Any]:
 
 
 def _chosen(source: Source, paths: Sequence[list[Join]]) -> dict[str, set[Any]]:
-    """By `_route`, the fields whose changes count. A model that has no entry counts whole."""
+    """The fields whose changes count, by `_route`. For a route with no entry, all fields count."""
     model, chosen = source.model, defaultdict[str, set[Any]](set)
     if source.own_fields is not None:
         key = source.key.partition("__")[0]
@@ -201,7 +201,7 @@ def _chosen(source: Source, paths: Sequence[list[Join]]) -> dict[str, set[Any]]:
 
 
 def _route(path: Sequence[Join]) -> str:
-    """The same for every spelling of a path. It is part of the triggers' names."""
+    """A path's canonical text, however it was spelt. It is part of the triggers' names."""
     return "".join(f"{_step(join)}{join.model._meta.label_lower} " for join in path)
 
 
@@ -231,7 +231,7 @@ def _related(
         for table in _tables(join.model):
             anchor, way = join.far, hops
             if issubclass(table, holder) and table is not holder:
-                # The child's row may be gone, and its parent's still there.
+                # Trace through the parent's table, since the child's row may be gone.
                 anchor = table._meta.get_ancestor_link(holder)
                 way = (_hop_back(holder, holder._meta.pk, join), *hops)
             elif table is not holder:
@@ -252,7 +252,7 @@ def _related(
 
 
 def _hop_back(model: type[Model], by: Any, join: Join | None) -> Hop:
-    """`join` is how the path reached this model, or None if it is the source's own."""
+    """The hop back through `model`. `join` is how the path reached it: None for the source's."""
     return Hop(model, by, join.far, _generic_in(model, join)) if join else Hop(model, by)
 
 

@@ -34,12 +34,12 @@ def faults() -> Iterator[str]:
 
 @contextmanager
 def lifted() -> Iterator[None]:
-    """For a transaction that replaces the tables and the feeds' history together."""
+    """Drop the triggers in a transaction that replaces both the tables and the feeds' history."""
     current = list(filter(is_current, declared()))
     for capture in current:
         backend.triggers.drop(capture.name)
     yield
     for capture in current:
         backend.triggers.install(capture, capture.schema_hash)
-    # The new files and triggers are no sign of drift.
+    # Forget the fingerprints, so that the new files and triggers do not count as drift.
     Fingerprint.objects.all().delete()

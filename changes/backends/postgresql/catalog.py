@@ -1,4 +1,4 @@
-"""Reads from the catalog how a watched table, a view or the database itself stands."""
+"""Reads the state of a watched table, a view or the database from PostgreSQL's catalog."""
 
 from django.db import connection
 
@@ -7,7 +7,7 @@ from changes.backends.postgresql import tickets
 from changes.capture.tables import Capture
 from changes.utils.sql import run
 
-# A table with its partitions and children: `TableFacts`, whether it has parts or is unlogged.
+# For a table and each partition or child: `TableFacts`, and whether it has parts or is unlogged.
 TABLES = """WITH RECURSIVE tree (oid, attached) AS (
         SELECT to_regclass(%s)::oid, NULL::text
         UNION SELECT inhrelid, pg_inherits.xmin::text FROM pg_inherits JOIN tree ON inhparent = oid
@@ -22,7 +22,7 @@ DATABASE = """SELECT (SELECT xmin::text FROM pg_type
         WHERE oid = (SELECT reltype FROM pg_class WHERE oid = 'changes_fingerprint'::regclass)),
     pg_stat_get_tuples_deleted('pg_inherits'::regclass),
     (SELECT extract(epoch FROM stats_reset)::text FROM pg_stat_archiver)"""
-# A view's rule depends on what it reads, and a table leads on to its partitions and children.
+# The write counts of all that a view reads, found through its rule, with partitions and children.
 BEHIND_VIEW = """WITH RECURSIVE behind (oid) AS (
         SELECT to_regclass(%s)::oid
         UNION SELECT next.oid FROM behind JOIN pg_class USING (oid), LATERAL (
@@ -46,7 +46,7 @@ THIS_DATABASE = """
         AND has_function_privilege('pg_control_checkpoint()', 'EXECUTE')
         AND has_function_privilege('pg_control_recovery()', 'EXECUTE')
     FROM pg_database WHERE datname = current_database()"""
-# Until the first checkpoint after a promotion, only the second has the new timeline.
+# Until the first checkpoint after a promotion, only min_recovery_end_timeline is the new timeline.
 CLUSTER = """
     SELECT system_identifier, greatest(timeline_id, min_recovery_end_timeline)
     FROM pg_control_system(), pg_control_checkpoint(), pg_control_recovery()"""
@@ -62,7 +62,7 @@ def table_facts(capture: Capture) -> Facts:
         },
         catalog=catalog,
         losses=[
-            # A partition may have come and gone. The count is the whole database's.
+            # A partition may have been attached and detached again. The count is database-wide.
             detachments if any(has_parts for *_, has_parts, _ in rows) else None,
             # A crash empties an unlogged table, and resets the statistics.
             last_crash if any(is_unlogged for *_, is_unlogged in rows) else None,
@@ -71,8 +71,8 @@ def table_facts(capture: Capture) -> Facts:
 
 
 def may_hold_unseen_rows(capture: Capture, oid: str) -> bool:
-    # CREATE TABLE … PARTITION OF gives it our trigger before any row. Its columns' entries are
-    # then as old as that of ctid, while ATTACH PARTITION updates them all.
+    # A table from CREATE TABLE … PARTITION OF had our trigger before any row. Its pg_attribute rows
+    # are then as old as ctid's, whereas ATTACH PARTITION updates them all.
     [(answer,)] = run(
         """SELECT CASE WHEN (SELECT bool_and(
                 EXISTS (SELECT FROM pg_attribute AS own JOIN pg_attribute AS system USING (attrelid)

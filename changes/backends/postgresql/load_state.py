@@ -1,4 +1,4 @@
-"""Tells a database that is whole from one that a dump or a subscription is still filling."""
+"""Detects a database that a dump or logical replication is still filling."""
 
 from changes.backends.postgresql import tickets, transactions
 from changes.utils import sql
@@ -6,18 +6,18 @@ from changes.utils import sql
 # A dump makes its indexes after it has loaded all its rows.
 HAS_INDEXES = """to_regclass('event_position') IS NOT NULL
     AND to_regclass('changes_scopeentry_pkey') IS NOT NULL"""
-# After its triggers, a dump makes its foreign keys in the order of their names, and with --clean
-# it first drops them in reverse. So this key, on an empty table, is there only in between loads.
+# A foreign key, on an empty table, that exists only between loads. A dump creates foreign keys
+# after triggers, in order of name, so this one last. With --clean it drops this one first.
 MARKER = '"~changes_loaded"'
 LACKS_MARKER = """to_regclass('changes_loaded') IS NOT NULL AND NOT EXISTS (
     SELECT FROM pg_constraint
     WHERE conrelid = (SELECT to_regclass('changes_loaded')) AND contype = 'f')"""
-# Its feeds are the publisher's. Anything that it wrote to their tables would clash with that.
+# A logical subscriber's feeds belong to the publisher. Local writes to their tables would conflict.
 IS_SUBSCRIBER = """EXISTS (
     SELECT FROM pg_subscription_rel WHERE srrelid = to_regclass('changes_outbox')
         AND (SELECT subenabled FROM pg_subscription WHERE oid = srsubid))"""
 WHOLE = f"{HAS_INDEXES} AND NOT ({LACKS_MARKER}) AND NOT {IS_SUBSCRIBER}"
-# A function keeps its plan, and planning that query would cost each poll more than running it.
+# `WHOLE` goes in a function, which caches its plan: planning would cost a poll more than running.
 BODY = f"BEGIN RETURN {WHOLE}; END"
 IS_WHOLE = "changes_is_whole()"
 IS_CONNECTED = """EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE application_name IN ({})
@@ -51,7 +51,7 @@ def mark_whole() -> None:
 
 
 def last_load() -> int | None:
-    """The oid of an index that a dump drops first."""
+    """The oid of an index that a dump drops first and creates again, so each load changes it."""
     [(oid,)] = sql.run("SELECT to_regclass('event_position')::oid")
     return int(oid or 0)
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAY_ADVANCE = "has_sequence_privilege({0}, 'SELECT') AND has_sequence_privilege({0}, 'UPDATE')"
 LAST_DRAWN = "(SELECT last_value - (NOT is_called)::integer FROM {})"
-# For each feed, the highest commit order that still counts, and that it has ever seen.
+# For each feed: the highest commit order in use, the highest in its watermark, and the last drawn.
 COMMIT_ORDERS = f"""SELECT feed, greatest(
         (SELECT max(commit_order) FROM changes_ticket
             WHERE feed = changes_head.feed AND commit_order > drawn),
@@ -27,8 +27,8 @@ COMMIT_ORDERS = f"""SELECT feed, greatest(
 
 
 def catch_up() -> None:
-    """Also asks for a repair where writes may have been put in the wrong order meanwhile."""
-    # One transaction for each, so that none holds a table while it waits for another.
+    """Advance the sequences, and ask for a repair where writes may have been misordered."""
+    # One transaction per sequence, so that none locks a table while waiting for another.
     for table, sequence in _id_sequences():
         with transactions.short(sql.IDLE_SECONDS):
             _catch_up_ids(table, sequence)
@@ -38,7 +38,7 @@ def catch_up() -> None:
 
 
 def _id_sequences() -> list[tuple[str, str]]:
-    """Those of the engine's apps, with their tables."""
+    """Each table of the engine's apps with its id sequence, if this role may advance that."""
     ours = [app for app in apps.get_app_configs() if app.name.partition(".")[0] == "changes"]
     tables = [model._meta.db_table for app in ours for model in app.get_models()]
     return sql.run(
@@ -68,13 +68,13 @@ def _catch_up_commit_order() -> None:
     for name, counts, _, drawn in rows:
         Head.objects.filter(feed=name).update(watermark=None)
         for source in registry[name].sources if was_used and name in registry else ():
-            # A watermark that is ignored is too slight a sign to risk a new epoch on.
+            # An invalid watermark is too weak a sign to risk a new epoch for append_only.
             if counts > drawn or not source.append_only:
                 Rewrite.note(source.label, name)
 
 
 def _advance(sequence: str, to: int) -> bool:
-    """Returns whether it may have given out numbers while it was behind."""
+    """Advance `sequence` if it is behind. Returns whether it may have been used while behind."""
     tickets.lock_installation()
     behind = f"FROM {sequence} WHERE {LAST_DRAWN.format(sequence)} < %s"
     rows = sql.run(f"SELECT is_called, setval(%s, %s) {behind}", [sequence, to, to])

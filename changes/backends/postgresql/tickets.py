@@ -38,7 +38,7 @@ def function_body(name: str) -> str | None:
 
 
 def dollar_quoted(body: str) -> str:
-    """The body may itself hold a dollar quote, or end in the start of one."""
+    """Quote `body` with a tag that it neither contains nor ends with the start of."""
     tag = "$body$"
     while tag[:-1] in body:
         tag = f"$body_{new_token()}$"
@@ -46,14 +46,15 @@ def dollar_quoted(body: str) -> str:
 
 
 def lock_installation() -> None:
-    """Until the transaction ends, another host that would mend the same thing waits."""
+    """Take a lock until the transaction ends, so that one host at a time installs or mends."""
     run("SELECT pg_advisory_xact_lock('changes_outbox'::regclass::integer, 0)")
 
 
 def revoke_from_public() -> None:
-    """Otherwise any role could attach a trigger's function to its own table, and forge events.
+    """Revoke PUBLIC's right to run the trigger functions.
 
-    A new function has that right, and so has one from `pg_restore --no-acl`.
+    With that right, any role could attach one to its own table and forge events. PUBLIC has it on a
+    new function, and after `pg_restore --no-acl`.
     """
     query = f"""SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = {SCHEMA}
         AND proname ~ '^changes_([0-9a-f]{{16}}|commit)$' AND pg_has_role(proowner, 'USAGE')
@@ -65,11 +66,11 @@ def revoke_from_public() -> None:
 
 
 def install() -> bool:
-    """Put back what is missing. Returns whether a ticket may have missed its turn meanwhile."""
+    """Install what is missing. Returns whether a ticket may have missed its commit order."""
     where = schema()
     [found] = run("SELECT to_regclass('changes_ticket'), to_regclass(%s)", [ORDER])
     if not all(found):
-        # As in a test database whose tables were made without migrations.
+        # They are missing in a test database whose tables were made without migrations.
         lock_installation()
         run(f"""CREATE SEQUENCE IF NOT EXISTS {where}.{ORDER};
             CREATE TABLE IF NOT EXISTS {where}.changes_ticket (

@@ -1,7 +1,7 @@
 """Writes the PL/pgSQL function that copies one capture's writes to the outbox.
 
-It reads no table, so it takes no lock on the project's rows and cannot fail a serializable writer.
-The exception is TRUNCATE, whose rows are nowhere else.
+The function reads no table, so it locks none of the project's rows and cannot fail a serializable
+writer. The exception is TRUNCATE, whose rows can only be read from the table.
 """
 
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from changes.capture.keys import SEPARATOR
 from changes.capture.tables import UNFIT, Capture, column_of, quoted
 from changes.utils.sql import literal
 
-# SECURITY DEFINER lets a role write the table without any right to the outbox. The settings keep
-# a writer's own from changing what is copied. A plan that was made for many rows is kept, so with
-# JIT each later statement of the session would spend half a second on compiling it.
+# SECURITY DEFINER lets a role write the table without any right to the outbox. The SET clauses keep
+# a writer's settings from changing what is copied. JIT is off because a plan made for many rows is
+# cached, and each later statement of the session would spend half a second compiling it.
 OPTIONS = """RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
     SET search_path = pg_catalog, pg_temp SET extra_float_digits = 3
     SET DateStyle = ISO SET IntervalStyle = postgres SET jit = off"""
-# A child has a trigger of its own, and a partition has none.
+# The table to copy on TRUNCATE. ONLY skips children, which unlike partitions have a trigger.
 TRUNCATED = """CASE WHEN pg_partition_root(TG_RELID) IS NULL THEN 'ONLY ' ELSE '' END
     || TG_RELID::regclass"""
 
@@ -34,14 +34,14 @@ class Function:
     schema: str
     # The table's columns. In the middle of a migration, some of the model's may be missing.
     present: dict[str, Any]
-    # Those that a trigger sees as null, each with the columns that it is made from.
+    # Virtual generated columns, which a trigger sees as null, each with its base columns.
     virtual: dict[str, list[str]]
 
     def body(self) -> str:
         same_key = f"{self.key('OLD')} = {self.key('NEW')}"
-        # Each raises if its column is missing, and reads only the catalog's cache.
+        # Each probe raises if its column is missing, and reads only the catalog's cache.
         probes = [f"has_column_privilege(TG_RELID, {literal(c)}, 'SELECT')" for c in self.read]
-        # This raises if a column's type is not the one that the session's plans were made for.
+        # `typed` raises if a column's type has changed since the session cached its plans.
         names = map(quoted, self.read)
         typed = " AND ".join([*(f"num_nulls(OLD.{c}, NEW.{c}) >= 0" for c in names), "true"])
         truncated = f"{self.delete('old_row')} FROM "
@@ -87,7 +87,7 @@ class Function:
         return f"{append} WHERE {self.counts('OLD', 'NEW')}"
 
     def update_all(self) -> str:
-        """A row whose key has changed finds no partner, and is deleted and then inserted."""
+        """SQL for a whole UPDATE. A row whose key changed is recorded as a delete and an insert."""
         is_gone, is_new = (
             f"num_nonnulls({self.key_columns(row)}) = 0" for row in ("new_row", "old_row")
         )
@@ -98,14 +98,14 @@ class Function:
             f"CASE WHEN {has_old} THEN {self.image('old_row')} ELSE '' END",
             f"CASE WHEN {is_gone} THEN '' ELSE {self.image('new_row')} END",
         )
-        # The plan is kept from the first statement, which may have had one row. A full join is
-        # never a nested loop, so that plan also serves for a million.
+        # FULL JOIN never runs as a nested loop. So the plan cached from the first statement, which
+        # may have had one row, also suits a million.
         return f"""{append} FROM new_rows AS new_row FULL JOIN old_rows AS old_row
             ON {self.key("new_row")} = {self.key("old_row")}
             WHERE {self.counts("old_row", "new_row")} ORDER BY NOT {is_gone}"""
 
     def copy_keys_only(self) -> str:
-        """Numbering then describes the stored rows, or repairs the source if it finds no key."""
+        """SQL that copies only keys. Numbering reads the stored rows or, with no key, repairs."""
         fields = dict.fromkeys([*self.capture.key_fields, *self.capture.traced_by])
         names = [literal(column_of(field)) for field in fields]
         keys = f"jsonb_build_object({', '.join(f'{name}, whole->{name}' for name in names)})::text"
@@ -123,12 +123,12 @@ class Function:
                     END || {literal(end)} USING OLD, NEW, TG_OP;"""
 
     def append(self, operation: str, key: str, old: str, new: str, schema_hash: str = "") -> str:
-        """An INSERT that a FROM or a WHERE may follow."""
+        """An INSERT into the outbox, to which the caller may add FROM or WHERE."""
         source = self.capture.source
         names = ", ".join(map(literal, (source.feed.name, source.name, self.capture.link)))
         # A write made by another trigger may be recorded before the one that set it off.
         unsure = "pg_trigger_depth() > 1"
-        # As a subquery it runs once, and not at all for a statement that wrote no row.
+        # As a subquery, the call runs once, and not at all for a statement that wrote no row.
         ticket = f"(SELECT {self.schema}.changes_take_ticket({literal(source.feed.name)}))"
         return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket)
             SELECT {names}, {operation}, {key}, {old}, {new}, '{schema_hash or self.stamp}',
@@ -143,7 +143,7 @@ class Function:
         return self.json(row, self.copied)
 
     def json(self, row: str, names: list[str]) -> str:
-        """It names each column, so that the others are never read."""
+        """SQL for the named columns of `row` as JSON. The other columns are never read."""
         values = []
         for name in names:
             is_garbled, column = self.present[name][0], quoted(name)
@@ -166,14 +166,14 @@ class Function:
 
     @property
     def read(self) -> list[str]:
-        """A virtual column changes only with those that it is made from."""
+        """The columns that the trigger reads, with a virtual column replaced by its bases."""
         fields = self.capture.compared or self.capture.fields
         bases = (self.virtual.get(column_of(field), ()) for field in fields)
         return list(dict.fromkeys(chain(self.stored(fields), *bases)))
 
     @property
     def stamp(self) -> str:
-        """A column that the image lacks would read as null, so the stored row is described."""
+        """The images' schema hash: `UNFIT` if they lack a column, which would read as null."""
         return self.schema_hash if len(self.copied) == len(self.capture.fields) else UNFIT
 
     @property

@@ -12,20 +12,20 @@ from changes.utils.sql import run
 
 OBSTRUCT_ALTER_TABLE = False
 
-# Each trigger by the end of its name: when it fires, and its `pg_trigger.tgenabled`.
+# Maps the suffix of each trigger's name to when it fires and its `pg_trigger.tgenabled`.
 Layout = dict[str, tuple[str, str]]
 
-# A trigger: its table, the end of its name, and its `tgenabled`.
+# A trigger's table, name suffix and `tgenabled`.
 Placed = tuple[str, str, str]
 
 ROWS = "AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW"
-# A is ALWAYS: also under the session_replication_role that bulk loaders set.
+# "A" is ENABLE ALWAYS: it also fires under the session_replication_role that bulk loaders set.
 BY_ROW: Layout = {"rows": (ROWS, "A"), "truncate": ("BEFORE TRUNCATE ON {}", "A")}
 BY_STATEMENT: Layout = BY_ROW | {
     "insert": ("AFTER INSERT ON {} REFERENCING NEW TABLE new_rows", "O"),
     "update": ("AFTER UPDATE ON {} REFERENCING OLD TABLE old_rows NEW TABLE new_rows", "O"),
     "delete": ("AFTER DELETE ON {} REFERENCING OLD TABLE old_rows", "O"),
-    # A logical subscriber fires only row triggers. The condition outlasts ENABLE TRIGGER ALL.
+    # A logical subscriber fires only row triggers. WHEN keeps this off after ENABLE TRIGGER ALL.
     "rows": (f"{ROWS} WHEN (current_setting('session_replication_role') = 'replica')", "R"),
 }
 ENABLE = {"A": "ENABLE ALWAYS", "R": "ENABLE REPLICA"}
@@ -41,7 +41,7 @@ def drop(name: str) -> None:
 
 
 def columns(table: str) -> dict[str, Any]:
-    """Empty unless it is a table. For each column: whether JSON would garble it, and its form."""
+    """Whether JSON would garble each column, and its type. Empty if there is no such table."""
     rows = run(
         """SELECT attname,
             EXISTS (SELECT FROM pg_cast WHERE castsource IN (type.oid, typelem, typbasetype)
@@ -64,7 +64,7 @@ def storage(table: str) -> object:
 def is_firing(capture: Capture) -> bool:
     found, children = _found(capture), _children(capture)
     if capture.source.append_only:
-        # Only rows that a child has brought matter, and `drift` looks for those.
+        # Ignore child tables: only their added rows matter, and `drift` looks for those.
         found, children = {it for it in found if it[0] == _table(capture)}, {}
     layouts = (BY_ROW, _layout(capture, children))
     return any(found == _wanted(capture, layout, children).keys() for layout in layouts)
@@ -82,7 +82,7 @@ def is_current(capture: Capture, schema_hash: str) -> bool:
 
 
 def install(capture: Capture, schema_hash: str) -> None:
-    """Locks only the tables whose triggers are not the right ones."""
+    """Install the function and triggers. Only tables whose triggers are wrong get locked."""
     function, children = f"{tickets.schema()}.{capture.name}()", _children(capture)
     wanted, found = _wanted(capture, _layout(capture, children), children), _found(capture)
     if any(table == _table(capture) for table, _, _ in found ^ wanted.keys()):
@@ -93,7 +93,7 @@ def install(capture: Capture, schema_hash: str) -> None:
     if found == wanted.keys():
         return
     tickets.revoke_from_public()
-    # A table with foreign keys still to be checked cannot be altered.
+    # Run deferred checks now: a table with pending foreign key checks cannot be altered.
     run("SET CONSTRAINTS ALL IMMEDIATE")
     for table, suffix, _ in found - wanted.keys():
         run(f"DROP TRIGGER {_trigger(capture, suffix)} ON {table}")
@@ -112,18 +112,18 @@ def faults() -> Iterator[str]:
 
 
 def _trigger(capture: Capture, suffix: str) -> str:
-    # Triggers fire in the order of their names, and this one should see a write first.
+    # Triggers fire in order of name, so the "0_" lets ours see a write first.
     return f'"0_{capture.name}_{suffix}"'
 
 
 def _table(capture: Capture) -> str:
-    """Its name, as the catalog's queries here spell it."""
+    """The table's name as regclass spells it, to match the other queries here."""
     query = "SELECT to_regclass(%s)::text"
     return str(run(query, [connection.ops.quote_name(capture.table)])[0][0])
 
 
 def _children(capture: Capture) -> dict[str, Layout]:
-    """The tables that inherit from it. Unlike partitions, they get no trigger by themselves."""
+    """The triggers wanted on each child table. Unlike partitions, children inherit none."""
     rows = run(
         """WITH RECURSIVE tree (oid) AS (
             SELECT inhrelid FROM pg_inherits WHERE inhparent = to_regclass(%s)
@@ -137,7 +137,7 @@ def _children(capture: Capture) -> dict[str, Layout]:
 
 
 def _wanted(capture: Capture, layout: Layout, children: dict[str, Layout]) -> dict[Placed, str]:
-    """Each trigger, and when it fires."""
+    """The triggers that should exist, each with when it fires."""
     return {
         (table, suffix, enabled): event
         for table, triggers in ({_table(capture): layout} | children).items()
@@ -146,7 +146,7 @@ def _wanted(capture: Capture, layout: Layout, children: dict[str, Layout]) -> di
 
 
 def _found(capture: Capture) -> set[Placed]:
-    # A partition's copy of the row trigger can be disabled alone. It counts as the table's own.
+    # A partition's copy of the row trigger counts as the table's, since it can be disabled alone.
     rows = run(
         """SELECT DISTINCT CASE WHEN tgparentid = 0 THEN tgrelid ELSE to_regclass(%s) END
                 ::regclass::text, split_part(tgname, '_', 4), tgenabled::text
@@ -157,7 +157,7 @@ def _found(capture: Capture) -> set[Placed]:
 
 
 def _layout(capture: Capture, children: dict[str, Layout]) -> Layout:
-    """Statement triggers are faster in bulk, but would miss or misorder some tables' writes."""
+    """Choose statement triggers, which are faster in bulk, unless they could miss or misorder."""
     [obstacles] = run(
         """SELECT
             -- A statement fires the statement triggers of only the table that it names.

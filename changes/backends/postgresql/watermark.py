@@ -1,17 +1,17 @@
-"""Lets a search for tickets start above those that numbering has deleted.
+"""Lets a search for tickets start above the ones that numbering has deleted.
 
 While an old snapshot is open, as during a backup, PostgreSQL keeps deleted rows, and every poll
 would step over them all. A lower ticket can become visible after a higher one, so the watermark
-passes a ticket only once every transaction that was open when it was seen has ended.
+passes a ticket only after the end of every transaction that was open when the ticket was seen.
 """
 
 from typing import NamedTuple
 
 from changes.backends.postgresql.dialect import XACT
 
-# A watermark counts only while the head's row is the very one that its batch wrote. So it is
-# ignored in a copy of the database, whose sequence may be behind, and after numbering inside a
-# longer transaction, whose id is too old to show who else was open.
+# A watermark is valid only if its own transaction wrote the current version of the head row. So it
+# is ignored in a copy of the database, whose sequence may be behind, and after numbering inside a
+# longer transaction, whose id is too old to show which other transactions were open.
 IS_VALID = "changes_head.xmin::text = watermark->>'xmin'"
 CLEARED = f"CASE WHEN {IS_VALID} THEN (watermark->>'cleared')::bigint ELSE 0 END"
 LAST_TICKET = f"changes_last_ticket(%(feed)s, {CLEARED})"
@@ -26,12 +26,12 @@ class Watermark(NamedTuple):
 
     # The feed has no ticket up to this commit order, and will get none.
     cleared: int = 0
-    # A commit order that was seen, and a transaction that began after that.
+    # The next `cleared`: a commit order that was seen, and a transaction that began after it.
     candidate: tuple[int, int] | None = None
 
 
 class Sighting(NamedTuple):
-    """How things stood when a batch was about to be read."""
+    """The last ticket and the transaction ids, as read just before a batch."""
 
     last_ticket: int
     xact: int
@@ -39,7 +39,7 @@ class Sighting(NamedTuple):
 
 
 def advance(mark: Watermark, seen: Sighting, first_left: int | None) -> Watermark:
-    """The watermark after a batch. `first_left` is the first ticket that it did not finish."""
+    """The watermark after a batch. `first_left` is the first ticket that the batch left."""
     settled, candidate = mark.cleared, mark.candidate
     latest = (seen.last_ticket, seen.xact)
     if seen.oldest_open_xact >= seen.xact:

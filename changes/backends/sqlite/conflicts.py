@@ -1,4 +1,4 @@
-"""Which rows of a SQLite table clash with a trigger's NEW row on a unique index."""
+"""Builds SQL conditions for the rows that clash with a trigger's NEW row on a unique index."""
 
 import re
 from typing import NamedTuple
@@ -14,9 +14,9 @@ KEYWORDS = re.compile(r"NULL|TRUE|FALSE|CURRENT_(TIME|DATE|TIMESTAMP)", re.IGNOR
 class Conflicts(NamedTuple):
     # A condition for each unique index.
     given: list[str]
-    # The same, once REPLACE has put its default in place of a NULL that a column refuses.
+    # The conditions again, for when REPLACE puts the default in place of NULL in a NOT NULL column.
     by_default: list[str]
-    # The columns that those may depend on.
+    # The columns that the conditions may depend on.
     columns: list[str]
 
 
@@ -31,18 +31,18 @@ def conflicts(table: str, columns: list[str]) -> Conflicts:
 
 
 def _defaults(table: str) -> dict[str, str]:
-    """Of the NOT NULL columns, as expressions."""
+    """The defaults of the NOT NULL columns, as SQL expressions."""
     query = (
         'SELECT name, dflt_value FROM pragma_table_info(%s) WHERE "notnull" AND dflt_value NOTNULL'
     )
     found = {}
     for name, default in run(query, [table.strip('"')]):
-        # After DEFAULT, and nowhere else, a name stands for a text.
+        # After DEFAULT, and nowhere else, SQLite reads an identifier as a string.
         if default[0] in '"`[':
             found[name] = literal(default[1:-1].replace(default[0] * 2, default[0]))
         elif default.isidentifier() and not KEYWORDS.fullmatch(default):
             found[name] = literal(default)
-        # A writer that lacks a function could no longer write the table at all.
+        # Skip a default that calls a function: a writer that lacks it could not write the table.
         elif not re.search(r"\w\s*\(", re.sub("'[^']*'", "", default)):
             found[name] = f"({default})"
     return found
@@ -90,7 +90,7 @@ def _mentioned(columns: list[str], text: str) -> list[str]:
 
 
 def _split(definition: str) -> tuple[list[str], str]:
-    """The terms of CREATE INDEX, without their direction, and its condition."""
+    """Split CREATE INDEX into its terms, without ASC or DESC, and its WHERE condition."""
     terms: list[str] = []
     rest, depth = "", 0
     for kind, text in lexer.tokenize(definition):  # type: ignore[no-untyped-call]

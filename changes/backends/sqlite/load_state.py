@@ -11,7 +11,7 @@ is_loading = is_subscriber = is_under_way
 
 
 def mark_whole() -> None:
-    """`IS_WHOLE` needs nothing."""
+    """Does nothing, since `IS_WHOLE` is a constant."""
 
 
 def last_load() -> int | None:

@@ -1,4 +1,4 @@
-"""The triggers call no function of ours, so other programs' writes fire them too."""
+"""SQLite's triggers. They call no function of ours, so they work in other programs too."""
 
 import json
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def drop(name: str) -> None:
 
 
 def columns(table: str) -> dict[str, Any]:
-    """Empty unless it is a table. For each column, its form."""
+    """Each column's type and NOT NULL flag. Empty if there is no such table."""
     rows = run(
         'SELECT x.name, x.type, x."notnull"'
         " FROM sqlite_master AS m, pragma_table_xinfo(m.name) AS x"
@@ -85,7 +85,7 @@ class Triggers:
             [name for name in map(column_of, fields) if name.lower() in there]
             for fields in (capture.fields, capture.compared or ())
         )
-        # Without all of its columns in the image, the stored row is described.
+        # If the image lacks a column, `UNFIT` makes numbering describe the stored row instead.
         self.schema_hash = schema_hash if len(self.copied) == len(capture.fields) else UNFIT
         self.key = [n for n in map(column_of, capture.key_fields) if n in self.copied] or ["rowid"]
         self.names = [literal(capture.source.feed.name), literal(capture.source.name)]
@@ -103,8 +103,8 @@ class Triggers:
         update = f"{self.append('update', 'OLD' * self.capture.copies_old, 'NEW', overtaken)};"
         changed = f" AND NOT ({_same(self.compared, 'OLD', 'NEW')})" if self.compared else ""
 
-        # REPLACE removes the rows in its way without firing a trigger. So they are noted before
-        # each write, and count as deleted if it goes through.
+        # REPLACE deletes conflicting rows without firing a trigger. So a BEFORE trigger notes those
+        # rows, and an AFTER trigger turns the notes into deletes if the write goes through.
         noted = "operation = 'conflict' AND feed = {} AND source = {} AND link = {}"
         noted = noted.format(*self.names)
         any_noted = f"EXISTS (SELECT 1 FROM changes_outbox WHERE {noted})"
@@ -131,7 +131,7 @@ class Triggers:
             "insert": ("AFTER INSERT", "true", insert),
             "update": ("AFTER UPDATE", same_key + changed, update),
             "rekey": ("AFTER UPDATE", f"NOT ({same_key})", delete + insert),
-            # With recursive_triggers on, REPLACE does fire this one.
+            # With recursive_triggers on, REPLACE fires this trigger, so drop the row's note.
             "delete": (
                 "AFTER DELETE",
                 "true",
@@ -160,7 +160,7 @@ class Triggers:
     def image(self, row: str) -> str:
         if not row:
             return "''"
-        # By hand, since some versions refuse JSON functions to a writer with trusted_schema off.
+        # Build the JSON by hand: with trusted_schema off, some versions refuse JSON functions.
         parts = []
         for n, name in enumerate(self.copied):
             parts.append(literal(f"{',' if n else '[{'}{json.dumps(name)}:"))
@@ -169,7 +169,10 @@ class Triggers:
 
 
 def _as_json(value: str) -> str:
-    """Control characters stay as they are. JSON has no blob, and would round a real."""
+    """SQL for `value` as JSON, with control characters left unescaped.
+
+    Blobs and reals become tagged pairs, since JSON has no blob and would round a real.
+    """
     return (
         f"CASE typeof({value})"
         rf""" WHEN 'text' THEN '"' || replace(replace({value}, '\', '\\'), '"', '\"') || '"'"""
@@ -180,7 +183,7 @@ def _as_json(value: str) -> str:
 
 
 def _joined(parts: list[str]) -> str:
-    """In halves. A chain would copy its start again and again, and may be only 1,000 deep."""
+    """Concatenate as a balanced tree. A chain recopies its start, and may be only 1,000 deep."""
     half = len(parts) // 2
     return f"({_joined(parts[:half])} || {_joined(parts[half:])})" if half else parts[0]
 
@@ -190,5 +193,5 @@ def _is(names: list[str], one: str, other: str, collation: str = "") -> str:
 
 
 def _same(names: list[str], one: str, other: str) -> str:
-    """To the byte, even in a column that ignores case."""
+    """SQL that compares two rows byte for byte, even in a column that ignores case."""
     return _is(names, one, other, " COLLATE BINARY")
