@@ -1,4 +1,4 @@
-"""Follows a feed, or keeps a copy of it. It needs neither Django nor the rest of the engine."""
+"""Follows a feed, or keeps a copy of it, without Django or the rest of the engine."""
 
 from changes.client.comparison import Difference, Report, compare
 from changes.client.destinations import destination_of, name_of, open_destination

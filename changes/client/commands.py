@@ -22,7 +22,7 @@ MAX_HEADER_FILE = 64 * 1024
 
 Options = Mapping[str, Any]
 Write = Callable[[str], object]
-# Given a label, it yields the function to call with each amount of work done.
+# Given a label, a progress bar yields the function to call with each amount of work done.
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int], None]]]
 
 
@@ -61,7 +61,7 @@ def follow(options: Options, write: Write) -> None:
         advice = "Pass --on-resync CMD to reload what you depend on and go on."
         raise ResyncNeeded(f"{error} {advice}") from None
     except BrokenPipeError:
-        # Otherwise Python complains again when it flushes at exit.
+        # Redirect stdout, or Python reports the error again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
 
@@ -116,7 +116,7 @@ def _add_headers(parser: ArgumentParser) -> None:
 
 
 def headers_of(options: Options) -> dict[str, str]:
-    """No message shows a line, since it may hold a secret."""
+    """Parse --header and --header-file. Errors never quote a line, which may hold a secret."""
     lines = [
         (f"Line {number} of {file}", line)
         for file in options["header_file"]

@@ -26,7 +26,7 @@ from changes.client.pages import Expired
 from changes.client.records import Cascade, Record
 
 ATTEMPTS = 3
-# A rebuild that stores nothing for this long has no worker.
+# A rebuild that stores nothing for this long is assumed to have no worker.
 STALLED_SECONDS = 5
 REPAIR_BATCH = 500
 REPAIR_ATTEMPTS = 200
@@ -57,13 +57,13 @@ COMPARE = """
 class Difference(NamedTuple):
     type: str
     id: str
-    # Of the copy's record.
+    # What is wrong with the record in the copy.
     problem: Literal["missing", "extra", "different"]
 
 
 @dataclass(frozen=True)
 class Report:
-    # In the source.
+    # How many records the source has.
     records: int
     differences: int
     # Records that were not compared, since the mirror has yet to get their latest events.
@@ -91,7 +91,7 @@ def compare(
     repair: bool = False,
     on_difference: Callable[[Difference], object] | None = None,
 ) -> Report:
-    """Other workers may be running on the same destination."""
+    """Compare a copy with its source, and repair it if asked. Other workers may be running."""
     for _ in range(ATTEMPTS):
         stored = _finished_copy(mirror, repair)
         with closing(Comparison(mirror)) as comparison:
@@ -112,7 +112,7 @@ def compare(
 
 
 def _finished_copy(mirror: Mirror, repair: bool) -> Checkpoint | None:
-    """Waits for a rebuild that is under way, since only its end can be compared."""
+    """The copy's checkpoint, after any rebuild has ended: a half-built copy cannot be compared."""
     last, deadline = None, 0.0
     while (stored := mirror.load()) and stored.is_rebuilding:
         if stored != last:
@@ -131,7 +131,7 @@ class Comparison:
         self.mirror = mirror
         # The table `source` has the feed's state as of this cursor.
         self.cursor = mirror.format.start
-        # With no name, it is a file that no other program can open, and that a kill removes.
+        # An empty name gives a private temporary file, which goes even if the process is killed.
         self.scratch = sqlite3.connect("")
         self.scratch.executescript(TABLES)
         self.scratch.create_function("are_equal", 2, _are_equal)
@@ -143,7 +143,7 @@ class Comparison:
         return int(self.scratch.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
 
     def run(self, stored: Checkpoint | None) -> str:
-        """Returns why the copy needs a rebuild, if it does."""
+        """List both sides and compare them. Returns why the copy needs a rebuild, if it does."""
         self._put("copy", self.mirror.destination.records())
         now = self.mirror.load()
         if (now and now.build) != (stored and stored.build):
@@ -151,7 +151,7 @@ class Comparison:
         self._read_source()
         reason = reason_to_rebuild(stored)
         if stored:
-            # Last, so that it covers every event that either side has seen.
+            # Read the pending events last, to cover every event that either side has seen.
             try:
                 self._read_pending(stored.cursor)
             except Expired as expired:
@@ -171,7 +171,7 @@ class Comparison:
         except Expired:
             is_done = False
         if not is_done:
-            # A rebuild has become due or has begun, and it repairs everything.
+            # A rebuild is due or has begun, and will repair everything.
             self.mirror.catch_up()
         elif starts:
             self.mirror.destination.tidy()
@@ -181,7 +181,7 @@ class Comparison:
             stored = self.mirror.load()
             if not stored or stored.build != build or not stored.is_intact:
                 return False
-            # After the load, so that no record is older than the checkpoint that it is stored with.
+            # Read the source after the load, so that no record is older than its checkpoint.
             self._read_source()
             rows = self.scratch.execute(
                 "SELECT type, id, data FROM differences LEFT JOIN source USING (type, id)"
@@ -221,7 +221,7 @@ class Comparison:
             )
 
     def _writes(self, cursor: str, moves: bool = False) -> Iterator[Record]:
-        """From a cursor to the head. The cascades among them go to their table."""
+        """Yield the writes from `cursor` to the head. Cascades go to the table `cascades`."""
         self.scratch.execute("DELETE FROM cascades")
         while True:
             page = self.mirror.pages.read(cursor)
@@ -246,10 +246,10 @@ class Comparison:
 
 
 def _are_equal(*texts: str) -> bool:
-    """PostgreSQL spells a number in its own way: 1e20 comes back with twenty zeros."""
+    """Compare two JSON texts by value, since PostgreSQL respells numbers such as 1e20."""
 
     def number(digits: str) -> tuple[Decimal]:
-        # In a tuple, since 1 == True.
+        # Wrap the number in a tuple, since 1 == True.
         return (Decimal(digits),)
 
     one, other = (json.loads(it, parse_int=number, parse_float=number) for it in texts)

@@ -6,7 +6,7 @@ class ClientError(Exception):
 
 
 class NotVerified(ClientError):
-    """A signed answer must not be trusted."""
+    """A signed answer failed verification, and must not be trusted."""
 
 
 class ResyncNeeded(ClientError):
@@ -22,7 +22,7 @@ class Conflict(ClientError):
 
 
 class Refused(ClientError):
-    """The destination will not take some records. `reasons` has why, by each one's type and id."""
+    """The destination will not take some records. `reasons` says why, by type and id."""
 
     def __init__(self, reasons: Mapping[tuple[str, str], str]) -> None:
         self.reasons = dict(reasons)

@@ -44,7 +44,7 @@ def dumps(
     default: Callable[[Any], Any] | None = None,
     is_strict: bool = False,
 ) -> bytes:
-    """NaN and the infinities become strings. A lone surrogate is escaped, unless `is_strict`."""
+    """Encode JSON, with NaN and infinities as strings. Escapes surrogates unless `is_strict`."""
     try:
         text = orjson.dumps(value, default, option)
         if b"null" not in text or not _may_hide_number(value):
@@ -55,7 +55,7 @@ def dumps(
 
 
 def _may_hide_number(value: Any) -> bool:
-    """Whether a null in its JSON may stand for NaN or an infinity, and not for None."""
+    """Whether a null in the JSON of `value` may stand for NaN or an infinity, and not for None."""
     if isinstance(value, dict):
         value = value.values()
     elif not isinstance(value, list | tuple):

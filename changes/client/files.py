@@ -22,7 +22,7 @@ SUFFIX = ".draft"
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
-    """A draft that takes the file's place only once it is whole and on disk."""
+    """Yield a draft's path. The draft replaces `path` only once it is complete and on disk."""
     sweep(path.parent, path.name)
     with draft_folder(path.parent, path.name) as folder:
         (draft := folder / "file").touch(mode=mode)
@@ -54,7 +54,7 @@ def sweep(parent: Path, name: str | None = None) -> None:
     """Remove the drafts, of one file or of all, whose processes were killed."""
     for folder in parent.glob(f".{glob.escape(name) if name else '*'}.*{SUFFIX}"):
         with suppress(OSError):
-            # One that is not yet locked holds nothing.
+            # Skip a folder that is not locked yet: it is new, and holds nothing.
             if (folder / "locked").exists():
                 handle = os.open(folder, os.O_RDONLY)
                 try:
@@ -72,7 +72,7 @@ def exclusive_lock(path: Path, user: str) -> AbstractContextManager[Any]:
 
 
 def place_of(path: Path) -> list[object]:
-    """Differs for a copy. It has no device number, which may change when the machine restarts."""
+    """Identify a file, as opposed to its copies. Omits the device number, which reboots change."""
     return [str(path.resolve()), path.stat().st_ino]
 
 

@@ -24,7 +24,7 @@ def follow(
     on_resync: Callable[[], object] | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Generator[Event, None, None]:
-    """Yield each event at least once, in order. It counts as handled when you ask for the next."""
+    """Yield each event at least once, in order. Asking for the next marks an event as handled."""
     feed = parse_url(url)
     with opened(Path(state) if state else None, identity(feed)) as saved, Session(headers) as http:
         yield from _follow(Fetcher(http, feed, once), saved, feed, once, on_resync)
@@ -37,7 +37,7 @@ def _follow(
     while True:
         asked_at = time.monotonic()
         try:
-            # A first answer comes at once, so that a checkpoint is saved at once.
+            # Do not wait on the first request, so that a checkpoint is saved at once.
             waiting = bool(state.cursor_param) and not once
             page = pages.get(state.cursor_param, state.cursor, wait=waiting)
         except Expired as expired:
@@ -58,7 +58,7 @@ def _begin(page: Page, state: State, feed: URL, on_resync: Callable[[], object] 
     if on_resync:
         # Older events have expired, so a first start must reload everything too.
         on_resync()
-    # Events expire oldest first, so none is lost while one that was handled is still served.
+    # Events expire oldest first, so nothing was lost if the page still has a handled event.
     elif state.cursor_param and state.seen.keys().isdisjoint(map(digest_of, page.events)):
         raise ResyncNeeded("An earlier run stopped in its first page, which may have expired.")
     if feed.param("cursor") in (None, "snapshot"):
@@ -96,12 +96,12 @@ def _recover(
 ) -> None:
     if expired.replayable or state.cursor_param == "since":
         logger.warning("%s; replaying", expired)
-        # If it expires again meanwhile, the old cursor brings us back here.
+        # If a cursor expires during the rewind, the old cursor stays, and recovery runs again.
         with suppress(Expired):
             _rewind(pages, state)
     elif feed.param("cursor") == "snapshot":
         logger.warning("%s; reading the snapshot again", expired)
-        # As on a first start. The snapshot repeats events that were handled, so none is skipped.
+        # Start afresh. Clear `seen`, or the snapshot's repeats of events would be skipped.
         state.cursor_param, state.cursor, state.seen = "", "", {}
         time.sleep(RESYNC_SECONDS)
     elif on_resync:
@@ -114,7 +114,7 @@ def _recover(
 
 
 def _rewind(pages: Fetcher, state: State) -> None:
-    """Go back to where this history and the one that was followed part."""
+    """Move the cursor back to where the feed's history diverges from the one that was followed."""
     cursor, resume, handled = "", "", list[Event]()
     while True:
         page = pages.get("since", cursor)

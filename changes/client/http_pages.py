@@ -24,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 50
 POLL_SECONDS = 10
-# Between caught-up requests, to stay within each format's rate limit on a busy feed.
+# The least time between caught-up requests, to keep within each format's rate limit.
 PACE_SECONDS = {"since": 0.12, "cursor": 1.05}
 ATTEMPTS_WHEN_ONCE = 7
-# An epoch that ends again and again must not make a busy loop.
+# A pause after a resync, so that epochs that end again and again do not cause a busy loop.
 RESYNC_SECONDS = 0.5
 LONGEST_BACKOFF = 30
 LONGEST_PAUSE = 24 * 3600
@@ -35,17 +35,17 @@ LONGEST_PAUSE = 24 * 3600
 
 @dataclass
 class Page(pages.Page):
-    """With what only HTTP tells."""
+    """A page, with the details that only an HTTP answer has."""
 
     cursor_param: str
     poll_after: float | None
 
     def pause(self, took: float) -> None:
-        """After a request that asked to wait, and reached the head."""
+        """Sleep before the next request, after one that asked to wait and reached the head."""
         if self.events or took > 1:
             time.sleep(max(self.poll_after or 0, PACE_SECONDS[self.cursor_param] - took))
         else:
-            # Empty at once: the node does not hold requests, or is shutting down.
+            # An immediate empty answer: the node does not support waiting, or is shutting down.
             time.sleep(POLL_SECONDS if self.poll_after is None else max(self.poll_after, 1))
 
 
@@ -58,14 +58,14 @@ class Fetcher:
         self.wait: str | None = url.param("wait") or str(WAIT_SECONDS)
 
     def get(self, cursor_param: str, cursor: str, *, wait: bool = False) -> Page:
-        # Built on the caller's URL, not on next_url, so that its headers go to no other host.
+        # Use the caller's URL, not next_url, so that the caller's headers go to no other host.
         url = self.url.with_params(**{cursor_param: cursor or None}) if cursor_param else self.url
         if wait and self.wait:
             waiting = url.with_params(wait=self.wait)
             response = fetch(self.http, waiting, self.attempts, WAIT_SECONDS)
             if response.status_code != 400:
                 return _parse(response)
-            # This node does not know the parameter.
+            # This node does not know the parameter `wait`.
             self.wait = None
         return _parse(fetch(self.http, url, self.attempts))
 
@@ -99,7 +99,7 @@ def back_off(problem: str, failures: int, at_least: float = 0) -> None:
 
 
 def _is_cut_short(response: Response) -> bool:
-    """A proxy that ends an answer by closing the connection leaves no other sign of it."""
+    """Whether the JSON is truncated. Without Content-Length, a cut answer has no other sign."""
     if "Content-Length" in response.headers:
         return False
     if response.status_code not in (200, 410) or response.content.lstrip()[:1] not in b"{":
@@ -118,7 +118,7 @@ def _parse(response: Response) -> Page:
         body = None
     match response.status_code, body:
         case 410, {"next_cursor": str(cursor)}:
-            # Only the notes format speaks in URLs, and only it keeps its whole history.
+            # Only the notes format sends replay_url, and only that format keeps its whole history.
             raise Expired(error_text(response), cursor, replayable="replay_url" in body)
         case 200, {"next_cursor": str(cursor), "has_more": bool(more)} if cursor:
             param, events = (

@@ -17,19 +17,19 @@ from changes.client.records import SNAPSHOT_FEED, Cascade, Event, Format, Key, R
 
 logger = logging.getLogger(__name__)
 
-# After a conflict. Without a random pause, two workers could interrupt each other for ever.
+# The longest random pause after a conflict. Without it, two workers could clash for ever.
 LONGEST_PAUSE = 0.5
-# How long a page that was read ahead counts as new.
+# How long a page that was read ahead may be used.
 AHEAD_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What one step came to."""
+    """The result of one `Mirror.step`."""
 
-    # Those that it stored.
+    # The events that the step stored.
     events: list[Event]
-    # The destination's. Empty if it has none, and within the snapshot early in a rebuild.
+    # The destination's cursor. Empty if it has none, and a snapshot cursor early in a rebuild.
     cursor: str
     has_more: bool
     is_rebuilding: bool
@@ -44,13 +44,13 @@ class Ahead(NamedTuple):
 
 
 class Mirror:
-    """Carries a feed to a destination, a page at a time. All lasting state is the destination's."""
+    """Copies a feed to a destination, a page at a time. The destination has all lasting state."""
 
     def __init__(
         self, pages: Pages, destination: Destination, format: Format = SNAPSHOT_FEED
     ) -> None:
         self.pages, self.destination, self.format = pages, destination, format
-        # Both are kept only between the steps through a backlog.
+        # Both are cached only from one step to the next, while there are more pages.
         self._checkpoint: Checkpoint | None = None
         self._ahead: Ahead | None = None
 
@@ -74,7 +74,7 @@ class Mirror:
         return progress
 
     def rebuild(self) -> None:
-        """Have the next steps, of any worker, build the copy anew, even one of another feed."""
+        """Begin a new copy, even over another feed's. Any worker's next steps will fill it."""
         self._checkpoint = self._ahead = None
         self._begin()
 
@@ -97,7 +97,7 @@ class Mirror:
         if reason or not stored:
             if stored and stored.cursor:
                 logger.warning("%s: %s; reading it all again", self.destination, reason.rstrip("."))
-            # Each read of a first page begins another snapshot, so each gets a copy of its own.
+            # Each read of a first page begins another snapshot, so begin a new copy for it.
             page = self._read(self.format.start)
             stored = self._begin()
         if page.events or page.next_cursor != stored.cursor:
@@ -146,7 +146,7 @@ class Mirror:
             try:
                 return self._apply(list(records.values()), page, checkpoint)
             except Refused as refused:
-                # Otherwise mending the record at its source would not get the mirror past it.
+                # Skip refused records that later events rewrite, so a fix at the source works.
                 left_out = refused.reasons.keys() & records.keys()
                 if not (left_out and page.has_more and self._are_written_again(left_out, page)):
                     raise
@@ -154,7 +154,7 @@ class Mirror:
     def _apply(self, records: list[Record], page: Page, checkpoint: Checkpoint) -> None:
         if not (page.has_more and self.destination.allows_threads):
             return self.destination.apply(records, checkpoint)
-        # The reading stays in this thread, which may own a database connection.
+        # Read the next page in this thread, which may own a database connection.
         with ThreadPoolExecutor(1) as pool:
             writing = pool.submit(self.destination.apply, records, checkpoint)
             outcome: Page | Exception

@@ -24,7 +24,7 @@ class Expired(Exception):
 class Pages(Protocol):
     @property
     def source(self) -> str:
-        """Names the feed and its scope. It is stored in the copy, so it holds no secret."""
+        """The name of the feed and its scope. The copy stores it, so it must hold no secret."""
 
     def read(self, cursor: str) -> Page:
         """The page after a cursor, which may be `snapshot`. Raises Expired."""

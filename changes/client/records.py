@@ -17,7 +17,7 @@ class Record(NamedTuple):
     id: str
     data: Any = None
     is_deleted: bool = False
-    # Its earlier data must leave no trace, as after a deletion.
+    # The record's earlier data must leave no trace, as after a deletion.
     is_redacted: bool = False
 
     @property

@@ -21,7 +21,7 @@ T = TypeVar("T")
 class HttpPages:
     def __init__(self, fetcher: Fetcher, source: str, cursor_param: str) -> None:
         self.fetcher, self.source, self.cursor_param = fetcher, source, cursor_param
-        # The cursor of the head, once it is reached, if a request from there should wait for news.
+        # The head's cursor, once it is reached. A request from this cursor waits for new events.
         self.wait_at: str | None = None
         self.waited: tuple[Page, float] | None = None
 
@@ -47,7 +47,7 @@ def mirror(
     on_page: Callable[[list[Event]], object] | None = None,
     formats: Sequence[Format] = (SNAPSHOT_FEED,),
 ) -> None:
-    """`on_page` gets each page's events, once they are stored."""
+    """Keep a copy of the feed at `url`. `on_page` gets each page's events once they are stored."""
     with _opened(url, destination, once, headers, formats) as (copy, pages):
         for step in count():
             progress = _with_retries(copy.step, once)

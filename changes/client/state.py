@@ -16,7 +16,7 @@ from changes.client.records import Event
 
 FORMAT = 1
 MOST_SEEN = 10_000
-# Smaller sequences come from a node that counts, and so repeats them when it is rebuilt.
+# Smaller sequences come from a node that uses a counter, which repeats when the node is rebuilt.
 CLOCK_SIZED = 10**15
 
 
@@ -36,7 +36,7 @@ class State:
     saved: str = ""
 
     def has_seen_up_to(self, event: Event) -> bool:
-        """True if it was handled under the same sequence, and that is one that is never reused."""
+        """Whether `event` was handled under the same sequence, of a kind that is never reused."""
         sequence = event.get("sequence")
         from_a_clock = isinstance(sequence, int) and sequence > CLOCK_SIZED
         return from_a_clock and self.seen.get(digest_of(event)) == sequence
@@ -45,7 +45,7 @@ class State:
         self.seen.pop(digest, None)
         self.seen[digest] = event.get("sequence", 0)
         if len(self.seen) > MOST_SEEN:
-            # Thinned rather than cut, so that `has_seen_up_to` reaches far back.
+            # Drop only every other old entry, so that `has_seen_up_to` reaches far back.
             entries, half = list(self.seen.items()), MOST_SEEN // 2
             self.seen = dict(entries[:half:2] + entries[half:])
 

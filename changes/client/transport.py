@@ -26,7 +26,7 @@ HEADERS = {"Accept": "*/*", "Accept-Encoding": "gzip", "User-Agent": "feedsite"}
 
 
 class HTTPError(Exception):
-    """No whole answer came."""
+    """The request got no complete answer."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Response:
 
 
 class Session:
-    """It follows no redirect, so its headers go to no other host."""
+    """Sends GET requests. It follows no redirect, so its headers go to no other host."""
 
     def __init__(self, headers: Mapping[str, str] | None = None) -> None:
         self.headers = urllib3.HTTPHeaderDict(HEADERS)
@@ -90,7 +90,7 @@ class Session:
 
 
 def _check_header(name: str, value: str) -> None:
-    """The value stays out of the message, since it may be a secret."""
+    """Refuse an invalid header. The message omits the value, which may be a secret."""
     if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
         raise ClientError("A header's name has a character that HTTP does not allow.")
     if name.lower() in ("content-length", "transfer-encoding"):
@@ -104,7 +104,7 @@ def basic_authorization(login: tuple[str, str]) -> str:
 
 
 def _is_exempt(url: URL) -> bool:
-    """By NO_PROXY, whose entries may also be URLs, bare IPv6 addresses or *."""
+    """Whether NO_PROXY covers `url`. Its entries may also be URLs, bare IPv6 addresses or *."""
     entries = [it.strip().rpartition("://")[2] for it in getproxies().get("no", "").split(",")]
     hosts = [f"[{it}]" if it.count(":") > 1 and "[" not in it else it for it in entries]
     return "*" in hosts or bool(proxy_bypass_environment(url.host, {"no": ",".join(hosts)}))
@@ -130,10 +130,10 @@ def _proxy(text: str, tls: ssl.SSLContext) -> urllib3.ProxyManager:
 
 @cache
 def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
-    """Cached, since loading root certificates is slow."""
+    """A TLS context. Cached, since loading root certificates is slow."""
     context = ssl.create_default_context(cafile=file or None, capath=folder or None)
     if not (file or folder):
-        # Some builds of Python find no root certificates of the system's.
+        # Add certifi's root certificates, since some builds of Python do not find the system's.
         with suppress(ImportError):
             import certifi
 
@@ -146,5 +146,5 @@ def error_text(response: Response) -> str:
     with suppress(ValueError, KeyError, TypeError):
         body = response.json()
         said = body.get("message") or body["detail"] if isinstance(body, dict) else said
-    # Quoted, so that another node's words cannot drive this terminal.
+    # Quote the text, so that another node cannot send control codes to this terminal.
     return f"{response.url.with_pairs([])} answered {response.status_code}: {said!r}"

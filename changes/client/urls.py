@@ -20,13 +20,13 @@ class URL:
         parts = urlsplit(text)
         if parts.scheme not in DEFAULT_PORTS or not parts.hostname:
             raise ValueError("Not an http(s) URL")
-        # Python's IDNA of 2003 would turn these into other letters, and so name another host.
+        # Python's IDNA 2003 codec would turn these letters into others, and so name another host.
         if re.search("[ßς\u200c\u200d]", parts.hostname):
             raise ClientError(f"Give the host {parts.hostname!r} in its xn-- form.")
         host = parts.hostname.encode("idna").decode()
         if not re.fullmatch(r"[\w.:%~-]+", host):
             raise ValueError("Not a host")
-        # Stored names keep an IPv6 address in the letter case that it was given in.
+        # Keep an IPv6 address in the letter case that it was given in, as stored names do.
         address = parts.netloc.rpartition("[")[2].partition("]")[0]
         self.scheme, self.host = parts.scheme, f"[{address}]" if ":" in host else host
         if parts.port not in (None, DEFAULT_PORTS[parts.scheme]):
@@ -45,7 +45,7 @@ class URL:
         return next((value for key, value in self.pairs if key == name), None)
 
     def with_params(self, **params: str | None) -> Self:
-        """None removes a parameter."""
+        """A copy with these parameters set. None removes a parameter."""
         kept = [pair for pair in self.pairs if pair[0] not in params]
         return self.with_pairs(kept + [(key, it) for key, it in params.items() if it is not None])
 
@@ -56,13 +56,13 @@ class URL:
 
 
 def without_login(url: object) -> str:
-    """For messages. The text may be no URL at all, so all that could be a password goes."""
+    """Remove all that could be a password, for messages. The text need not be a valid URL."""
     text = re.sub(r"^(\s*[\w+.-]+://)?.*@", r"\1", str(url), flags=re.DOTALL)
     return re.sub(r"(?is)(password\s*=).*", r"\1...", text)
 
 
 def parse_url(text: str) -> URL:
-    # The user's name would be taken for the host.
+    # With an unescaped #, / or ? in the password, the user's name would be taken for the host.
     if re.search(r"//[^/@]*:(\d*#|[/?]).*@", text):
         raise ClientError(f"In {without_login(text)!r}, percent-encode the password's #, / and ?.")
     with suppress(ValueError):

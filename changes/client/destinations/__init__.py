@@ -14,14 +14,14 @@ from changes.client.errors import ClientError
 from changes.client.urls import without_login
 
 Target = str | os.PathLike[str] | Destination
-# In what was meant as a URL, or as libpq's list of settings, and would be taken for a path.
+# Finds a login in a malformed URL or in libpq's settings, which would otherwise pass as a path.
 LOGIN = re.compile(r"(^|[\s?&])(password|dbname)\s*=|:[^/\\]*@")
 
 
 class Driver(NamedTuple):
     module: str
     class_name: str
-    # What that module imports, and what pip installs for it.
+    # The library that `module` imports, and its name for pip.
     library: str
     requirement: str
 
@@ -37,7 +37,7 @@ DRIVERS = {
 
 
 def destination_of(target: Target) -> Destination:
-    """Raises ClientError for bad text or a missing driver. It connects to nothing yet."""
+    """Build a destination without connecting. Raises ClientError for bad text or no driver."""
     if isinstance(target, Destination):
         return target
     if not isinstance(target, str | os.PathLike):
@@ -72,19 +72,19 @@ def open_destination(target: Target) -> Iterator[Destination]:
 
 
 def name_of(target: Target) -> str:
-    """With no password, even if the text is a bad one. It needs no driver."""
+    """A destination's name with no password, even if the text is malformed. Needs no driver."""
     if not (isinstance(target, str) and _scheme(target)):
         return "..." if LOGIN.search(str(target)) else str(target)
     if _has_unclear_login(target):
         return f"{_scheme(target)}://..."
-    # libpq also takes passwords as parameters.
+    # Keep only the table parameter, since libpq also takes passwords as parameters.
     address, _, query = target.strip().partition("?")
     tables = [it for it in query.split("&") if it.startswith("table=")]
     return "?".join([without_login(address), *tables[:1]])
 
 
 def _has_unclear_login(text: str) -> bool:
-    """Part of the password could then be taken for a host or a path, and be shown."""
+    """Whether part of the password could be taken for a host or a path, and so be shown."""
     return bool(re.search(r"[@/?#].*@", text.partition("://")[2], re.DOTALL))
 
 

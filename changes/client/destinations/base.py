@@ -19,13 +19,13 @@ class Checkpoint:
     cursor_param: str = "cursor"
     # Empty until a rebuild's first page is stored.
     cursor: str = ""
-    # Drawn anew for each rebuild.
+    # A random id, new for each rebuild.
     build: str = ""
     # Rises by one with each checkpoint of a build.
     serial: int = 0
     # Writes go to the new copy, which readers do not see yet.
     is_rebuilding: bool = False
-    # A destination loads it as False if the records were changed behind the mirror's back.
+    # `Destination.load` sets this to False if something other than the mirror changed the records.
     is_intact: bool = True
 
     def next(self, **changes: Any) -> Self:
@@ -61,7 +61,7 @@ class Destination(ABC):
 
     @abstractmethod
     def load(self) -> Checkpoint | None:
-        """The last checkpoint that was stored. None, if there is none, starts a rebuild."""
+        """The last checkpoint that was stored. Returning None starts a rebuild."""
 
     @abstractmethod
     def apply(self, records: Sequence[Record], checkpoint: Checkpoint) -> None:
@@ -83,17 +83,17 @@ class Destination(ABC):
         """Every record, in any order. During a rebuild, those of the new copy."""
 
     def find(self, type: str, field: str, values: Collection[str]) -> Iterable[str]:
-        """The ids of those `records` of a type whose field has one of the values."""
+        """The ids of the records of `type` whose `field` has one of `values`."""
         return [it.id for it in self.records() if it.type == type and has(it.data, field, values)]
 
     def tidy(self) -> None:  # noqa: B027
         """Called whenever the copy has caught up."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of any connection. A later call may open another."""
+        """Close any connection. A later call may open another."""
 
     def __str__(self) -> str:
-        """For logs and pages, so it holds no password."""
+        """The name for logs and pages. It must hold no password."""
         return type(self).__qualname__
 
 

@@ -21,11 +21,11 @@ from changes.client.destinations.base import Checkpoint, Destination
 from changes.client.errors import ClientError, Conflict, Refused, Unavailable
 from changes.client.records import Key, Record
 
-# With the longer suffix, it must fit in 63 bytes.
+# With the suffix "__rebuild", a table's name must fit in 63 bytes.
 LONGEST_TABLE = 54
-# The search for refused records ends with this many.
+# The search for refused records stops after finding this many.
 MOST_REASONS = 100
-# Unless the URL has its own. A server that has gone away is then noticed within a minute.
+# Connection settings, unless the URL has its own. They detect a lost server within a minute.
 DEFAULTS: dict[str, Any] = {
     "connect_timeout": 10,
     "keepalives_idle": 30,
@@ -47,7 +47,7 @@ OF_A_RECORD = (
 
 TABLES = {
     "records": "type text NOT NULL, id text NOT NULL, data jsonb NOT NULL, PRIMARY KEY (type, id)",
-    # With no index, for speed. A record's last row counts, and one with no data is a deletion.
+    # `rebuild` has no index, for speed. A record's last row counts, and null data is a deletion.
     "rebuild": 'type text COLLATE "C", id text COLLATE "C", data jsonb, serial bigint',
     "mirror": "is_only bool PRIMARY KEY DEFAULT true, checkpoint text, sample text, digest text",
 }
@@ -65,7 +65,7 @@ SAME_KEY = "(new.type, new.id) = (old.type, old.id)"
 
 class Stored(NamedTuple):
     checkpoint: Checkpoint
-    # The record that was changed last, where any earlier state of the table differs.
+    # The record that was changed last. It differs in any earlier state, so it reveals a restore.
     changed: Key | None
 
 
@@ -90,7 +90,7 @@ class PostgreSQL(Destination):
         try:
             self._options = DEFAULTS | conninfo_to_dict(f"postgresql://{address}?{rest}")
         except (psycopg.Error, ValueError):
-            # libpq's message quotes the URL.
+            # Hide libpq's message, which quotes the URL.
             raise ClientError(f"{self} has a bad parameter, or a stray % or space.") from None
         self._connection: psycopg.Connection[Any] | None = None
 
@@ -98,7 +98,7 @@ class PostgreSQL(Destination):
         return self.name
 
     def load(self) -> Checkpoint | None:
-        # A snapshot does not hide another worker's TRUNCATE, so bad news is checked again.
+        # Read again if the copy looks changed: a snapshot does not hide another worker's TRUNCATE.
         for _ in range(2):
             with self._transaction(READING):
                 stored = self._stored(lock=False)
@@ -121,7 +121,7 @@ class PostgreSQL(Destination):
 
     def begin_rebuild(self, checkpoint: Checkpoint) -> None:
         with self._transaction(WRITING):
-            # Two workers cannot both create a table.
+            # Lock, so that two workers do not both try to create a table.
             self._run("SELECT pg_advisory_xact_lock(hashtext(%s))", [self._text("mirror")])
             for role, columns in TABLES.items():
                 if not self._exists(role):
@@ -172,7 +172,7 @@ class PostgreSQL(Destination):
     def _transaction(self, settings: str) -> Iterator[None]:
         try:
             if not self._connection or self._connection.closed:
-                # Without prepared statements, it also works through PgBouncer.
+                # Turn prepared statements off, so that the connection also works through PgBouncer.
                 options: dict[str, Any] = self._options | {"client_encoding": "UTF8"}
                 self._connection = psycopg.connect(
                     autocommit=True, prepare_threshold=None, **options
@@ -241,9 +241,9 @@ class PostgreSQL(Destination):
         )
 
     def _digest(self, checkpoint: Checkpoint, sample: list[Key | None], lock: bool) -> str:
-        """Of a few facts that emptying, dropping or restoring the table would change.
+        """A digest of a few facts that emptying, dropping or restoring the table would change.
 
-        With `lock`, a DELETE of every row cannot commit between this and the next `_store`.
+        With `lock`, a DELETE of every row cannot commit between this call and the next `_store`.
         """
         role = "rebuild" if checkpoint.is_rebuilding else "records"
         # TRUNCATE gives a table a new file.
@@ -275,14 +275,14 @@ class PostgreSQL(Destination):
         return changed
 
     def _change(self, statement: str, params: Sequence[Any] | None = None) -> Key | None:
-        """Returns one of the records that the statement changed."""
+        """Run a statement, and return the key of one record that it changed."""
         query = f"WITH changed AS ({statement} RETURNING type, id) SELECT * FROM changed LIMIT 1"
         return self._run(query, params).fetchone()
 
     def _one_by_one(
         self, records: Iterable[Record], write: Callable[[Sequence[Record]], Key | None]
     ) -> Key | None:
-        """To learn which records a statement failed on."""
+        """Write the records singly, to learn which of them the database refuses."""
         reasons, changed = dict[Key, str](), None
         for record in records:
             try:
@@ -315,7 +315,7 @@ def _json(value: Any) -> str:
 
 
 def _cause(error: psycopg.Error) -> str:
-    """Without the detail, which may quote a record's data."""
+    """An error's message without its detail, which may quote a record's data."""
     if isinstance(error, errors.UntranslatableCharacter) and "\\u0000" in str(error):
         return "PostgreSQL cannot store a NUL character"
     return " ".join((error.diag.message_primary or str(error)).split())

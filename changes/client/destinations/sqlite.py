@@ -108,7 +108,7 @@ class SQLite(Destination):
             except sqlite3.IntegrityError:
                 if not file.in_transaction:
                     raise
-                # A constraint of the user's. Row by row, to learn which it refuses.
+                # A user's constraint failed. Write row by row, to learn which row it refuses.
                 for key in file.execute("SELECT type, id FROM rebuild"):
                     try:
                         file.execute(f"{put} type = ? AND id = ? {UPSERT}", key)
@@ -119,7 +119,7 @@ class SQLite(Destination):
             _store(file, checkpoint)
 
     def records(self) -> Iterator[Record]:
-        """In short reads, since a reader holds up the mirror."""
+        """Yield every record, in short reads, since an open read blocks the mirror's writes."""
         if not self.path.exists():
             return
         with self._connected() as file:
@@ -146,7 +146,7 @@ class SQLite(Destination):
             return [id for it in values for (id,) in file.execute(query, [it])]
 
     def tidy(self) -> None:
-        """Deleting zeroes a row, but not the copy that it left if it ever moved in the file."""
+        """VACUUM after deletions: secure_delete misses the old copy of a row that has moved."""
         with self._connected() as file:
             [(has_traces, serial)] = file.execute("SELECT has_traces, serial FROM mirror")
             if has_traces and (started := time.monotonic()) >= self.vacuum_at:
@@ -164,7 +164,7 @@ class SQLite(Destination):
     def _connected(self) -> Iterator[sqlite3.Connection]:
         try:
             if not self.path.exists():
-                # The feed may be a private one.
+                # Make the file private, since the feed may be.
                 self.path.touch(mode=0o600)
             # The file may have been deleted, or another put in its place.
             if not (self._open and os.path.samestat(self._open[1], self.path.stat())):
@@ -257,7 +257,7 @@ def _store(file: sqlite3.Connection, it: Checkpoint) -> None:
 
 
 def _parsed(data: str | bytes) -> object:
-    """Another program may have stored text that is not JSON, which a check must report."""
+    """Parse stored data. Another program's bad JSON gets a placeholder for a check to report."""
     try:
         return exact_json.loads(data)
     except ValueError:

@@ -49,14 +49,14 @@ class State:
     """What the checkpoint's document holds."""
 
     checkpoint: str
-    # Restoring a snapshot changes it.
+    # The index's UUID and history UUID. Restoring a snapshot changes this value.
     history: str
-    # The index's own setting, for when it is filled.
+    # The index's own setting, to put back once the index is filled.
     refresh_interval: str | None
     # The external version of the last bulk request that is known to have ended.
     version: int = 0
     writer: str = ""
-    # The id of one document that the index has. Deleting all through the alias spares the state.
+    # One record's id, to detect an emptied index: deleting through the alias spares the state.
     sample: str | None = None
 
 
@@ -65,14 +65,14 @@ class Loaded:
     index: str
     checkpoint: Checkpoint
     state: State
-    # The parameters that make a write of the state fail if there has been another.
+    # Parameters that make saving the state fail if another worker has saved it since.
     unchanged: dict[str, int]
 
 
 class Index(NamedTuple):
     name: str
     is_live: bool
-    # Another has replaced it, and it is about to be deleted.
+    # Another index has replaced this one, which is about to be deleted.
     is_retired: bool
     history: str
     refresh_interval: str | None
@@ -93,7 +93,7 @@ class OpenSearch(Destination):
                 f"{self} must end with an alias's name, of lowercase letters, digits, - _ and dots."
             )
         port = "" if re.search(r":\d+$", url.host) else f":{DEFAULT_PORTS[url.scheme]}"
-        # The login goes apart from the address, which the driver logs.
+        # Pass the login as a header, since the driver logs the address.
         self.client = opensearchpy.OpenSearch(
             f"{url.scheme}://{url.host}{port}{prefix}",
             headers={"authorization": basic_authorization(url.login)} if url.login else None,
@@ -182,7 +182,7 @@ class OpenSearch(Destination):
             return [it.id for it in records if it.type == type and has(it.data, field, values)]
 
     def close(self) -> None:
-        # So that a search right after `mirror --once` finds everything.
+        # Refresh, so that a search right after `mirror --once` finds everything.
         if self._unrefreshed:
             with suppress(opensearchpy.OpenSearchException, Unavailable):
                 self._refresh(self._unrefreshed)
@@ -194,7 +194,7 @@ class OpenSearch(Destination):
         try:
             yield
         except BaseException as error:
-            # A request may still be under way, so the next write takes over from it.
+            # A request may still be running. Forget the writer, so that the next write replaces it.
             self._loaded, self._writer = None, ""
             if isinstance(error, opensearchpy.OpenSearchException):
                 raise failures.of_exception(self.name, error) from None
@@ -204,7 +204,7 @@ class OpenSearch(Destination):
         return [it for it in self._all_indexes() if not it.is_retired]
 
     def _all_indexes(self) -> list[Index]:
-        """This copy's, oldest first."""
+        """All indexes of this copy, oldest first."""
         found = self.client.indices.get(
             index=f"{self.alias},{self.alias}-*",
             ignore_unavailable=True,
@@ -230,7 +230,7 @@ class OpenSearch(Destination):
         if not (index := _current(indexes)):
             return None
         if not (loaded := self._get(index.name)):
-            # Another worker may have just put a new index in its place.
+            # Another worker may have just replaced the index.
             return None if self._indexes() == indexes else self._load()
         while not (has_sample := self._has_sample(loaded)):
             # Another worker may have chosen a new sample, and then deleted this one.
@@ -280,7 +280,7 @@ class OpenSearch(Destination):
         return self._loaded
 
     def _take_over(self, checkpoint: Checkpoint) -> Loaded:
-        """Become the only writer, unless this is it already."""
+        """Make this worker the index's only writer, if it is not already."""
         if not (loaded := self._loaded or self._load()):
             raise Conflict("The copy has been dropped.")
         checkpoint.must_follow(loaded.checkpoint)
@@ -317,11 +317,11 @@ class OpenSearch(Destination):
             time.sleep(0.05)
 
     def _drop(self, names: list[str]) -> None:
-        """Each first loses its state and its writer, so that none can go live as it is deleted."""
+        """Delete indexes. Each first loses its state and writer, so that it cannot go live."""
         if not names:
             return
         for name in names:
-            # Unlike an indexing request, this one never creates the index.
+            # Unlike an indexing request, a delete never creates the index.
             self.client.delete(index=name, id=STATE, ignore=404)
             with suppress(opensearchpy.NotFoundError):
                 self._change_aliases(self._no_writers(name))
@@ -330,7 +330,7 @@ class OpenSearch(Destination):
                 self.client.indices.delete(index=index.name, ignore=404)
 
     def _replace_sample(self, loaded: Loaded, documents: dict[str, Record]) -> Loaded:
-        """With a random one, since records are often deleted in the order of their writing."""
+        """Choose a new sample at random, since records are often deleted in writing order."""
         deleted = [STATE, *(id for id, it in documents.items() if it.is_deleted)]
         others = {"bool": {"must_not": {"ids": {"values": deleted}}}}
         query = {"function_score": {"query": others, "random_score": {}}}
@@ -351,11 +351,11 @@ class OpenSearch(Destination):
                     raise failure
                 reasons[record.key] = failures.reason(result["error"])
             elif result["status"] == 201 and id == loaded.state.sample:
-                # It was missing, so the index was emptied after the load.
+                # The sample was missing, so the index was emptied after the load.
                 self._save(loaded, loaded.checkpoint, history="")
                 raise Conflict("The index has been emptied.")
         if reasons:
-            # Raises Conflict if it is another worker's versions that are in the way.
+            # Saving raises Conflict if another worker's versions caused the refusals.
             self._save(loaded, loaded.checkpoint)
             raise Refused(reasons)
 

@@ -25,7 +25,7 @@ def by_id(records: Sequence[Record]) -> dict[str, Record]:
     documents, reasons = {}, {}
     for record in records:
         id = f"{record.type}:{record.id}" if record.type else record.id
-        # One such id would fail the whole request.
+        # Leave out an id that is too long, since it would fail the whole request.
         if len(id.encode()) <= LONGEST_ID and ":" not in record.type:
             documents[id] = record
         elif not record.is_deleted:
@@ -42,7 +42,7 @@ def write(
     pairs = list(documents.items())
     size = max(SMALLEST_BULK, math.ceil(len(pairs) / PARALLEL_BULKS))
     parts = [pairs[at : at + size] for at in range(0, len(pairs), size)]
-    # A shard works through each request with one thread.
+    # Send in parallel, since a shard handles each request with one thread.
     with ThreadPoolExecutor(PARALLEL_BULKS) as pool:
         return chain.from_iterable(pool.map(partial(_send, client, alias, version), parts))
 
@@ -59,7 +59,7 @@ def _send(
         for id, it in part
     ]
     if all(it.is_deleted for _, it in part):
-        # require_alias does not cover deletions, which would create an index of that name.
+        # Add an update: require_alias ignores deletions, which would create an index of that name.
         lines.append(b'{"update":{"_id":"%s"}}\n{"doc":{}}\n' % STATE.encode())
     answer = client.bulk(
         index=alias,

@@ -30,5 +30,5 @@ def of_answer(name: str, status: int, cause: dict[str, Any]) -> ClientError:
 
 
 def reason(cause: dict[str, Any]) -> str:
-    """Without the value that a mapping error quotes, which is a record's data."""
+    """An error's reason, without the record's data that a mapping error quotes."""
     return str(cause.get("reason") or cause.get("type")).partition(" Preview of field's value")[0]
