@@ -1,4 +1,4 @@
-"""What `migrate` does for feeds: it keeps their triggers right, and readers up to date."""
+"""What `migrate` does for feeds: it installs their triggers and brings readers up to date."""
 
 from typing import Any
 
@@ -36,19 +36,19 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     if not is_migrated():
         return
     backend.log.install()
-    # A subscriber gets its heads, events and repairs from the publisher.
+    # A logical subscriber gets its heads, events and repairs from the publisher.
     if backend.load_state.is_subscriber():
         return
     _refuse_during_a_load()
     behind = unmigrated_apps()
     _create_heads()
-    # First, so that the code it replaces neither describes a write nor puts its triggers back.
+    # Take charge first, so the old code neither describes a write nor restores its triggers.
     if not behind:
         _take_charge()
     trigger_setup.install_triggers(behind)
     backend.load_state.mark_whole()
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
-    # Describing reads records through today's models, which need today's tables.
+    # Describing reads records through the current models, so every table must be migrated.
     if not behind:
         reconciliation.reconcile()
         feeds_installed.send(None)
@@ -90,7 +90,7 @@ def _create_heads() -> None:
     if new := registry.keys() - set(Head.objects.values_list("feed", flat=True)):
         # On a new database, a second host waits here for the first one's heads and epoch.
         Head.objects.bulk_create([Head(feed=name) for name in sorted(new)], ignore_conflicts=True)
-        # `flush` may empty the outbox before the tables whose triggers fill it.
+        # Delete leftovers: `flush` may empty the outbox before the tables whose triggers fill it.
         for model in (OutboxRow, Description, SnapshotEntry):
             model.objects.filter(feed__in=new).delete()
     if not Epoch.objects.exists():

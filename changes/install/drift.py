@@ -30,13 +30,13 @@ def note_changes() -> None:
                 with backend.transactions.short(1):
                     _note(capture, _locked(capture))
             except OperationalError as error:
-                # The old fingerprint stays, so the next check sees the same change.
+                # After a lost race the old fingerprint stays, so the next check tries again.
                 if not sql.lost_race(error):
                     raise
 
 
 def forget_undeclared() -> None:
-    """For `migrate` alone: during a deploy, an `upkeep` may not know of every capture."""
+    """Delete undeclared captures' fingerprints. Only for `migrate`: `upkeep` may run older code."""
     gone = Fingerprint.objects.exclude(capture__in=[it.name for it in triggers.declared()])
     if gone.exists():
         gone.delete()
@@ -44,7 +44,7 @@ def forget_undeclared() -> None:
 
 @contextmanager
 def replacing_triggers(capture: Capture) -> Iterator[None]:
-    """Keeps the triggers that are installed inside from counting as drift. Needs a transaction."""
+    """Keep triggers installed in this block from counting as drift. Needs a transaction."""
     old, before = _locked(capture), _triggers(_facts_of(capture))
     yield
     after = _triggers(_facts_of(capture))
@@ -55,7 +55,7 @@ def replacing_triggers(capture: Capture) -> Iterator[None]:
 
 
 def _facts_of(capture: Capture) -> Facts | None:
-    """None if there is no such table or view."""
+    """The current facts about a capture's table or view. None if it does not exist."""
     if not (columns := backend.triggers.columns(capture.table)):
         return backend.catalog.view_facts(capture)
     forms = [columns.get(column_of(field)) for field in capture.watched]
@@ -67,7 +67,7 @@ def _triggers(facts: Facts | None) -> dict[str, str | None]:
 
 
 def _locked(capture: Capture) -> Facts | None:
-    """The stored fingerprint. With the lock, two hosts do not both note one change."""
+    """Lock and return the stored fingerprint, so that two hosts do not both note one change."""
     stored = Fingerprint.objects.select_for_update().filter(capture=capture.name).first()
     return stored.value if stored else None
 
@@ -98,9 +98,9 @@ def _is_outdated(old: Facts | None, new: Facts | None) -> bool:
 def _needs_repair(capture: Capture, old: Facts, new: Facts) -> bool:
     source = capture.source
     if "view" in old or "view" in new:
-        # There a repair is a new epoch, and every save() would start one.
+        # Skip a pruned append_only source: its repair is a new epoch, on every save().
         return not (source.append_only and Head.objects.get(feed=source.feed.name).pruned)
-    # An append_only record never changes or goes, so only added rows matter.
+    # An append_only record is never changed or deleted, so only added rows matter.
     if not source.append_only and _may_have_lost_or_changed_rows(old, new):
         return True
     return any(backend.catalog.may_hold_unseen_rows(capture, oid) for oid in _unwatched(old, new))

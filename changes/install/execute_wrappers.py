@@ -1,4 +1,4 @@
-"""Execute wrappers that keep writes from passing unseen while migrations run."""
+"""Execute wrappers that keep track of writes while migrations run."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from changes.models import Head, Rewrite
 from changes.utils.sql import clock, run
 from changes.utils.times import SECOND
 
-# For so long after a migrate begins, a record that cannot be described is tried again.
+# For this long after `migrate` begins, a record that cannot be described is tried again.
 RETRY_SECONDS = 600
 RESHAPES = re.compile(r"\b(ALTER|DROP)\s+TABLE\b", re.IGNORECASE)
 OUR_OWN = re.compile(r'ENABLE (ALWAYS|REPLICA) TRIGGER "?(0_)?changes_')
@@ -44,9 +44,10 @@ def stop_watching() -> None:
 
 
 class KeepTriggers:
-    """Also notes each table whose columns change, since that fires no trigger.
+    """Keeps the triggers working through ALTER TABLE, and asks for a repair if columns change.
 
-    If copied columns change, images get the schema hash UNFIT until `migrate` ends.
+    A column change fires no trigger. If copied columns change, images get the schema hash UNFIT
+    until `migrate` ends.
     """
 
     def __init__(self) -> None:
@@ -103,13 +104,13 @@ def _layout_of(capture: Capture) -> Layout:
 
 
 class NoteRewrites:
-    """For the migrations that run during an upgrade from format 1, before there are triggers."""
+    """Notes the tracked tables that are written in an upgrade from format 1, before triggers."""
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         result = execute(sql, *rest)
         written = {name.lower() for name in WRITTEN_TABLE.findall(str(sql))}
         if written and not guard.is_untracked() and rest[-1]["cursor"].rowcount:
-            # In the migration's own transaction, since a later one may fail.
+            # Note the write in the migration's own transaction, since a later migration may fail.
             for capture in triggers.declared():
                 if capture.table.lower().rpartition(".")[2].strip('"') in written:
                     statement = "INSERT INTO changes_rewrite (label) VALUES (%s)"

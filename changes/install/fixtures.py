@@ -47,7 +47,7 @@ def watch_connections() -> None:
 
 
 def _allow_serialized_rollback(connection: Any, **kwargs: Any) -> None:
-    """The test runner loads a whole database, whose records already have their events."""
+    """Let the test runner reload a whole database, whose records already have their events."""
     creation = connection.creation
     if connection.alias != DEFAULT_DB_ALIAS or "deserialize_db_from_string" in vars(creation):
         return

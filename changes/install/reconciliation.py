@@ -1,4 +1,4 @@
-"""Makes up for whatever was stored while a source's triggers were absent or not right."""
+"""Catches up on writes that were made while a source's triggers were missing or wrong."""
 
 from collections import deque
 
@@ -27,7 +27,7 @@ from changes.recovery import epochs
 def reconcile() -> None:
     """Bring every feed in line with its declaration and its tables, at the end of `migrate`.
 
-    Each part is recorded once it is whole, so an interrupted run is taken up by the next.
+    Each part is recorded once it is complete, so the next run resumes an interrupted one.
     """
     for feed in registry.values():
         known = Head.objects.get(feed=feed.name).sources
@@ -70,14 +70,14 @@ def _switch_snapshot(feed: Feed) -> None:
     SnapshotEntry.objects.filter(feed=feed.name).delete()
     shown = Description.objects.filter(feed=feed.name, place__isnull=False)
     shown.update(place=None, audience="", event_copy="")
-    # Whatever readers were told of these, it was not what the other kind of feed tells.
+    # Readers must be told of held records again, since a snapshot changes how they are told.
     HeldRecord.objects.filter(feed=feed.name).update(given_up_through=None)
 
 
 def _fill_snapshot(feed: Feed, *, is_new: bool) -> None:
     filling = Head.objects.filter(feed=feed.name, snapshot=Snapshot.FILLING)
     if filling.exists():
-        # A new feed's baseline has done it.
+        # A new feed's baseline has filled the snapshot already.
         for source in () if is_new else filter(has_table, feed.sources):
             deque(baseline(source, silently=True), 0)
             repair(source)
@@ -85,7 +85,7 @@ def _fill_snapshot(feed: Feed, *, is_new: bool) -> None:
 
 
 def _take_over(feed: Feed) -> None:
-    """For a feed of format 1, which has events but no descriptions."""
+    """Store descriptions for a feed of format 1, which has only events."""
     if rewritten := ", ".join(dict.fromkeys(note.model_label for note in repairs_of(feed))):
         _resync(feed, f"A migration changed {rewritten} without events.")
     for source in filter(has_table, feed.sources):
@@ -97,7 +97,7 @@ def _drop_untracked(feed: Feed, known: dict[str, str]) -> None:
     dropped = sorted(name for name, form in known.items() if form and name not in tracked)
     pending = OutboxRow.objects.filter(feed=feed.name).exclude(source__in=tracked)
     if dropped and tracked - known.keys():
-        # It may have been renamed, and nothing ties its old records to the new ones.
+        # The model may have been renamed, and nothing ties its old records to the new ones.
         _resync(feed, f"Another model is tracked in place of {', '.join(dropped)}.")
         _drop_descriptions(feed, dropped)
     elif dropped and feed.snapshot:

@@ -1,4 +1,4 @@
-"""Notices the tables that have changed unseen, and repairs their sources."""
+"""Finds tables that changed without firing a trigger, and repairs their sources."""
 
 from changes.backends import backend
 from changes.install.trigger_setup import put_back_triggers
@@ -12,6 +12,6 @@ def heal() -> None:
 
 def check_tables() -> None:
     """Put back lost triggers, and note each source that may have missed writes."""
-    # A dump brings its own triggers, last of all.
+    # Wait for a dump to finish loading: it creates its own triggers, last of all.
     if not backend.load_state.is_under_way():
         put_back_triggers()

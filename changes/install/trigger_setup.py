@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def install_triggers(unmigrated_apps: Collection[str]) -> None:
-    """Touches no table whose triggers are right."""
+    """Install or update the declared triggers. Tables whose triggers are right are left alone."""
     declared = triggers.declared()
     heads = Head.objects.in_bulk()
     backend.outbox.mend_order()
@@ -37,14 +37,14 @@ def install_triggers(unmigrated_apps: Collection[str]) -> None:
 
 
 def put_back_triggers() -> None:
-    """Also looks for drift. It does nothing unless the last `migrate` had this code's tables."""
+    """Reinstall lost triggers and look for drift, if `migrate` installed these declarations."""
     if not is_installed():
         return
     for capture in filter(triggers.has_table, triggers.declared()):
-        # Only `migrate` knows when a table matches its model again, so UNFIT stays.
+        # Leave UNFIT triggers alone: only `migrate` knows when a table matches its model again.
         if not _is_current(capture, UNFIT):
             with backend.transactions.short(1):
-                # Or it could undo what another release's `migrate` has just installed.
+                # Check again under the lock, so as not to undo another release's `migrate`.
                 [head] = epochs.lock_heads(capture.source.feed.name)
                 if not is_installed():
                     return
@@ -54,7 +54,7 @@ def put_back_triggers() -> None:
 
 
 def is_installed() -> bool:
-    """Whether `migrate` has ended, and did so with the declarations that this code has."""
+    """Whether `migrate` has finished, with the declarations that this code has."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
     for feed in registry.values():
         head = heads.get(feed.name)

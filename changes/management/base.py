@@ -26,7 +26,7 @@ class Command(BaseCommand):
         # At the default of 700, the collector rescans each chunk of bulk work many times over.
         gc.set_threshold(20_000)
         try:
-            # No server may have looked at the database since it was restored.
+            # Check for a restore, which no server may have noticed yet.
             if self.needs_tables and install.is_migrated():
                 witness.check(remember=False)
             return super().execute(*args, **options)
@@ -37,11 +37,11 @@ class Command(BaseCommand):
 def add_verbs(
     parser: CommandParser, verbs: Mapping[str, Sequence[str]]
 ) -> Mapping[str, CommandParser]:
-    """Each has a summary, and then the names of its arguments."""
+    """Add a subcommand for each verb. `verbs` gives its summary, then its arguments' names."""
     choice = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for verb, (summary, *arguments) in verbs.items():
         subparser = choice.add_parser(verb, help=summary, description=summary)
-        # A mistake is then one line and exit status 1, like every other.
+        # Make a usage error one line and exit status 1, like every other error.
         subparser.called_from_command_line = False
         for name in arguments:
             subparser.add_argument(name, metavar=name.upper())

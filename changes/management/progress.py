@@ -11,7 +11,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
     if not sys.stderr.isatty():
         yield lambda amount: None
         return
-    # Imported late, since it takes a fifth of a short command's time.
+    # Imported late, since importing rich takes a fifth of a short command's time.
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

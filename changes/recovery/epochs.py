@@ -20,12 +20,12 @@ SERVER = "server"
 
 
 def current(feed: str = "") -> Epoch:
-    """Without a feed, the newest epoch that was started for all of them."""
+    """The feed's current epoch or, without a feed, the newest that was started for all feeds."""
     return Epoch.objects.filter(feed__in=["", feed]).latest()
 
 
 def lock_heads(feed: str = "") -> list[Head]:
-    """Without this, each worker that saw a reason to rotate would start an epoch of its own."""
+    """Lock one feed's head, or all, so that workers do not each start an epoch for one reason."""
     backend.transactions.limit_idleness()
     heads = Head.objects.filter(feed=feed) if feed else Head.objects.all()
     return list(heads.select_for_update(no_key=True).order_by("feed"))
@@ -40,7 +40,7 @@ def rotate(
     newer_than: datetime | None = None,
     test_events: bool | None = None,
 ) -> Epoch:
-    """`newer_than` is when a lost epoch began: the new one is later, whatever the clock says."""
+    """Start an epoch, dated after `newer_than` (a lost epoch's start) whatever the clock says."""
     reason = one_line(reason, "reason")
     if not lock_heads(feed) and feed:
         raise no_such_feed(feed, Head.objects.order_by("feed").values_list("feed", flat=True))
@@ -71,7 +71,7 @@ def reserve(seen: Mapping[str, int]) -> None:
 
 @transaction.atomic
 def serve_test_events(wanted: bool) -> None:
-    """Readers' cursors have passed over whatever was hidden, so a change is a new epoch."""
+    """Turn test events on or off. A change starts an epoch, since cursors passed hidden events."""
     lock_heads()
     if Epoch.objects.latest().serves_test_events != wanted:
         reason = f"Test events are {'now' if wanted else 'no longer'} served."

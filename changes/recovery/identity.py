@@ -1,7 +1,8 @@
-"""Tells the database where something was started from a copy of it.
+"""Distinguishes a database from its copies.
 
-An identity is a digest of `SECRET_KEY` and of what a dump or a copied file does not take along.
-A restore or a failover changes it too, and only a host's state folder tells those from a copy.
+An identity is a digest of `SECRET_KEY` and of facts that a dump or a copied file does not keep. A
+restore or a failover also changes the identity, and only a host's state folder can tell either of
+them from a copy.
 """
 
 import logging
@@ -23,8 +24,8 @@ from changes.utils.log_throttle import once_a_minute
 logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
-# Waits are counted in looks, so that neither a frozen process nor a step of the clock cuts them.
-# During the first, a slow worker may still mark the identity that has just been replaced.
+# Waits are counted in looks, so that neither a frozen process nor a clock step shortens them.
+# During `SLACK_LOOKS`, a slow worker may still mark the identity that has just been replaced.
 SLACK_LOOKS, WAIT_LOOKS = 2, 6
 
 
@@ -42,33 +43,34 @@ def accepted() -> list[str]:
 
 
 def is_test_run() -> bool:
-    """By two things that Django's test set-up does. Its databases are neither real nor copies."""
+    """Whether Django's test set-up has run. Test databases count as neither real nor copies."""
     return hasattr(mail, "outbox") and "testserver" in settings.ALLOWED_HOSTS
 
 
 class Succession:
-    """Finds the identities that the present one has replaced, as the state folder saw it.
+    """Uses the state folder to find the identities that the present one has replaced.
 
-    Each identity has a marker there, which is touched at each look. The others have been replaced
-    if none of their markers has been touched since the present one was first seen. If one has, two
-    databases ran side by side, and this may be a copy of that one or of one that it had replaced.
+    Each identity has a marker file there, which is touched at each look. The other identities have
+    been replaced if none of their markers was touched since the present one was first seen.
+    Otherwise two databases ran side by side, and this one may be a copy of the other, or of one
+    that the other had replaced.
     """
 
     def __init__(self) -> None:
         self.identity, self.looks = "", 0
-        # The time of each marker when the present identity was first seen. Only equality counts.
+        # Each marker's mtime when the present identity was first seen. Compared only for equality.
         self.earlier: dict[str, int] = {}
 
     @property
     def is_waiting(self) -> bool:
-        """Whether it is too soon to say that the others belong to another database."""
+        """Whether it is too soon to say that other identities belong to another database."""
         return 0 < self.looks <= WAIT_LOOKS
 
     def look(self, identities: list[str], stored: Collection[str]) -> set[str]:
-        """Those of `stored` that are now to become the present identity.
+        """Return the identities in `stored` that should now be changed to the present one.
 
-        `identities` is what `accepted` gave. Call it every `LOOK_SECONDS`, for as long as anything
-        is stored, even with nothing to send.
+        `identities` is what `accepted` gave. Call this every `LOOK_SECONDS` while any identity is
+        stored, even with nothing to send.
         """
         identity, *fallbacks = identities
         if identity != self.identity:
@@ -83,7 +85,7 @@ class Succession:
                 if seen and _times_of_others(_marker(identity)) == self.earlier:
                     found |= seen
             for other in found:
-                # Should that one return, as an inode may, it is then seen for the first time.
+                # If that identity returns, as an inode may, it must count as new.
                 _marker(other).with_suffix(".first").unlink(missing_ok=True)
         except OSError as error:
             self.looks = 0
@@ -105,7 +107,7 @@ def _folder() -> Path:
 
 
 def _marker(identity: str) -> Path:
-    """It is named for the folder too, so that a copy of the folder has witnessed nothing."""
+    """An identity's marker. Its name depends on the folder, so a copied folder's are not used."""
     return _folder() / f"{digest(identity, *place_of(_folder()))}.identity"
 
 
@@ -115,7 +117,7 @@ def _times_of_others(marker: Path) -> dict[str, int]:
 
 
 def _at_first_sight(marker: Path) -> dict[str, int]:
-    """The times of the other markers when this one was new. They are saved if that is now."""
+    """The other markers' mtimes when `marker` was first seen. The first call saves them."""
     path = marker.with_suffix(".first")
     try:
         return dict(orjson.loads(path.read_bytes()))
@@ -123,7 +125,7 @@ def _at_first_sight(marker: Path) -> dict[str, int]:
         return {}
     except FileNotFoundError:
         times = _times_of_others(marker)
-    # A full disk may have room for a marker, which is empty, and not for this.
+    # Ignore a failure: a full disk may have room for the empty marker, but not for this file.
     with suppress(OSError), replacing(path) as draft:
         draft.write_bytes(orjson.dumps(times))
     return times

@@ -12,7 +12,7 @@ from django.db import transaction
 from changes.conf import conf
 from changes.models import Epoch, TakeBack
 
-# More than a line.
+# How much of the file's end `only_tail` reads. It is longer than any line.
 TAIL_BYTES = 8192
 
 
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 def origin() -> str:
-    """Files are named for the first epoch, so another database is not taken for a restored one."""
+    """The first epoch's token. It names the files, so another database is not seen as restored."""
     return Epoch.objects.earliest().token
 
 
@@ -43,7 +43,7 @@ def path_of(origin: str) -> Path:
 
 
 def append_on_commit(entries: list[Entry]) -> None:
-    """It is not left to a server to copy them, since none may be running."""
+    """Append to the journal after the commit. No server may be running to copy the entries."""
     if entries and conf.STATE_DIR:
         # Read now: after the commit the database may be unreachable.
         name = origin()
@@ -51,7 +51,7 @@ def append_on_commit(entries: list[Entry]) -> None:
 
 
 def lacking(origin: str, entries: list[Entry]) -> list[Entry]:
-    """Entries not in the file. For a few, only its end is searched: a duplicate is harmless."""
+    """The entries not in the file. For a few, only the end is searched: a duplicate is harmless."""
     unwritten = set(entries)
     if unwritten:
         unwritten.difference_update(read(origin, only_tail=len(entries) < 50))
@@ -59,7 +59,7 @@ def lacking(origin: str, entries: list[Entry]) -> list[Entry]:
 
 
 def append(origin: str, entries: Iterable[Entry]) -> None:
-    # A line begins with its break, so that one cut short by a crash spoils no other.
+    # Put the newline first, so that a line cut short by a crash does not spoil the next.
     lines = b"".join(b"\n" + orjson.dumps(tuple(entry)) for entry in entries)
     path = path_of(origin)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ def is_ahead(position: int, clock: int) -> bool:
 def allot(count: int, *, above: int, clock: int) -> range:
     if is_ahead(above, clock):
         _warn()
-        # A fixed step would retrace a lost history exactly.
+        # Step by a random amount, since a fixed step would repeat a lost history's positions.
         start = max(above, SECOND) + secrets.randbelow(10_000)
     else:
         start = max(above, clock)

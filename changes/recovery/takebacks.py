@@ -1,6 +1,6 @@
-"""What was taken back, such as a withdrawal or a leaked key, outlives a restore.
+"""Keeps take-backs, such as a withdrawal or a replaced key, in force after a restore.
 
-Actions note it in the database, and each host copies those notes to its state folder.
+Actions record each take-back in the database, and each host copies it to its state folder.
 """
 
 import logging
@@ -28,20 +28,20 @@ registry: dict[str, "Kind"] = {}
 
 @dataclass(frozen=True)
 class Kind:
-    """One way of taking something back. Kinds are carried over in the order of their making."""
+    """One kind of take-back. After a restore, kinds are repeated in the order they were defined."""
 
-    # Stored, so it cannot change.
+    # The name is stored, so it must not change.
     name: str
     # As in "the {noun} of ID".
     noun: str
     model: type[Model]
     key: str
-    # The records that have something to lose.
+    # Matches the records that still have something to take back.
     exposed: Q
-    # Takes it back from one of those again. It also gets the record as it was before the restore,
-    # if that is known.
+    # Repeats the take-back on an exposed record. It also gets the record as it was before the
+    # restore, if that is known.
     repeat: Callable[..., object]
-    # Matches the records it has been taken back from. With `field`, those that hold a new value.
+    # Matches the records that have had the take-back. With `field`, those that hold a new value.
     taken: Q
     # The field that holds what is replaced.
     field: str | None = None
@@ -60,7 +60,7 @@ class Kind:
         return rows.annotate(**{self.key: self.key_expression}) if self.key_expression else rows
 
     def exposed_records(self, keys: list[str], using: str = DEFAULT_DB_ALIAS) -> Iterator[Model]:
-        """Each is read when its turn comes, since an earlier one may have taken it along."""
+        """Yield exposed records, read one by one: an earlier take-back may cover a later one."""
         records = self.records(using).filter(self.exposed)
         for pk in list(records.filter(**{f"{self.key}__in": keys}).values_list("pk", flat=True)):
             yield from records.filter(pk=pk)
@@ -70,19 +70,19 @@ class Kind:
 
 
 def note(kind: str, records: Iterable[object]) -> None:
-    """Call it in the transaction that takes something back."""
+    """Record a take-back of each record. Call this in the transaction that takes it back."""
     _store([TakeBack(kind=kind, record=str(id)) for id in records])
 
 
 def confirm(kind: str, record: object) -> None:
-    """Call it before answering that it is done: the first try may have died before the journal."""
+    """Make sure the journal has a take-back before confirming it: a first try may have crashed."""
     if conf.STATE_DIR:
         entries = list(map(Entry.of, standing().filter(kind=kind, record=str(record))))
         journal.append_on_commit(journal.lacking(journal.origin(), entries))
 
 
 def reverse(kind: str, record: object) -> None:
-    """Call it in the transaction that gives it again."""
+    """Reverse a record's take-backs. Call this in the transaction that gives it again."""
     cancel(map(Entry.of, standing().filter(kind=kind, record=str(record))))
 
 
@@ -102,7 +102,7 @@ def standing(using: str = DEFAULT_DB_ALIAS) -> QuerySet[TakeBack]:
 
 
 def missing(entries: Iterable[Entry], using: str = DEFAULT_DB_ALIAS) -> list[Entry]:
-    """Those that a database lacks, once each and in order."""
+    """The entries that the database lacks, in order and without duplicates."""
     held = TakeBack.objects.using(using).values_list("token", flat=True)
     found: dict[str, Entry] = {}
     for chunk in chunks(entries):
@@ -112,12 +112,12 @@ def missing(entries: Iterable[Entry], using: str = DEFAULT_DB_ALIAS) -> list[Ent
 
 
 class Loss:
-    """The entries that a restored database lacks, and what follows from them."""
+    """The entries that a restored database lacks, and the take-backs that must be repeated."""
 
     def __init__(self, entries: list[Entry], using: str = DEFAULT_DB_ALIAS) -> None:
         self.entries = entries
         cancelled = {entry.reverses for entry in entries if entry.reverses}
-        # The restore has undone these reversals, so what they gave again is taken back once more.
+        # The restore undid these reversals, so their take-backs are in force again.
         self.renewed: set[Subject] = {
             subject
             for chunk in chunks(cancelled)
@@ -129,7 +129,7 @@ class Loss:
         self.subjects = {entry.subject for entry in self.standing}
 
     def adopt(self) -> None:
-        """Store them, so that no other host carries them over again."""
+        """Store the lost entries, so that no other host carries them over again."""
         for chunk in chunks(self.entries):
             TakeBack.objects.bulk_create(TakeBack(**e._asdict() | {"id": None}) for e in chunk)
         _store([TakeBack(kind=kind, record=id) for kind, id in sorted(self.renewed)])
@@ -151,7 +151,7 @@ def carry_over(lost: list[Entry]) -> None:
 
 
 def uphold(kind: str, records: Collection[str]) -> None:
-    """For records that a restore lost and that have just been stored again, as by an import."""
+    """Repeat the take-backs of records that a restore lost and that were just stored again."""
     if records:
         noted = standing().filter(among("record", records), kind=kind)
         for found, record in exposed(set(noted.values_list("kind", "record"))):

@@ -1,4 +1,4 @@
-"""Notices a restore. Each host keeps the newest events and take-backs that it has seen in files.
+"""Notices a restore. Each host saves the newest events and take-backs it has seen in files.
 
 A database that no longer holds them has gone back in time.
 """
@@ -28,14 +28,14 @@ from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
-# An id that was skipped may belong to a transaction that has yet to commit.
+# How long to keep looking for a skipped take-back id, whose transaction may have yet to commit.
 GAP_SECONDS = 3600
 MOST_GAPS = 10_000
 RESTORED = "The database lacks events, an epoch or take-backs that it held before: it was restored."
 
 
 class Pass(NamedTuple):
-    """A check that found the database whole, as things were when it began."""
+    """A check that found no loss, with the time and the `last_load` from when it began."""
 
     # By the monotonic clock.
     at: float
@@ -52,13 +52,13 @@ class Sighting:
     # For each feed, the position of its head and the id of the event there.
     positions: dict[str, int]
     event_ids: dict[str, str | None]
-    # The last take-back that is in the journal, and when each id below it was found missing.
+    # The id of the last take-back in the journal, and when each lower id was found missing.
     copied: int = 0
     gaps: dict[str, float] = field(default_factory=dict)
 
 
 def check(*, remember: bool = True) -> None:
-    """Start a new epoch if the database lacks what was last seen in it, then look again."""
+    """Start a new epoch if the database lacks what was last seen in it. Then save a `Sighting`."""
     global passed
     if not conf.STATE_DIR:
         return
@@ -75,7 +75,7 @@ def check(*, remember: bool = True) -> None:
         _recover(saved, origin)
         seen = _look()
     elif saved and saved.epoch == seen.epoch:
-        # After a restore, ids may be used again.
+        # Keep these only within one epoch: after a restore, ids may be used again.
         seen.copied, seen.gaps = saved.copied, saved.gaps
     passed = max(passed, this, key=lambda one: one.at)
     if remember:
@@ -101,7 +101,7 @@ def _look() -> Sighting:
 
 
 def _still_holds(saved: Sighting, seen: Sighting) -> bool:
-    # The event is sought before the floor, so pruning in between cannot look like a loss.
+    # Look for the event before reading `pruned`, so pruning in between cannot look like a loss.
     return (saved.epoch == seen.epoch or Epoch.objects.filter(token=saved.epoch).exists()) and all(
         position == 0
         or (position, saved.event_ids[feed]) == (seen.positions.get(feed), seen.event_ids.get(feed))
@@ -116,7 +116,7 @@ def _recover(saved: Sighting | None, origin: str) -> None:
     epochs.reserve(saved.positions if saved else {})
     lost = takebacks.missing(journal.read(origin))
     if saved:
-        # Given a newer epoch of every feed, another host or the restore itself has told readers.
+        # A newer epoch of every feed means that another host, or the restore, has told readers.
         started_at = datetime.fromisoformat(saved.started_at)
         needs_epoch = epochs.current().started_at <= started_at
     else:
@@ -147,7 +147,8 @@ def _remember(path: Path, saved: Sighting | None, seen: Sighting) -> None:
     )
     if seen == saved:
         return
-    # Another worker may be at it, or frozen. And a slow one must not put back an older sighting.
+    # Give up if another worker holds the lock, since it may be frozen. Compare under the lock, so
+    # that a slow worker does not put back an older sighting.
     with suppress(Timeout), _lock(path).acquire(timeout=0.2):
         if _read(path) == saved:
             if new := journal.lacking(path.stem, new):
@@ -172,7 +173,7 @@ def _load(path: Path) -> Sighting | None:
     with suppress(ValueError, TypeError):
         return _read(path)
     with _lock(path).acquire(timeout=2):
-        # Another worker may have dealt with it meanwhile.
+        # Another worker may have replaced or removed the damaged file meanwhile.
         with suppress(ValueError, TypeError):
             return _read(path)
         reason = f"{path.name} in the state folder is damaged, so a restore cannot be ruled out."

@@ -19,6 +19,6 @@ class Command(BaseCommand):
         if not no_input:
             confirm(f"Every reader of {feed or 'every feed'} will get 410 and have to resync.")
         epoch = epochs.rotate(by=operator_name(), reason=reason, feed=feed)
-        # If no server is running, a restore of the old epoch would otherwise go unnoticed.
+        # Save the epoch in the state folder, or with no server a restore could go unnoticed.
         witness.check()
         self.stdout.write(f"The epoch is now {epoch.token}.")
