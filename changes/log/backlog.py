@@ -1,4 +1,4 @@
-"""Tells a backlog that is being worked off from one that is stuck."""
+"""Detects a backlog that is stuck, as opposed to one that is being numbered."""
 
 from changes.backends import backend
 from changes.errors import RetryLater
@@ -8,7 +8,7 @@ from changes.utils import sql
 from changes.utils.times import SECOND
 
 STUCK_SECONDS = 10
-# Longer than a batch takes.
+# How long to wait for the head before calling a backlog stuck. It is longer than a batch takes.
 LAST_CHANCE_SECONDS = 1.0
 
 # For each feed, the oldest row that this process found stuck.
@@ -38,13 +38,13 @@ def is_stuck(feed: Feed) -> bool:
 
 
 def _oldest(feed: Feed) -> tuple[int, bool]:
-    """The next write's id, and whether both it and the head are old."""
+    """The next write's id, and whether it and the head are both older than `STUCK_SECONDS`."""
     with backend.transactions.unserialized():
-        # More than one, since a ticket whose rows are gone takes up a place.
+        # Ask for more than one, since a ticket whose rows are gone counts towards the limit.
         if not (writes := backend.outbox.next_batch(feed.name, 20).writes):
             return 0, False
     query = f"SELECT position, {backend.dialect.CLOCK} FROM changes_head WHERE feed = %s"
     [(position, clock)] = sql.run(query, [feed.name])
-    # A time in the future says nothing: the clock has been set back.
+    # A time in the future counts as old, since the clock has been set back.
     ages = (clock - writes[0].written, clock - position)
     return writes[0].id, not any(-SECOND < age < STUCK_SECONDS * SECOND for age in ages)

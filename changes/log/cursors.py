@@ -26,14 +26,14 @@ MAX_POSITION = 2**63 - 1
 class Cursor(NamedTuple):
     epoch: str
     position: int
-    # Drawn when the event was numbered, so only a history with that very commit holds it.
+    # A random number drawn when the event was numbered, so only a history with that commit has it.
     # Zero at the start of a feed, and for events of format 1.
     tag: int = 0
-    # Within a snapshot, the last place that was read. `position` is the head when it began.
+    # Within a snapshot, the last place read. `position` is then the head when the snapshot began.
     place: int | None = None
 
 
-# Before a snapshot's first page, whose head is not yet known.
+# The cursor before a snapshot's first page, when the head is not yet known.
 SNAPSHOT = Cursor("", 0, 0, -MAX_POSITION)
 
 
@@ -47,7 +47,7 @@ def encode(cursor: Cursor, label: str = "") -> str:
     packed = bytes.fromhex(epoch) + position.to_bytes(8) + tag.to_bytes(7)
     if place is not None:
         packed += place.to_bytes(8, signed=True)
-        # No tag vouches for the place, so an altered one would skip records.
+        # Add a checksum: no tag protects the place, and an altered place would skip records.
         return _base64(b"s" + packed + zlib.crc32(packed).to_bytes(4) + label.encode())
     if tag and label:
         return _base64(b"p" + packed + label.encode())

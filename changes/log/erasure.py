@@ -72,7 +72,7 @@ def forget(feed: Feed, model: type[Model], key: object) -> int:
 
 
 def label_of(name: str) -> str:
-    """As events have it. They may outlive their model."""
+    """A model's label as events store it. The model may no longer exist."""
     try:
         return concrete(apps.get_model(name))._meta.label_lower
     except (LookupError, ValueError):
@@ -80,14 +80,14 @@ def label_of(name: str) -> str:
 
 
 def record_of(feed: Feed, label: str, key: object) -> Record:
-    """`key` is the value of the field that `track(key=)` names, or its text."""
+    """The `Record` for `key`: the value of the field that `track(key=)` names, or its text."""
     record = Record(feed, label, fit_id(str(key)))
     if record.events().exists():
         return record
     if not record.sources:
         tracked = ", ".join(dict.fromkeys(source.label for source in feed.sources))
         raise Refusal(f"The feed {feed.name} does not track {label[:80]!r}. It tracks: {tracked}.")
-    # A key may have several spellings, as a UUID has.
+    # Normalize the key, which may have several spellings, as a UUID has.
     source = record.sources[0]
     fields = {it.attname: it for it in source.model._meta.concrete_fields}
     field = fields.get(source.model._meta.pk.attname if source.key == "pk" else source.key)
@@ -98,7 +98,7 @@ def record_of(feed: Feed, label: str, key: object) -> Record:
 
 
 def forget_record(record: Record, seconds: float = math.inf) -> int:
-    """Returns how many events it erased. It gives the feed's backlog so many `seconds` first."""
+    """Erase a record's events, and return how many. The backlog first gets `seconds` to clear."""
     _number_backlog(record.feed, seconds)
     last_event = record.events().order_by("-position").values_list("uid")[:1]
     seen, found = list(last_event.all()), check(record)
@@ -115,7 +115,7 @@ def forget_record(record: Record, seconds: float = math.inf) -> int:
 
 
 def check(record: Record) -> list[Found]:
-    """Raises a Refusal that says why the record cannot be forgotten."""
+    """Look the record up in each source. Raises a Refusal if it cannot be forgotten."""
     found = [look_up(source, record.id) for source in record.sources]
     for part in found:
         source = part.source
@@ -138,7 +138,7 @@ def check(record: Record) -> list[Found]:
 
 
 def other_feeds(record: Record) -> list[str]:
-    """Those that also have events of this record. Each forgets on its own."""
+    """The other feeds that have events of this record. Each must forget it separately."""
     others = (record._replace(feed=feed) for feed in registry.values() if feed is not record.feed)
     return [other.feed.name for other in others if other.events().exists()]
 
@@ -192,8 +192,8 @@ def _erase_the_rest(record: Record, found: Collection[Found]) -> None:
                 entries.filter(place=last.place).delete()
         for row_id in row_ids:
             latest.save(part.source, row_id, _erased_description(part, row_id, record.id))
-    # An epoch that was started for a held record quotes its error. Which row that was cannot
-    # always be told any more.
+    # An epoch that was started for a held record quotes the error. Cut the quote from all of this
+    # model's epochs, since the row cannot always be identified any more.
     started = Epoch.objects.filter(feed=record.feed.name, reason__contains=holds.UNDESCRIBED)
     for epoch in started.filter(reason__startswith=record.label):
         start, cause, error = epoch.reason.partition(holds.UNDESCRIBED)
@@ -204,22 +204,22 @@ def _erased_description(part: Found, row_id: str, record_id: str) -> Latest:
     source, last = part.source, part.descriptions.get(row_id)
     is_back = _may_be_visible(part.states.get(row_id))
     state = RecordState.RESTORED if is_back else RecordState.FORGOTTEN
-    # Without a snapshot, readers may hold a hidden record until they get its deletion.
+    # Keep the scopes: without a snapshot, readers may have a hidden record until its deletion.
     if last and not source.feed.snapshot:
         return Latest(record_id, last.scope_keys, state, "", last.tombstone.erased())
     return Latest(record_id, "", state, "", NO_TOMBSTONE.erased())
 
 
 def _repeat(note: TakeBack, before: object) -> None:
-    """Forget it again after a restore. Whatever has been written since the restore stays."""
+    """Forget a record again after a restore. Whatever was written since the restore stays."""
     name, label, record_id, until = orjson.loads(note.record)
     if name not in registry:
         return
     record = Record(registry[name], label, record_id)
     found = [look_up(source, record_id) for source in record.sources]
     is_earlier = Q(position__lte=until)
-    # A reader may have numbered restored writes already. Their events have the writes' times,
-    # unless the function gives its own.
+    # Also match by time, since a reader may have numbered restored writes already. Their events
+    # have the writes' times, unless the function gives its own.
     if not any(getattr(it, "occurred_at", None) for each in found for it in each.states.values()):
         is_earlier |= Q(occurred_at__lte=time_of(until))
     _erase_events(record, record.events().filter(is_earlier))
@@ -227,7 +227,7 @@ def _repeat(note: TakeBack, before: object) -> None:
     is_written = any(write.written > until for write in writes)
     if is_written or record.events().exclude(is_earlier).exists():
         return
-    # The restore has started an epoch, so no reader is owed these.
+    # Drop the writes. The restore has started an epoch, so no reader needs their events.
     OutboxRow.objects.filter(pk__in=[write.id for write in writes]).delete()
     HeldRecord.objects.filter(pk__in=[write.held_by for write in writes]).delete()
     holds.schedule(name)
@@ -237,7 +237,7 @@ def _repeat(note: TakeBack, before: object) -> None:
 @dataclass(frozen=True)
 class Forgetting(takebacks.Kind):
     def exposed_records(self, keys: list[str], using: str = DEFAULT_DB_ALIAS) -> Iterator[Model]:
-        """The text may be in several tables, so the note itself stands for the record."""
+        """Yield a `TakeBack` in place of each record, whose text may be in several tables."""
         return (TakeBack(kind=self.name, record=key) for key in keys)
 
 

@@ -1,7 +1,7 @@
-"""Reads a page, and all that decides whether its cursor is good, in one statement.
+"""Reads a page, and all that decides whether its cursor is valid, in one statement.
 
-Read apart, a head newer than the page would skip events, and pruning could pass a cursor that
-had just been checked.
+With separate reads, a head newer than the page would skip events, and pruning could pass a cursor
+that had just been checked.
 """
 
 from dataclasses import dataclass, field
@@ -25,9 +25,9 @@ from changes.recovery import epochs
 from changes.utils.chunks import fitting
 
 MAX_LIMIT = 500
-# Of a page's stored events. It leaves room within 2 MB for what a view adds.
+# The most bytes of stored events in a page. It leaves room within 2 MB for what a view adds.
 PAGE_BYTES = 1_900_000
-# How long a reader waits for the retries that it has set off.
+# How long a reader waits for the retries of held records that it has started.
 RETRY_SECONDS = 0.2
 MICROSECOND = timedelta(microseconds=1)
 
@@ -57,7 +57,7 @@ class Page:
     events: list[tuple[int, str]] = field(default_factory=list)
     has_more: bool = False
     expiry: Expiry | None = None
-    # By position, unless this is a page of a snapshot.
+    # Each event's tag, by position. None for a page of a snapshot.
     tags: dict[int, int] | None = None
 
     @property
@@ -69,13 +69,13 @@ class Page:
         return self.end.position
 
     def cursor_after(self, position: int) -> Cursor:
-        """For a reader who stops at one of the page's events."""
+        """The cursor for a reader who stops at one of the page's events."""
         if self.tags is None:
             return self.cursor._replace(place=position)
         return Cursor(self.epoch, position, self.tags[position])
 
     def keep(self, count: int) -> None:
-        """End the page after so many events, at least one."""
+        """End the page after `count` events, which must be at least one."""
         if count < len(self.events):
             del self.events[count:]
             self.cursor, self.has_more = self.cursor_after(self.events[-1][0]), True
@@ -103,7 +103,7 @@ def read(
     if not page.backlog or page.has_more:
         return page
     if is_woken and page.events:
-        # The news that it waited for need not wait for later writes.
+        # A woken reader has its events, so answer without numbering later writes.
         page.has_more = True
         return page
     try:
@@ -120,7 +120,7 @@ def read(
 
 
 def catch_up(feed: Feed, page: Page | None = None) -> Page:
-    """Where the feed stands, after numbering a batch if it has a backlog and its head is free.
+    """Read the feed's head, after numbering a batch if there is a backlog and the head is free.
 
     A caller that has just read the head passes that page.
     """
@@ -141,7 +141,7 @@ def peek(
     extras: bool = False,
     largest: int = 0,
 ) -> Page:
-    """What has been numbered so far, which is not all that a reader is owed.
+    """Read a page of the events numbered so far, leaving any backlog in the outbox.
 
     The database sends only the size of an event that is over `largest` bytes, by default its share
     of a page. The page is then read again, with as many events as fit.
@@ -149,7 +149,7 @@ def peek(
     given = cursor
     place = cursor.place if cursor else None
     in_snapshot, cursor = place is not None, None if cursor == SNAPSHOT else cursor
-    # In a scope or a snapshot, only a further row tells whether there is more.
+    # In a scope or a snapshot, read one extra row to tell whether there is more.
     looks_ahead = bool(key or in_snapshot)
     arguments = page_query.Arguments(
         feed=feed.name,
@@ -186,7 +186,7 @@ def peek(
     del places[limit:]
     page.events = list(compress(zip(places, payloads, strict=False), payloads))
     if in_snapshot:
-        # Whatever has changed since its first page comes next, as events.
+        # After the snapshot, the reader goes on with the events since its first page.
         start = cursor or page.cursor
         page.cursor = start._replace(place=places[-1] if page.has_more else None)
         page.has_more |= start.position < head
@@ -205,9 +205,9 @@ def _columns(
     """The rows' positions or places, their tags, and their payloads, which are empty if hidden."""
     if not places_text:
         return [], [], []
-    # Three times as fast as int() on each.
+    # Parsing as JSON is three times as fast as int() on each number.
     places, tags = orjson.loads(f"[[{places_text}],[{tags_text}]]")
-    # SQLite may join one empty text into null.
+    # SQLite may aggregate a single empty text to null.
     payloads = (text or "").split("\n")
     # Neither database promises that an aggregate keeps its input's order.
     if places != sorted(places):
@@ -219,7 +219,7 @@ def _columns(
 def oldest(feed: Feed) -> Cursor:
     """The cursor before the oldest event that is served."""
     page = peek(feed)
-    # The event is sought before the head, so that pruning in between cannot hide its tag.
+    # Look for the event first and then the head, so that pruning in between cannot hide the tag.
     tag = Event.objects.filter(feed=feed.name, position=page.floor).values_list("tag").first()
     tag = tag or Head.objects.values_list("pruned_tag").get(feed=feed.name)
     return Cursor(page.epoch, page.floor, *tag)

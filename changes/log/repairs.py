@@ -1,4 +1,4 @@
-"""Finds the records that readers' copies would get wrong, and appends what mends them."""
+"""Finds the records that readers' copies have wrong, and appends events that correct them."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -31,7 +31,7 @@ class Fault(Enum):
         " Delete it again."
     )
     GONE = "has events but is gone."
-    # Readers cannot tell yet.
+    # Readers are not affected until the record is deleted.
     OLD_DELETION = "would be deleted with an outdated event."
 
 
@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 
 
 def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
-    """For a chunk of records at a time."""
+    """Yield the faults of a source's records, a chunk at a time."""
     has_all_events = not Head.objects.get(feed=source.feed.name).pruned
     for chunk in stored.in_chunks(source):
         yield _compare(source, chunk, has_all_events)

@@ -24,19 +24,19 @@ from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
-# A repair stores its progress this often. One that has been silent for long is begun again.
+# Seconds between progress reports and log lines. A repair silent for `SILENCE` is begun again.
 REPORT_SECONDS, LOG_SECONDS, SILENCE = 1, 30, 20 * SECOND
-# How long it waits for a locked database before it begins.
+# How long a repair waits for a locked database before it begins.
 CLAIM_SECONDS = 30
 
 
 def repair_noted(*, in_migrate: bool = False) -> None:
-    """A note stays until its repair has ended, so another process takes up one that was cut off."""
+    """Run each requested repair. Its `Rewrite` is deleted last, so an interrupted one reruns."""
     repaired = set[Source]()
     for note in Rewrite.objects.order_by("label"):
         every = (source for feed in registry.values() for source in feed.sources)
         sources = [source for source in every if note.covers(source.label, source.feed.name)]
-        # Checked after the note was read, so that a later deploy's note has another token.
+        # Check after reading the note, so that a later deploy's note has another token.
         if not (in_migrate or (sources and _may_repair(sources))):
             continue
         with claims.claimed(f"repair {note.label}", SILENCE, CLAIM_SECONDS) as claim:
@@ -51,7 +51,7 @@ def repair_noted(*, in_migrate: bool = False) -> None:
 
 
 def has_table(source: Source) -> bool:
-    """Or a view. An unmanaged model may be neither, as in a test database."""
+    """Whether the source has a table or a view. An unmanaged model may not, as in tests."""
     own = captures(source)[""]
     return triggers.has_table(own) or own.table in connection.introspection.table_names(
         include_views=True
@@ -59,7 +59,7 @@ def has_table(source: Source) -> bool:
 
 
 def _may_repair(sources: list[Source]) -> bool:
-    """Only the code in charge can tell what differs, and only once `migrate` has ended."""
+    """Whether this code is in charge of the sources' feeds, and no `migrate` or load is running."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
     return not backend.load_state.is_under_way() and all(
         (head := heads.get(source.feed.name))
@@ -70,7 +70,7 @@ def _may_repair(sources: list[Source]) -> bool:
 
 
 def _stored(note: Rewrite) -> QuerySet[Rewrite]:
-    """Empty if it has been done, or asked for again, since it was read."""
+    """The note's row. Empty if the repair was done, or requested again, since `note` was read."""
     return Rewrite.objects.filter(label=note.label, token=note.token)
 
 

@@ -1,4 +1,4 @@
-"""Where each feed stands. Every count is bounded."""
+"""The state of each feed, for status pages. Every count is bounded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def held_in(feed: Feed) -> int:
 
 
 def repairs_of(feed: Feed) -> list[Rewrite]:
-    """Those that are asked for or under way."""
+    """The feed's repairs that are requested or under way."""
     notes = Rewrite.objects.order_by("label")
     return [it for it in notes if any(it.covers(s.label, feed.name) for s in feed.sources)]
 
@@ -57,7 +57,7 @@ def unread(
 
 
 def event_types() -> list[str]:
-    """One index probe for each type."""
+    """The event types in the log, found with one index probe for each."""
     types = Event.objects.order_by("type").values_list("type")
     found = [""]
     while following := types.filter(type__gt=found[-1]).first():
@@ -77,7 +77,7 @@ class FeedStatus:
     held: int
     outages: list[outages.Outage]
     repairs: list[Rewrite]
-    # Why this process numbers nothing.
+    # Why this process may not number the feed, if its code is outdated.
     outdated: str | None
 
 

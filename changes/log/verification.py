@@ -75,7 +75,7 @@ def _check_head(head: Head) -> Iterator[str]:
 
 
 def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
-    """Returns how many entries the feed's events account for."""
+    """Yield the events missing from a scope's index. Returns how many entries have an event."""
     events = Event.objects.filter(feed=feed, position__isnull=False).order_by("position")
     total = 0
     for chunk in chunks(events.values_list("position", "uid", "scope_keys").iterator(CHUNK)):
@@ -109,7 +109,7 @@ def _check_records(source: Source, advance: Advance) -> Iterator[str]:
 
 
 def _count_gone(source: Source) -> int:
-    """For a source that keeps no descriptions."""
+    """Count the records that have events but are gone, for a source with no descriptions."""
     events = Event.objects.filter(feed=source.feed.name, record_type=source.label)
     ids = source.records().order_by().values_list(source.key, flat=True).iterator(CHUNK)
     stored = sum(len(announced(source, [fit_id(str(id)) for id in some])) for some in chunks(ids))
@@ -118,7 +118,7 @@ def _count_gone(source: Source) -> int:
 
 @project_defaults()
 def _pending_rows(source: Source) -> set[str]:
-    """The records that have events still to come."""
+    """The row ids of the records whose writes are still in the outbox."""
     found: set[str] = set()
     for writes in outbox.of_source(source):
         found.update(touch.row_id for touch in affected_records.all_touches(source, writes))

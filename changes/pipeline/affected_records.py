@@ -19,7 +19,7 @@ from changes.utils.immutable import immutable
 
 @immutable
 class Touch:
-    """One write bears on one record."""
+    """The effect of one write on one record."""
 
     index: int
     write: Write
@@ -34,7 +34,7 @@ class Touch:
 
     @property
     def request(self) -> str:
-        """The operation that asks a later batch to do the same."""
+        """The outbox operation that asks a later batch to repeat this touch."""
         return Operation.RELATED if self.is_related else self.operation
 
 
@@ -69,7 +69,7 @@ def trace(source: Source, writes: Sequence[Indexed]) -> Traced:
 
 
 def all_touches(source: Source, writes: Sequence[Write]) -> Iterator[Touch]:
-    """Those of later batches too."""
+    """Yield every touch of the writes, including the overflow that later batches would handle."""
     while writes:
         traced = trace(source, list(enumerate(writes)))
         yield from traced.touches
@@ -109,7 +109,7 @@ def _trace_related(capture: Capture, writes: Sequence[Indexed]) -> Traced:
 
 
 def _trace_slice(source: Source, writes: Sequence[Indexed]) -> Traced:
-    """Follows one of these remainders a little further. The others go to the back of the queue."""
+    """Follow one slice of one fan-out remainder. The others go to the back of the queue."""
     waiting: dict[Remainder, Indexed] = {}
     for index, write in writes:
         waiting.setdefault(Remainder.of(write), (index, write))
@@ -148,7 +148,7 @@ def _old_values(capture: Capture, writes: Sequence[Indexed]) -> dict[int, dict[s
 def _columns(
     capture: Capture, imaged: Sequence[tuple[int, Write, images.Image]], fields: Sequence[Any]
 ) -> list[tuple[int, Key | None]]:
-    """Each image's index and a few of its columns, or None if a migration left them unreadable."""
+    """Each image's index and its values for `fields`, or None if a migration spoilt them."""
     rows = images.read(capture, [image for *_, image in imaged], fields)
     return [
         # On PostgreSQL a renamed column reads as null.

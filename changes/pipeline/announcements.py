@@ -24,7 +24,7 @@ def record(source: Source, records: Sequence[Model], change: str) -> None:
 
 
 def locked(source: Source, instances: Iterable[Model]) -> dict[str, Model]:
-    """Their stored records, by row key. The lock orders their events among other writers'."""
+    """Lock the stored records, to order their events among other writers'. Keyed by row key."""
     model = source.model
     rows = source.records().select_related(None).select_for_update(no_key=True)
     records = list(keys.having(rows, [keys.key_of(model, instance) for instance in instances]))

@@ -22,8 +22,8 @@ from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
-# Earlier code takes over when the code in charge has not shown itself for so long: since it was
-# last seen serving, or since its `migrate`, which may run well before a roll-out.
+# Earlier code takes over if the code in charge does not check in within `GONE_AFTER`, or within
+# `ROLL_OUT` of its `migrate`, which may run well before the roll-out.
 GONE_AFTER, ROLL_OUT = 60 * SECOND, 600 * SECOND
 MOST_SEEN = 100
 
@@ -37,7 +37,7 @@ class Code(NamedTuple):
 
     whole: str
     declaration: str
-    # By source.
+    # Each describe function's digest, by source name.
     functions: dict[str, str]
 
 
@@ -45,13 +45,13 @@ class Code(NamedTuple):
 class Deploy:
     """Stored in `Head.deploy`."""
 
-    # The one that `migrate` installed.
+    # The `Code.declaration` that `migrate` installed.
     declaration: str = ""
-    # Those of the code in charge.
+    # The `Code.functions` of the code in charge.
     functions: dict[str, str] = field(default_factory=dict)
     # Each `Code.whole` that has been in charge, the newest last.
     seen: list[str] = field(default_factory=list)
-    # When each of those was last replaced.
+    # When each code in `seen` was last replaced.
     until: dict[str, int] = field(default_factory=dict)
 
 
@@ -71,7 +71,7 @@ def _code(sources: tuple[Source, ...], scopes: tuple[str, ...], snapshot: bool) 
 
 
 def is_in_charge(feed: Feed, code: str) -> bool:
-    """`code` is that of the feed's head. It is empty until `migrate` has ended once."""
+    """Whether this code is in charge, given `Head.code`, which is empty before any `migrate`."""
     return code in ("", code_of(feed).whole)
 
 
@@ -81,7 +81,7 @@ def has_its_declaration(head: Head, feed: Feed) -> bool:
 
 
 def why_outdated(head: Head, feed: Feed) -> str | None:
-    """None if this code is in charge, or is newer than the code that is."""
+    """Why this code may not take charge. None if it is in charge, or newer than the code in use."""
     deploy, code = _deploy(head), code_of(feed)
     if is_in_charge(feed, head.code):
         return None
@@ -99,10 +99,10 @@ def why_outdated(head: Head, feed: Feed) -> str | None:
 
 
 def without_earlier_descriptions(feed: Feed, writes: list[Write]) -> list[Write]:
-    """Discard what the signals of earlier code have described, so that this code describes it.
+    """Discard descriptions that earlier code's signals made, so that this code makes its own.
 
-    A description stays if it is all that is left of a write, and its code was in charge at the
-    time. The stored record is then compared afterwards.
+    A description stays if the write has no usable image and its code was in charge at the time. The
+    stored record is then compared afterwards.
     """
     codes = {code_in(write.described) for write in writes if write.described} - {
         code_of(feed).whole
@@ -124,23 +124,23 @@ def without_earlier_descriptions(feed: Feed, writes: list[Write]) -> list[Write]
 
 
 def prolong_roll_out() -> None:
-    """For a `migrate` that has taken charge, and is still at work."""
+    """Put off a takeover by earlier code, while a `migrate` that has taken charge still runs."""
     Head.objects.filter(yield_at__isnull=False).update(yield_at=sql.clock() + ROLL_OUT)
 
 
-# The callers of the rest have locked the head.
+# The functions below expect the caller to have locked the head.
 
 
 def take_over(feed: Feed) -> None:
-    """For code that is not in charge. Raises Outdated unless it is newer."""
+    """Put this code in charge. Raises Outdated unless it is newer than the code in charge."""
     if reason := why_outdated(head := Head.objects.get(feed=feed.name), feed):
         raise Outdated(reason)
-    # The time makes its next reader check in, which sees to the repair.
+    # Setting `yield_at` makes this code's next reader check in, which starts the repair.
     _put_in_charge(head, feed, yield_at=sql.clock() + GONE_AFTER)
 
 
 def install(feed: Feed) -> None:
-    """`migrate` makes its own code the newest."""
+    """For `migrate`: put this code in charge, and record it as the newest."""
     head, code = Head.objects.get(feed=feed.name), code_of(feed)
     deploy = _deploy(head)
     if deploy.seen[-1:] != [code.whole] or head.code != code.whole:
@@ -150,7 +150,7 @@ def install(feed: Feed) -> None:
 
 
 def check_in(feed: Feed) -> bool:
-    """Show that this code is running, and take over if its turn has come. True if in charge."""
+    """Record that this code is running, and take over if its turn has come. True if in charge."""
     head, now = Head.objects.get(feed=feed.name), sql.clock()
     stored = Head.objects.filter(feed=feed.name)
     if is_in_charge(feed, head.code):
@@ -159,7 +159,7 @@ def check_in(feed: Feed) -> bool:
     if not has_its_declaration(head, feed):
         return False
     if why_outdated(head, feed):
-        # A time too far ahead says nothing: the clock has been set back.
+        # A `yield_at` too far ahead means that the clock has been set back, so set it again.
         if head.yield_at is None or head.yield_at > now + ROLL_OUT:
             stored.update(yield_at=now + GONE_AFTER)
             return False
@@ -173,7 +173,7 @@ def _put_in_charge(head: Head, feed: Feed, *, yield_at: int | None) -> None:
     before, code = _deploy(head), code_of(feed)
     for source in feed.sources:
         has_changed = before.functions.get(source.name) not in (None, source.function_digest)
-        # Their events cannot be changed, and a repair would start an epoch.
+        # Skip a pruned append_only source: its events are fixed, and a repair starts an epoch.
         if has_changed and not (source.append_only and head.pruned):
             logger.warning("The feed %s has another function for %s.", feed.name, source.name)
             Rewrite.note(source.label, feed.name)
@@ -183,7 +183,7 @@ def _put_in_charge(head: Head, feed: Feed, *, yield_at: int | None) -> None:
     Head.objects.filter(feed=feed.name).update(code=code.whole, deploy=deploy, yield_at=yield_at)
     held = HeldRecord.objects.filter(feed=feed.name)
     held.update(retry_at=sql.clock(), timeouts=0)
-    # The new function may be quick.
+    # Give slow records another chance, since the new function may be quick.
     held.filter(cause=Cause.SLOW).update(cause=Cause.NOT_QUICK)
     holds.schedule(feed.name)
 

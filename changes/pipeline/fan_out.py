@@ -1,6 +1,6 @@
 """Follows a related row to the records that it is part of, a slice at a time if they are many.
 
-What is left goes to the end of the outbox as one row, so other writes wait for one slice at most.
+The remainder goes to the end of the outbox as one row, so other writes wait for one slice at most.
 A record that is linked or unlinked meanwhile has a write of its own.
 """
 
@@ -21,8 +21,8 @@ from changes.pipeline.answers import attempt
 
 # If a table's writes in one batch reach more rows than this, they are followed in slices.
 MOST_TOUCHED, SLICE = 3000, 250
-# A value that reaches many rows gets a remainder of its own, so that the others need not wait for
-# it. After so many searches for such values, all the rest share one.
+# A value that reaches many rows gets a remainder of its own, so that other values need not wait for
+# it. After this many searches for such values, all the rest share one remainder.
 MOST_TRIES = 3
 
 # The indexes of the first and the last write that lead to a row.
@@ -36,7 +36,7 @@ class Remainder(NamedTuple):
     link: str
     step: int
     values: tuple[str, ...]
-    # The row id of the last that has been followed. None before the first slice.
+    # The row id of the last row that was followed. None before the first slice.
     after: str | None = None
 
     @classmethod
@@ -60,7 +60,7 @@ class Row(NamedTuple):
 def follow(
     capture: Capture, reached: Reached, first_step: int = 0, most: int = 0
 ) -> tuple[Reached, list[Remainder]]:
-    """The keys of the records that these values lead to, and what there was no room for."""
+    """The keys of the records that `reached` leads to, and remainders for what did not fit."""
     most, remainders = most or MOST_TOUCHED, list[Remainder]()
     for step, hop in enumerate(capture.hops[first_step:], first_step):
         reached, tries = _converted(hop, reached), 0
@@ -92,9 +92,9 @@ def follow_slice(
 
 
 def whose_turn(remainders: Iterable[Remainder]) -> Remainder:
-    """The next to follow. A second pass over the same rows waits until the first has ended.
+    """The next remainder to follow. A second pass over the same rows waits for the first to end.
 
-    Waiting passes are equal and merge, so a row that changes often has two at most.
+    Waiting passes are equal and merge, so a row that changes often has two passes at most.
     """
     waiting = list(remainders)
     begun = {it._replace(after=None) for it in waiting if it.after is not None}

@@ -18,13 +18,13 @@ def last_events(source: Source, record_ids: Iterable[str], *fields: str) -> dict
 
 
 def announced(source: Source, record_ids: Collection[str]) -> set[str]:
-    """Those that have had an event."""
+    """The subset of `record_ids` that have had an event."""
     rows = sql.run(*_last_of_each(source, record_ids, "record_id")) if record_ids else []
     return {id for (id,) in rows if id is not None}
 
 
 def _last_of_each(source: Source, record_ids: Iterable[str], column: str) -> tuple[str, list[str]]:
-    """One probe for each record, however long its history.
+    """SQL for a column of each record's last event: one index probe, however long its history.
 
     With no condition on the position, the planner cannot choose the partial index of positions.
     """

@@ -1,4 +1,4 @@
-"""Keeps an `in_transaction` model's save open until its signal has described it."""
+"""Keeps an `in_transaction` model's save uncommitted until post_save has described it."""
 
 import threading
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def is_being_saved(instance: Model) -> bool:
 
 @contextmanager
 def finishing_save() -> Iterator[None]:
-    """An error inside undoes the save. After it, later receivers run as they would untracked."""
+    """End the save's transaction after the block, before later receivers. An error undoes it."""
     _, stack = _saves.open.pop()
     with stack, transaction.mark_for_rollback_on_error():
         connection.validate_no_broken_transaction()

@@ -24,7 +24,7 @@ _tracked: set[type[Model]] = set()
 
 @receiver(declared)
 def track(source: Source, **kwargs: Any) -> None:
-    # This also refuses a wrong declaration, of any source.
+    # `captures` also refuses a wrong declaration, so call it for every source.
     model = captures(source)[""].model
     if source.in_transaction:
         _tracked.add(model)
@@ -44,20 +44,20 @@ def _connect(sender: type[Model], **kwargs: Any) -> None:
     # Proxies and children send signals under their own name.
     if _tracked.intersection(sender.__mro__):
         signals.post_save.connect(_saved, sender)
-    # Deleting a child signals each parent too.
+    # Deleting a child also sends each parent's signals, so children need no receivers.
     if sender._meta.concrete_model in _tracked:
         signals.pre_delete.connect(_deleting, sender)
         signals.post_delete.connect(_deleted, sender)
 
 
 def _saved(instance: Model, **kwargs: Any) -> None:
-    # The signal may have been sent by hand, or for a fixture whose relations are still to come.
+    # Ignore a signal sent by hand, or for a fixture, whose relations may not be loaded yet.
     if kwargs.get("using") != DEFAULT_DB_ALIAS or not saves.is_being_saved(instance):
         return
     change = "created" if kwargs.get("created") else "updated"
     with saves.finishing_save(), project_defaults():
         for source in _sources(type(instance)):
-            # An earlier receiver may have deleted it.
+            # An earlier receiver may have deleted the instance.
             if None not in keys.key_of(source.model, instance):
                 _describe_save(source, instance, change)
 
@@ -65,7 +65,8 @@ def _saved(instance: Model, **kwargs: Any) -> None:
 def _describe_save(source: Source, instance: Model, change: str) -> None:
     key = keys.key_of(source.model, instance)
     if not captures(source)[""].is_whole:
-        # Numbering describes it. With related rows still to be saved, it might not be valid yet.
+        # Numbering describes the record. Call the function now only to fail a bad save, and not if
+        # related rows, which may still be unsaved, could make the record invalid.
         for record in () if source.related else keys.having(source.records(), [key]):
             source.describe(record, change, record if change == "updated" else None)
         if source.own_fields is None and change == "updated":
@@ -75,7 +76,7 @@ def _describe_save(source: Source, instance: Model, change: str) -> None:
     if write := next((write for write in writes if write.new_image), None):
         _describe_write(source, write)
     elif source.own_fields is None or change == "created":
-        # As when a child is saved without its parent's table.
+        # No trigger copied the row, as when a child is saved without its parent's table.
         announcements.record(source, [instance], change)
 
 
@@ -117,9 +118,9 @@ def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
     vars(instance._state)[DELETIONS] = deletions = {}
     with project_defaults():
         for source in _own_sources(sender):
-            # Described now, while its relations exist, and as stored: the instance may be stale.
+            # Describe now, while relations exist. Use the stored row: `instance` may be stale.
             for row_key, record in announcements.locked(source, [instance]).items():
-                # Describe this transaction's bulk writes to it now too.
+                # Also describe this transaction's bulk writes to the row now.
                 for write in outbox.own(source, [row_key]) if captures(source)[""].is_whole else ():
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)
@@ -139,6 +140,6 @@ def _attach_deletion(source: Source, instance: Model, row_key: str, described: s
     stored = keys.having(source.records(), [keys.key_of(source.model, instance)])
     if write := next((write for write in writes if write.operation == Operation.DELETE), None):
         outbox.attach(write, described)
-    # Either no trigger fired, or the signals were sent by hand and the row is still there.
+    # Request a deletion that no trigger recorded. If the row exists, the signal was sent by hand.
     elif captures(source)[""].is_whole and not stored.exists():
         outbox.request(source, [Request(Operation.DELETE, row_key, described)])

@@ -26,10 +26,10 @@ Records = dict[str, Any]
 
 @reading_primary()
 def read(source: Source, wanted: Sequence[Key]) -> Records:
-    """With `select_related`. A value that Django cannot read spoils only its own record."""
+    """Read records with `select_related`. An unreadable value fails only its own record."""
 
     def fetch() -> Records:
-        # A join would read a related row again for each record that shares it.
+        # Fetch relations separately: a join would read a shared row once for each record.
         records = list(keys.having(source.records().select_related(None).order_by(), wanted))
         fetch_related(records, source.select_related)
         return {keys.row_id_of(source.model, it): it for it in records}
@@ -47,7 +47,7 @@ def in_chunks(source: Source) -> Iterator[Records]:
 
 
 def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
-    """Each record's id by its row id. It reads whole records only if the id is no plain column."""
+    """Each record's id by row id, in chunks. Reads whole records only if the id is not a column."""
     model = source.model
     is_column = source.key in ("pk", *(field.attname for field in model._meta.concrete_fields))
     for wanted, ids in _key_chunks(source, source.key if is_column else ""):
@@ -60,7 +60,7 @@ def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
 
 @reading_primary()
 def record_ids(source: Source, records: Records) -> dict[str, str]:
-    """By row id. Empty for a record whose id cannot be read."""
+    """Each record's id, by row id. An id that cannot be read is empty."""
     return {
         row_id: attempt(partial(answers.record_id_of, source, record), "")
         for row_id, record in records.items()
@@ -68,7 +68,7 @@ def record_ids(source: Source, records: Records) -> dict[str, str]:
 
 
 def _key_chunks(source: Source, field: str = "") -> Iterator[tuple[list[Key], list[Any]]]:
-    """Each chunk's keys, and its values of a field, which are left out if one cannot be read."""
+    """Yield each chunk's keys and values of `field`. The values are empty if any is unreadable."""
     columns, remaining = keys.columns(source.model), source.records()
     while True:
         chunk, values = remaining[: chunks.CHUNK], []
@@ -84,7 +84,7 @@ def _key_chunks(source: Source, field: str = "") -> Iterator[tuple[list[Key], li
 
 
 def fetch_relations(source: Source, records: Iterable[object]) -> None:
-    """For records that no query has made: `select_related`, and then as `prefetch`."""
+    """Apply `select_related` and then `prefetch` to records that did not come from a query."""
     if source.select_related or source.prefetch_related or source.related:
         sound = [record for record in records if isinstance(record, Model)]
         try_reading(lambda: fetch_related(sound, source.select_related))
@@ -95,7 +95,7 @@ def fetch_relations(source: Source, records: Iterable[object]) -> None:
 def prefetch(source: Source, records: Iterable[object]) -> None:
     """Fetch the relations of many records at once.
 
-    If that fails or hangs, each record fetches its own, so only those with a bad one are held.
+    If that fails or hangs, each record fetches its own, so only records with a bad one are held.
     """
     sound = [record for record in records if isinstance(record, Model)]
     parents = relations.parent_paths(source)
@@ -111,7 +111,10 @@ def prefetch(source: Source, records: Iterable[object]) -> None:
 
 
 def try_reading(function: Callable[[], T]) -> T | images.Unreadable:
-    """Raises a database error, unless it comes from a stored value."""
+    """Call `function`, and return any error as `Unreadable`.
+
+    A database error is raised instead, unless a stored value caused it.
+    """
     try:
         return function()
     except Exception as error:
