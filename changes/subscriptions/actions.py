@@ -54,23 +54,23 @@ def pause(row: S, reason: str) -> S:
 
 @transaction.atomic
 def resume(row: S) -> S:
-    """It goes on from its cursor, at once. It also makes this database the real one for it."""
+    """Resume from the cursor at once, and bind the subscription to this database's identity."""
     (row := lock(row)).check_resumable()
     takebacks.reverse(row.pause_takeback, row.pk)
-    # Without its lease, a call that hangs can commit nothing, and another can begin.
+    # Revoke a stalled call's lease, so that it can commit nothing and another call can begin.
     holder = "" if row.is_stalled else row.holder
     values = {"failures": 0, "retry_at": 0, "holder": holder}
     return change(row, paused="", identity=identity.present(), **values)
 
 
 def restart(row: S, start: str) -> S:
-    """Move its cursor to now, the start or the snapshot. A mirror builds its copy anew."""
+    """Move the cursor to now, the start or the snapshot. A mirror builds its copy anew."""
     check_runnable(row)
     if row.kind == MIRROR and start != "snapshot":
         raise Refusal(f"{row} is a mirror, which can restart only from: snapshot.")
     check_start(registry[row.feed], start)
     if start == "now":
-        # Writes from before now must not become its first events.
+        # Number the backlog first, so that earlier writes are not delivered.
         numbering.number_all(registry[row.feed])
     reader = Reader.of(row)
     cursor = reader.start(start)
@@ -81,16 +81,16 @@ def restart(row: S, start: str) -> S:
 
 
 def start_anew(row: S, order: str, **values: Any) -> S:
-    """Store a new cursor, and any order to resync. A batch that is under way moves no cursor."""
+    """Store a new cursor and any order to resync, and revoke the lease of a running batch."""
     return change(row, holder="", pending_resync=order, failures=0, retry_at=0, **values)
 
 
 @transaction.atomic
 def remove(row: Subscription) -> None:
-    """Delete the cursor that was kept in case its declaration came back."""
+    """Delete an undeclared subscription's row, which was kept in case it was declared again."""
     if (row := lock(row)).obstacle != UNDECLARED:
         raise Refusal(f"{row} is still declared. Delete its declaration first.")
-    # Or a restore would pause a later one of the same name.
+    # Reverse the pause, or a restore would pause a later subscription of the same name.
     takebacks.reverse(row.pause_takeback, row.pk)
     row.delete()
 
@@ -106,7 +106,7 @@ def check_not_a_copy(row: BaseSubscription) -> None:
 
 
 def lock(row: S) -> S:
-    """As it is stored now."""
+    """Lock the subscription's row, and return it freshly read."""
     found: S | None = type(row).objects.select_for_update().filter(pk=row.pk).first()
     if not found:
         raise Refusal(f"{row} has just been removed.")

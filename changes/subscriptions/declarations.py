@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FUNCTION, MIRROR = "function", "mirror"
 STARTS = ("now", "start", "snapshot")
 LARGEST_BATCH = 10_000
-# A mirror is clearly faster with pages of this size than with an HTTP reader's 500.
+# Events per mirror page. This is clearly faster than an HTTP reader's 500.
 MIRROR_BATCH = 2000
 WEBHOOK_PREFIX = "whk"
 NOT_PLAIN = "It needs a plain function, with no async and no yield."
@@ -52,7 +52,7 @@ class Declaration:
 
     @property
     def digest(self) -> str:
-        """Of what its cursor depends on. The function itself, `start` and `batch` may change."""
+        """A digest of what the cursor depends on: not the function, `start` or `batch`."""
         where = (self.feed.name, self.scope, self.scope_value, self.destination_name)
         return digest(self.name, self.kind, *where)
 
@@ -70,7 +70,7 @@ def subscribe(
 
     def register(function: Function) -> Function:
         _check_name(name)
-        # Calling one of these runs none of its body.
+        # Calling an async or generator function runs none of its body.
         lazy = (
             inspect.iscoroutinefunction,
             inspect.isgeneratorfunction,
@@ -116,7 +116,7 @@ def check_batch(batch: object) -> None:
 
 
 def parse_scope(feed: Feed, scope: Mapping[str, object] | None) -> tuple[str, str]:
-    """Its name, and its value as a parameter would spell it."""
+    """The scope's name, and its value as a query parameter would spell it."""
     if scope is None:
         return "", ""
     name, value = feed.only_scope(scope)
@@ -129,7 +129,7 @@ def parse_scope(feed: Feed, scope: Mapping[str, object] | None) -> tuple[str, st
 def _check_name(name: object) -> None:
     pattern = rf"(?!{WEBHOOK_PREFIX}_)[A-Za-z][A-Za-z0-9_.-]{{0,59}}"
     if not (isinstance(name, str) and re.fullmatch(pattern, name)):
-        # Without the value, which may be a destination that was given in the wrong place.
+        # Leave `name` out of the message: it may be a misplaced destination, with a password.
         raise ImproperlyConfigured(
             "A subscription's first argument is its name: a letter, and then up to 59 letters,"
             f" digits, _, . or -. Names that start with {WEBHOOK_PREFIX}_ are those of webhooks."

@@ -23,7 +23,7 @@ from changes.utils.times import SECOND
 
 # How often a quiet scope's cursor follows the head, so that it does not expire.
 QUIET = timedelta(minutes=1)
-# How often a mirror with no events looks whether its destination was emptied or restored.
+# How often an idle mirror checks whether its destination was emptied or restored.
 PROBE = 5 * SECOND
 
 
@@ -39,7 +39,7 @@ def scan(
     names: Collection[str] = (),
     catch_up: Callable[[Feed], Page] = reading.catch_up,
 ) -> Scan:
-    """Among those that are free and not `busy`. Given `names`, only among those."""
+    """Find the due subscriptions that have no lease and are not `busy`, among `names` if given."""
     now, found, pages = sql.clock(), Scan([], {}), dict[str, Page]()
     for table in tables:
         free = leases.allowed(table).filter(paused="")
@@ -47,7 +47,7 @@ def scan(
         rows = [it for it in free if it.pk not in busy and (it.pk in names or not names)]
         for name in {row.feed for row in rows} - pages.keys():
             pages[name] = catch_up(registry[name])
-        # After that numbering, whose events may be in their scopes.
+        # Check the scopes after `catch_up`, which may have numbered events in them.
         scoped = [row.pk for row in rows if row.scope and row.position < pages[row.feed].head]
         with_entries = _with_entries(table, scoped) if scoped else set()
         for row in rows:
@@ -56,7 +56,7 @@ def scan(
             if row.is_urgent:
                 found.heads[row.feed] = pages[row.feed].head
     if found.due:
-        # A restore may have brought back one that was paused or removed.
+        # Check for a restore, which may have brought back a paused or removed subscription.
         witness.check(remember=False)
     return found
 
@@ -73,13 +73,13 @@ def _is_due(row: BaseSubscription, page: Page, now: int) -> bool:
 
 
 def _with_entries(table: Table, ids: list[str]) -> set[str]:
-    """Those whose scope has an event after their cursor."""
+    """The ids of the subscriptions whose scope has an event after their cursor."""
     later = ScopeEntry.objects.filter(key=OuterRef("scope_key"), position__gt=OuterRef("position"))
     return set(table.objects.filter(Exists(later), among("id", ids)).values_list("pk", flat=True))
 
 
 def has_news(heads: dict[str, int]) -> bool:
-    """Whether a feed has a backlog or another head. It is far cheaper than a scan."""
+    """Whether any feed has a backlog or a new head. This is far cheaper than `scan`."""
     backlog = backend.outbox.HAS_BACKLOG
     query = f"SELECT position != %(head)s OR {backlog} FROM changes_head WHERE feed = %(feed)s"
     with backend.transactions.unserialized():

@@ -17,13 +17,16 @@ class Adopter:
     def __init__(self) -> None:
         self.succession, self.next_look = identity.Succession(), 0.0
         self.tables = [table for table in tables() if table.is_in_use()]
-        # Those of the tables that had a row at the last look.
+        # The tables that had a row at the last look.
         self.filled: list[Table] = []
-        # Whether it is too soon to say that some belong to another database.
+        # Whether it is too soon to say that some subscriptions belong to another database.
         self.is_undecided = False
 
     def check(self) -> list[Table]:
-        """Returns the tables that have rows. With none, it takes a query for each and no file."""
+        """Update replaced identities, and return the tables that have rows.
+
+        If all are empty, this costs one query for each table and touches no file.
+        """
         if time.monotonic() < self.next_look:
             return self.filled
         found = {it: set(it.objects.values_list("identity", flat=True)) for it in self.tables}

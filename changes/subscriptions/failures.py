@@ -21,7 +21,7 @@ class Failure(Exception):
     def __init__(
         self, message: str, *, at: int = 0, retry_after: float = 0, pause: str = "", **values: Any
     ) -> None:
-        """`at` is by default now. `pause` is a reason to stop trying. `values` go in its row."""
+        """`at` defaults to now. `pause` is a reason to stop trying. `values` go in the row."""
         super().__init__(message)
         self.at, self.retry_after, self.pause, self.values = at, retry_after, pause, values
 
@@ -42,7 +42,7 @@ def without_quote(message: str) -> str:
 def _erase_quotes(feed: str, **kwargs: Any) -> None:
     for table in tables():
         rows = table.objects.filter(feed=feed)
-        # A worker that read its batch before now sees this, and stores no quote.
+        # A worker that read its batch earlier sees the new count, and stores no quote.
         rows.update(erasures=F("erasures") + 1)
         for id, error in list(rows.exclude(last_error="").values_list("pk", "last_error")):
             rows.filter(pk=id).update(last_error=without_quote(error))

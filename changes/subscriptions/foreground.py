@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 
 def skip(row: BaseSubscription, operator: str) -> list[str]:
-    """Go past the event that fails, and record that. Returns what was skipped.
+    """Skip the event that fails, and record the skip. Returns what was skipped.
 
-    Only trying tells which event of a batch it is, so those before it are delivered.
+    Only delivery shows which event of a batch fails, so the events before it are delivered.
     """
     check_skippable(row)
 
@@ -57,7 +57,7 @@ def check_skippable(row: BaseSubscription) -> None:
 
 
 def work(row: BaseSubscription, action: Callable[[Worker], Awaitable[T]]) -> T:
-    """It takes the lease even if the subscription is paused, or is waiting to retry."""
+    """Run `action` under the lease, even if the subscription is paused or waiting to retry."""
 
     async def act(lease: Lease) -> T:
         worker = worker_class(row)(lease, _call)
@@ -71,7 +71,7 @@ def work(row: BaseSubscription, action: Callable[[Worker], Awaitable[T]]) -> T:
 
 
 async def _call(function: Callable[..., T], /, *args: Any) -> T:
-    """On the thread that called `work`."""
+    """Run `function` on the thread that called `work`."""
     return await sync_to_async(function)(*args)
 
 
@@ -81,7 +81,7 @@ def _holding(row: BaseSubscription) -> Iterator[Lease]:
     if not (lease := async_to_sync(leases.wait_for)(lambda: _call(take))):
         raise Refusal(f"A worker is running {row} just now. Pause it, and try again.")
     done = threading.Event()
-    # Inside a transaction, no other connection sees the lease.
+    # Inside a transaction, no other connection sees the lease, so it needs no renewal.
     if not connection.in_atomic_block:
         threading.Thread(target=_renew, args=(lease, done), daemon=True).start()
     try:

@@ -29,7 +29,7 @@ class FunctionWorker(Worker):
             with project_defaults(), block:
                 transaction.on_commit(lambda: commits.append(True))
                 result = declared[self.row.pk].target(events)
-                # A decorator hides these from the check at start-up.
+                # A decorator can hide an async or generator function from the check at start-up.
                 if isinstance(result, Awaitable | Generator | AsyncGenerator):
                     raise TypeError(NOT_PLAIN)
                 # Other workers wait for the cursor's row until the commit.
@@ -44,7 +44,7 @@ class FunctionWorker(Worker):
             if commits:
                 logger.exception("An on_commit callback of the function %s failed.", self.row)
                 return
-            # The commit itself may have failed, after the cursor had moved.
+            # Restore the row's fields: the commit itself may have failed, after the cursor moved.
             vars(self.row).update(before)
             raise Failure.of(error) from error
 
@@ -59,7 +59,7 @@ class FunctionWorker(Worker):
 
 
 def _close_broken_connections() -> None:
-    """Django does so after each request, and the function may use any of its databases."""
+    """Close unusable connections to any database, as Django does after each request."""
     for it in connections.all(initialized_only=True):
         if it.connection and it.errors_occurred and not it.in_atomic_block and not it.is_usable():
             it.close()

@@ -18,7 +18,7 @@ from changes.utils.times import SECOND, microseconds_of
 
 
 class Lag:
-    """Each part is found when it is first used. Only `events` may read many rows."""
+    """A subscription's lag, with each part computed on first use. Only `events` may be costly."""
 
     def __init__(self, row: BaseSubscription) -> None:
         self.row, self.feed = row, registry.get(row.feed)
@@ -27,21 +27,21 @@ class Lag:
 
     @cached_property
     def resync_because(self) -> str:
-        """Empty unless an order to resync comes next."""
+        """The reason for the order to resync that comes next. Empty if none does."""
         if self.feed and self._page and self._page.expiry:
             return str(self.feed.view(feed=self.feed).explain(self._page.expiry))
         return self.order.message if self.order else ""
 
     @cached_property
     def is_in_snapshot(self) -> bool:
-        """Whether records of the snapshot come before its next event."""
+        """Whether records of the snapshot come before the subscription's next event."""
         if self._page and self._page.expiry:
             return self.row.resyncs_with_snapshot
         return bool(self.cursor and self.cursor.place is not None)
 
     @cached_property
     def events(self) -> int:
-        """Those that will be delivered, up to `MOST_COUNTED`."""
+        """How many events are still to be delivered, up to `MOST_COUNTED`."""
         if not self._page:
             return 0
         records = count(self._records(self._page)) if self.is_in_snapshot else 0
@@ -58,13 +58,13 @@ class Lag:
         elif self.cursor and self.cursor.place is not None:
             oldest = self.row.started_at
         else:
-            # An expired cursor's age stays, so that an alert does not end while it is behind.
+            # Report the age for an expired cursor too, so that an alert lasts while it is behind.
             oldest = self._oldest
         return 0 if oldest is None else round(max(0, sql.clock() - oldest) / SECOND, 3)
 
     @cached_property
     def _page(self) -> Page | None:
-        """With the first event after its cursor, or after the snapshot that it is in."""
+        """A page with the first event after the cursor, or after the snapshot being read."""
         if not (self.feed and self.cursor):
             return None
         key = self.row.scope_key.hex if self.row.scope_key else None

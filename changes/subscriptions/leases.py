@@ -1,4 +1,4 @@
-"""One worker at a time holds a subscription, and only it can move the cursor."""
+"""Leases: one worker at a time holds a subscription, and only that worker can move the cursor."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ Table = type[BaseSubscription]
 
 
 def allowed(table: Table) -> QuerySet[Any]:
-    """Those that this code may run in this database."""
+    """The subscriptions that this code may run in this database."""
     rows: QuerySet[Any] = table.objects.filter(table.runnable())
     return rows.filter(identity__in=identity.accepted())
 
@@ -45,14 +45,14 @@ def is_waiting(now: int) -> Q:
 
 
 class Lease:
-    """It ends when a write finds the subscription paused, removed, moved or held by another."""
+    """A worker's claim. It ends when a write finds the row paused, removed, moved or taken over."""
 
     def __init__(self, row: BaseSubscription, even_if_paused: bool) -> None:
         self.row: Any = row
         self.is_held, self.even_if_paused = True, even_if_paused
         # The database's clock at the last write.
         self.now = row.held_at
-        # At that write too. The row's own is from when the worker's page was read.
+        # `erasures` at the last write. `row.erasures` is from when the worker's page was read.
         self.erasures = row.erasures
         self.written_at = self.renewed_at = time.monotonic()
 
@@ -60,7 +60,7 @@ class Lease:
     def take(
         cls, table: Table, id: str, *, at_once: bool = False, even_if_paused: bool = False
     ) -> Self | None:
-        """`at_once` takes one whose retry is not due yet."""
+        """Take the lease if it is free. With `at_once`, do so even if no retry is due yet."""
         free = allowed(table).filter(pk=id)
         if not at_once:
             free = free.exclude(is_waiting(sql.clock()))
@@ -84,9 +84,9 @@ class Lease:
 
     @transaction.atomic
     def renew(self) -> bool:
-        """For another thread than the worker's, while that is busy. False if the lease is lost."""
+        """Renew the lease from another thread while the worker is busy. False if it is lost."""
         self.renewed_at, now = time.monotonic(), sql.clock()
-        # The worker's own transaction may have locked the row, and other workers need this thread.
+        # Do not wait for the row: the worker may have locked it, and others need this thread.
         if not self._own_row().select_for_update(skip_locked=True).values_list("pk"):
             return self._own_row().exists()
         if self.renewed_at - self.written_at > STALL_SECONDS:
@@ -127,17 +127,17 @@ class Lease:
         if it.failures == 1:
             trace = failure.__cause__
             logger.warning("The %s %s is failing: %s", it.kind, it, error, exc_info=trace)
-        # A clock that leaps ahead must not pause it at its first failures.
+        # Also count failures, so that a clock that leaps ahead cannot cause an early pause.
         has_given_up = self.now - since > PAUSE_AFTER and it.failures > 3
         if reason := "It has failed for three days." if has_given_up else failure.pause:
             actions.pause(it, reason)
             logger.error("The %s %s is paused. %s", it.kind, it, reason)
 
     def write(self, **values: Any) -> bool:
-        """False if the lease was lost, so nothing was written.
+        """Update the row. Returns False, and writes nothing, if the lease was lost.
 
-        It is one statement, since it may run for each event. It also learns what an operator has
-        done.
+        This is one statement, since it may run for each event. It also reads back the fields that
+        an operator may have changed.
         """
         it = self.row
         params = [orjson.dumps(v).decode() if isinstance(v, list) else v for v in values.values()]
@@ -160,7 +160,7 @@ class Lease:
 
 
 async def wait_for(take: Callable[[], Awaitable[Lease | None]]) -> Lease | None:
-    """Calls `take` until it gives a lease, or until that of a killed worker must have ended."""
+    """Call `take` until it gives a lease, or until a killed worker's lease must have expired."""
     deadline = time.monotonic() + LEASE / SECOND + 1
     while not (lease := await take()) and time.monotonic() <= deadline:
         await asyncio.sleep(RETRY_SECONDS)

@@ -1,6 +1,6 @@
 """Runs the client's mirror on pages that come straight from the log.
 
-The destination holds the cursor that counts. The one in the subscription's row only gives its lag.
+The destination holds the real cursor. The cursor in the subscription's row only gives the lag.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ class LogPages:
 
     @cached_property
     def origin(self) -> str:
-        """Without it in the source, a test run or a new site would replace the real copy."""
+        """Names the database in `source`, so a test run or a new site cannot replace the copy."""
         return " of tests" if identity.is_test_run() else f" of database {journal.origin()}"
 
     @property
@@ -55,7 +55,7 @@ class MirrorWorker(Worker):
         super().__init__(lease, call)
         self.declaration = it = declared[self.row.pk]
         if it.lock.locked() and it.destination is not it.target:
-            # A call that has lost its lease is hanging with the old one.
+            # Use a new destination: a call that has lost its lease is hanging with the old one.
             fresh = replace(it, destination=client.destination_of(it.target), lock=threading.Lock())
             self.declaration = declared[it.name] = fresh
         assert self.declaration.destination is not None
@@ -68,7 +68,7 @@ class MirrorWorker(Worker):
             await asyncio.sleep(BACKLOG_SECONDS)
 
     async def skip(self, operator: str) -> list[str]:
-        """Leaves out those records of the next page that the destination refuses."""
+        """Store the next page without the records that the destination refuses."""
         try:
             await self.step()
         except Failure as failure:
@@ -78,7 +78,7 @@ class MirrorWorker(Worker):
         return []
 
     async def _skip(self, keys: dict[Key, None], operator: str, failure: Failure) -> list[str]:
-        # A page is stored whole, and a destination may name only its first refusal.
+        # Loop, since a page is stored whole, and a destination may name only its first refusal.
         while True:
             try:
                 await self.call(self._step, keys.keys())
@@ -101,15 +101,15 @@ class MirrorWorker(Worker):
             self.destination.close()
 
     def _rebuild(self, order: Resync) -> None:
-        """Only an operator's `restart` takes over a copy that another source has made."""
+        """Begin a rebuild. Only an operator's `restart` may replace another database's copy."""
         stored = None if order.message == actions.RESTARTED else self.destination.load()
         if stored and not stored.source.endswith(self.pages.origin):
-            # It raises, with the cause.
+            # `Mirror.load` raises an error that names the other source.
             self.mirror.load()
         self.mirror.rebuild()
 
     def _step(self, skip: Collection[Key] = ()) -> bool:
-        """Returns whether it got anywhere."""
+        """Run one step of the mirror. Returns whether the cursor moved."""
         it = self.row
         try:
             with self.declaration.lock, project_defaults():
@@ -134,7 +134,7 @@ class MirrorWorker(Worker):
 def check(
     row: BaseSubscription, *, repair: bool, on_difference: Callable[[client.Difference], object]
 ) -> client.Report:
-    """It needs no lease, so the mirror may be running."""
+    """Compare a mirror's copy with its feed. This needs no lease, so the mirror may be running."""
     if row.kind != MIRROR:
         raise Refusal(f"{row} is a {row.kind}. Only a mirror has a copy to check.")
     actions.check_runnable(row)

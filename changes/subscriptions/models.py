@@ -1,4 +1,4 @@
-"""Times that are whole numbers are by the database's clock, in microseconds."""
+"""The subscriptions' models. Integer times are by the database's clock, in microseconds."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -33,9 +33,9 @@ class BaseSubscription(Claimable):
     kind: Any
     # The dotted path of each kind's `Worker`.
     workers: ClassVar[dict[str, str]]
-    # The name of the take-back that a pause is.
+    # The name of the take-back kind that records a pause.
     pause_takeback: ClassVar[str]
-    # What an operator can change while a worker holds it.
+    # The fields that an operator can change while a worker holds the lease.
     reloaded: ClassVar[tuple[str, ...]] = ("paused",)
     # Whether the runner looks for its events many times a second.
     is_urgent: ClassVar[bool] = False
@@ -47,18 +47,18 @@ class BaseSubscription(Claimable):
     created_at = models.DateTimeField(default=timezone.now)
     # Why an operator or its failures paused it. Empty if neither did.
     paused = models.TextField(blank=True)
-    # The database where it may run. See `changes.recovery.identity`.
+    # The identity of the database where it may run. See `changes.recovery.identity`.
     identity = models.CharField(max_length=32, db_default="")
 
-    # Where to read on, and that cursor's position.
+    # The cursor to read from next, and its position.
     cursor = models.TextField()
     position = models.BigIntegerField()
     # When it last began anew: at its start, a restart or a resync. Zero if it is not known.
     started_at = models.BigIntegerField(default=0, db_default=0)
-    # An order to resync that goes before any event. Stored, so that each retry says the same.
+    # An order to resync that goes before any event. Stored, so that each retry sends the same one.
     pending_resync = models.TextField(blank=True, db_column="owed")
 
-    # Since the last success.
+    # How many failures there have been since the last success.
     failures = models.IntegerField(default=0)
     failing_since = models.BigIntegerField(default=0)
     retry_at = models.BigIntegerField(default=0)
@@ -81,7 +81,7 @@ class BaseSubscription(Claimable):
 
     @classmethod
     def is_in_use(cls) -> bool:
-        """False if this code can run no row of the table, whatever it holds."""
+        """False if this code could run no row of the table, so the table need not be read."""
         return True
 
     @classmethod
@@ -91,7 +91,7 @@ class BaseSubscription(Claimable):
 
     @property
     def obstacle(self) -> str:
-        """The state that it is in if this code cannot run it."""
+        """Why this code cannot run the subscription, as its `state`. Empty if it can."""
         raise NotImplementedError
 
     @property
@@ -109,7 +109,7 @@ class BaseSubscription(Claimable):
         return registry[self.feed].snapshot
 
     def values_to_start_anew(self, start: str = "") -> dict[str, Any]:
-        """What a kind stores besides the new cursor: at a resync, or a restart from `start`."""
+        """The fields to store with the new cursor at a resync, or at a restart from `start`."""
         return {}
 
     def check_resumable(self) -> None:
@@ -123,12 +123,12 @@ class BaseSubscription(Claimable):
 
     @property
     def next_retry(self) -> int:
-        """Zero unless it is failing."""
+        """When the next retry is due. Zero unless the subscription is failing."""
         return self.retry_at if self.state == "failing" else 0
 
     @property
     def failure(self) -> tuple[str, int, str] | None:
-        """Where, since when and how it fails. This differs once another event is the cause."""
+        """The failure's cursor, start and error. They change when another event is the cause."""
         return (self.cursor, self.failing_since, self.last_error) if self.failures else None
 
     @property
@@ -141,7 +141,7 @@ class BaseSubscription(Claimable):
 
     @property
     def paused_because(self) -> str:
-        """Empty unless it is paused. A copy says so first, since `resume` would end both pauses."""
+        """Why it is paused, if it is. Being a copy comes first, as `resume` ends both pauses."""
         return f"{COPIED * self.is_in_a_copy} {self.paused}".strip()
 
     @cached_property
@@ -165,7 +165,7 @@ class Subscription(BaseSubscription):
 
     id = models.CharField("name", max_length=60, primary_key=True)
     kind = models.CharField(max_length=20)
-    # A mirror's, with no password.
+    # A mirror's destination, with no password.
     destination = models.TextField(blank=True)
     # Only code whose declaration has this digest runs it.
     declaration = models.CharField(max_length=16)
@@ -201,12 +201,12 @@ class Subscription(BaseSubscription):
 
 
 def tables() -> list[type[BaseSubscription]]:
-    """One for functions and mirrors, and one for webhooks if their app is installed."""
+    """The subscription models: one for functions and mirrors, and one for webhooks if installed."""
     return [model for model in apps.get_models() if issubclass(model, BaseSubscription)]
 
 
 def with_identities(rows: Iterable[S]) -> list[S]:
-    """Looks up the database's identity once for them all."""
+    """Look up the database's identity once, and cache it on all the rows."""
     rows = list(rows)
     for row in rows[1:]:
         row.accepted_identities = rows[0].accepted_identities

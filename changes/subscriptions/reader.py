@@ -30,7 +30,7 @@ class Reader:
         return cls(registry[row.feed], row.scope_query)
 
     def read(self, cursor: str, limit: int) -> Page:
-        """Raises the Refusal that a client would get."""
+        """Read a page. Raises the Refusal that a client would get."""
         self.query.params[self.view.cursor_param], self.query.limit = cursor, limit
         return self.view.read(self.query)
 
@@ -38,11 +38,11 @@ class Reader:
         return self.view.cursor_text(self.query, cursor)
 
     def after(self, page: Page) -> str:
-        # A page's own cursor may stop short of the head, and its reader would then always be due.
+        # Use the head once caught up: `page.cursor` may stop short, and stay due for ever.
         return self.text(page.cursor if page.has_more else page.end)
 
     def start(self, where: str) -> Cursor:
-        """Always a real cursor, so that events which expire undelivered lead to a resync."""
+        """The cursor to start from. It is never blank, so pruning unread events causes a resync."""
         if where == "start":
             return reading.oldest(self.feed)
         head = reading.read(self.feed, None, limit=0).end
@@ -74,7 +74,7 @@ class Resync(NamedTuple):
 
     @classmethod
     def because(cls, message: str, reader: Reader, head: Cursor) -> "Resync":
-        """For a cause that no cursor shows."""
+        """An order to resync for a reason other than an expired cursor."""
         rest = reader.view.resync_body(reader.query, reader.text(head._replace(place=None)))
         return cls.new({"code": "cursor_expired", "message": message, **rest})
 

@@ -1,6 +1,6 @@
 """Stores each declared subscription, at `migrate`.
 
-One that is no longer declared keeps its row, so that it goes on if its declaration comes back.
+A subscription that is no longer declared keeps its row, and continues if it is declared again.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ def store_declared(**kwargs: Any) -> None:
 
 
 def as_row(it: Declaration) -> Subscription:
-    """Unsaved, and with no place in the feed."""
+    """An unsaved row for a declaration, with no cursor."""
     scope = {"scope": it.scope, "scope_value": it.scope_value}
     return Subscription(
         id=it.name, kind=it.kind, feed=it.feed.name, destination=it.destination_name, **scope
@@ -35,7 +35,7 @@ def as_row(it: Declaration) -> Subscription:
 
 
 def _store(it: Declaration) -> None:
-    # Writes from before now must not become its first events.
+    # Number the backlog first, so that earlier writes are not delivered.
     numbering.number_all(it.feed)
     reader = Reader.of(new := as_row(it))
     fields = ("kind", "feed", "scope", "scope_value", "destination")
@@ -48,7 +48,7 @@ def _store(it: Declaration) -> None:
         row, _ = Subscription.objects.select_for_update().get_or_create(defaults, pk=it.name)
         if row.declaration == it.digest:
             return
-        # A mirror's order to resync takes its destination over, so a new destination gets none.
+        # A new destination gets no order to resync, which would overwrite any copy already there.
         goes_on = row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination)
         order = Resync.because(CHANGED, reader, anew).dumps() if goes_on else ""
         values |= reader.place(anew if goes_on else start)
@@ -56,7 +56,7 @@ def _store(it: Declaration) -> None:
 
 
 def _identity() -> str:
-    """A new subscription is paused too if the others show that this database is a copy."""
+    """A new subscription's identity. In a copy it takes the other rows', so it is paused too."""
     accepted = identity.accepted()
     stored = {it for table in tables() for it in table.objects.values_list("identity", flat=True)}
     return accepted[0] if not stored or stored.intersection(accepted) else str(min(stored))

@@ -31,11 +31,11 @@ from changes.utils.threads import DatabaseThread
 
 logger = logging.getLogger(__name__)
 
-# Between two scans of the subscriptions, and two polls for a function's or a mirror's next event.
+# Seconds between scans of the subscriptions, and between polls for functions and mirrors.
 SCAN_SECONDS, POLL_SECONDS = 0.2, 0.02
 # After news, more is likely: for `BUSY_SECONDS`, polls come every `BUSY_POLL_SECONDS`.
 BUSY_SECONDS, BUSY_POLL_SECONDS = 0.25, 0.005
-# A lookup of a webhook's host takes one of these, and may hang.
+# Each DNS lookup for a webhook takes a thread, and may hang.
 DNS_THREADS = 64
 
 
@@ -44,15 +44,15 @@ def is_needed() -> bool:
 
 
 def run(stop: threading.Event, names: Collection[str] = ()) -> None:
-    """Run those that are named, or all, until the event is set."""
+    """Run the named subscriptions, or all, until `stop` is set."""
     runner = Runner(stop, names)
     runner.finish(runner.run())
 
 
 def run_once(stop: threading.Event, names: Collection[str] = ()) -> bool:
-    """Run each until it has caught up or failed. One that is named does not wait for its retry.
+    """Run each subscription until it has caught up or failed. Named ones are retried at once.
 
-    Returns False if that was cut short, as by the database.
+    Returns False if the run was interrupted, as by a database error.
     """
     runner = Runner(stop, names)
     runner.finish(runner.run_once())
@@ -64,7 +64,7 @@ class Runner:
         self.stop, self.names = stop, names
         self.database, self.adopter = DatabaseThread("subscriptions"), Adopter()
         self.numbering = Numbering()
-        # All by the subscription's name.
+        # All three are keyed by the subscription's name.
         self.tasks: dict[str, asyncio.Task[bool]] = {}
         self.leases: dict[str, Lease] = {}
         self.threads: dict[str, DatabaseThread] = {}
@@ -114,7 +114,7 @@ class Runner:
         while not (must_scan or time.monotonic() >= self.scan_at or due.has_news(self.heads)):
             if busy:
                 return []
-            # Nothing else needs this thread, and waiting here costs half as much.
+            # Nothing else needs this thread, and sleeping here costs half as much as in the loop.
             time.sleep(self.poll_seconds)
         self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
         if not (filled := self.adopter.check()):
@@ -143,7 +143,7 @@ class Runner:
             del self.tasks[row.pk]
             self.leases.pop(row.pk, None)
             if row.is_urgent:
-                # The last scan passed it over, and an event may have come since its last read.
+                # The last scan skipped this row, and an event may have come since its last read.
                 self.must_scan = True
                 if not task.cancelled() and task.result():
                     self.busy_until = time.monotonic() + BUSY_SECONDS
@@ -153,7 +153,7 @@ class Runner:
         self.tasks[row.pk].add_done_callback(forget)
 
     async def run_worker(self, row: BaseSubscription, at_once: bool, waits: bool) -> bool:
-        """Returns whether it delivered anything. With `waits`, it waits for another's lease."""
+        """Run one subscription. True if it delivered. With `waits`, wait for another's lease."""
         try:
             kind = worker_class(row)
             if kind.blocks and row.pk not in self.threads:
@@ -184,7 +184,7 @@ class Runner:
         for name, lease in list(self.leases.items()):
             is_lost = lease.needs_renewal and not await self.database.call(lease.renew)
             if is_lost and self.leases.get(name) is lease:
-                # Its call may never return, so the next worker gets a new thread.
+                # The worker's call may never return, so the next worker gets a new thread.
                 self.tasks[name].cancel()
                 if thread := self.threads.pop(name, None):
                     thread.end()

@@ -1,4 +1,4 @@
-"""Where a subscription stands, as the commands print it. It never holds a secret."""
+"""A subscription's state, as the commands print it. The output never holds a secret."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from changes.utils.times import format_time, time_of
 
 
 def every() -> list[BaseSubscription]:
-    """Also those that are declared, and that no `migrate` has seen yet."""
+    """All subscriptions, including declared ones that `migrate` has not stored yet."""
     rows = actions.every()
     names = {row.pk for row in rows}
     new = [registration.as_row(it) for it in declared.values() if it.name not in names]
@@ -23,7 +23,7 @@ def every() -> list[BaseSubscription]:
 
 def show(row: BaseSubscription) -> dict[str, Any]:
     if row.cursor and row.feed in registry:
-        # With no worker running, its lag would otherwise be waiting unseen in the outbox.
+        # Number the backlog, since with no worker running the lag would miss writes in the outbox.
         reading.catch_up(registry[row.feed])
     lag = Lag(row)
     return {

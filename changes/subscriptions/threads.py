@@ -1,4 +1,4 @@
-"""Numbers feeds for the runner, whose event loop must not wait for that."""
+"""Numbers feeds in background threads, so that the runner's event loop is not blocked."""
 
 from concurrent.futures import Future, wait
 

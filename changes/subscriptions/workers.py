@@ -1,4 +1,4 @@
-"""What happens while a lease is held. A kind of subscription supplies only `deliver`."""
+"""Delivers batches while a lease is held. Each kind of subscription supplies `deliver`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,7 @@ from changes.subscriptions.reader import Reader, Resync, snapshot_at
 T = TypeVar("T")
 
 SKIPS_KEPT = 100
-# Between two reads, while another process numbers the backlog.
+# The pause between two reads, while another process numbers the backlog.
 BACKLOG_SECONDS = 0.01
 RESYNC_IS_NEXT = "An order to resync comes next, and that is never skipped."
 
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     """A page that has events, or an order to resync."""
 
     content: Page | Resync
-    # Where to read on once it is delivered.
+    # The cursor to store once the batch is delivered.
     cursor: str
 
 
@@ -48,18 +48,18 @@ class Worker:
         self.has_more, self.has_delivered = True, False
 
     async def deliver(self, batch: Batch) -> None:
-        """Deliver it and call `lease.succeed`, or raise a Failure."""
+        """Deliver the batch and call `lease.succeed`, or raise a Failure."""
         raise NotImplementedError
 
     async def close(self) -> None:
-        """Let go of any connection that is otherwise kept for the next worker."""
+        """Close any connection that would otherwise be kept for the next worker."""
 
     @property
     def page_size(self) -> int:
         return int(self.row.batch_size)
 
     async def run(self) -> Failure | None:
-        """Deliver until it has caught up or failed, or has lost its lease."""
+        """Deliver until the subscription has caught up, failed or lost its lease."""
         try:
             while self.has_more and self.lease.is_held:
                 await self.step()
@@ -120,11 +120,11 @@ class Worker:
         return str(described or f"the event at {at}")
 
     def next_batch(self, limit: int) -> Batch | None:
-        """None if the next page is empty. The cursor has then moved past it."""
+        """Read the next batch. If the page is empty, move the cursor past it and return None."""
         it = self.row
         try:
             self.reader = Reader.of(it)
-            # An order from an earlier epoch gives way to a new one: a restore may have revived it.
+            # Ignore a `pending_resync` from an earlier epoch, which a restore may have revived.
             if (
                 it.pending_resync
                 and cursors.decode(it.cursor)[0].epoch == epochs.current(it.feed).token
@@ -152,7 +152,7 @@ class Worker:
 
 
 def unreadable(error: Exception) -> Failure:
-    """For an error of the feed's own view."""
+    """The Failure for an error in the feed's own view."""
     return Failure.of(error, "The feed cannot be read")
 
 

@@ -24,7 +24,7 @@ LOCK_SECONDS = 30
 def add(
     feed: str, url: str, *, scope: str = "", start: str = "now", batch: int | None = None
 ) -> Webhook:
-    """`scope` is NAME=VALUE. Without `batch`, each event is a message of its own."""
+    """Add a webhook. `scope` is NAME=VALUE. Without `batch`, each event is its own message."""
     if not (found := registry.get(feed)):
         raise no_such_feed(feed, registry)
     addresses.check(url := url.strip())
@@ -58,7 +58,7 @@ def scope_rule(feed: Feed) -> str:
 
 def _parse_scope(feed: Feed, scope: str) -> tuple[str, str]:
     name, _, value = scope.partition("=")
-    # A second parameter would become part of the value, and match nothing. "R&D" is a value.
+    # Refuse a second parameter, which would join the value and match nothing. "R&D" is allowed.
     names = "|".join(map(re.escape, feed.scopes))
     has_second = re.search(rf"&\s*[\w-]+\s*=|\b({names})\s*=", value)
     if name not in feed.scopes or not value.strip() or has_second:

@@ -39,7 +39,7 @@ def allowed_networks() -> list[IPv4Network | IPv6Network]:
 
 
 def permitted(scheme: str, host: str, addresses: Iterable[str]) -> list[str]:
-    """Those of the host's addresses that may be connected to. Refuses if there are none."""
+    """The host's addresses that may be connected to. Raises a Refusal if there are none."""
     networks = allowed_networks()
     found = [ip_address(text) for text in dict.fromkeys(addresses)]
     found = [getattr(address, "ipv4_mapped", None) or address for address in found]
@@ -79,7 +79,7 @@ def parse(url: str) -> SplitResult:
 
 
 def normalized(url: str) -> tuple[object, ...]:
-    """Equal for two spellings of one URL: the host's case, a default port, needless escapes."""
+    """A URL's parts for comparison, ignoring host case, a default port and needless escapes."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     with suppress(ValueError):
@@ -94,13 +94,13 @@ def _normalized_escape(escape: re.Match[str]) -> str:
 
 
 def check(url: str) -> None:
-    """For a clear error at once. What counts is the same check on each connection."""
+    """Refuse a forbidden URL early, for a clear error. Each connection checks it again."""
     parts = parse(url)
     host = parts.hostname or ""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        # The name may get its address later.
+        # Accept an https host that does not resolve, since it may get its address later.
         if parts.scheme == "https":
             return
         found = []

@@ -18,5 +18,5 @@ class WebhooksConfig(AppConfig):
         from changes.webhooks import addresses, takebacks  # noqa: F401
 
         addresses.allowed_networks()
-        # A fixture could bring back a removed one, or have a copy of the site send to it.
+        # A fixture could bring back a removed webhook, or make a copy of the site send to one.
         pre_save.connect(refuse_fixture, self.get_model("Webhook"))

@@ -39,12 +39,12 @@ def of_error(stage: Stage, error: BaseException) -> str:
                 return f"No {stage}: {os.strerror(number)}."
     if stage == Stage.TLS:
         return "The receiver closed the connection during the TLS handshake."
-    # A receiver's own bytes may be in it.
+    # Escape and shorten the error, which may quote the receiver's bytes.
     return f"No valid {stage}: {ascii(str(error) or type(error).__name__)[:200]}"
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """httpcore and anyio each wrap the system's error in one that says less."""
+    """Yield an error and its causes. httpcore and anyio wrap the system's error in vaguer ones."""
     while error:
         yield error
         error = error.__cause__ or error.__context__

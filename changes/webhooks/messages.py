@@ -1,7 +1,7 @@
-"""What a receiver gets for a page of events.
+"""Builds the messages that a receiver gets for a page of events.
 
-A single event's sequence follows from its position, so a retry has the same. A batch, or a record
-of the snapshot, may read differently a moment later, so its sequence is stored before it is sent.
+A single event's sequence follows from its position, so a retry has the same sequence. A batch or a
+snapshot record may differ when read again, so its sequence is stored before it is sent.
 """
 
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Message(NamedTuple):
     may_vary: bool = False
 
     def sequence(self, webhook: Webhook) -> int:
-        """It only rises, and is the same on each retry."""
+        """The message's sequence, which rises with each message and is the same on a retry."""
         if self.last is None or self.has_begun(webhook):
             return webhook.sequence
         return self._sequence_after(webhook.sequence)
@@ -45,7 +45,7 @@ class Message(NamedTuple):
         return bool(webhook.begun[:1] == [self.id])
 
     def values_to_begin(self, previous: int) -> dict[str, Any]:
-        """What its webhook stores before it is sent, given the previous message's sequence."""
+        """The fields to store before sending, given the previous message's sequence."""
         return {"sequence": self._sequence_after(previous), "begun": [self.id, self.last]}
 
     def _sequence_after(self, previous: int) -> int:
@@ -105,7 +105,7 @@ def _kinds(webhook: Webhook, page: Page) -> list[tuple[str, str]]:
 
 
 def _kind_in(webhook: Webhook, item: str) -> tuple[str, str]:
-    """A record's last event may have been pruned, so only the item tells its type and time."""
+    """A snapshot item's type and time, read from the item, since its event may have been pruned."""
     fields = exact_json.loads(item)
     started = format_time(time_of(webhook.started_at))
     return str(fields.get("event_type", RECORD)), str(fields.get("at", started))

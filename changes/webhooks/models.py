@@ -26,20 +26,20 @@ class Webhook(BaseSubscription):
     # Whether the snapshot follows each order to resync.
     wants_snapshot = models.BooleanField(default=False, db_default=False)
 
-    # Empty if a restore has lost it.
+    # Empty if a restore has lost the secret.
     secret = models.CharField(max_length=60, blank=True)
-    # The one before, and when it was replaced. See `changes.webhooks.signatures`.
+    # The previous secret, and when it was replaced. See `changes.webhooks.signatures`.
     old_secret = models.CharField(max_length=60, blank=True)
     rolled_at = models.BigIntegerField(default=0)
-    # The same pair for each earlier one that still signed at that time, newest first.
+    # The same pair for each earlier secret that still signed at `rolled_at`, newest first.
     older_secrets = UncheckedJSONField(default=list, db_default=[])
 
-    # The cursor of the last message that the receiver took. Hidden events may lie between the two.
+    # The cursor of the last accepted message. Hidden events may lie between this and `cursor`.
     previous_cursor = models.TextField()
-    # The highest that a message has had for certain. See `changes.webhooks.messages`.
+    # The highest sequence that is known to have been used. See `changes.webhooks.messages`.
     sequence = models.BigIntegerField(db_default=0)
-    # The id of the batch or snapshot record that has that sequence, and the position or place of
-    # its last event. Empty once the receiver has taken it.
+    # The id of the batch or snapshot record that has `sequence`, and the position or place of its
+    # last event. Empty once the receiver has accepted that message.
     begun = UncheckedJSONField(default=list, db_default=[])
     # Newest first, each as its time, the message's type, the outcome and its milliseconds.
     attempts = UncheckedJSONField(default=list)
@@ -69,9 +69,9 @@ class Webhook(BaseSubscription):
         return self.wants_snapshot and super().resyncs_with_snapshot
 
     def values_to_start_anew(self, start: str = "") -> dict[str, Any]:
-        """The sequence is above that of every message so far, also in a history that was lost."""
+        """Raise the sequence above every message's so far, even in a history that was lost."""
         positions = Head.objects.values_list("position", "reserved").get(feed=self.feed)
-        # The receiver may have taken the message after the last one, though its answer never came.
+        # Skip one: the receiver may have accepted the next message, though no answer came.
         values = {"sequence": int(max(self.sequence + 1, *positions, sql.clock())) + 1, "begun": []}
         return values | ({"wants_snapshot": True} if start == "snapshot" else {})
 

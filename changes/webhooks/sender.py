@@ -31,7 +31,7 @@ FAILURES = (
     *(httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException),
     *(h11.ProtocolError, OSError, UnicodeError),
 )
-# By the names of httpcore's trace events.
+# The stage that each of httpcore's trace events begins.
 STAGES = {
     "connection.start_tls.started": Stage.TLS,
     "http11.send_request_headers.started": Stage.ANSWER,
@@ -80,7 +80,7 @@ class Sender:
         try:
             parts = addresses.parse(url)
             headers = [("Host", parts.netloc), *_signed(secrets, id, body).items()]
-            # Given the text, httpcore would drop what follows a ; in the path.
+            # Pass the URL in parts: given text, httpcore would drop what follows a ; in the path.
             path = (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
             target = httpcore.URL(
                 scheme=parts.scheme, host=parts.hostname or "", port=parts.port, target=path
@@ -109,7 +109,7 @@ def _tls_context() -> ssl.SSLContext:
     context = httpcore.default_ssl_context()
     if path := os.environ.get("SSL_CERT_FILE"):
         try:
-            # OpenSSL has tried it already, but says nothing of a file that it cannot use.
+            # Load the file again to report errors: OpenSSL silently ignores an unusable one.
             context.load_verify_locations(path)
         except OSError as error:
             logger.error("Webhooks cannot use SSL_CERT_FILE, %r: %s", path, error)

@@ -1,4 +1,4 @@
-"""A webhook's secrets. Each one that is replaced goes on signing for a day."""
+"""A webhook's secrets. A replaced secret goes on signing for a day."""
 
 import base64
 import secrets
@@ -9,7 +9,7 @@ from changes.utils.times import DAY, format_time, time_of
 from changes.webhooks.models import Webhook
 
 OVERLAP = DAY
-# Each adds a signature to one header, and receivers limit a header's size.
+# Each old secret adds a signature to one header, and receivers limit a header's size.
 MOST_OLD_SECRETS = 20
 
 
@@ -18,7 +18,7 @@ def new_secret() -> str:
 
 
 def secrets_at(webhook: Webhook, now: int) -> list[str]:
-    """Those that sign a message, newest first."""
+    """The secrets that sign a message at `now`, newest first."""
     return [webhook.secret, *(secret for secret, _ in _old_secrets(webhook, now))]
 
 
@@ -28,7 +28,7 @@ def old_secret_ends(webhook: Webhook, now: int) -> list[int]:
 
 
 def rolled(webhook: Webhook, now: int) -> dict[str, Any]:
-    """The values of its secret fields after a roll."""
+    """The values of the webhook's secret fields after a roll."""
     if len(old := _old_secrets(webhook, now)) >= MOST_OLD_SECRETS:
         first_end = format_time(time_of(min(old_secret_ends(webhook, now))))
         raise Refusal(

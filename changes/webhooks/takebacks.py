@@ -1,4 +1,4 @@
-"""What a restore must not give back to a receiver."""
+"""The webhook take-backs that survive a restore: removal, pausing and replacing the secret."""
 
 from django.db.models import Q
 
@@ -23,7 +23,7 @@ Kind(
     Webhook,
     "id",
     exposed=Q(),
-    # It leaves no row, so only its entry tells of it.
+    # A removal leaves no row to match, so only its `TakeBack` records it.
     taken=Q(pk__in=()),
     repeat=lambda webhook, before: actions.remove(webhook.pk),
 )

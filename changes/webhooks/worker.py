@@ -25,7 +25,7 @@ _senders: WeakKeyDictionary[asyncio.AbstractEventLoop, Sender] = WeakKeyDictiona
 
 class WebhookWorker(Worker):
     blocks = False
-    # That of the message which was last sent.
+    # The sequence of the last message sent.
     sequence = 0
 
     @property
@@ -69,10 +69,10 @@ class WebhookWorker(Worker):
     def record(
         self, message: Message, outcome: Outcome, batch: Batch, following: Message | None = None
     ) -> None:
-        """Raises a Failure unless the receiver took it. The same write begins the next message."""
+        """Store an attempt, and begin `following` in the same write. Raises Failure unless 2xx."""
         self.sequence, took = message.sequence(self.row), round(outcome.seconds * 1000)
         is_taken = 200 <= outcome.status < 300
-        # A success spares the query, since there may be hundreds a second.
+        # A success reuses the lease's time to save a query: there may be hundreds a second.
         at = self.lease.now if is_taken else sql.clock()
         attempt = [at, message.type, without_quote(str(outcome)), took]
         attempts = [attempt, *self.row.attempts][:ATTEMPTS_KEPT]
