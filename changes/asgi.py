@@ -4,8 +4,8 @@ from typing import Any
 
 
 def with_waiting(application: Any, *, most_waiters: int = 5000) -> Any:
-    """Past `most_waiters` in this process, a reader is answered at once, as without it."""
-    # Only now, so that a project can import this module before Django is set up.
+    """Wrap an ASGI application. Past `most_waiters` in a process, readers are answered at once."""
+    # Imported late, so that a project can import this module before Django is set up.
     from changes.views.asgi_wrapper import Waiting
 
     return Waiting(application, most_waiters)

@@ -28,7 +28,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 
 @checks.register()
 def check_scopes(**kwargs: Any) -> list[CheckMessage]:
-    """Otherwise a misspelt scope would show only when a record is held, or a reader refused."""
+    """Report misspelt scope names now, before they hold a record or get a reader refused."""
     found: list[CheckMessage] = []
     for feed in registry.values():
         functions: list[Any] = [source.function for source in feed.sources]

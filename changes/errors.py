@@ -39,4 +39,4 @@ def being_restored() -> RetryLater:
 
 
 class UntrackedWrite(RuntimeError):
-    """A write that a feed cannot tell its readers of."""
+    """A write was refused because a feed could not tell its readers about it."""

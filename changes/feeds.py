@@ -30,17 +30,17 @@ from changes.utils.prefetch import prefetch
 from changes.utils.syntax import syntax_digest
 
 Describe = Callable[..., "Change | None"]
-# Gets a DRF request.
+# A `scope_for` function. It gets a DRF request.
 ScopeFor = Callable[[Any], Mapping[str, object] | None]
 # A path, or a `Prefetch`.
 Lookup = Any
 D = TypeVar("D", bound=Describe)
 S = TypeVar("S", bound=Callable[[list[dict[str, Any]]], object])
 
-# By name, since they import this module.
+# Imported by dotted path, since these modules import this one.
 DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.erasure.forget"
 DECLARATIONS = "changes.subscriptions.declarations"
-# A key in a record's `_state`: the source whose `prefetch_related` it has been given.
+# A key in a record's `_state`, naming the source whose `prefetch_related` has been applied.
 PREFETCHED = "changes_prefetched"
 PLAIN_VALUES = (str, int, UUID, Decimal, float, date, time, Enum, Promise, NoneType)
 
@@ -68,7 +68,7 @@ class Source:
     """A model that a feed tracks."""
 
     feed: "Feed"
-    # Its label, with a number if the feed tracks the model more than once.
+    # The model's label, with a number if the feed tracks the model more than once.
     name: str
     model: type[models.Model]
     function: Describe
@@ -80,7 +80,7 @@ class Source:
     exact: bool
     append_only: bool
     in_transaction: bool
-    # Of the function's text and its `version`.
+    # A digest of the function's text and its `version`.
     function_digest: str
 
     @cached_property
@@ -89,7 +89,7 @@ class Source:
 
     @cached_property
     def own_fields(self) -> list[str] | None:
-        """Those of `fields` that are not paths. None if all of the record's own fields count."""
+        """The names in `fields` that are not paths. None if all of the record's fields count."""
         own = [name for name in self.fields or () if "__" not in name]
         return None if self.fields is None or (self.fields and not own) else own
 
@@ -117,7 +117,7 @@ class Source:
         return self.function(record, change, **{self._previous.name: previous})
 
     def prefetch(self, records: Iterable[models.Model]) -> None:
-        """Apply `prefetch_related` to those that lack it."""
+        """Apply `prefetch_related` to the records that do not have it yet."""
         name = (self.feed.name, self.name)
         if lacking := [it for it in records if vars(it._state).get(PREFETCHED) != name]:
             prefetch(lacking, self.prefetch_related)
@@ -258,14 +258,14 @@ class Feed:
         import_string(f"{DECLARATIONS}.mirror")(self, name, destination, scope)
 
     def forget(self, model: type[models.Model], key: object) -> int:
-        """Erase a deleted or hidden record's text from its events. Returns how many had any.
+        """Erase a deleted or hidden record's text from its events. Returns how many were changed.
 
         Raises `changes.errors.Refusal` if readers can still see the record.
         """
         return int(import_string(FORGET)(self, model, key))
 
     def records_of(self, event: Event) -> Iterator[tuple[Source, models.Model]]:
-        """Its record, if that still exists, for each source that tracks the model."""
+        """The event's record, if it still exists, for each source that tracks the model."""
         for source in self.sources:
             if source.label == event.record_type and (
                 record := source.records().filter(**{source.key: event.record_id}).first()
@@ -291,7 +291,7 @@ class Feed:
             raise Refusal(str(error)) from None
 
     def scope_keys(self, change: Change) -> str:
-        """The keys of its scopes, sorted and joined by spaces."""
+        """The keys of the change's scopes, sorted and joined by spaces."""
         if not change.scopes:
             return ""
         keys = set()
@@ -307,14 +307,15 @@ class Feed:
 
     def as_view(self) -> Callable[..., HttpResponseBase]:
         view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
-        # A read may number events, and must not hold the head until the request ends.
+        # Opt out of ATOMIC_REQUESTS: a read may lock the head, and must release it at once.
         return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))
 
 
 def scope_value(name: str, value: object) -> object:
     """The plain value that names a scope. A model instance stands for its primary key.
 
-    The text of another object could name someone else's scope, as the user called "1" would.
+    Other objects are refused, since their text could name someone else's scope, as the name of a
+    user called "1" would.
     """
     if isinstance(value, PLAIN_VALUES):
         return value
@@ -326,7 +327,7 @@ def scope_value(name: str, value: object) -> object:
     )
 
 
-# Many records share a scope.
+# Cached, since many records share a scope.
 @lru_cache(4096)
 def _scope_digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -1,6 +1,6 @@
-"""`untracked()`: writes that the triggers are told to pass over.
+"""`untracked()`: makes the triggers ignore writes.
 
-Its first use wraps a few of Django's methods. A project that never uses it gets none of that.
+Its first use wraps a few of Django's methods. In a project that never uses it, nothing is wrapped.
 """
 
 import re
@@ -18,8 +18,8 @@ from django.db.models.deletion import Collector
 
 from changes.backends import backend
 
-# Only these statements are wrapped, since SAVEPOINT or VACUUM must run as they are.
-# A write that this misses is not hidden: it gives events.
+# Only these statements are wrapped, since SAVEPOINT or VACUUM must run as they are. A write that
+# the pattern misses is not hidden, and gives events.
 MAY_WRITE = re.compile(r"\b(INSERT|UPDATE|DELETE|MERGE|TRUNCATE|CALL|DO)\b", re.IGNORECASE)
 
 Method = Callable[..., Any]
@@ -29,7 +29,7 @@ is_untracked = _hidden.get
 
 
 def untracked() -> AbstractContextManager[None]:
-    """Hide bulk and raw writes. The caller answers for what readers are told."""
+    """Hide bulk and raw writes from the feeds. The caller is responsible for telling readers."""
     _wrap_django()
     return _hiding(True)
 
@@ -49,7 +49,7 @@ def _wrap_django() -> None:
         models = [*collector.data, *(rows.model for rows in collector.fast_deletes)]
         return any(model._meta.apps is apps for model in models)
 
-    # On the class and not each connection, since async code runs on other threads' connections.
+    # Wrap the class, not each connection, since async code runs on other threads' connections.
     for name in ("execute", "executemany"):
         setattr(CursorWrapper, name, _flagging(getattr(CursorWrapper, name)))
     # Saves and deletes stay tracked, though their receivers' writes do not. A migration's models

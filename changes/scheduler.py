@@ -1,4 +1,4 @@
-"""Background jobs. Any number of processes may run them, and one on a host claims each slow run."""
+"""Background jobs. Any number of processes may run them. One per host claims each slow run."""
 
 import logging
 import threading
@@ -64,7 +64,7 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
 @contextmanager
 def _claim(name: str, seconds: float) -> Iterator[bool]:
     """False if another process on this host is running the job, or has just run it."""
-    # A frozen process would keep its claim, so the jobs that cannot wait are run by all.
+    # Every process runs the frequent jobs, since a frozen process would keep its claim.
     if not conf.STATE_DIR or seconds < 1:
         yield True
         return
@@ -74,12 +74,12 @@ def _claim(name: str, seconds: float) -> Iterator[bool]:
         try:
             stack.enter_context(FileLock(f"{last_run}.lock", mode=0o600).acquire(blocking=False))
             age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
-            # During a deploy, the run of another release may have done nothing.
+            # Ignore a recent run by another release, which may have done nothing during a deploy.
             code = digest([deploys.code_of(feed).whole for feed in registry.values()])
             if mine := not (0 <= age < seconds / 2 and last_run.read_text() == code):
                 last_run.touch(mode=0o600)
                 last_run.write_text(code)
         except OSError as error:
-            # On a full disk the job may be what frees it.
+            # Run the job despite a file error: on a full disk, the job may be what frees space.
             mine = not isinstance(error, Timeout)
         yield mine

@@ -15,7 +15,7 @@ from changes.utils.chunks import chunks
 
 @project_defaults()
 def announce(records: Sequence[Model], change: str) -> None:
-    """Tell readers of records of one model that this transaction wrote inside `untracked()`."""
+    """Add events for records of one model that this transaction wrote inside `untracked()`."""
     if change not in OPERATIONS:
         raise ValueError(f"The change {change!r} is not one of {list(OPERATIONS)}.")
     if not connection.in_atomic_block:

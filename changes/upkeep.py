@@ -18,7 +18,7 @@ from changes.subscriptions import runner
 def prepare() -> None:
     """Run once, before the first request is served."""
     witness.check()
-    # The state folder may have been rolled back with the database, leaving no sign of it.
+    # Reserve positions: the state folder may have been rolled back with the database, unnoticed.
     epochs.reserve({})
     epochs.serve_test_events(conf.SERVE_TEST_EVENTS)
     witness.check()
@@ -38,7 +38,7 @@ def _number_some(feed: Feed) -> bool:
 
 
 def finish() -> None:
-    """Run once, after the last request: the final events count for the next restore check."""
+    """At shutdown, save the last events in the state folder for the next restore check."""
 
     def last_look() -> None:
         with suppress(Error, RetryLater):

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 T = TypeVar("T")
 
 CHUNK = 1000
-# Long work calls it with the size of each chunk that it has done.
+# A progress callback, called with the size of each finished chunk.
 Advance = Callable[[int], None]
 
 
@@ -21,7 +21,7 @@ def chunks(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
 def in_chunks(
     rows: QuerySet[Any, Any], key: Callable[[Any], Any] = attrgetter("pk")
 ) -> Iterator[list[Any]]:
-    """By primary key, so that no cursor or transaction stays open between chunks."""
+    """Yield rows in chunks by primary key, with no cursor or transaction open between chunks."""
     remaining = rows = rows.order_by("pk")
     while chunk := list(remaining[:CHUNK]):
         yield chunk

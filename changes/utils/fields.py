@@ -4,9 +4,9 @@ from django.db import models
 
 
 class UncheckedJSONField(models.JSONField):
-    """Without Django's JSON_VALID check on SQLite.
+    """A JSONField without Django's JSON_VALID check on SQLite.
 
-    With it, a program that sets trusted_schema=OFF could not open the database under SQLite 3.40.
+    With the check, a program that sets trusted_schema=OFF cannot open the database in SQLite 3.40.
     """
 
     def db_check(self, connection: Any) -> None:

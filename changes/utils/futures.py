@@ -14,7 +14,7 @@ def wake(waiters: Iterable[asyncio.Future[None]]) -> None:
 async def pause(
     woken: asyncio.Future[None], seconds: float, gone: asyncio.Future[Any] | None = None
 ) -> None:
-    """Until woken, out of time or gone."""
+    """Wait until `woken` or `gone` is done, or `seconds` have passed."""
 
     def end(*cause: object) -> None:
         wake([woken])

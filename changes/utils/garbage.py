@@ -13,7 +13,7 @@ _raised = threading.Lock()
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """The threshold is the whole process's, so only one thread at a time changes it."""
+    """Raise the collector's threshold. It is process-wide, so one thread at a time changes it."""
     if not _raised.acquire(blocking=False):
         yield
         return
@@ -23,7 +23,7 @@ def collecting_rarely() -> Iterator[None]:
     try:
         yield
     finally:
-        # The project may have set another meanwhile.
+        # Keep any threshold that the project has set meanwhile.
         if gc.get_threshold()[0] == raised:
             gc.set_threshold(usual)
         _raised.release()

@@ -4,7 +4,7 @@ from typeid import TypeID
 
 
 def new_id(prefix: str) -> str:
-    # Given the prefix, TypeID would check it each time.
+    # Add the prefix here, since TypeID would validate it on every call.
     return f"{prefix}_{TypeID().suffix}"
 
 

@@ -6,5 +6,5 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def immutable(cls: type[T]) -> type[T]:
-    """A dataclass that only the type checker freezes. `frozen=True` triples the cost of one."""
+    """A dataclass that only the type checker freezes: `frozen=True` triples an instance's cost."""
     return dataclass(slots=True)(cls)

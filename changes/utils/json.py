@@ -16,10 +16,10 @@ def to_json(data: Any, option: int | None = None) -> bytes:
 
 
 def to_exact_json(data: Any, option: int | None = None) -> bytes:
-    """For a project's values, which may be numbers that orjson refuses or writes as null."""
+    """Like `to_json`, for a project's values, whose numbers orjson may refuse or write as null."""
     return exact_json.dumps(data, option, _default, True)
 
 
 def _default(value: Any) -> Any:
-    # Django tries four other types first.
+    # A shortcut for Decimal, since Django tries four other types first.
     return str(value) if type(value) is Decimal else _django_default(value)

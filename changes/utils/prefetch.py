@@ -1,6 +1,6 @@
 """`prefetch_related_objects`, without the queryset that it builds for each record and relation.
 
-Those took a third of a batch's time, and most functions only loop over the rows.
+Those querysets took a third of a batch's time, and most functions only loop over the rows.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from django.utils.functional import SimpleLazyObject
 
 
 class Prefetched(SimpleLazyObject):  # type: ignore[type-arg]
-    """A record's related rows. It becomes Django's queryset when more than a loop needs it."""
+    """A record's related rows. Any use other than iteration builds Django's queryset."""
 
     def __init__(self, record: Model, name: str, cache_name: str, rows: list[Model]) -> None:
         super().__init__(partial(_queryset, record, name, cache_name, rows))
@@ -48,7 +48,7 @@ def _is_to_many(record: Model, name: str) -> bool:
 
 
 def _prefetch_rows(records: Sequence[Model], name: str) -> None:
-    # As in Django, the class's attribute goes first. django-taggit depends on that.
+    # Try the class's attribute first, as Django does. django-taggit depends on that order.
     manager, rows = getattr(type(records[0]), name), defaultdict[Any, list[Model]](list)
     if not hasattr(manager, "get_prefetch_querysets"):
         manager = getattr(records[0], name)

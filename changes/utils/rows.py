@@ -1,4 +1,4 @@
-"""Reads rows as the ORM would, with the work that is the same each time done once."""
+"""Reads rows as the ORM would, but prepares the query and its converters only once."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ class Columns:
         return ", ".join(c.select_format(self.compiler, name, [])[0] for c, name in pairs)
 
     def convert(self, values: list[Any], database: Any) -> list[Any]:
-        """From what the driver gives to what a model holds."""
+        """Convert the driver's values, in place, to the values that a model holds."""
         for index, (functions, column) in self.converters:
             for convert in functions:
                 values[index] = convert(values[index], column, database)
@@ -32,7 +32,7 @@ class Columns:
 
 
 def fetch_related(records: Sequence[Model], paths: Iterable[str]) -> None:
-    """Like `prefetch_related_objects`, which costs more than the write that it would describe."""
+    """A cheaper `prefetch_related_objects`. Django's costs more than the write being described."""
     onward: dict[str, list[str]] = defaultdict(list)
     for path in paths:
         name, _, rest = path.partition("__")
@@ -53,7 +53,7 @@ def fetch_related(records: Sequence[Model], paths: Iterable[str]) -> None:
 
 
 def _is_ordinary(model: Any) -> bool:
-    """Whether its table alone makes its instances, and is in the feeds' database."""
+    """Whether the model has a plain manager, no parent tables, and is in the default database."""
     simple = type(model._base_manager) is Manager and not model._meta.get_parent_list()
     return simple and router.db_for_write(model) == DEFAULT_DB_ALIAS
 

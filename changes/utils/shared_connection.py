@@ -1,4 +1,4 @@
-"""Lets another thread work in this thread's transaction, until that is taken away from it."""
+"""Lets another thread work in this thread's transaction, until its access is revoked."""
 
 import copy
 import threading
@@ -14,12 +14,12 @@ SAVEPOINT = "changes_loan"
 
 
 class SharedConnection:
-    """One database connection. Its owner must leave it alone until `end` or `revoke`."""
+    """A connection lent to another thread. The owner must not use it until `end` or `revoke`."""
 
     def __init__(self, database: Any) -> None:
         database.inc_thread_sharing()
         self.database = database
-        # A query on another kind of database cannot be cancelled, and is waited for.
+        # None for an unsupported database, whose queries cannot be cancelled and are waited for.
         self.transactions = backend_of(database).transactions if is_supported(database) else None
         # The same driver connection, with transaction state that the borrower cannot spoil.
         self.lent = copy.copy(database)
@@ -42,19 +42,19 @@ class SharedConnection:
         self.database.dec_thread_sharing()
 
     def revoke(self) -> None:
-        """The borrower's queries fail from now on, and the owner may go on."""
+        """Take the connection back for its owner. The borrower's queries fail from now on."""
         self.is_revoked = True
         while not self.querying.acquire(timeout=0.05):
             self._cancel_query()
         self.lent.connection = None
-        # While one is open, SQLite would interrupt the owner's statements too.
+        # Close the borrower's cursors, or SQLite would interrupt the owner's statements too.
         for cursor in list(self.cursors):
             cursor.close()
         self.querying.release()
         if self.in_transaction:
             self.recover(has_raised=True)
         else:
-            # It may be in a transaction of the borrower's own.
+            # Close the connection, since the borrower may have left a transaction open.
             self.database.close()
 
     def _execute(self, execute: Callable[..., Any], *arguments: Any) -> Any:
@@ -77,7 +77,7 @@ class SharedConnection:
                 raise
 
     def _run(self, statement: str) -> None:
-        # On the driver's own cursor, which neither wrappers nor counts of queries see.
+        # Use the driver's own cursor, to bypass execute wrappers and query counts.
         with self.database.cursor() as cursor, self.database.wrap_database_errors:
             cursor.cursor.execute(statement)
 

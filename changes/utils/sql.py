@@ -6,10 +6,10 @@ from django.db import OperationalError, connection
 
 from changes.backends import backend
 
-# A transaction that others wait for is ended if its process is silent for so long.
+# A transaction that others wait for is ended if its process is idle for this long.
 IDLE_SECONDS = 10
-# A batch gives way and tries again well before PostgreSQL looks for a deadlock, which might end a
-# migration or a restore instead.
+# A batch stops waiting for a lock and retries well before PostgreSQL's deadlock check, which might
+# abort a migration or a restore instead.
 LOCK_SECONDS = 0.25
 
 
@@ -18,7 +18,7 @@ class LostRace(OperationalError):
 
 
 def lost_race(error: Exception) -> bool:
-    """Whether only other processes' locks or writes caused it, so that trying again may help."""
+    """Whether other processes' locks or writes caused `error`, so that trying again may help."""
     return isinstance(error, LostRace) or backend.transactions.is_contention(error)
 
 
@@ -29,19 +29,19 @@ def run(statement: str, params: Any = None) -> list[Any]:
 
 
 def run_uncounted(query: str) -> list[Any]:
-    """On the driver's own cursor, so that a project's counts of queries stay the same."""
+    """Run a query on the driver's own cursor, so that a project's query counts stay the same."""
     with connection.cursor() as cursor, connection.wrap_database_errors:
         cursor.cursor.execute(query)
         return list(cursor.fetchall())
 
 
 def literal(text: str) -> str:
-    """For DDL, which takes no parameters."""
+    """Quote text as an SQL literal, for DDL, which takes no parameters."""
     return "'{}'".format(text.replace("'", "''"))
 
 
 def clock() -> int:
-    """The database's, in microseconds since 1970."""
+    """The database's clock, in microseconds since 1970."""
     return int(run(f"SELECT {backend.dialect.CLOCK}")[0][0])
 
 

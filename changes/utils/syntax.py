@@ -1,4 +1,4 @@
-"""Reads a function's own text: for a digest of it, and for the names that it spells out."""
+"""Parses a function's source, to digest it and to find the literal dict keys in it."""
 
 import ast
 import inspect
@@ -16,10 +16,10 @@ Function = ast.FunctionDef | ast.Lambda
 
 
 def syntax_digest(function: Callable[..., Any], seen: tuple[object, ...] = ()) -> str:
-    """Covers the functions, classes and constants of its own file that it names, at any depth.
+    """Digest a function, with the definitions in its file that it uses, at any depth.
 
-    Comments, layout and the version of Python leave it alone.
-    Call it as the module is imported: later, a deploy may have replaced the file.
+    Comments, layout and the version of Python do not affect the digest. Call this while the module
+    is imported: later, a deploy may have replaced the file.
     """
     if not (plain := _plain(function)):
         return digest()
@@ -31,21 +31,21 @@ def syntax_digest(function: Callable[..., Any], seen: tuple[object, ...] = ()) -
             if name not in named:
                 named.add(name)
                 found += by_name.get(name, ())
-    # A decorator that does not use functools.wraps keeps the real function there.
+    # A decorator that does not use functools.wraps keeps the real function in its closure.
     values = map(_value, plain.__closure__ or ())
     enclosed = [it for it in values if inspect.isfunction(it) and it not in seen]
     return digest(_form(found), [syntax_digest(it, (*seen, *enclosed)) for it in enclosed])
 
 
 def keys_passed(function: Callable[..., Any], callee: str, keyword: str) -> set[str]:
-    """Those of each literal dict that it passes as `callee(keyword={...})`."""
+    """The keys of each literal dict that `function` passes as `callee(keyword={...})`."""
     calls = [it for it in _nodes(function) if isinstance(it, ast.Call)]
     passed = [it for call in calls if ast.unparse(call.func) == callee for it in call.keywords]
     return {key for it in passed if it.arg == keyword for key in _keys(it.value)}
 
 
 def keys_returned(function: Callable[..., Any]) -> set[str]:
-    """Those of each literal dict that it returns."""
+    """The keys of each literal dict that `function` returns."""
     nodes = _nodes(function)
     returned = [it.value for it in nodes if isinstance(it, ast.Return)]
     returned += [it.body for it in nodes[:1] if isinstance(it, ast.Lambda)]
@@ -60,7 +60,7 @@ def _keys(node: ast.AST | None) -> list[str]:
 
 
 def _nodes(function: Callable[..., Any]) -> list[ast.AST]:
-    """Empty if its text is not at hand, or shares its first line with another function."""
+    """A function's syntax nodes. Empty without its source, or if another starts on its line."""
     own = _definitions(plain)[0] if (plain := _plain(function)) else []
     return list(ast.walk(own[0])) if len(own) == 1 else []
 
@@ -74,7 +74,7 @@ def _plain(function: Callable[..., Any]) -> Any:
 
 
 def _definitions(plain: Any) -> tuple[list[Function], dict[str, list[ast.AST]]]:
-    """The functions that begin on its line, and its file's top-level definitions by name."""
+    """The functions that start on the first line of `plain`, and its file's definitions by name."""
     linecache.checkcache(name := plain.__code__.co_filename)
     by_line, by_name = _index("".join(linecache.getlines(name, plain.__globals__)))
     return by_line.get(plain.__code__.co_firstlineno, []), by_name
@@ -100,7 +100,7 @@ def _index(text: str) -> tuple[dict[int, list[Function]], dict[str, list[ast.AST
 
 
 def _names_set_by(node: ast.AST) -> Iterator[str]:
-    """Also under `if` or `try`, and by a statement such as `NAMES.add(1)` or `LABELS[1] = 2`."""
+    """The names that `node` sets, also under `if` or `try`, or by `A.add(1)` or `A[1] = 2`."""
     match node:
         case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
             yield name
@@ -114,12 +114,12 @@ def _names_set_by(node: ast.AST) -> Iterator[str]:
 
 
 def _parts(function: Function) -> list[ast.AST]:
-    """Without its name and decorators."""
+    """A function's arguments and body, without its name and decorators."""
     return [function.args, *(function.body if isinstance(function.body, list) else [function.body])]
 
 
 def _form(node: Any) -> Any:
-    """Unlike `ast.dump`, without the empty fields that each release of Python adds."""
+    """Like `ast.dump`, but without docstrings or the empty fields that new Pythons add."""
     if isinstance(node, list):
         return [_form(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):

@@ -4,7 +4,7 @@ from changes.errors import Refusal
 
 
 def one_line(text: str, what: str, most: int = 1000) -> str:
-    """An operator's words, fit for a database, a log and a terminal."""
+    """Collapse an operator's text to one line that is safe for a database, a log and a terminal."""
     line = " ".join(text.split())
     if not line:
         raise Refusal(f"The {what} must not be empty.")

@@ -12,12 +12,12 @@ from django.db import Error, connection, connections
 T = TypeVar("T")
 Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
-# It keeps its connections for so long after its last job.
+# The thread closes its connections after being idle for this long.
 IDLE_SECONDS = 60
 
 
 class DatabaseThread(threading.Thread):
-    """A daemon, unlike a ThreadPoolExecutor's, so that a call that hangs lets the process exit."""
+    """Runs jobs in order. Unlike a pool's thread it is a daemon, so a hung job allows exit."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
@@ -33,7 +33,7 @@ class DatabaseThread(threading.Thread):
         return future
 
     def end(self) -> None:
-        """It ends after the job that it is running."""
+        """Make the thread exit once its submitted jobs have run."""
         self.jobs.put(None)
 
     def run(self) -> None:

@@ -9,11 +9,11 @@ DAY = 24 * HOUR
 
 
 def format_time(moment: datetime) -> str:
-    """To the millisecond, as readers get it."""
+    """Format a time as readers get it: in UTC, to the millisecond."""
     return f"{iso_format(moment.astimezone(UTC))[:23]}Z"
 
 
-# An event needs its time twice, and the rows that one statement writes share theirs.
+# Cached, since an event needs its time twice, and the rows of one statement share theirs.
 @lru_cache(16)
 def iso_format(in_utc: datetime) -> str:
     return in_utc.isoformat("T", "microseconds")

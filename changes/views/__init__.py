@@ -43,10 +43,10 @@ class Query:
     scope: str | None
     scope_key: str | None
     limit: int
-    # Zero unless the client asked to wait and the server can hold its request.
+    # Zero unless the client asked to wait and the server supports waiting.
     wait: int = 0
     is_stream: bool = False
-    # The server is reading on for a client that it held.
+    # The server is reading again for a client that was waiting.
     is_woken: bool = False
     # The page is only counted, so a format need not load what it adds to the events.
     is_count_only: bool = False
@@ -69,7 +69,7 @@ class FeedView(APIView):
     own_scope: tuple[str, str] | None = None
 
     def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
-        # A charset in Content-Type would show a permission class other parameters than are served.
+        # Force UTF-8, or a charset in Content-Type would show permission classes other parameters.
         if request.encoding:
             request.encoding = "utf-8"
         self.read_context = read_context_of(request) if request.method == "GET" else None
@@ -80,7 +80,7 @@ class FeedView(APIView):
         self.own_scope = scope_for.own_scope(self.feed, self, request)
 
     def check_throttles(self, request: Request) -> None:
-        # The server has counted a shared read's clients, and a held one counts only on arrival.
+        # Skip a read that is counted already: a shared read, or a waiting client's later read.
         if not (self.read_context and self.read_context.is_counted):
             super().check_throttles(request)
 
@@ -107,10 +107,10 @@ class FeedView(APIView):
         return response
 
     def reread_cursor(self, query: Query, page: Page) -> Cursor:
-        """Where a held reader reads on.
+        """The cursor from which a waiting reader's next read starts.
 
-        A scoped page's cursor is the feed's head, which differs from reader to reader. Reading on
-        from the scope's last event lets them share a read. Retention could expire that cursor.
+        A scoped page's cursor is the feed's head, which differs from reader to reader. Starting at
+        the scope's last event lets them share a read, unless retention could expire that cursor.
         """
         if not query.scope or page.has_more or page.tags is None or self.feed.retention:
             return page.cursor
@@ -130,17 +130,17 @@ class FeedView(APIView):
             ids = [self.cursor_text(query, page.cursor_after(at)) for at, _ in page.events[:-1]]
             text = frames.events(zip([*ids, next_cursor], self.each_item(page), strict=True))
         elif query.is_woken or next_cursor != query.params.get(self.cursor_param):
-            # On a re-read, the server drops it if the client has this cursor already.
+            # On a re-read, the server drops this frame if the client has the cursor already.
             text = frames.checkpoint(next_cursor)
         else:
             text = frames.COMMENT
         if not self.read_context:
-            # The stream ends with this page, so the client's reconnecting is its polling.
+            # The stream ends with this page, so the client polls by reconnecting.
             text = frames.retry(0.1 if page.has_more else POLL_SECONDS) + text
         elif not query.is_woken:
             text = frames.retry(1) + text
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        # Like a page's, this response leads to its view, so a server can free both at once.
+        # Use a DRF Response, which refers to its view, so that a server can free both at once.
         response = Response(headers={**headers, "Content-Type": frames.CONTENT_TYPE})
         response.content = text
         return response
@@ -148,7 +148,7 @@ class FeedView(APIView):
     def parse_query(self, request: Request) -> Query:
         return self.query_of(parameters.text_of(request))
 
-    # From here on nothing needs a request, so webhooks and the admin read as clients do.
+    # The methods below need no request, so webhooks and the admin can read as clients do.
 
     def parameter_names(self) -> tuple[str, ...]:
         return self.cursor_param, "limit", "wait", *self.switches, *self.feed.scopes
@@ -172,7 +172,7 @@ class FeedView(APIView):
         return Query(given, scope, key, parameters.limit(given), wait, "stream" in switches)
 
     def read(self, query: Query, *, extras: bool = False) -> Page:
-        """Raises the Refusal that a client would get."""
+        """Read a page. Raises the Refusal that a client would get."""
         cursor = self.cursor_of(query)
         from_now = not cursor and self.cursor_param in query.params
         limit = 0 if from_now else query.limit
@@ -192,7 +192,7 @@ class FeedView(APIView):
         return page
 
     def cursor_of(self, query: Query) -> Cursor | None:
-        """None for the start of the feed, and for its head."""
+        """The query's cursor. None if the query starts at the feed's start or at its head."""
         start = query.params.get(self.cursor_param)
         is_given = start is not None and start != self.now
         return self.parse_cursor(start, query.scope_key) if start and is_given else None
@@ -235,7 +235,7 @@ class FeedView(APIView):
         kept = f"the feed's {days:g}-day retention" if days else "the oldest event still kept"
         return EXPIRED[expiry].format(retention=kept)
 
-    # The rest is what a format may override.
+    # A wire format may override the methods below.
 
     @staticmethod
     def payload(event_id: str, at: datetime, change: Change) -> dict[str, Any]:
@@ -264,7 +264,7 @@ class FeedView(APIView):
         return {"resync": anew if self.feed.snapshot else self.resync, "next_cursor": next_cursor}
 
     def label(self, scope_key: str | None) -> str:
-        """Ties a cursor to its feed and scope."""
+        """The part of a cursor that ties it to its feed and scope."""
         feed = f".f{self.feed.scope_key('', '')[:6]}"
         return f"{feed}.k{scope_key[:16]}" if scope_key else feed
 

@@ -1,4 +1,4 @@
-"""An ASGI application around a project's own, which keeps back the answers that a feed holds."""
+"""Wraps a project's ASGI application, and keeps long polls and streams open until there is news."""
 
 import asyncio
 import threading
@@ -13,7 +13,7 @@ from changes.views.open_requests import Answer, OpenRequests
 from changes.views.protocol import Receive, Scope, Send
 from changes.views.watcher import READ_CONTEXT, NextRead
 
-# Django gives each a thread and a database connection.
+# The most re-reads at once. Django gives each a thread and a database connection.
 MOST_READS = 4
 
 
@@ -46,7 +46,7 @@ class Waiting:
             self.free += 1
 
     async def ask(self, scope: Scope, receive: Receive, send: Send | None) -> Answer | None:
-        """An answer that is not held goes to `send`, if there is one."""
+        """Run the request, and return its answer, or pass it to `send` if it need not wait."""
         messages = []
 
         async def keep(message: dict[str, Any]) -> None:
@@ -64,7 +64,7 @@ class Waiting:
 
     async def next_read(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         async def read(next_read: NextRead) -> Answer | None:
-            # Nothing is shared here: any middleware of the project may tell readers apart.
+            # Readers share no read here, since the project's middleware may tell them apart.
             async with self.read_limit:
                 if disconnected.done() or self.open_requests.is_stopping:
                     return None
@@ -87,7 +87,7 @@ class Waiting:
                 await _send_body(send, answer.body)
             await send({"type": "http.response.body"})
         except TimeoutError:
-            # ASGI has no way to drop a client, and uvicorn would wait for ever to flush its data.
+            # Abort the transport: ASGI cannot drop a client, and uvicorn would flush for ever.
             with suppress(AttributeError):
                 send.__self__.transport.abort()  # type: ignore[attr-defined]
                 await disconnected

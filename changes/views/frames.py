@@ -7,12 +7,12 @@ COMMENT = ":\n"
 
 
 def events(items: Iterable[tuple[str, str]]) -> str:
-    """From pairs of cursor and JSON."""
+    """Frames for pairs of cursor and JSON."""
     return "".join([f"id: {cursor}\ndata: {item}\n\n" for cursor, item in items])
 
 
 def checkpoint(cursor: str) -> str:
-    """Moves the id that a client reconnects with, and gives it no event."""
+    """A frame that moves the id that a client reconnects with, and carries no event."""
     return f"{COMMENT}id: {cursor}\n\n"
 
 

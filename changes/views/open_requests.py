@@ -1,4 +1,4 @@
-"""Holds long polls and streams on the event loop, with no thread and no database connection.
+"""Keeps long polls and streams open on the event loop, with no thread or database connection.
 
 Every page comes from the view again, so permissions are checked for each.
 """
@@ -16,7 +16,7 @@ from changes.utils.futures import pause
 from changes.views import frames
 from changes.views.watcher import NextRead, Watcher
 
-# A quiet stream is owed a comment every 15 s, and a read comes first.
+# A quiet stream must get a comment every 15 s. One second is left for the read before it.
 HEARTBEAT_SECONDS = 14
 TICK_SECONDS = 0.1
 
@@ -40,7 +40,7 @@ class Answer:
         return self.next_read.seconds if self.next_read else 0
 
 
-# Runs the view again. None if, by its turn, the client has left or the server is stopping.
+# Runs the view again. Returns None if the client has left or the server is stopping by then.
 Read = Callable[[NextRead], Awaitable[Answer | None]]
 
 
@@ -51,7 +51,7 @@ class OpenRequests:
         self.is_stopping = False
 
     def release_on_signals(self) -> None:
-        """Servers report a shutdown only once all requests have ended, too late for held ones."""
+        """End all waits on SIGINT or SIGTERM. ASGI reports a shutdown only after requests end."""
         loop = asyncio.get_running_loop()
 
         def release() -> None:
@@ -90,7 +90,7 @@ class OpenRequests:
         timeout, phase = 0.0, self._phase(answer.next_read) if answer and answer.next_read else 0
         while answer:
             if answer.status >= 500:
-                # A browser that reconnected now would get this status, and give up for good.
+                # Stay open: a browser that reconnected now would get the 5xx and give up for good.
                 await send(frames.COMMENT.encode())
                 await asyncio.sleep(random.uniform(1, 3))
                 timeout = 0
@@ -102,7 +102,7 @@ class OpenRequests:
             else:
                 await send(frames.resync(answer.body) if answer.status == 410 else b"")
                 return
-            # A stream may stay quiet for days, and must not keep its last page.
+            # Free the page, since a stream may stay quiet for days.
             answer.body = b""
             answer = await self._next(next_read, timeout, read, disconnected) if next_read else None
 

@@ -1,4 +1,4 @@
-"""The few ASGI messages that holding a request needs."""
+"""The few ASGI messages that a waiting request needs."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 from changes.views.open_requests import Answer
 from changes.views.watcher import READ_CONTEXT, ReadContext
 
-# How long a client may take nothing.
+# How long a client may accept no data before it is dropped.
 STALL_SECONDS = 15
 PIECE = 256 * 1024
 BODY_HEADERS = (b"content-length", b"transfer-encoding")
@@ -22,9 +22,9 @@ def without_headers(scope: Scope, *names: bytes) -> Scope:
 
 
 def first_read(scope: Scope) -> Scope:
-    """The request, marked as one that the server can hold."""
+    """The request, with a `ReadContext` that tells the view that it may wait."""
     is_stream = ("stream", "sse") in parse_qsl(scope["query_string"].decode("latin-1"))
-    # A middleware would compress each page of a stream apart.
+    # Turn compression off, since a middleware would compress each page of a stream separately.
     scope = without_headers(scope, b"accept-encoding") if is_stream else scope
     return {**scope, READ_CONTEXT: ReadContext()}
 
@@ -48,6 +48,6 @@ async def hang_up(receive: Receive) -> None:
 
 
 def pieces(body: bytes) -> Iterator[dict[str, Any]]:
-    """A server takes a whole body at once, but a piece only when there is room."""
+    """Split a body into messages, since a server waits for buffer room only between messages."""
     for start in range(0, len(body), PIECE):
         yield {"type": "http.response.body", "body": body[start : start + PIECE], "more_body": True}

@@ -14,13 +14,13 @@ from changes.feeds import Feed
 
 logger = logging.getLogger(__name__)
 
-# DRF has an answer for these. And a database that is down is no verdict on the reader.
+# Errors to re-raise: DRF answers the first three, and a database outage is no reason to deny.
 PASSED_ON = (APIException, PermissionDenied, Http404, InterfaceError, OperationalError)
 FAILED = "The feed %s refuses a reader, since its scope_for %s"
 
 
 def own_scope(feed: Feed, view: APIView, request: Request) -> tuple[str, str] | None:
-    """A scope's name and key, or None for a reader who may choose. A failure is a refusal."""
+    """The reader's scope name and key, or None if they may choose. A failure denies access."""
     if not feed.scope_for:
         return None
     try:

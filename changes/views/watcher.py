@@ -26,19 +26,19 @@ logger = logging.getLogger(__name__)
 
 MAX_WAIT = 50
 SCAN_SECONDS, LEAST_SECONDS = 0.025, 0.005
-# After news, more is likely: for so long, scans come every `LEAST_SECONDS`.
+# After news, more is likely: for this long, scans come every `LEAST_SECONDS`.
 BUSY_SECONDS = 0.1
 SCAN_ROWS = 5000
-# A server that can hold requests puts a ReadContext under this key of the ASGI scope.
+# A server that supports waiting puts a ReadContext under this key of the ASGI scope.
 READ_CONTEXT = "changes.read_context"
 
-# A feed, and a scope's key or None for all of it.
+# A feed's name, and a scope's key or None for the whole feed.
 Part = tuple[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
 class NextRead:
-    """A page after which its reader waits for news, and the query that reads on from it."""
+    """What a waiting request reads next: where its last page ended, and the query to run."""
 
     feed: str
     scope_key: str | None
@@ -49,7 +49,7 @@ class NextRead:
     # How long a long poll may wait. Infinite for a stream.
     seconds: float
     has_more: bool = False
-    # The reader's own, which may be ahead of that query's.
+    # The reader's own cursor, which may be ahead of the one in `query_string`.
     next_cursor: str = ""
 
 
@@ -57,9 +57,9 @@ class NextRead:
 class ReadContext:
     """The server tells the view what kind of read this is. The view sets `next_read` to wait."""
 
-    # The server is reading on for a client that it holds.
+    # The server is reading again for a client that was waiting.
     is_reread: bool = False
-    # It has been counted against its rate limit already.
+    # The request has been counted against its rate limit already.
     is_counted: bool = False
     next_read: NextRead | None = None
 
@@ -78,7 +78,7 @@ class ScanResult:
 
 
 class Watcher:
-    """All but `scan` runs on the event loop, so nothing here needs a lock."""
+    """Wakes waiting readers. All but `scan` runs on the event loop, so nothing needs a lock."""
 
     def __init__(self) -> None:
         self.waiters: dict[Part, dict[asyncio.Future[None], NextRead]] = defaultdict(dict)
@@ -104,11 +104,11 @@ class Watcher:
                 del self.waiters[scope]
 
     def count(self, next_read: NextRead) -> int:
-        """How many wait on the same scope."""
+        """How many readers wait on the same scope."""
         return len(self.waiters.get((next_read.feed, next_read.scope_key), ()))
 
     def scan_soon(self) -> None:
-        """This process has written something, so the next scan comes sooner."""
+        """Bring the next scan forward, because this process has written something."""
         self.scan_requested.set()
 
     def wake_all(self) -> None:
@@ -116,12 +116,12 @@ class Watcher:
             wake(waiters)
 
     async def run(self) -> None:
-        # An event belongs to one loop, and a project's tests may use several.
+        # Make a new asyncio.Event: each belongs to one loop, and a project's tests may use several.
         last, self.scan_requested, busy_until = ScanResult(), asyncio.Event(), 0.0
         while self.waiters:
             new_waiters, self.new_waiters = self.new_waiters, {}
             self.scan_requested.clear()
-            # Events may have come between a reader's page and its arrival here.
+            # Scan from each new waiter's head, since events may have come after its page was read.
             starts = dict(last.scanned)
             for next_read in new_waiters.values():
                 starts[next_read.feed] = min(
@@ -161,7 +161,7 @@ class Watcher:
 
 
 def scan(starts: dict[str, int]) -> ScanResult:
-    # Not by its age: under Django's default, that would mean a new one for every scan.
+    # Close only after an error. By Django's default CONN_MAX_AGE, every scan would reconnect.
     if connection.errors_occurred:
         connection.close()
     news = ScanResult()
