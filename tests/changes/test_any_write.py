@@ -13,7 +13,7 @@ from taggit.models import Tag as Label
 
 from changes.feeds import Change
 from changes.log import numbering
-from changes.pipeline import fan_out
+from changes.pipeline import batches, fan_out
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
@@ -179,6 +179,7 @@ def migrations():
 @pytest.mark.parametrize("seed", range(3))
 def test_copies_equal_the_tables_and_no_scope_sees_anothers_data(declare, monkeypatch, seed):
     monkeypatch.setattr(numbering, "BATCH", [1000, 7, 2][seed % 3])
+    monkeypatch.setattr(batches, "PART", [3, 1000][seed % 2])
     monkeypatch.setattr(fan_out, "MOST_TOUCHED", [3000, 2, 1][seed % 3])
     monkeypatch.setattr(fan_out, "SLICE", [250, 1, 1][seed % 3])
     Customer.objects.bulk_create(map(Customer, CUSTOMERS))

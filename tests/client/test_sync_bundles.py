@@ -153,7 +153,7 @@ left = int(sys.argv[3])
 def fsync(descriptor):
     global left
     if stat.S_ISREG(os.fstat(descriptor).st_mode) and not (left := left - 1):
-        os.ftruncate(descriptor, 10), os._exit(9)
+        os.truncate(f"/dev/fd/{descriptor}", 10), os._exit(9)
 os.fsync = fsync
 sync_bundles(sys.argv[1], sys.argv[2], ["example.com"], once=True)
 """

@@ -32,6 +32,7 @@ from feedsite.directory.actions import claims
 from feedsite.directory.actions.organizations import add as add_organization
 """,
 }
+IMPORTS["format3"] = IMPORTS["format2"]
 DIES_BEFORE_NUMBERING = "numbering.try_number = lambda feed: None\n"
 LAST_NODE_WRITES = """
 from notes import accounts, actions
@@ -74,7 +75,49 @@ with transaction.atomic(), untracked():
 Order.objects.get(pk=1).delete()
 connection.cursor().execute("DELETE FROM shop_order WHERE id = 2")
 """,
+    # Every state of a held record and of a latest description, and then a backlog.
+    "format3": """
+import time
+from changes.log import attending, numbering
+from changes.models import Description, HeldRecord
+from shop.feeds import FAULTS, copied, plain
+from shop.models import Order
+
+def write(pk, *statuses):
+    for status in statuses:
+        Order(pk, customer_id=1, status=status).save()
+    numbering.number_all(copied), numbering.number_all(plain)
+
+for pk in range(3, 11):
+    write(pk, "new")
+FAULTS |= {("bad", change): lambda: 1 / 0 for change in ("created", "updated", "deleted")}
+FAULTS |= {("stateless", "created"): lambda: 1 / 0, ("undeletable", "deleted"): lambda: 1 / 0}
+FAULTS["slow", "updated"] = lambda: time.sleep(3)
+write(3, "bad")
+HeldRecord.objects.filter(feed="copied").update(since=0, retry_at=1)
+attending.attend(copied)
+write(4, "bad", "bad"), write(11, "bad"), write(5, "slow"), write(6, "stateless")
+write(7, "undeletable"), write(8, "hidden"), write(9, "hidden")
+copied.forget(Order, 8), plain.forget(Order, 8), copied.forget(Order, 9)
+Description.objects.filter(feed="copied", row_id="9").update(digest="restored")
+Description.objects.filter(feed="copied", row_id="10").update(digest="lost")
+Order.objects.filter(pk=1).update(status="waiting")
+Order.objects.filter(pk=7).delete()
+""",
 }
+PICKY_FEEDS = """# shop/feeds.py
+FAULTS = {}
+copied = Feed("copied", scopes=["customer"], snapshot=True, permission_classes=[IsAuthenticated])
+plain = Feed("plain", scopes=["customer"], permission_classes=[IsAuthenticated])
+
+@copied.track(Order)
+@plain.track(Order)
+def picky(order, change):
+    FAULTS.get((order.status, change), int)()
+    audience = "private" if order.status == "hidden" else "public"
+    data = {"id": order.pk, "status": order.status}
+    return Change(change, data, scopes={"customer": [order.customer_id]}, audience=audience)
+"""
 # The tests must pass for longer than the page's 30 days.
 KEPT_LONG = "orders.retention = timedelta(days=36500)"
 READERS = {"/changes": "since", "/changes?topic=dns": "since", "/v1/changes": "cursor"}
@@ -119,6 +162,7 @@ def record_project(checkout, name, url, work, out):
     page = (checkout / "docs/own-models.md").read_text()
     blocks = re.findall(r"^```python\n(# .*?)^```", page, re.MULTILINE | re.DOTALL)
     blocks.append(f"# shop/feeds.py\n{KEPT_LONG}")
+    blocks += [PICKY_FEEDS] if name == "format3" else []
     project = Project(work / "project", url, checkout / ".venv/bin/python", checkout).add(blocks)
     project.run("makemigrations", "shop")
     project.run("migrate")

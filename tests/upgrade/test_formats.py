@@ -1,6 +1,6 @@
 """What each release stored opens whole. `record.py` made the archives.
 
-Format 1 is from commit a959641, and format 2 from commit 19d6892.
+Format 1 is from commit a959641, format 2 from 19d6892, and format 3 from 5da3015.
 """
 
 import json
@@ -27,7 +27,7 @@ def unpack(format, kind, folder):
     return SimpleNamespace(folder=folder, **json.loads((folder / "facts.json").read_text()))
 
 
-@pytest.fixture(params=["format1", "format2"])
+@pytest.fixture(params=["format1", "format2", "format3"])
 def format(request):
     return request.param
 
@@ -203,3 +203,85 @@ def test_an_outbox_with_every_kind_of_row_upgrades_with_nothing_lost(released_pr
         [*first, "deleted 3 paid", *gone],
     ]
     released_project.run("verify_feed")
+
+
+STORED = """
+import json
+from django.db import connection
+queries = [
+    "SELECT feed, row_id, digest, deletion, place, payload FROM changes_description",
+    "SELECT id, ticket, new_image FROM changes_outbox",
+    "SELECT id, error, timeouts, given_up_through FROM changes_heldrecord",
+]
+cursor = connection.cursor()
+print(json.dumps([(cursor.execute(f"{it} ORDER BY 1, 2"), cursor.fetchall())[1] for it in queries]))
+"""
+STATES = """
+import json
+from changes.models import Description, HeldRecord, OutboxRow
+rows = Description.objects.exclude(state=0, tombstone_state=0).order_by("feed", "row_id")
+held = HeldRecord.objects.filter(feed="plain").order_by("row_id")
+print(json.dumps([
+    [f"{it.feed} {it.row_id} {it.get_state_display()} {it.get_tombstone_state_display()}" for it in rows],
+    [f"{it.row_id} {it.get_cause_display()} {OutboxRow.objects.filter(held_by=it.pk).count()}" for it in held],
+]))
+"""
+ONLY_MIGRATIONS = """
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+from changes.install import before_migrate
+before_migrate("default", plan=True)
+MigrationExecutor(connection).migrate([("changes", "%s")])
+"""
+TOLD = """
+import json
+from changes.log import cursors, reading
+from changes.models import Epoch
+from changes.testing import events
+from shop.feeds import copied
+def told(feed):
+    found = {}
+    for it in events(feed):
+        found.setdefault(it["data"].get("id", 0), []).append(f"{it['event_type']} {it['data'].get('status')}")
+    return {id: all[1:] or all for id, all in found.items() if id not in (0, 2, 9, 10)}
+both = [told("plain"), told("copied")]
+page = reading.read(copied, cursors.SNAPSHOT, limit=99)
+data = [json.loads(payload)["data"] for _, payload in page.events]
+print(json.dumps([Epoch.objects.count(), *both, sorted([it["id"], it["status"]] for it in data)]))
+"""
+
+
+@only("format3")
+def test_each_stored_state_gets_its_name_and_can_be_spelt_again(released_project):
+    before = released_project.python(STORED)
+    released_project.python(ONLY_MIGRATIONS % "0011_named_states")
+    assert released_project.python(STATES) == [
+        [
+            *("copied 10 Lost Known", "copied 11 Unannounced Known", "copied 3 Unannounced Known"),
+            *("copied 6 Failed Known", "copied 7 Described Failed", "copied 8 Forgotten Erased"),
+            *("copied 9 Restored Erased", "plain 6 Failed Known", "plain 7 Described Failed"),
+            "plain 8 Forgotten Erased",
+        ],
+        ["11 Raised 1", "3 Raised 1", "4 Raised 2", "5 Slow 1"],
+    ]
+    released_project.python(ONLY_MIGRATIONS % "0010_smaller_indexes")
+    assert released_project.python(STORED) == before
+
+
+@only("format3")
+def test_an_outbox_held_records_and_descriptions_upgrade_with_nothing_lost(released_project):
+    # They would show that a dump was loaded, which causes a repair of its own.
+    released_project.python("from changes.models import Fingerprint as F; F.objects.all().delete()")
+    released_project.append("shop/feeds.py", NO_REPAIR)
+    released_project.run("migrate")
+    same = {"1": ["updated waiting"], "4": ["updated bad"] * 2, "5": ["updated slow"]}
+    same |= {"6": ["updated stateless"], "11": ["created bad"]}
+    assert released_project.python(TOLD) == [
+        1,
+        same | {"3": ["updated bad"], "7": ["updated undeletable", "deleted undeletable"]},
+        same | {"3": ["deleted new", "created bad"], "7": ["updated undeletable"]},
+        [
+            *([1, "waiting"], [2, "new"], [3, "bad"], [4, "bad"], [5, "slow"]),
+            *([6, "stateless"], [10, "new"], [11, "bad"]),
+        ],
+    ]

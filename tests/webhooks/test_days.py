@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 from standardwebhooks import WebhookVerificationError
 
+from changes import claims
+from changes.backends import backend
 from changes.subscriptions import due, leases, runner
 from changes.utils import sql
 from changes.utils.times import HOUR
@@ -24,14 +26,15 @@ class Clock:
 
     def __init__(self):
         self.sql = SimpleNamespace(**vars(sql) | {"clock": self.now})
+        self.dialect = SimpleNamespace()
         self.set(hours=0)
 
     def set(self, hours):
         ahead = round(hours * HOUR)
-        self.sql.CLOCK = {vendor: f"({it} + {ahead})" for vendor, it in sql.CLOCK.items()}
+        self.dialect.CLOCK = f"({backend.dialect.CLOCK} + {ahead})"
 
     def now(self):
-        return sql.run(f"SELECT {self.backend.dialect.CLOCK}")[0][0]
+        return sql.run(f"SELECT {self.dialect.CLOCK}")[0][0]
 
 
 @pytest.fixture
@@ -39,6 +42,8 @@ def clock(monkeypatch):
     clock = Clock()
     for module in (actions, worker, due, leases, webhook_command):
         monkeypatch.setattr(module, "sql", clock.sql)
+    for module in (claims, leases):
+        monkeypatch.setattr(module, "backend", backend._replace(dialect=clock.dialect))
     return clock
 
 
