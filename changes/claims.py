@@ -1,7 +1,7 @@
 """Gives work to one process at a time, until it is done or the claim has expired.
 
-Durations are in microseconds. A claim only saves work: whatever stores a result checks for itself
-that nobody else got there first.
+Durations are in microseconds. A claim can expire while its process is still at work, so whatever
+stores the result must check for itself that no other process has done so.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,9 @@ def take(rows: QuerySet[Any], duration: int) -> str | None:
 
 
 class NamedClaim(NamedTuple):
-    rows: QuerySet[Claim]
+    name: str
+    # Empty inside a transaction, where nothing is claimed.
+    holder: str
 
     def renew(self) -> None:
         self._update(held_at=_now())
@@ -44,23 +46,24 @@ class NamedClaim(NamedTuple):
         self._update(holder="")
 
     def _update(self, **values: Any) -> None:
-        with suppress(Error), backend.transactions.undurable(PATIENCE_SECONDS):
-            self.rows.update(**values)
+        if self.holder:
+            with suppress(Error), backend.transactions.undurable(PATIENCE_SECONDS):
+                Claim.objects.filter(name=self.name, holder=self.holder).update(**values)
 
 
 @contextmanager
 def claimed(name: str, duration: int, timeout: float) -> Iterator[NamedClaim | None]:
     """None if another process has it. Raises if the database stays locked for `timeout` seconds."""
-    if connection.in_atomic_block:
-        # Nobody else would see the claim, and its row's lock would make them wait.
-        yield NamedClaim(Claim.objects.none())
+    if not connection.get_autocommit():
+        # No other process would see the claim, and its row's lock would make them wait.
+        yield NamedClaim(name, "")
         return
     rows = Claim.objects.filter(name=name)
     with backend.transactions.undurable(timeout):
         if not (holder := take(rows, duration)) and not rows.exists():
             Claim.objects.bulk_create([Claim(name=name)], ignore_conflicts=True)
             holder = take(rows, duration)
-    claim = NamedClaim(rows.filter(holder=holder)) if holder else None
+    claim = NamedClaim(name, holder) if holder else None
     try:
         yield claim
     finally:

@@ -148,8 +148,8 @@ class Head(models.Model):
     extras_after = models.BigIntegerField(null=True)
     # See `changes.backends.postgresql.watermark`.
     watermark = UncheckedJSONField(null=True)
-    # The code that is in charge, when earlier code may take over unless this one shows itself, and
-    # what else is known of each. See `changes.pipeline.deploys`.
+    # The digest of the code that is in charge, and the time at which earlier code takes over unless
+    # that code has checked in. See `changes.pipeline.deploys`.
     code = models.CharField(max_length=16, db_default="")
     yield_at = models.BigIntegerField(null=True)
     deploy = UncheckedJSONField(null=True)

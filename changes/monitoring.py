@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 
+from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, transaction
 from django.http import HttpRequest, JsonResponse
 from django.urls import path
@@ -33,7 +34,7 @@ def _problems(feed: Feed) -> Iterator[str]:
         yield from map(str, outages.outages_of(feed))
     except RetryLater as refusal:
         yield refusal.message
-    except Error as error:
+    except (Error, ImproperlyConfigured) as error:
         logger.error("The health check cannot read the feed %s: %s", feed.name, error)
         yield f"The feed {feed.name} cannot be read. The server's log has the cause."
 

@@ -6,7 +6,7 @@ import re
 from unittest.mock import Mock
 
 import psycopg
-from django.contrib.admin import AdminSite, ModelAdmin
+from django.contrib.admin import ModelAdmin
 from django.contrib.auth.models import User
 from django.db import connection
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -54,8 +54,6 @@ DJANGO = {
     # A prefetch fills these without making a queryset for each record.
     "_prefetch_done": Order.objects.all(),
     "_result_cache": Order.objects.all(),
-    # The admin looks for the models whose pages list related events.
-    "_registry": AdminSite(),
     # The site's database backends override these.
     "_commit": BaseDatabaseWrapper,
     "_set_autocommit": BaseDatabaseWrapper,

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from django.apps import apps
 from django.db.models import Model, Q
 
 from changes.admin.markup import Link
@@ -46,6 +47,6 @@ def events_of_children(site: Any, ids: Collection[str]) -> list[Q]:
 def _children(site: Any) -> dict[type[Model], str]:
     return {
         model: lookup
-        for admin in site._registry.values()
+        for admin in map(site.get_model_admin, filter(site.is_registered, apps.get_models()))
         for model, lookup in getattr(admin, "event_children", {}).items()
     }

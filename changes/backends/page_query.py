@@ -128,7 +128,8 @@ class PageQuery(ABC):
         rows, record, where = "changes_description AS entry", "entry", "entry.feed = %(feed)s"
         if self.kind.scoped:
             join = self.join("changes_description", "place", "entry.place", "found")
-            rows, record, where = f"changes_snapshotentry AS entry {join}", "found", "key = %(key)s"
+            rows, record = f"changes_snapshotentry AS entry {join}", "found"
+            where = "key = %(key)s AND found.place IS NOT NULL"
         text = f"COALESCE(NULLIF(event_copy, ''), event.payload, '{MISSING}')"
         payload = _payload(text, SERVED.replace("audience", f"{record}.audience"))
         return f"""SELECT entry.place, 0 AS tag, {payload}

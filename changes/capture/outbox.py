@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from django.db.models import F, QuerySet, Value
 
 from changes.backends import backend
 from changes.feeds import Source
-from changes.models import OutboxRow
+from changes.models import HeldRecord, OutboxRow
 from changes.utils import sql
 from changes.utils.among import AmongIntegers
 from changes.utils.chunks import chunks
@@ -89,6 +89,8 @@ class Batch:
     writes: list[Write]
     # More writes may be waiting.
     is_cut: bool
+    # For a retry, the held records that the writes belong to.
+    retried: Sequence[HeldRecord] | None = field(default=None, kw_only=True)
 
 
 class Request(NamedTuple):
@@ -189,6 +191,6 @@ def portable(rows: QuerySet[Any]) -> QuerySet[Any, Any]:
     columns: list[Any] = [
         Value(blanks[f.column]) if f.column in blanks else F(f.attname) for f in fields
     ]
-    if rows.db == connection.alias and any(field.column == "ticket" for field in fields):
+    if rows.db == connection.alias and any(it.column == "ticket" for it in fields):
         columns[0] = backend.outbox.in_commit_order()
     return rows.values_list(*columns)

@@ -6,6 +6,8 @@ Readers, the watcher and commands call it. A writer never does.
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 from django.db import Error, OperationalError, connection
 
@@ -32,17 +34,36 @@ CLAIM = 3 * SECOND
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.002, 0.02
 
 
+class Backlog(NamedTuple):
+    """What the head of a feed with queued writes shows."""
+
+    revision: int
+    code: str
+    is_claimed: bool
+
+
+class Claimed(sql.LostRace):
+    def __str__(self) -> str:
+        return "Another process is numbering the feed."
+
+
 def number(feed: Feed, timeout: float = TIMEOUT) -> bool:
     """Number one batch, waiting only so long for others. Returns whether there may be more."""
-    deadline, pause = time.monotonic() + timeout, FIRST_PAUSE_SECONDS
-    while True:
+    started, pause, revisions = time.monotonic(), FIRST_PAUSE_SECONDS, set[int]()
+    while backlog := _look(feed):
+        waited = time.monotonic() - started
+        revisions.add(backlog.revision)
+        # Another process is working the backlog off, and may keep the claim for all of it.
+        if len(revisions) > 1 and backlog.is_claimed and waited > READER_TIMEOUT:
+            return True
         try:
-            return _number(feed, max(deadline - time.monotonic(), 0))
+            return _number(feed, backlog, max(timeout - waited, 0))
         except OperationalError as error:
-            if not sql.lost_race(error) or time.monotonic() > deadline:
+            if not sql.lost_race(error) or time.monotonic() - started > timeout:
                 raise
         time.sleep(pause)
         pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+    return False
 
 
 def number_all(feed: Feed, timeout: float = 30) -> None:
@@ -68,46 +89,35 @@ def try_number(feed: Feed, timeout: float = TIMEOUT) -> bool:
         return False
 
 
-class Claimed(sql.LostRace):
-    """Another process is numbering the feed."""
-
-
-def _number(feed: Feed, timeout: float) -> bool:
-    name, can_overlap = f"batch {feed.name}", backend.transactions.CAN_OVERLAP
+def _look(feed: Feed) -> Backlog | None:
+    """None if there is nothing to number, or the database is being restored."""
     with backend.transactions.unserialized():
         rows = sql.run(
-            f"""SELECT code, EXISTS (
-                SELECT 1 FROM changes_claim WHERE name = %(name)s AND {claims.held(CLAIM)}
+            f"""SELECT revision, code, EXISTS (
+                SELECT 1 FROM changes_claim WHERE name = %(claim)s AND {claims.held(CLAIM)}
             ) FROM changes_head WHERE feed = %(feed)s
                 AND {backend.load_state.IS_WHOLE} AND {backend.outbox.HAS_BACKLOG}""",
-            {"feed": feed.name, "name": name},
+            {"feed": feed.name, "claim": f"batch {feed.name}"},
         )
-    if not rows:
-        return False
-    [(code, is_claimed)] = rows
-    if not deploys.is_in_charge(feed, code):
-        _take_over(feed, timeout)
+    return Backlog._make(rows[0]) if rows else None
+
+
+def _number(feed: Feed, backlog: Backlog, timeout: float) -> bool:
+    if not deploys.is_in_charge(feed, backlog.code):
+        with backend.transactions.short(timeout):
+            if (head := heads.lock(feed)) and not deploys.is_in_charge(feed, head.code):
+                deploys.take_over(feed)
     if not connection.get_autocommit():
         # No other process can number this transaction's own writes.
         backend.outbox.close_ticket(feed.name)
-        is_claimed = can_overlap = False
-    most = BATCH if can_overlap else min(BATCH, batches.PART)
-    if not is_claimed:
-        with claims.claimed(name, CLAIM, timeout) as claim:
-            if claim:
-                return driver.run(
-                    feed,
-                    lambda: (backend.outbox.next_batch(feed.name, most), None),
-                    seconds_each=timeouts.SECONDS,
-                    timeout=timeout,
-                ).has_more
-    raise Claimed("Another process is numbering the feed.")
-
-
-def _take_over(feed: Feed, timeout: float) -> None:
-    with backend.transactions.short(timeout):
-        if (head := heads.lock(feed)) and not deploys.is_in_charge(feed, head.code):
-            deploys.take_over(feed)
+    elif backlog.is_claimed:
+        raise Claimed
+    most = BATCH if driver.can_overlap() else min(BATCH, batches.PART)
+    with claims.claimed(f"batch {feed.name}", CLAIM, timeout) as claim:
+        if not claim:
+            raise Claimed
+        read = partial(backend.outbox.next_batch, feed.name, most)
+        return driver.run(feed, read, seconds_each=timeouts.SECONDS, timeout=timeout).has_more
 
 
 @once_a_minute

@@ -99,7 +99,7 @@ def give_up(feed: Feed, records: QuerySet[HeldRecord], operator: str) -> int:
 
 
 def _give_up(feed: Feed, head: HeadState, records: QuerySet[HeldRecord], by: str) -> int:
-    untold = records.filter(given_up_through=None).order_by("since")
+    untold = records.filter(given_up_through=None).order_by("since", "source", "row_id")
     if not (first := untold.first()):
         return 0
     count = _request_deletions(feed, untold) if feed.snapshot else _mark_writes(head, untold)

@@ -1,7 +1,7 @@
 """Retries held records. Each `Cause` has its own retries, with its own time limit."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from operator import attrgetter
 
 from django.db import OperationalError, transaction
@@ -88,7 +88,7 @@ def _retry(feed: Feed, cause: Cause) -> bool:
     return True
 
 
-def _read(feed: Feed, due: QuerySet[HeldRecord]) -> tuple[Batch, Sequence[HeldRecord]]:
+def _read(feed: Feed, due: QuerySet[HeldRecord]) -> Batch:
     """No more than a part of a batch would take."""
     records, writes, size = list[HeldRecord](), list[Write](), 0
     for record in due:
@@ -102,4 +102,4 @@ def _read(feed: Feed, due: QuerySet[HeldRecord]) -> tuple[Batch, Sequence[HeldRe
             break
     if records and records[0].cause not in SHORT_TRIES:
         writes.sort(key=attrgetter("id"))
-    return Batch(writes, is_cut=False), records
+    return Batch(writes, is_cut=False, retried=records)

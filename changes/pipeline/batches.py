@@ -82,12 +82,12 @@ class Drafter:
         while True:
             stop = min(start + PART, len(self.writes))
             with project_defaults():
-                draft = self._draft(range(start, stop), deadline)
+                draft = self._draft(range(start, stop), seconds)
             yield draft
             if (start := draft.span.stop) == len(self.writes) or time.monotonic() > deadline:
                 return
 
-    def _draft(self, span: range, deadline: float) -> Draft:
+    def _draft(self, span: range, seconds: float) -> Draft:
         loaded = {
             source: self._load(source, rows) for source, rows in self._by_source(span).items()
         }
@@ -95,7 +95,7 @@ class Drafter:
         old = {s: self._look_up(s, [w.row_id for w in it.writes]) for s, it in loaded.items()}
         if self.has_holds:
             self.holds.look_up(writes)
-        steps = self._steps(writes, deadline)
+        steps = self._steps(writes, seconds)
         done = steps[-1].write.index + 1 if len(steps) < len(writes) else span.stop
 
         draft = Draft(range(span.start, done), old=old)
@@ -122,7 +122,7 @@ class Drafter:
     def _by_source(self, span: range) -> dict[Source, list[Indexed]]:
         groups = defaultdict[str, list[Indexed]](list)
         for index, write in enumerate(self.writes[span.start : span.stop], span.start):
-            if write.operation != "conflict":
+            if write.operation != Operation.CONFLICT:
                 groups[write.source].append((index, write))
         sources = {source.name: source for source in self.feed.sources}
         if unknown := groups.keys() - sources.keys():
@@ -158,9 +158,9 @@ class Drafter:
         current.update(unseen | latest.load(source, unseen))
         return {row_id: current[row_id] for row_id in row_ids}
 
-    def _steps(self, writes: Sequence[LoadedWrite], deadline: float) -> list[Step]:
+    def _steps(self, writes: Sequence[LoadedWrite], seconds: float) -> list[Step]:
         """For as many writes as there is time for, but at least one."""
-        steps, current = list[Step](), self.current
+        steps, current, deadline = list[Step](), self.current, time.monotonic() + seconds
 
         def in_time() -> Iterator[LoadedWrite]:
             for write in writes:
@@ -176,8 +176,8 @@ class Drafter:
         def is_safe(write: LoadedWrite) -> bool:
             return not questions.calls_function(write, current[write.source][write.row_id])
 
-        def is_late(write: LoadedWrite, seconds: float) -> bool:
-            return self.limit.is_over(write.source, seconds)
+        def is_late(write: LoadedWrite, so_far: float) -> bool:
+            return self.limit.is_over(write.source, so_far)
 
         timeouts.call_each(in_time(), self._describe, collect, is_late, is_safe)
         return steps
@@ -188,10 +188,9 @@ class Drafter:
         if holds.blocked and holds.is_held(write):
             if not holds.may_overtake(write, calls_function=questions.calls_function(write, last)):
                 return self._step(write, last, NoAnswer.HELD)
-        elif write.operation == "giveup":
+        elif write.operation == Operation.GIVE_UP:
             return self._step(write, last, NoAnswer.SUPERSEDED)
-        is_spent = self.limit.lost and self.limit.is_spent(write.source)
-        if is_spent and questions.calls_function(write, last):
+        if self.limit.is_spent(write.source) and questions.calls_function(write, last):
             raise NotTried("Other records of its model were slow.")
         return self._step(write, *questions.describe(write, last))
 
@@ -266,4 +265,6 @@ def _is_dispensable(write: LoadedWrite, last: Latest | None, error: BaseExceptio
     if isinstance(error, TooSlow):
         return False
     has_resynced = last and last.state == RecordState.FAILED and not write.source.feed.snapshot
-    return write.operation == Operation.FILL or bool(has_resynced and write.operation == "compare")
+    return write.operation == Operation.FILL or bool(
+        has_resynced and write.operation == Operation.COMPARE
+    )

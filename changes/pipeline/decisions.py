@@ -77,7 +77,7 @@ def decide(
     """`is_filling`: nobody has read the snapshot yet, so records may join it without an event."""
     source = write.source
     match write.operation, given:
-        case "delete", _ if not (last or write.is_image):
+        case Operation.DELETE, _ if not (last or write.is_image):
             return Decision((), None)
         case _, Answers() if write.is_own or write.operation == Operation.DELETE:
             return _changed(write, last, given)

@@ -141,7 +141,7 @@ class Holds:
         """Returns False if the write is to be dropped, since an epoch has been started for it."""
         if not (record := self.records.get(key := _key(write))):
             record = HeldRecord(id_of(write.source, write.row_id), self.feed.name, key[0], key[1])
-            record.cause, record.since, record.timeouts = Cause.RAISED, write.write.written, 0
+            record.cause, record.since, record.timeouts = Cause.RAISED, self.now, 0
             self.records[key] = record
             self.new.append(key)
         self.touched.add(key)
@@ -151,13 +151,16 @@ class Holds:
             elif record.cause == Cause.SLOW or not isinstance(error, TooSlow):
                 record.since, record.raised_at = self.now, None
                 return False
-        self._note(record, error, write.is_own)
+        self._note(record, write, error)
         if record.given_up_through and self.feed.snapshot:
             self._supersede(write)
         self.failed[key] = error
         self.blocked.add(key)
         self.kept[key].append(write)
         return True
+
+    def failed_records(self) -> list[HeldRecord]:
+        return [self.records[key] for key in self.failed]
 
     def take_changes(self, done: int) -> HoldChanges:
         """Those since the last call. The draft finishes the batch's writes below `done`."""
@@ -181,15 +184,17 @@ class Holds:
         self._begin_draft()
         return changes
 
-    def _note(self, record: HeldRecord, error: BaseException, is_own: bool) -> None:
+    def _note(self, record: HeldRecord, write: LoadedWrite, error: BaseException) -> None:
         """Store why it failed, and when it is to be retried."""
         record.error, record.since = ascii(error)[:300], min(record.since, self.now)
         if not isinstance(error, TooSlow):
             record.cause, record.timeouts = Cause.RAISED, 0
-            if is_own:
+            if write.is_own:
                 record.raised_at = min(record.raised_at or self.now, self.now)
         elif isinstance(error, NotTried):
             record.cause, record.raised_at = Cause.NOT_TRIED, None
+            # Their retries go by this, newest first.
+            record.since += write.index
         else:
             was_first_try = self.is_retry and record.cause == Cause.NOT_TRIED
             record.cause, record.raised_at = Cause.NOT_QUICK if was_first_try else Cause.SLOW, None

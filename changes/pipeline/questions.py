@@ -55,13 +55,15 @@ def change_of(source: Source, operation: str, old: Model | None, new: Model) -> 
 def _has_question(write: LoadedWrite, last: Latest | None) -> bool:
     if write.record is None:
         return False
-    if write.operation == "delete":
+    if write.operation == Operation.DELETE:
         return not (last and last.can_be_deleted)
-    if write.is_own or write.operation == Operation.BASELINE:
-        return write.is_own or not (last and last.state == RecordState.RESTORED)
+    if write.is_own:
+        return True
     if last and last.is_forgotten:
         return last.state == RecordState.FORGOTTEN
-    return not (write.source.append_only or (last and write.operation == Operation.FILL))
+    if write.source.append_only:
+        return write.operation == Operation.BASELINE
+    return not (last and write.operation == Operation.FILL)
 
 
 def _ask(write: LoadedWrite, last: Latest | None) -> Answers:
@@ -69,7 +71,7 @@ def _ask(write: LoadedWrite, last: Latest | None) -> Answers:
     assert record is not None, "There is no question without a record."
     # The old row may have been copied only to show which scopes the record has left.
     previous = _sound(write.previous) if source.takes_previous or source.key != "pk" else None
-    if write.operation == "delete":
+    if write.operation == Operation.DELETE:
         change = "deleted"
     elif write.operation not in CHANGES or (last and _awaits_creation(write, last)):
         change = "created"
@@ -129,7 +131,9 @@ def _mixes_states(write: LoadedWrite) -> bool:
 
 def _needs_old_image(write: LoadedWrite, last: Latest | None) -> bool:
     """Whether the record may leave a key or scope, and no latest description has its deletion."""
-    if (last and last.can_be_deleted) or not (write.is_image and write.operation == "update"):
+    if (last and last.can_be_deleted) or not (
+        write.is_image and write.operation == Operation.UPDATE
+    ):
         return False
     return bool(write.source.feed.scopes) or write.source.key != "pk"
 

@@ -6,9 +6,8 @@ They run on another thread, in the caller's transaction, while the caller watche
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
-from math import inf
 from typing import Any, Generic, TypeVar
 
 from django.db import connections
@@ -46,20 +45,21 @@ class TimeLimit:
     """How long each write may take, and how long all the slow ones may take together."""
 
     seconds: float
-    allowance: float = inf
-    # By source, the seconds that slow writes have taken since the feed last had no backlog.
-    lost: dict[str, float] = field(default_factory=dict)
+    # By source, the seconds that slow writes have taken since the feed last had no backlog. None if
+    # there is no limit on that.
+    lost: dict[str, float] | None
 
     def is_over(self, source: Source, seconds: float) -> bool:
         """Call it at each tick of a call, with the call's time so far."""
-        if seconds > SLOW_SECONDS:
+        if seconds > SLOW_SECONDS and self.lost is not None:
             uncounted = TICK_SECONDS if seconds > SLOW_SECONDS + TICK_SECONDS else seconds
             self.lost[source.name] = self.lost.get(source.name, 0) + uncounted
         return seconds > self.seconds or (seconds > SLOW_SECONDS and self.is_spent(source))
 
     def is_spent(self, source: Source) -> bool:
         """Whether the source's writes are to be held without a try."""
-        return source.name in self.lost and sum(self.lost.values()) > self.allowance
+        lost = self.lost
+        return bool(lost and source.name in lost and sum(lost.values()) > ALLOWANCE_SECONDS)
 
 
 def after(limit: float) -> Callable[[Any, float], bool]:

@@ -41,7 +41,7 @@ class Waiting:
         self.free -= 1
         try:
             if answer := await self.ask(scope, receive, send):
-                await self.next_read(answer, scope, receive, send)
+                await self.keep_open(answer, scope, receive, send)
         finally:
             self.free += 1
 
@@ -62,7 +62,7 @@ class Waiting:
         next_read = scope[READ_CONTEXT].next_read if start["status"] == 200 else None
         return Answer(start["status"], list(start["headers"]), body, next_read)
 
-    async def next_read(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+    async def keep_open(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         async def read(next_read: NextRead) -> Answer | None:
             # Readers share no read here, since the project's middleware may tell them apart.
             async with self.read_limit:

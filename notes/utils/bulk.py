@@ -1,15 +1,19 @@
 """Inserts models' rows without making instances, or in one round trip. It sends no signal."""
 
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, models
 
-from notes.utils import inserts
-from notes.utils.inserts import Rows
+from changes.utils.chunks import chunks
+from changes.utils.json import to_exact_json
 
-# Their Python values go to either database as they are.
+Rows = Sequence[Sequence[Any]]
+
+MOST_PARAMETERS = 5000
+# Their Python values go to SQLite as they are.
 PLAIN_FIELDS = (models.CharField, models.TextField, models.IntegerField, models.BooleanField)
 
 
@@ -20,12 +24,24 @@ def attributes(model: type[models.Model]) -> list[str]:
 def insert_values(model: type[models.Model], rows: Rows, using: str = DEFAULT_DB_ALIAS) -> None:
     """Rows of Python values, in the order of `attributes(model)`."""
     database, fields = connections[using], model._meta.concrete_fields
-    adapted = [list(row) for row in rows]
-    for index, field in enumerate(fields):
-        if not isinstance(getattr(field, "target_field", field), PLAIN_FIELDS):
-            for row in adapted:
-                row[index] = field.get_db_prep_save(row[index], database)
-    inserts.insert(model._meta.db_table, [str(field.column) for field in fields], adapted, using)
+    table, columns = model._meta.db_table, [str(field.column) for field in fields]
+    with database.cursor() as cursor:
+        if database.vendor == "postgresql":
+            # Not by COPY: no time limit frees the locks of a process that freezes in one.
+            statement, objects = _insert_json(table, columns, rows)
+            cursor.execute(statement, [objects])
+            return
+        adapted = [list(row) for row in rows]
+        for index, field in enumerate(fields):
+            if not isinstance(getattr(field, "target_field", field), PLAIN_FIELDS):
+                for row in adapted:
+                    row[index] = field.get_db_prep_save(row[index], database)
+        # Not executemany: on a table with triggers, SQLite journals each statement's pages.
+        for chunk in chunks(adapted, MOST_PARAMETERS // len(columns)):
+            values = ", ".join([f"({', '.join(['%s'] * len(columns))})"] * len(chunk))
+            cursor.execute(
+                f'INSERT INTO "{table}" ({_names(columns)}) VALUES {values}', [*chain(*chunk)]
+            )
 
 
 def insert_columns(model: type[models.Model], rows: Sequence[dict[str, Any]]) -> None:
@@ -48,7 +64,7 @@ def insert_alone(records: Sequence[models.Model], condition: str, params: list[A
     """
     database, meta = connections[DEFAULT_DB_ALIAS], records[0]._meta
     names = [field.attname for field in meta.concrete_fields if not field.primary_key]
-    statement, rows = inserts.insert_json(meta.db_table, names, [*map(attrgetter(*names), records)])
+    statement, rows = _insert_json(meta.db_table, names, [*map(attrgetter(*names), records)])
     with database.cursor() as cursor:
         cursor.execute(f"{statement} WHERE {condition} RETURNING id", [rows, *params])
         if not (keys := cursor.fetchall()):
@@ -72,3 +88,14 @@ def next_ids(model: type[models.Model], count: int) -> list[int]:
             [table, count],
         )
         return [pk for (pk,) in cursor.fetchall()]
+
+
+def _insert_json(table: str, columns: Sequence[str], rows: Rows) -> tuple[str, str]:
+    """For PostgreSQL: an INSERT that further clauses may follow, and its one parameter."""
+    objects = to_exact_json([dict(zip(columns, row, strict=True)) for row in rows]).decode()
+    names, given = _names(columns), f"json_populate_recordset(NULL::{table}, %s) AS given"
+    return f"INSERT INTO {table} ({names}) SELECT {names} FROM {given}", objects
+
+
+def _names(columns: Sequence[str]) -> str:
+    return ", ".join(f'"{column}"' for column in columns)

@@ -3,16 +3,19 @@
 import itertools
 import re
 import threading
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 from django.db import OperationalError, connection
 from django.db.models import F
 
+from changes import claims
 from changes.backends import backend
 from changes.feeds import Change
-from changes.log import cursors, heads, numbering, pruning, reading, repairs
+from changes.log import cursors, driver, heads, numbering, pruning, reading, repairs
 from changes.models import Claim, Description, Event, OutboxRow
 from changes.pipeline import batches, timeouts
 from changes.recovery import epochs
@@ -49,6 +52,7 @@ class Tags:
 def no_call_is_abandoned(monkeypatch):
     monkeypatch.setattr(timeouts, "SECONDS", 60)
     monkeypatch.setattr(timeouts, "ALLOWANCE_SECONDS", 60)
+    monkeypatch.setattr(driver, "SECONDS", 60)
 
 
 def lock_and_write():
@@ -85,6 +89,32 @@ def test_a_crowd_describes_a_batch_once(declare, monkeypatch):
     tags.meanwhile.append(crowd)
     assert (tags.reader.told("name"), tags.calls) == ([("created", "a")], ["created", "deleted"])
     assert not Claim.objects.exclude(holder="")
+
+
+def test_waiting_for_a_process_that_is_working_off_the_backlog_is_no_failure(declare, monkeypatch):
+    tags, sleep = Tags(declare), time.sleep
+    monkeypatch.setattr(numbering, "CLAIM", 600 * SECOND)
+    Tag.objects.create()
+    with claims.claimed(f"batch {tags.feed.name}", numbering.CLAIM, 1):
+        with pytest.raises(numbering.Claimed):
+            numbering.number(tags.feed, timeout=0.01)
+        monkeypatch.setattr(time, "sleep", lambda it: (heads.revise(tags.feed.name), sleep(it)))
+        assert numbering.number(tags.feed, timeout=20)
+    assert tags.calls == []
+
+
+def test_the_time_that_loading_takes_costs_a_part_none_of_its_writes(declare, monkeypatch):
+    tags, load = Tags(declare), batches.Drafter._load
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(batches, "time", clock)
+
+    def slow_load(*arguments):
+        clock.monotonic = lambda: 1000
+        return load(*arguments)
+
+    monkeypatch.setattr(batches.Drafter, "_load", slow_load)
+    Tag.objects.bulk_create([Tag(), Tag(), Tag()])
+    assert not numbering.number(tags.feed)
 
 
 def test_of_two_processes_that_describe_one_batch_only_the_first_stores_it(declare):
@@ -171,9 +201,9 @@ def test_a_batchs_parts_are_stored_in_order_whatever_the_second_connection_does(
         finally:
             has_tried.set()
 
-    def draft(self, span, deadline):
+    def draft(self, span, seconds):
         assert not span.start or has_tried.wait(20)
-        return describe(self, span, deadline + 60)
+        return describe(self, span, seconds)
 
     monkeypatch.setattr(backend.log, "append", watched_append)
     monkeypatch.setattr(batches.Drafter, "_draft", draft)
