@@ -6,19 +6,24 @@ from django.db.models import Count, Q, QuerySet, Subquery
 from django.http import HttpRequest
 
 from changes.admin.event_filters import FeedFilter
-from changes.admin.markup import many, moment, short, verbatim
+from changes.admin.markup import Table, many, moment, short, verbatim
 from changes.admin.search_terms import Term
-from changes.admin.verb_declaration import Done, Verb
+from changes.admin.verb_declaration import Done, Part, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.feeds import registry
 from changes.log import outages, retries, status
 from changes.models import HeldRecord, OutboxRow
 from changes.utils.times import time_of
 
+DELETIONS = "A deletion for each record, and a creation when one of its retries succeeds."
+EPOCH = "A new epoch, so all must resync. Each held write is dropped if it fails once more."
+# Giving up may start an epoch.
+MAY_GIVE_UP = "change_heldrecord rotate_epoch"
+
 
 @admin.register(HeldRecord)
 class HeldRecordAdmin(VerbAdmin):
-    list_display = ("record", "feed", "cause", "held_since", "readers")
+    list_display = ("record", "feed", "short_error", "held_since", "readers")
     fields = ("feed", "source", "row_id", "whole_error", "held_since", "writes", "due", "readers")
     list_filter = (FeedFilter,)
     search_fields = ("source", "row_id", "error")
@@ -40,7 +45,7 @@ class HeldRecordAdmin(VerbAdmin):
         return short(str(held))
 
     @admin.display(description="error")
-    def cause(self, held: HeldRecord) -> str:
+    def short_error(self, held: HeldRecord) -> str:
         return short(held.error)
 
     @admin.display(description="error")
@@ -79,6 +84,7 @@ class HeldRecordAdmin(VerbAdmin):
         when=lambda held: held.feed in registry and not held.given_up_through,
         many=True,
         preview=lambda admin, records: _consequences(_among(records)),
+        permissions=MAY_GIVE_UP,
         atomic=False,
     )
     def give_up(self, request: HttpRequest, records: list[HeldRecord]) -> Done:
@@ -88,6 +94,7 @@ class HeldRecordAdmin(VerbAdmin):
     @Verb(
         "Give up on all",
         preview=lambda admin: _consequences(HeldRecord.objects.all()),
+        permissions=MAY_GIVE_UP,
         atomic=False,
     )
     def give_up_all(self, request: HttpRequest) -> Done:
@@ -99,20 +106,13 @@ def _among(records: list[HeldRecord]) -> QuerySet[HeldRecord]:
     return HeldRecord.objects.filter(pk__in=[it.pk for it in records])
 
 
-def _consequences(records: QuerySet[HeldRecord]) -> Iterator[str]:
+def _consequences(records: QuerySet[HeldRecord]) -> Iterator[Part]:
     untold = records.filter(given_up_through=None, feed__in=list(registry))
     counts = dict(untold.values_list("feed").annotate(Count("pk")).order_by("feed"))
-    for name, count in counts.items():
-        these = many(count, "record")
-        if registry[name].snapshot:
-            yield f"Readers of {name} get a deletion for {these}, until a retry succeeds."
-        else:
-            yield (
-                f"The feed {name} starts a new epoch, so all its readers resync. The held writes of"
-                f" {these} are tried once more, and dropped if they fail."
-            )
-    if not counts:
-        yield "There is no held record of which readers have not been told."
+    # Not in the table, since a row that changes has to be confirmed again.
+    yield f"This gives up {many(sum(counts.values()), 'record')}."
+    if rows := [(name, DELETIONS if registry[name].snapshot else EPOCH) for name in counts]:
+        yield Table("What readers get", ("Feed", "Effect"), rows)
 
 
 def _give_up(request: HttpRequest, records: QuerySet[HeldRecord]) -> Done:

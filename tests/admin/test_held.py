@@ -4,9 +4,9 @@ from changes.admin.held import HeldRecordAdmin
 from changes.log import numbering
 from changes.models import HeldRecord, Rewrite
 from feedsite.ops import metrics
-from tests.admin.forms import list_url, page_url, words
+from tests.admin.forms import list_url, page_url, verb_url, words
 from tests.changes.reading import history
-from tests.factories import OrderFactory
+from tests.factories import OrderFactory, StaffFactory
 from tests.shop.feeds import orders
 from tests.shop.models import Order
 
@@ -41,6 +41,7 @@ def test_the_list_pages_and_searches(bad, admin_client, monkeypatch):
     second = admin_client.get(url + first.older_url).context["cl"]
     found = [int(held.row_id) for held in (*first.result_list, *second.result_list)]
     assert sorted(found) == [order.pk for order in bad]
+    assert "A total cannot be negative" in words(admin_client.get(url))
     assert "Held writes 1" in words(admin_client.get(page_url(first.result_list[0])))
 
 
@@ -51,3 +52,10 @@ def test_retry_now_makes_just_those_records_due(bad, do, monkeypatch):
     assert history() == [("order.created", bad[1].pk)]
     assert "2 records will be retried" in do(HeldRecord, "retry_all")
     assert (len(history()), HeldRecord.objects.count()) == (3, 0)
+
+
+def test_giving_up_needs_the_right_to_rotate_an_epoch(bad, client):
+    for more, status in [([], 403), (["rotate_epoch"], 200)]:
+        client.force_login(StaffFactory(permissions=["change_heldrecord", *more]))
+        assert client.get(verb_url(HeldRecord, "give_up_all")).status_code == status
+        assert client.get(verb_url(HeldRecord.objects.first(), "give_up")).status_code == status

@@ -168,7 +168,7 @@ def test_giving_up_without_a_snapshot_starts_one_epoch(declare, admin_client):
     shop = Shop(declare, 12)
     shop.break_down(), Invoice.objects.update(memo="paid"), later(shop.feed)
     form = Form(admin_client, verb_url(HeldRecord, "give_up_all"))
-    assert f"The feed {shop.feed.name} starts a new epoch" in form.text
+    assert f"{shop.feed.name} A new epoch" in form.text
     form.submit(), later(shop.feed)
     [epoch] = Epoch.objects.filter(feed=shop.feed.name)
     assert (epoch.started_by, "and 11 more" in epoch.reason, held()) == ("admin", True, [])
