@@ -166,7 +166,7 @@ def request(source: Source, rows: Iterable[Request]) -> None:
         )
 
 
-def held(feed: str, hold_id: int, most: int, newest_first: bool) -> list[Write]:
+def held(feed: str, hold_id: int, most: int, *, newest_first: bool = False) -> list[Write]:
     """The writes that wait for one `HeldRecord`."""
     order = "ticket DESC, id DESC" if newest_first else "ticket, id"
     query = f"""SELECT {backend.outbox.FIELDS} FROM changes_outbox

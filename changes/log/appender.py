@@ -12,7 +12,6 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-import orjson
 from django.db import Error, connection
 from django.db.models import Min
 
@@ -32,6 +31,13 @@ from changes.recovery import positions
 from changes.utils import sql
 from changes.utils.threads import DatabaseThread
 from changes.utils.times import SECOND
+
+# Between two tries, while another transaction has the head's lock.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.005, 0.1
+
+
+class OutdatedDraft(sql.LostRace):
+    """Something that a draft was made from has changed, so its batch must be read again."""
 
 
 class Appender:
@@ -57,7 +63,7 @@ class Appender:
             self.jobs.append(self.thread.submit(self._try_first))
 
     def finish(self) -> None:
-        """Append what is left. Raises LostRace if a draft is outdated."""
+        """Append what is left. Raises LostRace if a draft is outdated, or the head stays locked."""
         begun = [job for job in reversed(self.jobs) if not job.cancel()]
         try:
             for job in begun:
@@ -65,12 +71,12 @@ class Appender:
         except TimeoutError:
             raise sql.LostRace("A second connection to the database has gone silent.") from None
         while self.waiting:
-            deadline = time.monotonic() + self.timeout
-            for tries in count():
-                if self._append(self.waiting[0]):
-                    break
-                if tries and time.monotonic() > deadline:
-                    raise sql.LostRace("Other processes keep changing the feed's head.")
+            deadline, pause = time.monotonic() + self.timeout, 0.0
+            while not self._append(self.waiting[0]):
+                if pause and time.monotonic() > deadline:
+                    raise sql.LostRace("Other processes keep the feed's head locked.")
+                time.sleep(pause)
+                pause = min(2 * pause + FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
                 self._validate(self.waiting[0])
             self.waiting.popleft()
 
@@ -90,17 +96,18 @@ class Appender:
         self.is_interrupted = True
 
     def _validate(self, draft: Draft) -> None:
-        """Wait for the head, and take its new version if the draft is still good."""
-        with backend.transactions.short(self.timeout):
-            head = heads.lock(self.feed)
+        """Take the head's new version, if the draft is still good."""
+        head = heads.read(self.feed)
         if not (head and _bears_on_drafts(head) == _bears_on_drafts(self.head)):
-            raise sql.LostRace("The feed was restored, deployed or rotated meanwhile.")
+            raise OutdatedDraft("The feed was restored, deployed or given up meanwhile.")
         # After the head was read, so that any later change shows in its revision.
-        if not outbox.has_all(self.batch.writes[draft.span.start : draft.span.stop]) or any(
+        with backend.transactions.unserialized():
+            has_writes = outbox.has_all(self.batch.writes[draft.span.start : draft.span.stop])
+        if not has_writes or any(
             latest.load(source, old) != {id: self._as_stored(it) for id, it in old.items() if it}
             for source, old in draft.old.items()
         ):
-            raise sql.LostRace("Another process has numbered the same records meanwhile.")
+            raise OutdatedDraft("Another process has numbered the same records meanwhile.")
         self.head, self.read_at = head, time.monotonic()
 
     def _as_stored(self, it: Latest) -> Latest:
@@ -114,8 +121,7 @@ class Appender:
         _add_outbox_rows(it, draft)
         position, tag = it.events[-1][:2] if it.events else (head.position, head.tag)
         revision, extras_after = heads.new_revision(), _extras_after(head, it.events)
-        slow = orjson.dumps(draft.slow_seconds).decode() if draft.slow_seconds else None
-        it.head = (revision, position, tag, extras_after, slow)
+        it.head = (revision, position, tag, extras_after, draft.slow_seconds or head.slow_seconds)
         if not backend.log.append(it, self.timeout):
             return False
         self.places = places

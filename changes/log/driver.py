@@ -47,7 +47,7 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
 
     Raises LostRace if the batch must be read again. Its first drafts may have been stored by then.
     """
-    overlaps, has_requests = can_overlap(), False
+    overlaps, is_nested, has_requests = can_overlap(), not connection.get_autocommit(), False
     with ExitStack() as stack:
         with backend.transactions.short_snapshot(sql.LOCK_SECONDS, seconds_each + sql.IDLE_SECONDS):
             if not ((head := heads.read(feed)) and deploys.is_in_charge(feed, head.code)):
@@ -56,13 +56,13 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
             appender = stack.enter_context(closing(Appender(feed, head, batch, timeout)))
             if overlaps and len(batch.writes) > batches.PART:
                 appender.connect()
-            lost = orjson.loads(head.slow_seconds or "{}")
-            drafter = _drafter(feed, head, batch, TimeLimit(seconds_each, lost))
+            drafter = _drafter(feed, head, batch, seconds_each, is_nested)
             for draft in drafter.drafts(SECONDS):
                 has_more = batch.is_cut or draft.span.stop < len(batch.writes)
                 has_requests |= bool(draft.requests)
-                # The allowance for slow writes begins anew with the next backlog.
-                draft.slow_seconds = dict(lost) if has_more or batch.retried is not None else {}
+                if (lost := drafter.limit.lost) is not None:
+                    # The allowance for slow writes begins anew with the next backlog.
+                    draft.slow_seconds = orjson.dumps(lost if has_more else {}).decode()
                 appender.add(draft)
                 if appender.is_interrupted:
                     break
@@ -70,13 +70,17 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
     return Outcome(has_more or has_requests, drafter.holds.failed_records())
 
 
-def _drafter(feed: Feed, head: HeadState, batch: Batch, limit: TimeLimit) -> Drafter:
+def _drafter(
+    feed: Feed, head: HeadState, batch: Batch, seconds_each: float, is_nested: bool
+) -> Drafter:
     writes = deploys.without_earlier_descriptions(feed, batch.writes)
-    holds, knows_all = Holds(feed, head.clock, batch.retried), head.knows_all
-    if holds.is_retry:
-        # No other write waits for a retry, so it has no allowance to use up.
-        limit = TimeLimit(limit.seconds, lost=None)
-        # A record may be held because it had no description yet, and so no known scopes. Unless a
-        # repair of the snapshot will mend that, its retry must go on failing.
-        knows_all = knows_all and feed.snapshot
-    return Drafter(feed, writes, holds, limit, knows_all, head.is_filling, bool(head.retry_at))
+    holds = Holds(feed, head.clock, batch)
+    # No queued write waits for a retry, so a retry has no allowance to use up.
+    lost = None if holds.is_retry else orjson.loads(head.slow_seconds or "{}")
+    # A record may be held because it had no description yet, and so no known scopes. Unless a
+    # repair of the snapshot will mend that, its retry must go on failing.
+    knows_all = head.knows_all and (feed.snapshot or not holds.is_retry)
+    limit = TimeLimit(seconds_each, lost)
+    # The caller's transaction may have no snapshot, so a record may have been held since.
+    has_holds = bool(head.retry_at) or is_nested
+    return Drafter(feed, writes, holds, limit, knows_all, head.is_filling, has_holds)

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 
 from django.db import Error, connection, connections
 
@@ -26,13 +27,13 @@ PAUSE_SECONDS = 0.25
 # A reader's process leaves a repair to `upkeep` for so long.
 REPAIR_SECONDS = 12.0
 
-# By job and feed.
-_threads: dict[tuple[object, str], threading.Timer] = {}
+# By feed and job.
+_threads: dict[tuple[str, object], threading.Timer] = {}
 _paused_until: dict[str, float] = {}
 _starting = threading.Lock()
 
 
-def run(feed: Feed, causes: Collection[Cause] = (*retries.QUICK, *retries.SLOW)) -> bool:
+def run(feed: Feed, causes: Collection[Cause] = tuple(Cause)) -> bool:
     """Do what is due, for up to a minute. Returns whether this code is in charge."""
     deadline = time.monotonic() + retries.PASS_SECONDS
     # Checked between retries too, or earlier code could think that this code had gone.
@@ -42,14 +43,8 @@ def run(feed: Feed, causes: Collection[Cause] = (*retries.QUICK, *retries.SLOW))
     return is_in_charge
 
 
-def try_to_run(feed: Feed, causes: Collection[Cause] = (*retries.QUICK, *retries.SLOW)) -> bool:
-    """`run`, but False if it fails. What was due stays due."""
-    try:
-        return run(feed, causes)
-    except Error as error:
-        if not sql.lost_race(error):
-            _warn(feed.name, error)
-        return False
+def try_to_run(feed: Feed, causes: Collection[Cause] = tuple(Cause)) -> bool:
+    return _try(feed, partial(run, feed, causes))
 
 
 def start(feed: Feed, wait: float = 0) -> bool:
@@ -57,10 +52,11 @@ def start(feed: Feed, wait: float = 0) -> bool:
     if connection.in_atomic_block:
         # Another thread would not see this transaction's writes, as in a TestCase.
         return try_to_run(feed, retries.QUICK)
-    if time.monotonic() < _paused_until.get(feed.name, 0) or not (thread := _start(_quick, feed)):
+    if time.monotonic() < _paused_until.get(feed.name, 0):
         return False
-    thread.join(wait)
-    return True
+    if thread := _start(feed, "start", partial(_start_jobs, feed)):
+        thread.join(wait)
+    return bool(thread)
 
 
 def _check_in(feed: Feed) -> bool:
@@ -74,44 +70,50 @@ def _check_in(feed: Feed) -> bool:
         return bool(heads.lock(feed) and deploys.check_in(feed))
 
 
-def _start(job: Callable[[Feed], object], feed: Feed, delay: float = 0) -> threading.Thread | None:
-    """None if it is running already."""
+def _start_jobs(feed: Feed) -> None:
+    """Each cause is retried on its own thread, so that long tries do not delay short ones."""
+    try:
+        if not _check_in(feed):
+            return
+        if Rewrite.objects.exists():
+            _start(feed, "repair", rewrites.repair_noted, REPAIR_SECONDS)
+        due = [cause for cause in Cause if retries.due(feed, cause).exists()]
+        threads = [_start(feed, cause, partial(run, feed, [cause])) for cause in due]
+        # So that the reader who started them may get their events at once.
+        for thread in filter(None, threads):
+            thread.join(PAUSE_SECONDS / len(threads))
+    finally:
+        _paused_until[feed.name] = time.monotonic() + PAUSE_SECONDS
+
+
+def _start(
+    feed: Feed, name: object, job: Callable[[], object], delay: float = 0
+) -> threading.Thread | None:
+    """None if the feed's job of that name is running already."""
 
     def call() -> None:
         try:
-            job(feed)
-        except Error as error:
-            _warn(feed.name, error)
+            _try(feed, job)
         finally:
             connections.close_all()
 
     with _starting:
-        if (last := _threads.get((job, feed.name))) and last.is_alive():
+        if (last := _threads.get((feed.name, name))) and last.is_alive():
             return None
-        _threads[job, feed.name] = thread = threading.Timer(delay, call)
+        _threads[feed.name, name] = thread = threading.Timer(delay, call)
         thread.daemon = True
         thread.start()
     return thread
 
 
-def _quick(feed: Feed) -> None:
+def _try(feed: Feed, job: Callable[[], object]) -> bool:
+    """False if the database fails the job. What was due stays due."""
     try:
-        if try_to_run(feed, retries.QUICK):
-            if retries.due(feed, Cause.SLOW).exists():
-                _start(_slow, feed)
-            if Rewrite.objects.exists():
-                _start(_repair, feed, REPAIR_SECONDS)
-    finally:
-        _paused_until[feed.name] = time.monotonic() + PAUSE_SECONDS
-
-
-def _slow(feed: Feed) -> None:
-    """On a thread of its own, since one call may take as long as many quick retries."""
-    try_to_run(feed, retries.SLOW)
-
-
-def _repair(feed: Feed) -> None:
-    rewrites.repair_noted()
+        return bool(job())
+    except Error as error:
+        if not sql.lost_race(error):
+            _warn(feed.name, error)
+        return False
 
 
 @once_a_minute

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 # If more of a model's records are held, none is given up.
 MOST_BAD_RECORDS = 10
 BETWEEN_EPOCHS = 600 * SECOND
+# A record that is due to be given up counts as an outage only after this much longer.
+GIVING_UP_TAKES = 10 * SECOND
 
 
 class Outage(NamedTuple):
@@ -50,10 +52,11 @@ class Outage(NamedTuple):
 def outages_of(feed: Feed) -> list[Outage]:
     """For each model whose held records are many, or old and not about to be given up."""
     untold, old = Q(given_up_through=None), sql.clock() - holds.GIVE_UP_AFTER
+    is_stale = Q(raised_at=None, since__lte=old) | Q(raised_at__lte=old - GIVING_UP_TAKES)
     sources = HeldRecord.objects.filter(feed=feed.name).values_list("source").order_by("source")
     rows = sources.annotate(
         failed=Count("pk", filter=Q(cause__in=[Cause.RAISED, Cause.SLOW])),
-        stale=Count("pk", filter=untold & Q(raised_at=None, since__lte=old)),
+        stale=Count("pk", filter=untold & is_stale),
         records=Count("pk", filter=untold),
         first=Min("since", filter=untold),
     )
@@ -64,8 +67,8 @@ def outages_of(feed: Feed) -> list[Outage]:
     ]
 
 
-def give_up_overdue(feed: Feed, failed: Sequence[HeldRecord]) -> bool:
-    """For records whose retry has just failed. Returns whether any was given up."""
+def give_up_overdue(feed: Feed, failed: Sequence[HeldRecord]) -> None:
+    """For records whose retry has just failed."""
     limit, held = sql.clock() - holds.GIVE_UP_AFTER, HeldRecord.objects.filter(feed=feed.name)
     late = [
         it for it in failed if it.raised_at and it.raised_at <= limit and not it.given_up_through
@@ -73,17 +76,17 @@ def give_up_overdue(feed: Feed, failed: Sequence[HeldRecord]) -> bool:
     sources = {it.source for it in late}
     sources = {it for it in sources if not held.filter(source=it)[MOST_BAD_RECORDS:].exists()}
     if not sources:
-        return False
+        return
     with backend.transactions.short(numbering.TIMEOUT):
         # A migration may yet make the records describable.
         if not (head := heads.lock(feed)) or head.is_migrating:
-            return False
+            return
         overdue = held.filter(source__in=sources, raised_at__lte=limit)
         if feed.snapshot:
             overdue = overdue.filter(pk__in=[it.pk for it in late])
         elif head.dropped_at and abs(head.clock - head.dropped_at) < BETWEEN_EPOCHS:
-            return False
-        return bool(_give_up(feed, head, overdue, epochs.SERVER))
+            return
+        _give_up(feed, head, overdue, epochs.SERVER)
 
 
 def give_up(feed: Feed, records: QuerySet[HeldRecord], operator: str) -> int:

@@ -44,8 +44,8 @@ class Draft:
     requests: list[tuple[Source, Request]] = field(default_factory=list)
     repairs: list[Source] = field(default_factory=list)
     holds: HoldChanges = field(default_factory=HoldChanges)
-    # See `TimeLimit.lost`.
-    slow_seconds: dict[str, float] = field(default_factory=dict)
+    # `TimeLimit.lost` as JSON. None leaves the head's as it is.
+    slow_seconds: str | None = None
 
 
 @dataclass(slots=True)
@@ -97,6 +97,9 @@ class Drafter:
             self.holds.look_up(writes)
         steps = self._steps(writes, seconds)
         done = steps[-1].write.index + 1 if len(steps) < len(writes) else span.stop
+        if len(steps) < len(writes):
+            reached = {step.write.row_id for step in steps}
+            old = {s: {id: it[id] for id in it.keys() & reached} for s, it in old.items()}
 
         draft = Draft(range(span.start, done), old=old)
         for step in steps:
@@ -207,18 +210,18 @@ class Drafter:
 
     def _settle(self, write: LoadedWrite, result: Step | BaseException) -> Step:
         """Tell the holds how a write went, and let them say what becomes of one that failed."""
-        last = self.current[write.source][write.row_id]
-        if isinstance(result, BaseException):
-            error, without_it = result, self._step(write, last, NoAnswer.DROPPED)
+        if not isinstance(result, Step):
+            error = result
         elif result.decision.error:
-            error, without_it = result.decision.error, result
+            error = result.decision.error
         else:
             if self.holds.records:
                 self._note_outcome(result)
             return result
-        if _is_dispensable(write, last, error) or not self.holds.fail(write, error):
-            return without_it
-        return self._step(write, last, NoAnswer.HELD)
+        last = self.current[write.source][write.row_id]
+        if not _is_dispensable(write, last, error) and self.holds.fail(write, error):
+            return self._step(write, last, NoAnswer.HELD)
+        return result if isinstance(result, Step) else self._step(write, last, NoAnswer.DROPPED)
 
     def _note_outcome(self, step: Step) -> None:
         write = step.write

@@ -53,7 +53,7 @@ def new_event(feed: Feed, record_id: str, change: Change, at: datetime, scopes: 
         fit(str(next(iter(change.subject.values())))) if change.subject else "",
         scopes,
         _one_line(feed.view.payload(uid, at, change)),
-        change.scoped_only,
+        bool(change.scoped_only),
     )
 
 

@@ -5,13 +5,13 @@ A held write stays in the outbox, where `held_by` keeps it out of the queue.
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from django.db.models import F, Min, OuterRef, Subquery
 
-from changes.capture.outbox import Operation, Request
+from changes.capture.outbox import Batch, Operation, Request
 from changes.feeds import Feed, Source
 from changes.models import Cause, Head, HeldRecord
 from changes.pipeline.loaded_writes import LoadedWrite
@@ -66,27 +66,25 @@ class HoldChanges:
     new: list[tuple[HeldRecord, BaseException]] = field(default_factory=list)
 
     def log(self) -> None:
-        if self.new:
-            (first, error), message = (
-                self.new[0],
-                "The feed %s holds %s, which could not be described.",
-            )
+        for first, error in self.new[:1]:
+            message = "The feed %s holds %s, which could not be described."
             logger.error(message, first.feed, name_some([first], len(self.new)), exc_info=error)
 
 
 class Holds:
     """Follows one batch, write by write."""
 
-    def __init__(self, feed: Feed, now: int, retried: Iterable[HeldRecord] | None = None) -> None:
-        """A retry gives the records whose writes it has."""
-        self.feed, self.now, self.is_retry = feed, now, retried is not None
-        self.records = {(it.source, it.row_id): it for it in retried or ()}
+    def __init__(self, feed: Feed, now: int, batch: Batch) -> None:
+        self.feed, self.now, self.is_retry = feed, now, batch.retried is not None
+        self.records = {(it.source, it.row_id): it for it in batch.retried or ()}
         # The records whose next write in this batch would come after a held one.
         self.blocked = set[Key]()
         # The last error of each record that has failed in this batch, and not succeeded since.
         self.failed: dict[Key, BaseException] = {}
         self._begin_draft()
-        self.touched.update(self.records)
+        # Storing a record that has no writes left deletes it.
+        with_writes = {write.held_by for write in batch.writes} if self.is_retry else ()
+        self.touched.update(key for key, it in self.records.items() if it.pk not in with_writes)
 
     def _begin_draft(self) -> None:
         self.touched, self.new, self.given_up = set[Key](), list[Key](), dict[Key, Source]()

@@ -63,7 +63,8 @@ def _has_question(write: LoadedWrite, last: Latest | None) -> bool:
         return last.state == RecordState.FORGOTTEN
     if write.source.append_only:
         return write.operation == Operation.BASELINE
-    return not (last and write.operation == Operation.FILL)
+    # A fill that was held has left a description which says nothing yet.
+    return write.operation != Operation.FILL or not last or last.state == RecordState.UNANNOUNCED
 
 
 def _ask(write: LoadedWrite, last: Latest | None) -> Answers:

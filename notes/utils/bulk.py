@@ -63,8 +63,9 @@ def insert_alone(records: Sequence[models.Model], condition: str, params: list[A
     Their values must be JSON's types or times. They get their primary keys.
     """
     database, meta = connections[DEFAULT_DB_ALIAS], records[0]._meta
-    names = [field.attname for field in meta.concrete_fields if not field.primary_key]
-    statement, rows = _insert_json(meta.db_table, names, [*map(attrgetter(*names), records)])
+    fields = [field for field in meta.concrete_fields if not field.primary_key]
+    values = map(attrgetter(*(field.attname for field in fields)), records)
+    statement, rows = _insert_json(meta.db_table, [str(it.column) for it in fields], [*values])
     with database.cursor() as cursor:
         cursor.execute(f"{statement} WHERE {condition} RETURNING id", [rows, *params])
         if not (keys := cursor.fetchall()):

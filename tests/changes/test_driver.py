@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import psycopg
 import pytest
-from django.db import OperationalError, connection
+from django.db import OperationalError, connection, transaction
 from django.db.models import F
 
 from changes import claims
@@ -20,6 +20,7 @@ from changes.models import Claim, Description, Event, OutboxRow
 from changes.pipeline import batches, timeouts
 from changes.recovery import epochs
 from changes.utils.times import SECOND
+from tests.changes.holding import later
 from tests.changes.reading import Reader, payloads, verify
 from tests.shop.models import Product, Tag
 from tests.support.api import postgres_only
@@ -127,6 +128,37 @@ def test_of_two_processes_that_describe_one_batch_only_the_first_stores_it(decla
         return Change("created", {"id": tag.pk})
 
     Tag.objects.create(), numbering.number_all(feed)
+    assert Reader(feed).told() == [("created",)]
+
+
+@postgres_only
+def test_a_callers_transaction_does_not_overtake_a_write_that_is_held_meanwhile(
+    declare, monkeypatch
+):
+    failing, read = ["first"], backend.outbox.next_batch
+
+    def describe(tag, change):
+        assert tag.name not in failing
+        return Change(change, {"id": tag.pk, "name": tag.name})
+
+    def hold_then_read(*arguments):
+        monkeypatch.setattr(backend.outbox, "next_batch", read)
+        in_thread(lambda: (numbering.number(feed), Tag.objects.update(name="second"))).result(20)
+        return read(*arguments)
+
+    feed = declare(Tag, describe)
+    Tag.objects.create(name="first")
+    monkeypatch.setattr(backend.outbox, "next_batch", hold_then_read)
+    with transaction.atomic():
+        numbering.number(feed)
+    failing.clear(), later(feed)
+    assert Reader(feed).told("name") == [("created", "first"), ("updated", "second")]
+
+
+@pytest.mark.parametrize("no", [None, "", []])
+def test_any_false_value_will_do_for_scoped_only(declare, no):
+    feed = declare(Tag, lambda tag, change: Change(change, {"id": 1}, scoped_only=no))
+    Tag.objects.create()
     assert Reader(feed).told() == [("created",)]
 
 

@@ -9,15 +9,18 @@ from django.db import OperationalError
 from django.test import Client
 from django.urls import include, path
 
+from changes import claims
 from changes.feeds import Change
-from changes.log import due_work, numbering, outages, reading, repairs, retries
-from changes.models import Cause, Epoch, HeldRecord, OutboxRow
+from changes.log import driver, due_work, heads, numbering, outages, reading, repairs, retries
+from changes.log.baseline import baseline
+from changes.models import Cause, Description, Epoch, Head, HeldRecord, OutboxRow
 from changes.pipeline import batches, holds, timeouts
 from changes.testing import events
+from changes.utils import sql
 from changes.utils.times import SECOND
 from tests.admin.forms import Form, verb_url, words
 from tests.changes.holding import held, later
-from tests.changes.reading import Reader, verify
+from tests.changes.reading import Reader, payloads, verify
 from tests.factories import CustomerFactory
 from tests.shop.models import Customer, Invoice
 from tests.support.waiting import eventually, in_thread
@@ -260,6 +263,116 @@ def test_slow_writes_within_their_limit_count_too_and_other_models_go_on(declare
     assert shop.reader.told("id")[-1] == ("created", "customer")
     shop.service = int
     assert sum(it["data"].get("memo") == "paid" for it in events(shop.feed)) >= 11
+
+
+def test_a_retry_does_not_bring_back_an_allowance_that_was_spent(declare):
+    shop = Shop(declare, 1, snapshot=True)
+    shop.break_down(), Invoice.objects.update(memo="paid"), numbering.number_all(shop.feed)
+    Head.objects.update(slow_seconds={"shop.invoice": 99})
+
+    def end_the_backlog():
+        shop.service = int
+        in_thread(lambda: heads.revise(shop.feed.name, slow_seconds={})).result(20)
+
+    shop.service = end_the_backlog
+    later(shop.feed)
+    Invoice.objects.update(memo="sent"), numbering.number_all(shop.feed)
+    assert held() == []
+
+
+def test_a_record_that_may_not_be_given_up_yet_is_reported(declare, health):
+    shop = Shop(declare, 1)
+    Head.objects.update(dropped_at=sql.clock())
+    shop.break_down(), Invoice.objects.update(memo="paid"), later(shop.feed, 300)
+    assert (shop.is_untouched(), health()[0]) == (True, 503)
+
+
+def test_the_command_waits_for_a_retry_that_another_process_has_claimed(declare, monkeypatch):
+    shop = Shop(declare, 12, snapshot=True)
+    shop.break_down(), Invoice.objects.update(memo="paid"), later(shop.feed)
+    shop.service = int
+    monkeypatch.setattr(retries, "PASS_SECONDS", 0.1)
+    monkeypatch.setattr(numbering, "CLAIM", 600 * SECOND)
+    claim = claims.claimed(f"retry {shop.feed.name} RAISED", numbering.CLAIM, 1)
+    with claim, pytest.raises(CommandError, match="still waiting for a retry"):
+        call_command("verify_feed", "--give-up", stdout=io.StringIO())
+    later(shop.feed)
+    assert shop.reader.told() == [("updated",)] * 12
+
+
+@pytest.mark.parametrize("cause", [Cause.RAISED, Cause.SLOW])
+def test_a_retry_begins_with_the_records_that_the_last_did_not_reach(declare, monkeypatch, cause):
+    shop = Shop(declare, 3)
+    shop.break_down(), Invoice.objects.update(memo="paid"), numbering.number_all(shop.feed)
+    monkeypatch.setattr(driver, "SECONDS", -1)
+    HeldRecord.objects.update(cause=cause, retry_at=2 * SECOND)
+    HeldRecord.objects.filter(row_id=shop.ids[-1]).update(retry_at=SECOND)
+    shop.service = int
+    retries.retry_some(shop.feed, [cause])
+    assert [
+        it["data"]["id"] for it in payloads(reading.peek(shop.feed, shop.reader.cursor, limit=9))
+    ] == shop.ids[-1:]
+
+
+def test_a_retry_outlasts_a_write_to_a_record_that_it_did_not_reach(declare, monkeypatch):
+    shop = Shop(declare, 2, snapshot=True)
+    shop.break_down(), Invoice.objects.update(memo="paid"), numbering.number_all(shop.feed)
+    monkeypatch.setattr(driver, "SECONDS", -1)
+
+    def write_the_other():
+        shop.service = int
+        other = Invoice.objects.filter(pk=shop.ids[1])
+        in_thread(lambda: (other.update(memo="sent"), numbering.number_all(shop.feed))).result(20)
+
+    shop.service = write_the_other
+    retries.make_due(HeldRecord.objects.all()), retries.retry_some(shop.feed, [Cause.RAISED])
+    assert held() == []
+
+
+def test_code_that_is_not_in_charge_does_not_go_on_retrying(declare, monkeypatch):
+    shop = Shop(declare, 1)
+    shop.break_down(), Invoice.objects.update(memo="paid"), numbering.number_all(shop.feed)
+    retries.make_due(HeldRecord.objects.all()), Head.objects.update(code="other")
+    monkeypatch.setattr(retries, "PASS_SECONDS", 600)
+    in_thread(retries.try_quick_ones, shop.feed).result(20)
+    assert len(held()) == 1
+
+
+@pytest.fixture
+def nothing_is_tried(monkeypatch):
+    """As if slow writes had used up the allowance of every backlog."""
+    return lambda: monkeypatch.setattr(
+        timeouts.TimeLimit, "is_spent", lambda it, source: it.lost is not None
+    )
+
+
+def test_a_new_untried_write_is_retried_though_many_calls_hang(
+    declare, monkeypatch, nothing_is_tried
+):
+    shop = Shop(declare, 2)
+    nothing_is_tried(), monkeypatch.setattr(retries, "MANY_ABANDONED", 0)
+    Invoice.objects.update(memo="paid"), numbering.number_all(shop.feed)
+    HeldRecord.objects.filter(row_id=shop.ids[0]).update(since=1)
+    retries.try_quick_ones(shop.feed)
+    assert held() == [str(shop.ids[0])]
+
+
+def test_a_good_write_is_found_behind_many_bad_ones_that_were_not_tried(
+    declare, monkeypatch, nothing_is_tried
+):
+    shop = Shop(declare, 1, snapshot=True)
+    nothing_is_tried(), shop.break_down(), monkeypatch.setattr(retries, "WRITES", 3)
+    for memo in ["bad"] * 4 + ["plain"]:
+        Invoice.objects.update(memo=memo)
+    later(shop.feed)
+    assert shop.reader.told("memo") == [("updated", "plain")]
+
+
+def test_a_fill_that_was_not_tried_is_done_by_its_retry(declare, nothing_is_tried):
+    shop = Shop(declare, 1, snapshot=True)
+    Description.objects.filter(feed=shop.feed.name).delete()
+    nothing_is_tried(), list(baseline(shop.feed.sources[0])), later(shop.feed)
+    assert verify() == []
 
 
 def test_quick_retries_do_not_wait_for_a_slow_one(declare, monkeypatch, gate):

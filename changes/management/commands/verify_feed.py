@@ -53,9 +53,8 @@ class Command(BaseCommand):
         for feed in registry.values():
             numbering.number_all(feed)
             # The outage may have ended since their last retry.
-            if retries.make_due(held := HeldRecord.objects.filter(feed=feed.name)):
-                retries.try_quick_ones(feed)
-            count = outages.give_up(feed, held, operator_name())
+            retries.retry_all(feed)
+            count = outages.give_up(feed, HeldRecord.objects.all(), operator_name())
             self.stdout.write(f"{feed.name}: gave up on {count} held records.")
 
     def repair(self) -> None:
