@@ -10,6 +10,10 @@ import psycopg
 from tests.support.postgres import cluster
 
 
+class Locked(Exception):
+    """A statement has waited for a lock for as long as it was allowed to."""
+
+
 class SQLite:
     is_postgresql = False
 
@@ -20,12 +24,17 @@ class SQLite:
         self.settings = {"ENGINE": "django.db.backends.sqlite3", "NAME": self.name}
         self.settings["OPTIONS"] = options
 
-    def run(self, *statements, name=None):
+    def run(self, *statements, name=None, seconds=60):
         """In one transaction. Returns the rows of the last."""
-        with closing(sqlite3.connect(name or self.name, timeout=60)) as db, db:
-            if not statements[0].startswith("SELECT"):
-                db.execute("BEGIN IMMEDIATE")
-            return [db.execute(statement).fetchall() for statement in statements][-1]
+        try:
+            with closing(sqlite3.connect(name or self.name, timeout=seconds)) as db, db:
+                if not statements[0].startswith("SELECT"):
+                    db.execute("BEGIN IMMEDIATE")
+                return [db.execute(statement).fetchall() for statement in statements][-1]
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                raise Locked from error
+            raise
 
     def copy(self):
         """Returns the copy's name. It replaces the last one."""
@@ -48,15 +57,18 @@ class PostgreSQL:
     def _url(self, name):
         return f"{self.server.url.rpartition('/')[0]}/{name or 'postgres'}"
 
-    def run(self, *statements, name=None):
+    def run(self, *statements, name=None, seconds=120):
         """In one transaction. Returns the rows of the last."""
+        options = f"-c lock_timeout={seconds}s"
         for attempts_left in reversed(range(20)):
             try:
-                with psycopg.connect(self._url(name), autocommit=True) as db:
+                with psycopg.connect(self._url(name), autocommit=True, options=options) as db:
                     cursor = db.execute("; ".join(statements))
                     while cursor.nextset():
                         pass
                     return cursor.fetchall() if cursor.description else []
+            except psycopg.errors.LockNotAvailable as error:
+                raise Locked from error
             except psycopg.errors.DeadlockDetected:
                 if not attempts_left:
                     raise

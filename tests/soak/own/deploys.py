@@ -20,6 +20,10 @@ class Deploys:
             self._deploy("wide")
         self._deploy(self.site.installed, must_migrate=self.dice.random() < 0.4)
 
+    def replace_function(self):
+        """A deploy that is sure to repair, and after which the same records are shown."""
+        self._deploy("narrow" if self.site.installed == "narrow" else "wide")
+
     def deploy_column(self):
         """Going back leaves the column in the table."""
         self._deploy("wide" if self.site.installed == "narrow" else "narrow")

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.soak.own.copies import Copies
 from tests.soak.own.deploys import Deploys
+from tests.soak.own.halts import Halts
+from tests.soak.own.outages import SMALL, Outages
 from tests.soak.own.tables import TableFaults
-
-MODELS = ["article", "memo", "entry", "folder", "account"]
 
 
 class Lane:
@@ -28,20 +28,28 @@ class Lane:
 
 
 class Faults:
-    def __init__(self, stack, site, dice):
+    def __init__(self, stack, site, checker, dice):
         self.site, self.dice = site, dice
         # With dice of their own, so that the seed fixes them whichever thread is first.
         self.deploys = Deploys(site, random.Random(dice.random()))
         self.tables = TableFaults(site.database, dice)
-        self.lanes = [Lane(stack, self.deploys.menu), Lane(stack, Copies(site).menu)]
+        self.halts = Halts(site, checker, self.deploys, random.Random(dice.random()))
+        self.outages = Outages(site, checker, self.deploys, dice)
+        # A deploy may rightly hold up a feed, so it must not meet a halt.
+        in_turn = self.deploys.menu + self.halts.menu
+        self.lanes = [Lane(stack, in_turn), Lane(stack, Copies(site).menu)]
         quick = [self.raise_error, self.fail_query, self.stall, self.kill_upkeep, self.kill_server]
         quick += self.tables.menu
-        self.menu = quick + [fault for lane in self.lanes for fault in lane.menu]
+        self.crowd = quick + [fault for lane in self.lanes for fault in lane.menu]
+        self.menu = self.crowd + self.outages.menu
         # The slow ones take most of the processor.
-        self.deck = self.menu + quick * (1 if site.database.is_postgresql else 2)
+        self.deck = self.crowd + quick * (1 if site.database.is_postgresql else 2)
+        # They have many places to hit.
+        self.deck += self.halts.menu * 2
 
     def begin(self, fault):
-        self.site.supervise()
+        if fault not in self.outages.menu:
+            self.site.wake("writer")
         self.site.note(fault.__name__)
         if lane := next((it for it in self.lanes if fault in it.menu), None):
             lane.begin(fault)
@@ -54,7 +62,7 @@ class Faults:
         self.site.cast([])
         self.deploys.end_roll_out()
         self.site.supervise()
-        self.site.stop(0, "writer")
+        self.site.rest("writer")
 
     def finish(self):
         for lane in self.lanes:
@@ -73,7 +81,7 @@ class Faults:
         dice = self.dice
         spell = {
             "kind": kind,
-            "models": dice.sample(MODELS, dice.choice([1, 2, len(MODELS)])),
+            "models": dice.sample(SMALL, dice.choice([1, 2, len(SMALL)])),
             "one_in": (one_in := dice.choice([1, 2, 3, 4])),
             "rest": dice.randrange(one_in),
             "chance": dice.choice([0.3, 1, 1]),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlencode
 
@@ -9,12 +10,14 @@ TOKEN = re.compile(r"text-(\d)-(\w+)")
 
 
 class Reader:
+    TIMEOUT = 60
+
     def __init__(self, checker):
         self.checker, self.site = checker, checker.site
 
     def get(self, path, **query):
         """The status and the body. The status is 0 if the server was killed."""
-        http = HTTPConnection("127.0.0.1", self.site.port, timeout=60)
+        http = HTTPConnection("127.0.0.1", self.site.port, timeout=self.TIMEOUT)
         try:
             http.request("GET", f"/{path}?{urlencode(query)}")
             response = http.getresponse()
@@ -120,3 +123,35 @@ class Bookkeeper(Reader):
         if step > held + 1:
             self.report(f"missed the steps after {held}: {event}")
         self.steps[id], self.last[id] = max(held, step), step
+
+
+class Watcher(Reader):
+    """Follows a feed from its head, for a fault that checks what becomes of it."""
+
+    # A server that is cut off takes a request and never answers.
+    TIMEOUT = 2
+
+    def __init__(self, checker, feed, **scope):
+        super().__init__(checker)
+        self.feed, self.scope, self.cursor = feed, scope, "now"
+        self.resyncs, self.is_level = 0, False
+
+    def __str__(self):
+        return f"A watcher of the {self.feed} {self.scope or ''}".strip()
+
+    def news(self):
+        """The events of one page, if it gets one."""
+        status, page = self.get(self.feed, cursor=self.cursor, limit=500, **self.scope)
+        if status in (200, 410):
+            self.cursor = page["next_cursor"]
+        self.resyncs += status == 410
+        self.is_level = status == 200 and not page["has_more"]
+        return page["events"] if status == 200 else []
+
+    def catch_up(self, seconds):
+        deadline, events = time.monotonic() + seconds, self.news()
+        while not self.is_level:
+            assert time.monotonic() < deadline, f"{self} does not reach the head."
+            time.sleep(0.05)
+            events += self.news()
+        return events

@@ -22,15 +22,23 @@ class Job:
     def __init__(self, pid, output):
         # Unlike a pid, this never comes to mean another process.
         self.handle, self.output = os.pidfd_open(pid), output
+        self.threads = Path(f"/proc/{pid}/task")
 
     def has_ended(self, seconds=0):
         poll = select.poll()
         poll.register(self.handle, select.POLLIN)
         return bool(poll.poll(seconds * 1000))
 
-    def kill(self):
+    def is_stopped(self):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            return all("(stopped)" in (it / "status").read_text() for it in self.threads.iterdir())
+
+    def signal(self, number):
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.handle, signal.SIGKILL)
+            signal.pidfd_send_signal(self.handle, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
         self.has_ended(60)
         os.close(self.handle)
 
@@ -85,12 +93,12 @@ class Release:
         """None, or why it failed."""
         return self.fork(job, *arguments, output=self.folder / "output").failure(seconds)
 
-    def start(self):
+    def start(self, resting):
         """Whatever is not running, as a supervisor would."""
         for role, job in ROLES.items():
             if role in self.jobs and self.jobs[role].has_ended():
                 self.stop(role)
-            if role not in self.jobs:
+            if role not in self.jobs and role not in resting:
                 self.jobs[role] = self.fork(*job)
 
     def stop(self, *roles):

@@ -16,7 +16,8 @@ def soak(database, seed, count=None):
     """Returns the problems found and a summary. Without a count, each fault comes once."""
     with ExitStack() as stack:
         dice, site = random.Random(seed), Site(stack, database)
-        checker, faults, dealt = Checker(site), Faults(stack, site, dice), Counter()
+        checker, dealt = Checker(site), Counter()
+        faults = Faults(stack, site, checker, dice)
         stack.callback(checker.is_over.set)
         began = time.monotonic()
         try:
@@ -31,7 +32,7 @@ def soak(database, seed, count=None):
             f"{dealt.total()} faults in {time.monotonic() - began:.0f} s "
             f"{dict(sorted(dealt.items()))}; {checker.checks} checks, "
             f"{len(checker.hidden)} hidden texts, {checker.messages} webhook messages, "
-            f"answers {dict(checker.statuses)}"
+            f"answers {dict(checker.statuses)}; {faults.halts}"
         )
 
 
@@ -54,13 +55,14 @@ def _deal(faults, checker, dice, dealt, count):
 
 
 def _stretches(faults, dice):
-    """The faults between one check and the next. The first two have each fault once."""
+    """The faults between one check and the next. The first four have each fault once."""
     alone = faults.tables.menu[-1:]
-    yield dice.sample([it for it in faults.menu if it not in alone], len(faults.menu) - 1)
+    yield dice.sample([it for it in faults.crowd if it not in alone], len(faults.crowd) - 1)
     deck = []
     while True:
         # In a crowd, the repair after some deploy would cover up a change that nobody noticed.
         yield alone
+        yield from ([outage] for outage in faults.outages.menu)
         alone = dice.choices(faults.tables.menu, k=2)
         length = dice.randint(*STRETCH)
         while len(deck) < length:

@@ -33,6 +33,8 @@ class Site:
             stack.callback(release.close)
             self.releases.append(release)
         self.running, self.changing = [self.releases[0]], threading.RLock()
+        # The roles that are not to be started for now.
+        self.resting = set()
         # The declaration that `migrate` last installed, and until when each may have been.
         self.installed, self.installed_until = "narrow", {}
         # The editions that have run `migrate`, so that the engine knows them for earlier code.
@@ -59,7 +61,18 @@ class Site:
     def supervise(self):
         with self.changing:
             for release in self.running:
-                release.start()
+                release.start(self.resting)
+
+    def rest(self, *roles):
+        with self.changing:
+            self.resting.update(roles)
+            for release in self.running:
+                release.stop(*roles)
+
+    def wake(self, *roles):
+        with self.changing:
+            self.resting.difference_update(roles)
+            self.supervise()
 
     def stop(self, index, *roles):
         with self.changing:
@@ -73,7 +86,7 @@ class Site:
         self.note(f"start {release.edition}")
         with self.changing:
             self.running.append(release)
-            release.start()
+            release.start(self.resting)
 
     def retire(self, release):
         self.note(f"retire {release.edition}")

@@ -1,10 +1,12 @@
 """Shortens the engine's times, so that a fault runs its course in a second or two."""
 
 from changes import scheduler
-from changes.log import numbering, outages, rewrites
-from changes.pipeline import deploys, holds, timeouts
+from changes.backends.postgresql import transactions
+from changes.log import numbering, outages, retries, rewrites
+from changes.pipeline import batches, deploys, holds, timeouts
 from changes.recovery import identity
 from changes.subscriptions import leases
+from changes.utils import sql
 from changes.utils.times import SECOND
 
 TIMES = {
@@ -23,14 +25,23 @@ TIMES = {
     identity: {"LOOK_SECONDS": 0.1},
     leases: {"LEASE": SECOND, "RENEW_SECONDS": 0.3},
 }
+# So that one write to all the items takes several parts, and a second connection.
+SIZES = {batches: {"PART": 24}, retries: {"WRITES": 8}}
+# Only for a process that is to be halted. On a busy machine it could end a healthy `migrate`.
+IDLENESS = {sql: {"IDLE_SECONDS": 2}, transactions: {"IDLE_SECONDS": 2}}
 LONGEST_INTERVAL = 0.7
 
 
-def shorten_times():
-    for module, times in TIMES.items():
-        for name, value in times.items():
+def override(constants):
+    for module, values in constants.items():
+        for name, value in values.items():
             assert hasattr(module, name), f"{module.__name__} has no {name}"
             setattr(module, name, value)
+
+
+def shorten_times():
+    override(TIMES)
+    override(SIZES)
     every = scheduler.every
     scheduler.every = lambda seconds, job: every(
         min(seconds, LONGEST_INTERVAL) if seconds < 60 else seconds, job

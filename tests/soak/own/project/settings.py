@@ -26,6 +26,8 @@ def add_clock(record):
 
 LOGGING = {
     "version": 1,
+    # A server sets Django up a second time.
+    "disable_existing_loggers": False,
     "filters": {"clock": {"()": lambda: add_clock}},
     "formatters": {"plain": {"format": f"%(clock).3f {SOAK['edition']}/%(process)d %(message)s"}},
     "handlers": {

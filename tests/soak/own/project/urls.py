@@ -1,11 +1,11 @@
 from django.http import JsonResponse
 from django.urls import path
 from shop.feeds import ledger, shop
-from shop.models import Account
+from shop.models import Account, Meter
 
 
 def accounts(request):
-    return JsonResponse(dict(Account.objects.values_list("id", "step")))
+    return JsonResponse({it.pk: it.step for it in [*Account.objects.all(), *Meter.objects.all()]})
 
 
 def records(request):

@@ -25,6 +25,7 @@ PRELOADED = [
     "changes.webhooks.sender",
     "django.core.management.commands.migrate",
     "shop.writing",
+    "trap",
 ]
 
 
@@ -52,6 +53,16 @@ def upkeep(database=None, state=None):
     call_command("upkeep", skip_checks=True)
 
 
+def trapped(job, port, trap):
+    """A server or an upkeep that is to be halted. The port is that of a proxy."""
+    haste = import_module("haste")
+    haste.override(haste.IDLENESS)
+    if port:
+        connection.settings_dict["PORT"] = port
+    import_module("trap").Trap(**trap).set()
+    {"serve": serve, "upkeep": upkeep}[job]()
+
+
 def manage(*arguments):
     call_command(*arguments, skip_checks=True)
 
@@ -64,7 +75,7 @@ def work(job, arguments, output):
     """In the child. A job with an output file ends it with the line `done` if it succeeds."""
     try:
         os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND) if output else 2, 1)
-        {it.__name__: it for it in (serve, upkeep, manage, write)}[job](*arguments)
+        {it.__name__: it for it in (serve, upkeep, trapped, manage, write)}[job](*arguments)
         print("done")
     except BaseException:
         traceback.print_exc(file=sys.stdout)

@@ -3,7 +3,7 @@ from rest_framework.permissions import AllowAny
 
 from changes.feeds import Change, Feed
 from shop import trouble
-from shop.models import Account, Article, Entry, Folder, Memo
+from shop.models import Account, Article, Entry, Folder, Item, Memo, Meter
 
 # Each release has another number here, so only the text tells their functions apart.
 EDITION = 0
@@ -18,6 +18,7 @@ ledger = Feed("ledger", permission_classes=[AllowAny])
 @shop.track(Article, exact=True, fields=FIELDS)
 @shop.track(Memo, exact=True, in_transaction=True)
 @shop.track(Entry, exact=True)
+@shop.track(Item, exact=True)
 @shop.track(Folder, exact=True, related=["sheets"])
 def describe(record, change):
     trouble.meet(record)
@@ -36,6 +37,7 @@ def describe(record, change):
 
 
 @ledger.track(Account)
+@ledger.track(Meter)
 def describe_account(account, change):
     trouble.meet(account)
     data = {"id": account.pk, "step": account.step, "edition": EDITION}

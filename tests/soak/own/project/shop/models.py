@@ -42,13 +42,28 @@ class Folder(Record):
     pass
 
 
+class Item(Record):
+    """There are many, which only the faults write to."""
+
+
 class Sheet(models.Model):
     id = models.AutoField(primary_key=True)
     folder = models.ForeignKey(Folder, models.CASCADE, related_name="sheets")
     text = models.TextField()
 
 
-class Account(models.Model):
+class Counter(models.Model):
     id = models.IntegerField(primary_key=True)
     # Each write adds one, so a reader can tell what it has missed.
     step = models.IntegerField(db_default=0)
+
+    class Meta:
+        abstract = True
+
+
+class Account(Counter):
+    pass
+
+
+class Meter(Counter):
+    """Like `Item`, for the ledger. None has an account's id."""

@@ -8,12 +8,13 @@ from contextlib import suppress
 from django.db import DatabaseError, transaction
 from django.db.models import F
 
-from shop.models import HAS_WITHDRAWN, Account, Article, Entry, Folder, Memo
+from shop.models import HAS_WITHDRAWN, Account, Article, Entry, Folder, Item, Memo, Meter
 from shop.trouble import Trouble
 
 ACCOUNTS, CUSTOMERS = 4, 3
 # How many ids each has.
 SIZES = {Article: 6, Memo: 6, Folder: 4, Entry: 12}
+ITEM_IDS, METER_IDS = range(100, 130), range(100, 114)
 
 
 def token(customer):
@@ -22,6 +23,9 @@ def token(customer):
 
 def fill():
     Account.objects.bulk_create(Account(id) for id in range(ACCOUNTS))
+    Meter.objects.bulk_create(Meter(id) for id in METER_IDS)
+    # Long, so that their append is larger than any buffer for one message.
+    Item.objects.bulk_create(Item(id, 2, token(2).ljust(1000, ".")) for id in ITEM_IDS)
     for model in (Article, Memo, Folder):
         for id in range(SIZES[model]):
             create(model, id)

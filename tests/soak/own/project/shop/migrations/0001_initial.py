@@ -14,6 +14,14 @@ def record(name):
     return migrations.CreateModel(name, list(fields.items()))
 
 
+def counter(name):
+    fields = {
+        "id": models.IntegerField(primary_key=True),
+        "step": models.IntegerField(db_default=0),
+    }
+    return migrations.CreateModel(name, list(fields.items()))
+
+
 def partition(apps, editor):
     if editor.connection.vendor == "postgresql":
         editor.execute(
@@ -25,7 +33,7 @@ def partition(apps, editor):
 
 class Migration(migrations.Migration):
     operations = [
-        *map(record, ["Article", "Memo", "Entry", "Folder"]),
+        *map(record, ["Article", "Memo", "Entry", "Folder", "Item"]),
         migrations.CreateModel(
             "Sheet",
             [
@@ -34,12 +42,6 @@ class Migration(migrations.Migration):
                 ("text", models.TextField()),
             ],
         ),
-        migrations.CreateModel(
-            "Account",
-            [
-                ("id", models.IntegerField(primary_key=True)),
-                ("step", models.IntegerField(db_default=0)),
-            ],
-        ),
+        *map(counter, ["Account", "Meter"]),
         migrations.RunPython(partition),
     ]
