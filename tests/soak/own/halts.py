@@ -28,7 +28,6 @@ class Place(NamedTuple):
     most_skipped: int
     # Whether all that a thread runs after its first match counts as a match.
     follows: bool = False
-    jobs: tuple[str, ...] = ("serve", "upkeep")
 
 
 PLACES = {
@@ -37,8 +36,7 @@ PLACES = {
     "write": Place(r".*UPDATE changes_head SET revision", 6, follows=True),
     "call": Place(f"(?!appending).*: {LARGE_CALL}", 2),
     "second call": Place(f"appending.*: {LARGE_CALL}", 2),
-    # A reader would not wait long enough to get it.
-    "lock": Place(r".*_repeat\): SELECT revision.*FOR NO KEY UPDATE", 0, jobs=("upkeep",)),
+    "lock": Place(".*: SELECT revision.*FOR NO KEY UPDATE", 0),
 }
 # Places and moments, in turn. The first are those that a short run should have.
 ON_POSTGRESQL = [
@@ -74,7 +72,7 @@ class Halts:
 
     def _halt(self, is_frozen):
         dice, (name, moment) = self.dice, next(self.plans)
-        job, place = dice.choice(PLACES[name].jobs), PLACES[name]
+        job, place = dice.choice(["serve", "upkeep"]), PLACES[name]
         trap = {"pattern": place.pattern, "follows": place.follows, "moment": moment}
         trap["skipped"] = dice.randint(0, place.most_skipped)
         # With one release, the victim has the code that is in charge, or soon will be.
@@ -113,8 +111,8 @@ class Halts:
         items = _count("shop") + " WHERE id % 2 = 0" * (place == "call")
         run(items, _count("ledger"), seconds=0.3)
         if place == "lock":
-            # An append that finds the head busy takes its lock, to see what has changed.
-            run("SELECT FROM changes_head FOR NO KEY UPDATE", "SELECT pg_sleep(0.3)", seconds=0.3)
+            # As after a deploy, the code in charge then locks the head to show that it is running.
+            run(f"UPDATE changes_head SET yield_at = {2**62} WHERE yield_at IS NULL", seconds=0.3)
 
     def _check_progress(self, what):
         began = time.monotonic()
