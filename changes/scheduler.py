@@ -1,15 +1,14 @@
-"""Background jobs. Any number of processes may run them. One per host claims each slow run."""
+"""Background jobs. Any number of processes may run them, also at the same time."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from django.db import Error, connection
-from filelock import FileLock, Timeout
 
 from changes.conf import conf
 from changes.errors import RetryLater
@@ -46,9 +45,8 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
     failing = False
     while not stop.is_set():
         try:
-            with _claim(name, seconds) as mine:
-                if mine:
-                    job()
+            if _is_due(name, seconds):
+                job()
             failing = False
         except Exception as error:
             if not (failing or stop.is_set()):
@@ -61,25 +59,19 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
     connection.close()
 
 
-@contextmanager
-def _claim(name: str, seconds: float) -> Iterator[bool]:
-    """False if another process on this host is running the job, or has just run it."""
-    # Every process runs the frequent jobs, since a frozen process would keep its claim.
+def _is_due(name: str, seconds: float) -> bool:
+    """False if another process on this host has just begun the job. Otherwise it notes this run."""
     if not conf.STATE_DIR or seconds < 1:
-        yield True
-        return
+        return True
     database = [connection.settings_dict[part] for part in ("NAME", "HOST", "PORT")]
     last_run = Path(conf.STATE_DIR, f"job-{digest(name, *database)}")
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(f"{last_run}.lock", mode=0o600).acquire(blocking=False))
-            age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
-            # Ignore a recent run by another release, which may have done nothing during a deploy.
-            code = digest([deploys.code_of(feed).whole for feed in registry.values()])
-            if mine := not (0 <= age < seconds / 2 and last_run.read_text() == code):
-                last_run.touch(mode=0o600)
-                last_run.write_text(code)
-        except OSError as error:
-            # Run the job despite a file error: on a full disk, the job may be what frees space.
-            mine = not isinstance(error, Timeout)
-        yield mine
+    # Ignore a recent run by another release, which may have done nothing during a deploy.
+    code = digest([deploys.code_of(feed).whole for feed in registry.values()])
+    # Run the job despite a file error: on a full disk, the job may be what frees space.
+    with suppress(OSError):
+        age = time.time() - last_run.stat().st_mtime if last_run.exists() else seconds
+        if 0 <= age < seconds / 2 and last_run.read_text() == code:
+            return False
+        last_run.touch(mode=0o600)
+        last_run.write_text(code)
+    return True

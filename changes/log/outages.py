@@ -67,14 +67,25 @@ def outages_of(feed: Feed) -> list[Outage]:
     ]
 
 
-def give_up_overdue(feed: Feed, failed: Sequence[HeldRecord]) -> None:
-    """For records whose retry has just failed."""
+def crowded_sources(feed: Feed) -> set[str]:
+    """Those with too many held records for any to be given up."""
+    held = HeldRecord.objects.filter(feed=feed.name)
+    return {
+        it.name for it in feed.sources if held.filter(source=it.name)[MOST_BAD_RECORDS:].exists()
+    }
+
+
+def give_up_overdue(feed: Feed, failed: Sequence[HeldRecord], were_crowded: set[str]) -> None:
+    """For records whose retry has just failed, given the `crowded_sources` before that retry.
+
+    An outage may have ended in mid-retry, and left only the few records that came first.
+    """
     limit, held = sql.clock() - holds.GIVE_UP_AFTER, HeldRecord.objects.filter(feed=feed.name)
     late = [
         it for it in failed if it.raised_at and it.raised_at <= limit and not it.given_up_through
     ]
-    sources = {it.source for it in late}
-    sources = {it for it in sources if not held.filter(source=it)[MOST_BAD_RECORDS:].exists()}
+    sources = {it.source for it in late} - were_crowded
+    sources -= crowded_sources(feed) if sources else set()
     if not sources:
         return
     with backend.transactions.short(numbering.TIMEOUT):

@@ -96,6 +96,7 @@ def _retry(feed: Feed, cause: Cause) -> bool:
     with claims.claimed(f"retry {feed.name} {cause.name}", duration, numbering.TIMEOUT) as claim:
         if not claim:
             return False
+        crowded = outages.crowded_sources(feed)
         try:
             outcome = driver.run(
                 feed, lambda: _read(feed, records), seconds_each=seconds, timeout=numbering.TIMEOUT
@@ -103,7 +104,7 @@ def _retry(feed: Feed, cause: Cause) -> bool:
         except OutdatedDraft:
             # As when a later write to one of the records has been numbered. They are still due.
             return True
-    outages.give_up_overdue(feed, outcome.failed)
+    outages.give_up_overdue(feed, outcome.failed, crowded)
     return True
 
 

@@ -40,16 +40,16 @@ def add_column(model: str, name: str, field: Any, definition: str) -> migrations
     )
 
 
-def drop_routines(apps: Any, editor: Any) -> None:
-    """`migrate` creates them anew when it ends. This release's first returns other columns."""
+def drop_functions(apps: Any, editor: Any) -> None:
+    """One has other columns in each release. `migrate` creates them anew when it ends."""
     if editor.connection.vendor == "postgresql":
         with editor.connection.cursor() as cursor:
             cursor.execute(
                 "SELECT oid::regprocedure::text FROM pg_proc WHERE pg_function_is_visible(oid)"
                 " AND proname ~ '^changes_(next_writes|append_[0-9a-f]{16})$'"
             )
-            for (routine,) in cursor.fetchall():
-                cursor.execute(f"DROP ROUTINE {routine}")
+            for (function,) in cursor.fetchall():
+                cursor.execute(f"DROP FUNCTION {function}")
 
 
 def skip_the_log(apps: Any, editor: Any) -> None:
@@ -78,7 +78,7 @@ class Migration(migrations.Migration):
             "head", "slow_seconds", changes.utils.fields.UncheckedJSONField(null=True)
         ),
         migrations.RunPython(mark_forms, migrations.RunPython.noop),
-        migrations.RunPython(drop_routines, drop_routines),
+        migrations.RunPython(drop_functions, drop_functions),
         # `pg_restore --clean` of an older dump leaves it behind.
         migrations.RunSQL("DROP TABLE IF EXISTS changes_claim", migrations.RunSQL.noop),
         migrations.CreateModel(

@@ -123,8 +123,8 @@ def test_verify_feed_compares_records_that_may_have_drifted(declare):
 def test_a_job_that_older_code_has_just_run_is_still_due(declare, settings, tmp_path):
     fleet, settings.CHANGES_STATE_DIR, claims = Fleet(declare), tmp_path, []
     for function in (old, old, new, new):
-        with fleet.running(function), scheduler._claim("repair", 600) as is_mine:
-            claims.append(is_mine)
+        with fleet.running(function):
+            claims.append(scheduler._is_due("repair", 600))
     assert claims == [True, False, True, False]
 
 

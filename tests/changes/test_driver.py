@@ -277,7 +277,7 @@ def test_a_process_that_freezes_after_any_statement_holds_no_lock(declare, monke
         thawed.set(), other.result(20)
         if not is_frozen:
             break
-    assert sum("CALL changes_append" in it for it in statements) == 2
+    assert sum("WITH appended" in it for it in statements) == 2
     assert (tags.reader.news(), verify(), connection.in_atomic_block) == ([], [], False)
 
 

@@ -95,6 +95,15 @@ def test_an_outage_deletes_nothing_and_is_reported(declare, health, admin_client
     assert (health(), verify()) == ((200, ""), [])
 
 
+@either_kind
+def test_an_outage_that_ends_in_mid_retry_gives_up_nothing(declare, snapshot):
+    shop, failures = Shop(declare, 14, snapshot=snapshot), [1, 2, 3]
+    shop.break_down(), Invoice.objects.update(memo="paid"), later(shop.feed, 3600)
+    shop.service = lambda: failures and failures.pop() / 0
+    later(shop.feed), later(shop.feed)
+    assert (shop.reader.told(), Epoch.objects.count()) == ([("updated",)] * 14, 1)
+
+
 def test_ten_records_whose_own_writes_raise_are_given_up_and_are_no_outage(declare, health):
     shop = Shop(declare, 10, snapshot=True)
     shop.break_down(), Invoice.objects.update(memo="paid")

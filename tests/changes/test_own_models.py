@@ -15,7 +15,8 @@ from tests.support.api import postgres_only
 from tests.support.docs import code_blocks
 from tests.support.environment import clean_environment
 from tests.support.node import MANAGE
-from tests.support.project import manual
+from tests.support.postgres import cluster
+from tests.support.project import Project, manual
 from tests.support.services import running
 from tests.support.streams import Listener
 from tests.support.waiting import eventually, free_port, in_thread
@@ -395,3 +396,25 @@ def test_readers_get_the_new_keys_when_another_column_becomes_the_primary_key(pr
     project.run("migrate")
     assert project.python(ITEM_COPY) == {"2": 1, "3": 2}
     project.run("verify_feed")
+
+
+FORGET_A_SECRET = """
+import json
+from django.contrib.auth.models import User
+from changes.utils.sql import run
+from shop.feeds import orders
+from shop.models import Order
+run("CREATE EXTENSION pg_stat_statements")
+Order.objects.create(customer=User.objects.create(), status="secret").delete()
+orders.forget(Order, 1)
+queries = [query for (query,) in run("SELECT query FROM pg_stat_statements")]
+print(json.dumps([any(text in it for it in queries) for text in ("changes_append", "secret")]))
+"""
+
+
+@postgres_only
+def test_postgresqls_statistics_keep_no_records_text(tmp_path):
+    with cluster(settings=["shared_preload_libraries=pg_stat_statements"]) as server:
+        project = Project(tmp_path, server.url).add(manual())
+        project.run("makemigrations", "shop"), project.run("migrate")
+        assert project.python(FORGET_A_SECRET) == [True, False]

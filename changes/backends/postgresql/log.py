@@ -1,6 +1,6 @@
 """Pages and appends go through PL/pgSQL, which keeps its plans, also behind a pooler.
 
-A routine's name has a digest of its text. An earlier release's stays, for its running servers.
+A function's name has a digest of its text. An earlier release's stays, for its running servers.
 """
 
 from functools import cache
@@ -11,7 +11,7 @@ from django.db import connection, transaction
 
 from changes.backends.base import DESCRIPTION_COLUMNS, Append
 from changes.backends.page_query import COLUMNS, KINDS, Arguments, PageKind, PageQuery, only
-from changes.backends.postgresql import append_procedure, tickets, transactions
+from changes.backends.postgresql import append_function, tickets, transactions
 from changes.backends.postgresql.outbox import TicketBatch
 from changes.backends.postgresql.ticket_functions import BY_INDEX
 from changes.models import new_token
@@ -39,11 +39,11 @@ class Page(PageQuery):
 
 
 def install() -> None:
-    for kind, (name, definition) in [("FUNCTION", _page_function()), ("PROCEDURE", _procedure())]:
+    for name, definition in (_page_function(), _append_function()):
         if not tickets.function_body(name):
             with transactions.short(IDLE_SECONDS):
                 tickets.lock_installation()
-                run(f"CREATE OR REPLACE {kind} {tickets.schema()}.{name}{definition}")
+                run(f"CREATE OR REPLACE FUNCTION {tickets.schema()}.{name}{definition}")
 
 
 def page(arguments: Arguments, kind: PageKind) -> list[Any]:
@@ -76,9 +76,9 @@ def _page_function() -> tuple[str, str]:
 
 
 @cache
-def _procedure() -> tuple[str, str]:
+def _append_function() -> tuple[str, str]:
     """Its name and definition."""
-    return f"changes_append_{digest(append_procedure.DEFINITION)}", append_procedure.DEFINITION
+    return f"changes_append_{digest(append_function.DEFINITION)}", append_function.DEFINITION
 
 
 def append(it: Append, timeout: float) -> bool:
@@ -89,9 +89,12 @@ def append(it: Append, timeout: float) -> bool:
         *(it.feed, *it.expected, *it.head, mark and orjson.dumps(mark._asdict()).decode()),
         *map(_as_array, ([write.id for write in writes], it.removed, ended)),
         sum([write.written + write.held_by for write in writes]),
-        *_as_texts([getattr(it, name) for name in append_procedure.LISTS]),
+        *_as_texts([getattr(it, name) for name in append_function.LISTS]),
     ]
-    call = f"CALL {_procedure()[0]}({', '.join(map(_as_sql, arguments))}, NULL)"
+    # Not a procedure's CALL, whose arguments pg_stat_statements would keep. And it does not begin
+    # with SELECT, so that a project's own cursor does not take it for a read.
+    call = f"""WITH appended AS (
+        SELECT {_append_function()[0]}({", ".join(map(_as_sql, arguments))})) TABLE appended"""
     # In the caller's transaction, a failure must not break it.
     block = transaction.atomic() if connection.in_atomic_block else transactions.unserialized()
     with block, connection.cursor() as cursor, connection.wrap_database_errors:

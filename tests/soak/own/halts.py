@@ -18,7 +18,7 @@ LONGEST_DELAY = 20
 COUNTERS = {"shop": ("shop_item", "amount"), "ledger": ("shop_meter", "step")}
 PROBED_ID = 100
 # Half of it is more than PostgreSQL or PgBouncer reads at once.
-LARGE_CALL = "CALL changes_append_.{17000}"
+LARGE_CALL = "WITH appended .{17000}"
 
 
 class Place(NamedTuple):

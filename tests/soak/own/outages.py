@@ -60,9 +60,7 @@ class Outages:
                 self.site.cast([])
             deploy.result()
         eventually(self._is_outbox_empty, PATIENCE)
-        # As records recover, the last few whose own writes have raised may be given up.
-        excused = written if kind != "stall" else []
-        self._watch(watchers, f"at the end of an outage ({kind})", excused)
+        self._watch(watchers, f"at the end of an outage ({kind})")
 
     def _cast(self, kind):
         spell = {"kind": kind, "models": SMALL + LARGE, "one_in": 1, "rest": 0, "chance": 1}
@@ -85,11 +83,10 @@ class Outages:
     def _is_outbox_empty(self):
         return not self.site.database.run("SELECT 1 FROM changes_outbox LIMIT 1")
 
-    def _watch(self, watchers, when, excused=()):
+    def _watch(self, watchers, when):
         for watcher in watchers:
             events = watcher.catch_up(PATIENCE)
-            deleted = [it["record"] for it in events if it.get("change") == "deleted"]
-            if lost := [it for it in deleted if it["type"].removeprefix("shop.") not in excused]:
+            if lost := [it["record"] for it in events if it.get("change") == "deleted"]:
                 watcher.report(f"lost healthy records {when}: {lost}")
-            if watcher.resyncs and "meter" not in excused:
+            if watcher.resyncs:
                 watcher.report(f"was told to resync {when}.")

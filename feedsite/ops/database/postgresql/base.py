@@ -18,7 +18,7 @@ from feedsite.ops.database import timeouts
 # READ WRITE fails on a standby, even one that a pooler has just switched to.
 MODE = "ISOLATION LEVEL READ COMMITTED READ WRITE"
 # Others, such as VACUUM, cannot share a transaction.
-ORDINARY = re.compile(r"\s*(?:(SELECT)|INSERT|UPDATE|DELETE|WITH|CALL)\b")
+ORDINARY = re.compile(r"\s*(?:(SELECT)|INSERT|UPDATE|DELETE|WITH)\b")
 # On top of the server's own limit, for a server that is frozen or cut off.
 SILENCE_SECONDS = 2
 

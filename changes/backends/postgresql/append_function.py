@@ -1,4 +1,4 @@
-"""The PL/pgSQL procedure that locks a head, validates an `Append` and stores it."""
+"""The PL/pgSQL function that locks a head, validates an `Append` and stores it."""
 
 from changes.backends.base import DESCRIPTION_COLUMNS, HOLD_COLUMNS
 from changes.backends.postgresql.dialect import CLOCK, XACT
@@ -45,18 +45,17 @@ DEFINITION = f"""(
     old_snapshot bigint, new_revision bigint, new_position bigint, new_tag bigint,
     new_extras_after bigint, new_slow_seconds text, new_watermark text,
     write_ids bigint[], removed_ids bigint[], ended_tickets bigint[], checksum numeric,
-    separator text, {", ".join(f"{name} text" for name in LISTS)}, INOUT is_stored boolean
-) {BY_INDEX} SET lock_timeout = {round(LOCK_SECONDS * 1000)} AS $body$
+    separator text, {", ".join(f"{name} text" for name in LISTS)}
+) RETURNS boolean VOLATILE {BY_INDEX} SET lock_timeout = {round(LOCK_SECONDS * 1000)} AS $body$
 BEGIN
-    -- An error would put the whole call, with the records' data, in the server's log.
-    is_stored := false;
+    -- It neither waits nor raises, since an error would put the records' data in the server's log.
     PERFORM FROM changes_head WHERE feed = the_feed AND {IS_WHOLE}
         AND (revision, position, reserved, code, snapshot)
             = (old_revision, old_position, old_reserved, old_code, old_snapshot)
         FOR NO KEY UPDATE SKIP LOCKED;
     IF NOT FOUND OR checksum != (SELECT coalesce(sum(written + held_by), 0) FROM changes_outbox
         WHERE id = ANY (write_ids))
-    THEN RETURN; END IF;
+    THEN RETURN false; END IF;
 
     DELETE FROM changes_outbox WHERE id = ANY (removed_ids);
     DELETE FROM changes_ticket WHERE feed = the_feed AND commit_order = ANY (ended_tickets);
@@ -122,5 +121,5 @@ BEGIN
         retry_at = CASE WHEN holds = '' THEN retry_at
             ELSE (SELECT min(retry_at) FROM changes_heldrecord WHERE feed = the_feed) END
     WHERE feed = the_feed;
-    is_stored := true;
+    RETURN true;
 END $body$"""
