@@ -85,7 +85,7 @@ rewrites.repair_noted()
 memory = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
 print(json.dumps([time.perf_counter() - started, memory]))
 """
-TAKE_OVER = "from changes.log.due_work import attend; from shop.feeds import *; attend(orders)"
+TAKE_OVER = "from changes.log import due_work; from shop.feeds import *; due_work.run(orders)"
 MEANWHILE = """
 import json, logging, statistics, time, timeit
 from django.test import Client

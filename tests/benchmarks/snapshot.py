@@ -8,7 +8,7 @@ from tests.benchmarks.load import Load, describe
 from tests.support.node import MANAGE
 
 HOLD = """
-from changes.utils import sql
+from changes.backends import backend
 from changes.models import Event
 with backend.transactions.snapshot():
     print(Event.objects.exists(), flush=True)
