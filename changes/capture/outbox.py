@@ -119,8 +119,9 @@ def own(source: Source, row_keys: Collection[str], most: int | None = None) -> l
 
     Touching another transaction's would keep them from numbering until this one ends.
     """
+    # `+ 0` keeps the planner from also reading the feed's whole backlog in its index.
     rows = sql.run(
-        f"SELECT {backend.outbox.FIELDS} {_of_rows()} AND described = '' AND held_by = 0"
+        f"SELECT {backend.outbox.FIELDS} {_of_rows()} AND described = '' AND held_by + 0 = 0"
         f" AND stamp != '' AND xact = {backend.dialect.XACT}"
         f" ORDER BY id DESC {f'LIMIT {most:d}' if most else ''}",
         [backend.dialect.as_json(row_keys), source.feed.name, source.name],

@@ -162,3 +162,17 @@ def test_a_writers_search_path_may_leave_out_the_engine(declare, in_transaction)
     Page.objects.first().delete()
     run("SET search_path = public, sales")
     assert reader.told() == [("created",), ("created",), ("deleted",)]
+
+
+@postgres_only
+def test_a_save_does_not_search_the_feeds_whole_backlog():
+    order = OrderFactory()
+    Order.objects.bulk_create(Order(customer=order.customer) for _ in range(1000))
+    # With these statistics, the planner expects few queued writes.
+    OutboxRow.objects.update(held_by=1, row_key="same"), run("ANALYZE changes_outbox")
+    scans = "SELECT pg_stat_get_xact_numscans('outbox_feed'::regclass)"
+    scans += ", pg_stat_get_xact_numscans('outbox_row'::regclass)"
+    run("SET LOCAL enable_seqscan = off")
+    [(by_feed, by_row)] = run(scans)
+    order.save()
+    assert run(scans) == [(by_feed, by_row + 1)]
