@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test test-postgres test-services lint bench soak
+.PHONY: serve test test-postgres test-services test-libraries lint bench soak
 
 serve: .venv/.serve
 	@exec $(BIN)/python manage.py serve --demo $(ARGS)
@@ -15,6 +15,9 @@ test-postgres: .venv/.test
 
 test-services: .venv/.test
 	$(BIN)/python -m pytest -m services -ra $(ARGS)
+
+test-libraries: .venv/.test .venv/.libraries
+	$(BIN)/python -m pytest --numprocesses 2 -m libraries -ra tests/libraries $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -35,6 +38,6 @@ $(BIN)/python:
 	$(INSTALL) .
 	@touch $@
 
-.venv/.test .venv/.lint: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.test .venv/.lint .venv/.libraries: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	@touch $@

@@ -1,7 +1,9 @@
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.db.models.signals import post_migrate, pre_migrate, pre_save
 from django.http import HttpRequest
 from django.utils.module_loading import autodiscover_modules
+
+from changes.utils import query_caches
 
 
 class ChangesConfig(AppConfig):
@@ -16,11 +18,15 @@ class ChangesConfig(AppConfig):
         from changes.pipeline import signals  # noqa: F401
         from changes.subscriptions import failures, models, registration  # noqa: F401
 
+        query_caches.exempt(*(it.label for it in apps.get_app_configs() if self._owns(it)))
         watch_connections()
         pre_save.connect(refuse_fixture, models.Subscription)
         pre_migrate.connect(install.before_migrate, sender=self)
         post_migrate.connect(install.after_migrate, sender=self)
         autodiscover_modules("feeds")
+
+    def _owns(self, app: AppConfig) -> bool:
+        return app.name.partition(".")[0] == self.name
 
     def status_section(self, request: HttpRequest) -> str:
         """HTML for the admin's status page."""

@@ -10,7 +10,7 @@ from django.db import DEFAULT_DB_ALIAS, connection, router
 from django.db.models import Model
 
 from changes.backends import backend, is_supported
-from changes.capture import triggers
+from changes.capture import obstacles, triggers
 from changes.capture.tables import Capture
 from changes.conf import conf
 from changes.feeds import registry
@@ -23,7 +23,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     if not is_supported(connection):
         hint = "Make one of them the default database."
         return [Error("Change feeds need SQLite or PostgreSQL.", hint, id="changes.E001")]
-    return [*backend.dialect.check(), *_routing(), *_state_folder()]
+    tenants = [Error(it, id="changes.E006") for it in obstacles.in_settings(triggers.declared())]
+    return [*tenants, *backend.dialect.check(), *_routing(), *_state_folder()]
 
 
 @checks.register()
@@ -45,7 +46,8 @@ def check_scopes(**kwargs: Any) -> list[CheckMessage]:
 def check_database(databases: Any = None, **kwargs: Any) -> list[CheckMessage]:
     if DEFAULT_DB_ALIAS not in (databases or ()) or not is_supported(connection):
         return []
-    return list(_triggers())
+    found = obstacles.in_database(triggers.declared())
+    return [*(Error(it, id="changes.E007") for it in found), *_triggers()]
 
 
 def _routing() -> Iterator[CheckMessage]:

@@ -39,16 +39,19 @@ class NamedClaim(NamedTuple):
     # Empty inside a transaction, where nothing is claimed.
     holder: str
 
-    def renew(self) -> None:
-        self._update(held_at=_now())
+    def renew(self) -> bool:
+        """False if another process has taken it, or the database does not answer."""
+        return self._update(held_at=_now())
 
     def release(self) -> None:
         self._update(holder="")
 
-    def _update(self, **values: Any) -> None:
+    def _update(self, **values: Any) -> bool:
         if self.holder:
             with suppress(Error), backend.transactions.undurable(PATIENCE_SECONDS):
-                Claim.objects.filter(name=self.name, holder=self.holder).update(**values)
+                ours = Claim.objects.filter(name=self.name, holder=self.holder)
+                return bool(ours.update(**values))
+        return not self.holder
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import cached_property, lru_cache
-from inspect import Parameter, signature
+from inspect import Parameter, currentframe, signature
 from operator import attrgetter
 from types import NoneType
 from typing import Any, TypeVar, cast
@@ -24,10 +25,11 @@ from django.utils.module_loading import import_string
 
 from changes.errors import Refusal, choose_from
 from changes.models import Audience, Event
+from changes.utils.code_digest import Site, code_digest
 from changes.utils.ids import digest
 from changes.utils.immutable import immutable
 from changes.utils.prefetch import prefetch
-from changes.utils.syntax import syntax_digest
+from changes.utils.slicing import audience_slice
 
 Describe = Callable[..., "Change | None"]
 # A `scope_for` function. It gets a DRF request.
@@ -80,8 +82,10 @@ class Source:
     exact: bool
     append_only: bool
     in_transaction: bool
-    # A digest of the function's text and its `version`.
+    # A digest of the function's code and its `version`.
     function_digest: str
+    # The function, cut down to what decides who gets its event.
+    audience_slice: Describe
 
     @cached_property
     def label(self) -> str:
@@ -140,6 +144,13 @@ def concrete(model: type[models.Model]) -> type[models.Model]:
     return model._meta.concrete_model or model
 
 
+def family(model: type[models.Model]) -> Iterator[type[models.Model]]:
+    """The model, and its proxies and children."""
+    yield model
+    for child in model.__subclasses__():
+        yield from family(child)
+
+
 class Feed:
     def __init__(
         self,
@@ -151,6 +162,8 @@ class Feed:
         view: type[Any] | None = None,
         snapshot: bool = False,
         scope_for: ScopeFor | None = None,
+        audit: timedelta | None = timedelta(days=1),
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         view = view or import_string(DEFAULT_VIEW)
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,39}", name):
@@ -171,16 +184,24 @@ class Feed:
             raise ImproperlyConfigured(
                 f"The scope_for of {name!r} must be a function, and needs scopes to choose from."
             )
-        if retention is not None and not (
-            isinstance(retention, timedelta) and retention > timedelta(0)
-        ):
-            raise ImproperlyConfigured(f"The retention of {name!r} must be a positive timedelta.")
+        for option, span in {"retention": retention, "audit": audit}.items():
+            if span is not None and not (isinstance(span, timedelta) and span > timedelta(0)):
+                raise ImproperlyConfigured(
+                    f"The {option} of {name!r} must be a positive timedelta."
+                )
+        if not callable(around) or (hasattr(around, "__enter__") and not isinstance(around, type)):
+            raise ImproperlyConfigured(
+                f"The around of {name!r} must be a function that gives a context manager. Pass"
+                " the function without calling it."
+            )
         self.name = name
         self.permission_classes = permission_classes
         self.scopes = tuple(scopes)
         self.scope_for = scope_for
         self.retention = retention
         self.snapshot = snapshot
+        self.audit = audit
+        self.around = around
         self.view: type[Any] = view
         self.sources: list[Source] = []
         registry[name] = self
@@ -210,10 +231,13 @@ class Feed:
                 raise ImproperlyConfigured(f"{option} must be a list, not one name.")
         if model._meta.abstract:
             raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
+        frame = currentframe()
+        caller = Site.of(frame.f_back) if frame and frame.f_back else None
 
         def register(describe: D) -> D:
             label = concrete(model)._meta.label_lower
             earlier = sum(source.label == label for source in self.sources)
+            code = code_digest(describe, model, caller, prefetch_related)
             source = Source(
                 self,
                 f"{label}#{earlier + 1}" if earlier else label,
@@ -228,7 +252,8 @@ class Feed:
                 # A snapshot needs every record's latest description.
                 append_only=append_only and not self.snapshot,
                 in_transaction=in_transaction,
-                function_digest=digest(syntax_digest(describe), str(version)),
+                function_digest=digest(code, str(version)),
+                audience_slice=audience_slice(describe),
             )
             declared.send(Feed, source=source)
             self.sources.append(source)

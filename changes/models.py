@@ -6,6 +6,7 @@ from django.db import DEFAULT_DB_ALIAS, models
 from django.db.models import Func, Q
 
 from changes.utils.fields import UncheckedJSONField
+from changes.utils.query_caches import uncached
 from changes.utils.times import SECOND, time_of
 
 NUMBERED = Q(position__isnull=False)
@@ -72,10 +73,10 @@ def new_token() -> str:
 
 
 class Primary(models.Manager[Any]):
-    """Ignores database routers: a replica that is behind would look like a restore."""
+    """Ignores routers and caches: a copy that is behind would look like a restore."""
 
     def get_queryset(self) -> models.QuerySet[Any]:
-        return super().get_queryset().using(DEFAULT_DB_ALIAS)
+        return uncached(super().get_queryset().using(DEFAULT_DB_ALIAS))
 
 
 class Claimable(models.Model):
@@ -159,6 +160,8 @@ class Head(models.Model):
     dropped_at = models.BigIntegerField(null=True)
     # See `changes.pipeline.timeouts.TimeLimit.lost`.
     slow_seconds = UncheckedJSONField(null=True)
+    # See `changes.capture.noticed`.
+    reads = UncheckedJSONField(null=True)
 
     objects: "models.Manager[Head]" = Primary()
 
@@ -212,11 +215,42 @@ class Rewrite(models.Model):
         return self.label in (label, self.label_of(label, feed))
 
 
+class Audit(models.Model):
+    """A snapshot feed's audits. See `changes.log.audits`."""
+
+    feed = models.CharField(max_length=40, primary_key=True)
+    # One is to begin as soon as none is under way.
+    is_requested = models.BooleanField(default=False)
+    # Of the one that is under way, and of the last that ended.
+    progress = UncheckedJSONField(null=True)
+    last = UncheckedJSONField(null=True)
+    ended_at = models.BigIntegerField(null=True)
+
+    objects: "models.Manager[Audit]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.feed
+
+    @classmethod
+    def request(cls, feed: str) -> None:
+        cls.objects.bulk_create(
+            [cls(feed, is_requested=True)],
+            update_conflicts=True,
+            update_fields=["is_requested"],
+            unique_fields=["feed"],
+        )
+
+
 class Fingerprint(models.Model):
     """How a watched table stood when it was last looked at. See `changes.install.drift`."""
 
     capture = models.CharField(max_length=24, primary_key=True)
     value = UncheckedJSONField()
+    # Since when its triggers have been as they are, by the database's clock in microseconds.
+    firing_since = models.BigIntegerField(db_default=0)
 
     objects: "models.Manager[Fingerprint]" = Primary()
 

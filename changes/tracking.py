@@ -9,11 +9,10 @@ from changes.capture.outbox import OPERATIONS
 from changes.capture.tables import sources_of
 from changes.errors import UntrackedWrite
 from changes.pipeline import announcements
-from changes.pipeline.answers import project_defaults
+from changes.pipeline.environment import describing
 from changes.utils.chunks import chunks
 
 
-@project_defaults()
 def announce(records: Sequence[Model], change: str) -> None:
     """Add events for records of one model that this transaction wrote inside `untracked()`."""
     if change not in OPERATIONS:
@@ -22,4 +21,5 @@ def announce(records: Sequence[Model], change: str) -> None:
         raise UntrackedWrite("Announce records inside the transaction that writes them.")
     for chunk in chunks(records):
         for source in sources_of(type(chunk[0])):
-            announcements.record(source, chunk, change)
+            with describing(source.feed):
+                announcements.record(source, chunk, change)

@@ -10,7 +10,7 @@ from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
 from changes.install import table_check
-from changes.log import due_work, numbering, pruning, reading, rewrites
+from changes.log import audits, due_work, numbering, pruning, reading, rewrites
 from changes.recovery import epochs, witness
 from changes.subscriptions import runner
 
@@ -58,6 +58,8 @@ def start() -> threading.Event:
     scheduler.every(5, table_check.check_tables)
     scheduler.every(5, rewrites.repair_noted)
     scheduler.every(60, pruning.prune_all)
+    if audits.is_needed():
+        scheduler.always(audits.run)
     if runner.is_needed():
         scheduler.always(runner.run)
     return scheduler.start()

@@ -16,6 +16,7 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.models import ForeignKey, query
 from django.db.models.base import ModelState
 from django.db.models.deletion import Collector
+from django.db.models.options import Options
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 from granian import Granian
@@ -54,6 +55,8 @@ DJANGO = {
     # A prefetch fills these without making a queryset for each record.
     "_prefetch_done": Order.objects.all(),
     "_result_cache": Order.objects.all(),
+    # It shows whether a base manager gives other instances than a row's own.
+    "_iterable_class": Order.objects.all(),
     # The site's database backends override these.
     "_commit": BaseDatabaseWrapper,
     "_set_autocommit": BaseDatabaseWrapper,
@@ -72,10 +75,11 @@ DJANGO_INTERNALS = {
     Collector: ["delete"],
     CursorWrapper: ["execute", "executemany"],
     ForeignKey: ["get_col", "path_infos", "set_cached_value"],
+    Options: ["get_path_from_parent"],
     MigrationExecutor: ["migration_plan"],
     ModelState: ["fields_cache"],
     Order: ["save_base"],
-    Query: ["get_compiler"],
+    Query: ["get_compiler", "sql_with_params"],
     SQLCompiler: ["get_converters"],
     type(Customer(pk=1).order_set): ["get_prefetch_querysets"],
 }

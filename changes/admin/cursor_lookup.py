@@ -14,7 +14,7 @@ from changes.feeds import Feed
 from changes.log import cursors, reading, status
 from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
-from changes.pipeline.answers import project_defaults
+from changes.pipeline.environment import describing
 from changes.views import FeedView, Query
 
 Fact = tuple[str, Any]
@@ -95,9 +95,10 @@ def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
     """Find a scope's name and value by describing its newest record. Cursors hold only a digest."""
     feed = view.feed
     event = Event.objects.filter(feed=feed.name, position=entry.position).first()
-    for source, record in feed.records_of(event) if event else ():
-        with project_defaults():
-            change = source.describe(record, "created")
+    with describing(feed):
+        records = feed.records_of(event) if event else ()
+        changes = [source.describe(record, "created") for source, record in records]
+    for change in changes:
         for name, values in change.scopes.items() if change else ():
             for value in values:
                 is_it = feed.scope_key(name, value) == entry.key.hex

@@ -5,7 +5,7 @@ from django.apps import apps
 from django.http import HttpRequest
 
 from changes.feeds import Feed, registry
-from changes.log import status
+from changes.log import audits, status
 from changes.models import Epoch, HeldRecord
 
 EPOCHS_SHOWN, HELD_SHOWN = 5, 3
@@ -35,6 +35,7 @@ def _panel(feed: Feed) -> dict[str, Any]:
         "status": standing,
         "retention_days": feed.retention and f"{feed.retention / timedelta(days=1):g}",
         "held": HeldRecord.objects.filter(feed=feed.name).order_by("retry_at")[:HELD_SHOWN],
+        "audit": audits.status_of(feed) if feed.snapshot else None,
         "hours": hours,
         "peak": max(count for _, count in hours),
     }

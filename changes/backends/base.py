@@ -47,7 +47,10 @@ class Transactions(Protocol):
         """A transaction that the database ends, if it can, when the process freezes."""
 
     def short_snapshot(self, timeout: float, idle_seconds: float) -> Block:
-        """Like `short`, but reads see one moment and delay no writer."""
+        """Like `short`, but reads see one moment and delay no writer.
+
+        A query that would leave out rows which the role may not see fails instead.
+        """
 
     def snapshot(self) -> Block:
         """Every table as of one moment, for as long as it takes."""
@@ -71,6 +74,9 @@ class Transactions(Protocol):
 
     def is_contention(self, error: Exception) -> bool:
         """Whether another transaction had locked or changed the rows."""
+
+    def is_denial(self, error: Exception) -> bool:
+        """Whether the database's role may not see all the rows."""
 
     def untracked(self, database: Any) -> Block:
         """The triggers ignore the statements inside."""
@@ -268,6 +274,12 @@ class Catalog(Protocol):
 
     def may_hold_unseen_rows(self, capture: Capture, oid: str) -> bool:
         """For a table that is new or had other triggers. This may wait for a lock on it."""
+
+    def hides_rows(self, table: str) -> bool:
+        """Whether queries of this connection may leave out some of the table's rows."""
+
+    def is_in_tenant_schema(self, table: str) -> bool:
+        """Whether it is in a schema that is migrated apart from that of the engine's tables."""
 
     def identity(self) -> list[object]:
         """Facts about the database that a dump or a copied file does not take along."""

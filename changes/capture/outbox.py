@@ -142,6 +142,19 @@ def pending_states(
     return found
 
 
+def last_writes(source: Source, row_keys: Collection[str]) -> dict[str, int]:
+    """The id of the last write to each of these rows that is still in the outbox."""
+    query = f"SELECT row_key, max(id) {_of_rows()} AND operation IN {tuple(CHANGES)} GROUP BY 1"
+    return dict(sql.run(query, [backend.dialect.as_json(row_keys), source.feed.name, source.name]))
+
+
+def of_related(source: Source, most: int) -> list[Write]:
+    """Queued writes to the source's other tables, in no order."""
+    query = f"""SELECT {backend.outbox.FIELDS} FROM changes_outbox WHERE feed = %s AND held_by = 0
+        AND source = %s AND link != '' AND operation IN {tuple(CHANGES)} LIMIT %s"""
+    return list(map(Write._make, sql.run(query, [source.feed.name, source.name, most])))
+
+
 def _of_rows() -> str:
     # `|| ''` leaves only the index on row_key, whatever the statistics say of the feed's size.
     return (
@@ -150,9 +163,9 @@ def _of_rows() -> str:
     )
 
 
-def attach(write: Write, described: str) -> None:
-    statement = f"UPDATE {backend.outbox.table()} SET described = %s WHERE id = %s"
-    sql.run(statement, [described, write.id])
+def attach(write: Write, described: str, *, unsure: bool = False) -> None:
+    statement = f"UPDATE {backend.outbox.table()} SET described = %s, unsure = %s WHERE id = %s"
+    sql.run(statement, [described, bool(unsure or write.unsure), write.id])
 
 
 def request(source: Source, rows: Iterable[Request]) -> None:

@@ -1,6 +1,7 @@
 """Resolves the names and paths in a declaration. The error for a wrong one lists valid names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -38,6 +39,63 @@ class Join(NamedTuple):
     generic: Generic | None = None
 
 
+class Step(NamedTuple):
+    """One relation of a model."""
+
+    name: str
+    joins: tuple[Join, ...]
+    is_to_one: bool
+
+    @property
+    def tables(self) -> list[type[Model]]:
+        return [table for join in self.joins for table in tables_of(join.model)]
+
+
+def tables_of(model: type[Model]) -> list[type[Model]]:
+    """The models whose tables hold an instance."""
+    return [concrete(model), *(p for p in model._meta.get_parent_list() if not p._meta.proxy)]
+
+
+@cache
+def steps_from(model: type[Model]) -> list[Step]:
+    fields = filter(_can_follow, model._meta.get_fields())
+    return [Step(accessor_of(it), tuple(_joins_of(model, it)), _is_to_one(it)) for it in fields]
+
+
+def extend(path: str, name: str) -> str:
+    return f"{path}__{name}" if path else name
+
+
+@cache
+def canonical(model: type[Model], path: str) -> str | None:
+    """The path, spelt with attributes' names. None if it cannot be followed."""
+    with suppress(ImproperlyConfigured):
+        return "__".join(map(accessor_of, _fields(model, path)))
+    return None
+
+
+@cache
+def end_of(model: type[Model], path: str) -> type[Model] | None:
+    return joins(model, path)[-1].model if canonical(model, path) else None
+
+
+def with_prefixes(paths: Iterable[str]) -> set[str]:
+    splits = [path.split("__") for path in paths]
+    return {"__".join(names[: n + 1]) for names in splits for n in range(len(names))}
+
+
+def longest(paths: Iterable[str]) -> list[str]:
+    """Those that no other begins with."""
+    every = set(paths)
+    return sorted(every - with_prefixes(it.rpartition("__")[0] for it in every))
+
+
+@cache
+def is_listed(source: Source, path: str) -> bool:
+    """Whether `related` has a canonical path, or one that begins with it."""
+    return path in with_prefixes(canonical(source.model, it) or it for it in source.related)
+
+
 def joins(model: type[Model], path: str, option: str = "related") -> list[Join]:
     found: list[Join] = []
     for field in _fields(model, path, option):
@@ -55,13 +113,21 @@ def column(model: type[Model], name: str, path: str) -> list[Any]:
 
 
 @cache
-def parent_paths(source: Source) -> list[str]:
-    """The leading foreign keys of each `related` path, which lead to one row at most."""
-    found = []
+def further_lookups(source: Source, seen_whole: tuple[str, ...]) -> list[str]:
+    """What to prefetch besides `select_related` and `prefetch_related`.
+
+    That is the leading foreign keys of each `related` path, and the paths that the function has
+    been seen to read whole.
+    """
+    parents = set()
     for path in source.related:
         leading = takewhile(lambda it: isinstance(it, ForeignKey), _fields(source.model, path))
-        found.append("__".join(field.name for field in leading))
-    return list(filter(None, found))
+        parents.add("__".join(field.name for field in leading))
+    prefetched = [str(getattr(it, "prefetch_to", it)) for it in source.prefetch_related]
+    fetched = with_prefixes([*source.select_related, *prefetched])
+    whole = {it for it in seen_whole if canonical(source.model, it)}
+    whole |= fetched | with_prefixes(parents - {""})
+    return longest(path for path in whole - fetched if with_prefixes([path]) <= whole)
 
 
 def check_lookups(source: Source) -> None:

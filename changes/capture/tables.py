@@ -2,24 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from django.core.exceptions import ImproperlyConfigured
+from django.apps import apps
+from django.core.exceptions import FieldDoesNotExist, ImproperlyConfigured
 from django.db import connection
 from django.db.models import Model
+from django.db.models.query import ModelIterable
 
 from changes.backends import backend
-from changes.capture import keys, relations
-from changes.capture.relations import Generic, Join
+from changes.capture import keys, noticed, relations
+from changes.capture.noticed import Kind, Read
+from changes.capture.relations import Generic, Join, tables_of
 from changes.feeds import Source, concrete, registry
+from changes.utils.attempts import attempt
 from changes.utils.ids import digest
 
 # The schema hash of images from a table that may not match its model. Only their keys are read.
 UNFIT = "unfit"
 # The version of what the engine stores. A process with another version leaves the triggers alone.
 FORMAT = 4
+
+
+class Effect(Enum):
+    """What a write to a table leads to."""
+
+    EVENTS = auto()
+    AUDIT = auto()
+    # It only shows that rows have changed. See `changes.pipeline.visibility`.
+    NOTHING = auto()
 
 
 class Hop(NamedTuple):
@@ -50,6 +65,7 @@ class Capture:
     is_parent: bool = False
     # In a generic relation's table, which rows count.
     generic: Generic | None = None
+    effect: Effect = Effect.EVENTS
 
     @cached_property
     def name(self) -> str:
@@ -62,8 +78,13 @@ class Capture:
 
     @cached_property
     def is_whole(self) -> bool:
-        """Whether an image of this table is enough to describe its record."""
+        """Whether an image of this table is enough to build its record's instance."""
         return not self.link and _has_whole_images(self.source)
+
+    @cached_property
+    def is_standalone(self) -> bool:
+        """Whether the record is declared to be no more than that instance."""
+        return self.is_whole and not self.source.related
 
     @cached_property
     def needs_old(self) -> bool:
@@ -122,17 +143,82 @@ def columns_digest(fields: list[Any]) -> str:
     return digest([(field.column, field.db_type(connection)) for field in fields])
 
 
-@cache
 def captures(source: Source) -> dict[str, Capture]:
-    model = concrete(source.model)
-    if source.append_only and not _has_whole_images(source):
+    """By link, for the declaration and for the noticed reads that are being followed."""
+    return captures_with(source, noticed.of(source).followed)
+
+
+def declared_captures(source: Source) -> dict[str, Capture]:
+    return captures_with(source, frozenset())
+
+
+@cache
+def captures_with(source: Source, reads: frozenset[Read]) -> dict[str, Capture]:
+    if not reads:
+        return _declared(source)
+
+    def named(kind: Kind) -> list[str]:
+        return sorted(it.name for it in reads if it.kind == kind)
+
+    paths = [it for it in named(Kind.RELATION) if relations.canonical(source.model, it)]
+    if source.feed.snapshot:
+        columns = list(filter(None, map(field_named, named(Kind.COLUMN))))
+        found, effect = _following(source, [*source.related, *paths], columns), Effect.AUDIT
+    else:
+        found, effect = dict(declared_captures(source)), Effect.NOTHING
+        for path in paths:
+            for it in _related(source, relations.joins(source.model, path), {}):
+                found.setdefault(it.link, replace(it, effect=effect))
+    for model in filter(None, map(model_named, named(Kind.TABLE))):
+        link = f"query {model._meta.label_lower}"
+        found[link] = Capture(source, link, model, _only(model, ()), effect=effect)
+    return found
+
+
+def unwatched_fields(source: Source, reads: frozenset[Read] | None = None) -> dict[Any, Read]:
+    """The fields that `fields` leaves out, unless they are among `reads` or the followed ones."""
+    return _unwatched_fields(source, noticed.of(source).followed if reads is None else reads)
+
+
+@cache
+def _unwatched_fields(source: Source, reads: frozenset[Read]) -> dict[Any, Read]:
+    return {
+        field: Read(Kind.COLUMN, f"{field.model._meta.label_lower}.{field.name}")
+        for it in captures_with(source, reads).values()
+        for field in it.model._meta.local_concrete_fields
+        if field not in it.watched
+    }
+
+
+def model_named(label: str) -> type[Model] | None:
+    app_label, _, name = label.partition(".")
+    return apps.all_models.get(app_label, {}).get(name)
+
+
+def field_named(label: str) -> Any:
+    """None if there is no such column any more."""
+    model_label, _, name = label.rpartition(".")
+    with suppress(FieldDoesNotExist):
+        field = model._meta.get_field(name) if (model := model_named(model_label)) else None
+        return field if field and field.concrete else None
+    return None
+
+
+def _declared(source: Source) -> dict[str, Capture]:
+    if source.append_only and (source.related or not _has_whole_images(source)):
         raise ImproperlyConfigured(
             f"{source.label} cannot be append_only: it has related rows, parents or an odd key."
         )
     relations.check_lookups(source)
-    paths = [relations.joins(source.model, path) for path in source.related]
-    chosen = _chosen(source, paths)
-    found = [_table(source, table, chosen.get("")) for table in _tables(model)]
+    return _following(source, source.related, ())
+
+
+def _following(
+    source: Source, related: Sequence[str], columns: Sequence[Any]
+) -> dict[str, Capture]:
+    paths = [relations.joins(source.model, path) for path in related]
+    chosen = {route: {*fields, *columns} for route, fields in _chosen(source, paths).items()}
+    found = [_table(source, table, chosen.get("")) for table in tables_of(source.model)]
     for path in paths:
         found += _related(source, path, chosen)
     return {capture.link: capture for capture in found}
@@ -142,10 +228,12 @@ def form_of(source: Source) -> str:
     """A digest of everything in a declaration that affects its triggers or descriptions."""
     tables = [
         (c.name, c.table, c.schema_hash, columns_digest(c.watched))
-        for c in captures(source).values()
+        for c in declared_captures(source).values()
     ]
     declaration = digest(tables, source.key, sorted(source.feed.scopes), source.append_only)
-    primary_keys = [list(map(column_of, it.key_fields)) for it in captures(source).values()]
+    primary_keys = [
+        list(map(column_of, it.key_fields)) for it in declared_captures(source).values()
+    ]
     return f"{FORMAT}:{declaration}:{digest(primary_keys)}"
 
 
@@ -155,19 +243,27 @@ def sources_of(model: type[Model]) -> list[Source]:
         source
         for feed in registry.values()
         for source in feed.sources
-        if issubclass(model, captures(source)[""].model)
+        if issubclass(model, concrete(source.model))
     ]
 
 
+@cache
 def _has_whole_images(source: Source) -> bool:
-    # Several tables share no lock, so a writer that read early and committed late would overwrite a
-    # newer state. And without a plain key, Python cannot find a record's outbox rows.
+    # Parents' tables share no lock, so a writer that read early and committed late would overwrite
+    # a newer state. And without a plain key, Python cannot find a record's outbox rows.
     model = concrete(source.model)
-    return keys.is_plain(model) and not (source.related or model._meta.parents)
+    if model._meta.parents or not keys.is_plain(model):
+        return False
+    return source.append_only or attempt(lambda: _gives_plain_rows(source), False)
 
 
-def _tables(model: type[Model]) -> list[type[Model]]:
-    return [concrete(model), *(p for p in model._meta.get_parent_list() if not p._meta.proxy)]
+def _gives_plain_rows(source: Source) -> bool:
+    """Whether a query gives each row as it is. django-polymorphic's gives children, for one."""
+    with source.feed.around():
+        rows = source.model._base_manager.all()
+    return rows._iterable_class is ModelIterable and not (
+        rows.query.where or rows.query.annotations
+    )
 
 
 def _only(model: type[Model], wanted: Collection[Any] | None) -> list[Any]:
@@ -228,7 +324,7 @@ def _related(
     for count, join in enumerate(path):
         hops, last = (_hop_back(join.before, join.near, last), *hops), join
         holder, wanted = concrete(join.far.model), chosen.get(_route(path[: count + 1]))
-        for table in _tables(join.model):
+        for table in tables_of(join.model):
             anchor, way = join.far, hops
             if issubclass(table, holder) and table is not holder:
                 # Trace through the parent's table, since the child's row may be gone.

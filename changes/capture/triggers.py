@@ -4,14 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from changes.backends import backend
+from changes.capture import noticed
 from changes.capture.tables import Capture, captures
 from changes.feeds import registry
-from changes.models import Fingerprint
+from changes.models import Fingerprint, Head
 
 
 def declared() -> list[Capture]:
+    """With those for noticed reads, as of the last `noticed.load`."""
     sources = (source for feed in registry.values() for source in feed.sources)
     return [capture for source in sources for capture in captures(source).values()]
+
+
+def load_noticed() -> None:
+    """`noticed.load`, for a database that may not have been migrated."""
+    if "reads" in backend.triggers.columns(Head._meta.db_table):
+        noticed.load()
 
 
 def has_table(capture: Capture) -> bool:
@@ -24,6 +32,7 @@ def is_current(capture: Capture) -> bool:
 
 def faults() -> Iterator[str]:
     yield from backend.triggers.faults()
+    load_noticed()
     for capture in filter(has_table, declared()):
         if not backend.triggers.is_current(capture, capture.schema_hash):
             yield (
@@ -35,6 +44,7 @@ def faults() -> Iterator[str]:
 @contextmanager
 def lifted() -> Iterator[None]:
     """Drop the triggers in a transaction that replaces both the tables and the feeds' history."""
+    load_noticed()
     current = list(filter(is_current, declared()))
     for capture in current:
         backend.triggers.drop(capture.name)

@@ -1,5 +1,6 @@
 """What `migrate` does for feeds: it installs their triggers and brings readers up to date."""
 
+from itertools import chain
 from typing import Any
 
 from django.apps import apps
@@ -10,12 +11,16 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from changes.backends import backend
+from changes.capture import obstacles, triggers
+from changes.capture.tables import declared_captures
 from changes.conf import conf
 from changes.feeds import registry
-from changes.install import execute_wrappers, reconciliation, trigger_setup
-from changes.models import Description, Epoch, Head, OutboxRow, SnapshotEntry
+from changes.install import execute_wrappers, noticed_triggers, reconciliation, trigger_setup
+from changes.log import noticing
+from changes.models import Audit, Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
 from changes.recovery import epochs
+from changes.utils import query_caches
 
 # Sent at the end of a `migrate` that has brought every table and feed up to date.
 feeds_installed = Signal()
@@ -25,6 +30,8 @@ def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
         execute_wrappers.stop_watching()
         _refuse_during_a_load()
+        triggers.load_noticed()
+        _refuse_obstacles()
         if plan and not backend.load_state.is_subscriber():
             execute_wrappers.watch()
 
@@ -40,6 +47,8 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     if backend.load_state.is_subscriber():
         return
     _refuse_during_a_load()
+    triggers.load_noticed()
+    _refuse_obstacles()
     behind = unmigrated_apps()
     _create_heads()
     # Take charge first, so the old code neither describes a write nor restores its triggers.
@@ -50,6 +59,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     Head.objects.exclude(migrating_until=0).update(migrating_until=0)
     # Describing reads records through the current models, so every table must be migrated.
     if not behind:
+        noticed_triggers.follow_all()
         reconciliation.reconcile()
         feeds_installed.send(None)
 
@@ -64,6 +74,7 @@ def is_migrated() -> bool:
     )
 
 
+@query_caches.bypassed()
 def unmigrated_apps() -> set[str]:
     executor = MigrationExecutor(connection)
     plan = executor.migration_plan(executor.loader.graph.leaf_nodes())
@@ -78,11 +89,21 @@ def _refuse_during_a_load() -> None:
         )
 
 
+def _refuse_obstacles() -> None:
+    sources = (source for feed in registry.values() for source in feed.sources)
+    tables = [it for source in sources for it in declared_captures(source).values()]
+    for obstacle in chain(obstacles.in_settings(tables), obstacles.in_database(tables)):
+        raise CommandError(obstacle)
+
+
 @transaction.atomic
 def _take_charge() -> None:
     epochs.lock_heads()
     for feed in registry.values():
         deploys.install(feed)
+        noticing.drop_outdated(feed)
+        if feed.snapshot:
+            Audit.request(feed.name)
 
 
 @transaction.atomic

@@ -52,6 +52,7 @@ def replacing_triggers(capture: Capture) -> Iterator[None]:
         if oid in after and table["triggers"] == before.get(oid):
             table["triggers"] = after[oid]
     _note(capture, old)
+    Fingerprint.objects.filter(capture=capture.name).update(firing_since=sql.clock())
 
 
 def _facts_of(capture: Capture) -> Facts | None:
@@ -81,7 +82,7 @@ def _note(capture: Capture, old: Facts | None) -> None:
     if "view" in new:
         new["at"] = sql.clock()
     Fingerprint.objects.bulk_create(
-        [Fingerprint(capture.name, new)],
+        [Fingerprint(capture.name, new, sql.clock())],
         update_conflicts=True,
         update_fields=["value"],
         unique_fields=["capture"],

@@ -1,6 +1,7 @@
 """Finds tables that changed without firing a trigger, and repairs their sources."""
 
 from changes.backends import backend
+from changes.install import noticed_triggers
 from changes.install.trigger_setup import put_back_triggers
 from changes.log.rewrites import repair_noted
 
@@ -11,7 +12,8 @@ def heal() -> None:
 
 
 def check_tables() -> None:
-    """Put back lost triggers, and note each source that may have missed writes."""
+    """Install missing triggers, and note each source that may have missed writes."""
     # Wait for a dump to finish loading: it creates its own triggers, last of all.
     if not backend.load_state.is_under_way():
         put_back_triggers()
+        noticed_triggers.follow_all()

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from django.db import transaction
 
 from changes.backends import backend
-from changes.capture import triggers
+from changes.capture import noticed, triggers
 from changes.capture.tables import UNFIT, Capture, captures, form_of
 from changes.feeds import registry
 from changes.install import drift
@@ -40,13 +40,15 @@ def put_back_triggers() -> None:
     """Reinstall lost triggers and look for drift, if `migrate` installed these declarations."""
     if not is_installed():
         return
+    noticed.load()
     for capture in filter(triggers.has_table, triggers.declared()):
         # Leave UNFIT triggers alone: only `migrate` knows when a table matches its model again.
         if not _is_current(capture, UNFIT):
             with backend.transactions.short(1):
                 # Check again under the lock, so as not to undo another release's `migrate`.
                 [head] = epochs.lock_heads(capture.source.feed.name)
-                if not is_installed():
+                noticed.load()
+                if not is_installed() or capture not in captures(capture.source).values():
                     return
                 _install(capture, capture.schema_hash, head)
     backend.outbox.mend_order()

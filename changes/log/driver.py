@@ -12,12 +12,13 @@ import orjson
 from django.db import connection
 
 from changes.backends import backend
+from changes.capture import noticed
 from changes.capture.outbox import Batch
 from changes.feeds import Feed
-from changes.log import heads
+from changes.log import heads, noticing
 from changes.log.appender import Appender
 from changes.log.heads import HeadState
-from changes.models import HeldRecord
+from changes.models import Audit, HeldRecord
 from changes.pipeline import batches, deploys
 from changes.pipeline.batches import Drafter
 from changes.pipeline.holds import Holds
@@ -52,6 +53,7 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
         with backend.transactions.short_snapshot(sql.LOCK_SECONDS, seconds_each + sql.IDLE_SECONDS):
             if not ((head := heads.read(feed)) and deploys.is_in_charge(feed, head.code)):
                 raise sql.LostRace("The feed is being restored or deployed.")
+            noticed.use(feed, head.reads)
             batch = read()
             appender = stack.enter_context(closing(Appender(feed, head, batch, timeout)))
             if overlaps and len(batch.writes) > batches.PART:
@@ -63,10 +65,19 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
                 if (lost := drafter.limit.lost) is not None:
                     # The allowance for slow writes begins anew with the next backlog.
                     draft.slow_seconds = orjson.dumps(lost if has_more else {}).decode()
+                # What it has led to must be stored before its writes leave the outbox.
+                if draft.wants_audit or noticed.has_unsaved(feed):
+                    appender.is_interrupted = True
                 appender.add(draft)
                 if appender.is_interrupted:
                     break
+        if draft.wants_audit:
+            with backend.transactions.short(timeout):
+                Audit.request(feed.name)
+        has_noticed = noticing.save(feed)
         appender.finish()
+    if has_noticed:
+        noticing.reads_stored.send(None, feed=feed)
     return Outcome(has_more or has_requests, drafter.holds.failed_records())
 
 

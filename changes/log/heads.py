@@ -24,8 +24,9 @@ class HeadState(NamedTuple):
     yield_at: int | None
     retry_at: int | None
     dropped_at: int | None
-    # JSON.
+    # Both JSON.
     slow_seconds: str | None
+    reads: str | None
     # Whether every record that readers hold has a latest description.
     knows_all: bool
     clock: int
@@ -47,8 +48,8 @@ def read(feed: Feed, lock: str = "") -> HeadState | None:
     """None while the database is being restored."""
     rows = sql.run(
         f"""SELECT revision, position, reserved, code, snapshot, tag, extras_after, migrating_until,
-            yield_at, retry_at, dropped_at, CAST(slow_seconds AS text), sources IS NOT NULL,
-            {backend.dialect.CLOCK}
+            yield_at, retry_at, dropped_at, CAST(slow_seconds AS text), CAST(reads AS text),
+            sources IS NOT NULL, {backend.dialect.CLOCK}
         FROM changes_head WHERE feed = %s AND {backend.load_state.IS_WHOLE} {lock}""",
         [feed.name],
     )

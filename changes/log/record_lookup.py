@@ -6,15 +6,16 @@ from functools import partial
 
 from django.db.models import Model
 
-from changes.capture import images, keys, outbox
+from changes.capture import images, keys, noticed, outbox
 from changes.capture.outbox import Write
 from changes.capture.tables import captures
 from changes.feeds import Change, Source
 from changes.models import Description
-from changes.pipeline import affected_records, answers, latest, stored, timeouts
-from changes.pipeline.answers import attempt, project_defaults
+from changes.pipeline import affected_records, answers, latest, observation, stored, timeouts
+from changes.pipeline.environment import describing
 from changes.pipeline.events import INDEXED_LENGTH
 from changes.pipeline.latest import Latest
+from changes.utils.attempts import attempt
 
 # What the function gives for "created", or what it raised.
 State = Change | BaseException | None
@@ -38,8 +39,8 @@ class Found:
         return (self.descriptions, self.writes) != _stored(self.source, self.record_id, row_ids)
 
 
-@project_defaults()
 def look_up(source: Source, record_id: str) -> Found:
+    noticed.load()
     row_ids = _row_ids(source, record_id)
     # First, so that `is_outdated` notices any write that the states may lack.
     descriptions, writes = _stored(source, record_id, row_ids)
@@ -49,24 +50,25 @@ def look_up(source: Source, record_id: str) -> Found:
     def describe(row_id: str) -> Change | None:
         if isinstance(record := records[row_id], images.Unreadable):
             raise record
-        return source.describe(record, "created")
+        return observation.describe(source, record, "created")
 
     timeouts.call_each(
-        iter(records), describe, states.__setitem__, timeouts.after(timeouts.SECONDS)
+        source.feed, iter(records), describe, states.__setitem__, timeouts.after(timeouts.SECONDS)
     )
     return Found(source, record_id, descriptions, states, writes)
 
 
 def _row_ids(source: Source, record_id: str) -> set[str]:
-    return _described_rows(source, record_id) | _stored_rows(source, record_id)
+    with describing(source.feed):
+        return _described_rows(source, record_id) | _stored_rows(source, record_id)
 
 
-@project_defaults()
 def _stored(
     source: Source, record_id: str, row_ids: set[str]
 ) -> tuple[dict[str, Latest], list[Write]]:
     # In this order, a write that is numbered meanwhile shows in at least one of the two.
-    writes = list(_pending_writes(source, record_id, row_ids))
+    with describing(source.feed):
+        writes = list(_pending_writes(source, record_id, row_ids))
     return latest.load(source, row_ids), writes
 
 

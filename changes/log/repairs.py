@@ -1,20 +1,26 @@
 """Finds the records that readers' copies have wrong, and appends events that correct them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
+from django.db.models import QuerySet
+
 from changes.backends import backend
-from changes.capture import images, keys
+from changes.capture import images, keys, noticed, obstacles
 from changes.capture.outbox import Operation, Request
+from changes.capture.tables import captures
 from changes.client import exact_json
+from changes.errors import Refusal
 from changes.feeds import Change, Source
-from changes.log import numbering
+from changes.log import noticing, numbering
 from changes.models import Audience, Description, Head, RecordState
-from changes.pipeline import answers, history, latest, stored, timeouts
+from changes.pipeline import answers, history, latest, observation, stored, timeouts
+from changes.pipeline.environment import describing
 from changes.pipeline.events import SHOWN
 from changes.pipeline.latest import Latest
-from changes.utils.chunks import CHUNK, Advance
+from changes.utils import chunks
+from changes.utils.chunks import Advance
 from changes.utils.json import to_exact_json
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
@@ -40,45 +46,99 @@ class Finding(NamedTuple):
     row_id: str
     record_id: str
     error: str = ""
+    # What the function now gives for "created".
+    state: Change | None = None
 
 
-def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
-    """Yield the faults of a source's records, a chunk at a time."""
-    has_all_events = not Head.objects.get(feed=source.feed.name).pruned
-    for chunk in stored.in_chunks(source):
-        yield _compare(source, chunk, has_all_events)
-        advance(len(chunk))
-    known = Description.objects.filter(feed=source.feed.name, source=source.name).order_by("row_id")
-    remaining = known
-    while ids := dict(remaining.values_list("row_id", "record_id")[:CHUNK]):
-        there = keys.stored(source, ids)
-        yield [Finding(Fault.GONE, *pair) for pair in ids.items() if pair[0] not in there]
-        remaining = known.filter(row_id__gt=list(ids)[-1])
+class Place(NamedTuple):
+    """How far a comparison has come. It goes through the records, and then their descriptions."""
+
+    is_past_records: bool = False
+    # A row id.
+    after: str | None = None
 
 
 def repair(source: Source, advance: Advance = lambda count: None) -> None:
     backend.transactions.expect_bulk_work()
     for found in findings(source, advance):
-        numbering.number_requests(source, [Request(_remedy(it.fault), it.row_id) for it in found])
+        correct(source, found)
+        noticing.save_and_follow(source.feed)
+
+
+def findings(source: Source, advance: Advance) -> Iterator[list[Finding]]:
+    """Yield the faults of a source's records, a chunk at a time."""
+    noticed.load()
+    check_access(source)
+    place: Place | None = Place()
+    while place:
+        found, count, place = look_at(source, place, chunks.CHUNK)
+        yield found
+        advance(count)
+
+
+def check_access(source: Source) -> None:
+    for obstacle in obstacles.in_database(captures(source).values()):
+        raise Refusal(obstacle)
+
+
+def look_at(source: Source, place: Place, most: int) -> tuple[list[Finding], int, Place | None]:
+    """The faults of the next records, how many it has read, and the next place if there is one."""
+    if not place.is_past_records:
+        after = None if place.after is None else keys.parse(source.model, place.after)
+        if not (wanted := stored.keys_after(source, after, most)):
+            return [], 0, Place(is_past_records=True)
+        last = keys.row_id(source.model, wanted[-1])
+        return _compare(source, stored.read(source, wanted)), len(wanted), Place(False, last)
+    known = _descriptions(source)
+    known = known if place.after is None else known.filter(row_id__gt=place.after)
+    # These cost far less than records do.
+    ids = dict(known.values_list("row_id", "record_id")[: max(most, chunks.CHUNK)])
+    return _gone(source, ids), 0, Place(True, list(ids)[-1]) if ids else None
+
+
+def look_again(source: Source, row_ids: Sequence[str]) -> list[Finding]:
+    wanted = list(filter(None, (keys.parse(source.model, it) for it in row_ids)))
+    known = _descriptions(source).filter(row_id__in=row_ids).values_list("row_id", "record_id")
+    return _compare(source, stored.read(source, wanted) if wanted else {}) + _gone(
+        source, dict(known)
+    )
+
+
+def correct(source: Source, found: Sequence[Finding]) -> None:
+    numbering.number_requests(source, [Request(_remedy(it.fault), it.row_id) for it in found])
 
 
 def _remedy(fault: Fault) -> Operation:
     return Operation.BASELINE if fault is Fault.UNANNOUNCED else Operation.COMPARE
 
 
-def _compare(source: Source, records: stored.Records, has_all_events: bool) -> list[Finding]:
+def _descriptions(source: Source) -> QuerySet[Description]:
+    return Description.objects.filter(feed=source.feed.name, source=source.name).order_by("row_id")
+
+
+def _gone(source: Source, record_ids: dict[str, str]) -> list[Finding]:
+    with describing(source.feed):
+        there = keys.stored(source, record_ids)
+    return [Finding(Fault.GONE, *pair) for pair in record_ids.items() if pair[0] not in there]
+
+
+def _compare(source: Source, records: stored.Records) -> list[Finding]:
+    has_all_events = not Head.objects.values_list("pruned", flat=True).get(feed=source.feed.name)
     ids = stored.record_ids(source, records)
     known = latest.load(source, ids)
     stored.prefetch(source, records.values())
     columns = LAST_EVENT if source.append_only else ()
     last_events = history.last_events(source, ids.values(), *columns)
 
-    def fault_of(row_id: str) -> Fault | None:
-        id, record = ids[row_id], records[row_id]
-        if isinstance(record, images.Unreadable):
+    def finding_of(row_id: str) -> Finding | None:
+        if isinstance(record := records[row_id], images.Unreadable):
             raise record
-        state = source.describe(record, "created")
-        last = known.get(row_id)
+        with observation.Call(source, record):
+            state = observation.describe(source, record, "created")
+            fault = fault_of(ids[row_id], record, state, known.get(row_id))
+        return Finding(fault, row_id, ids[row_id], state=state) if fault else None
+
+    def fault_of(id: str, record: Any, state: Change | None, last: Latest | None) -> Fault | None:
         if last and last.state == RecordState.RESTORED:
             return Fault.RESTORED
         if last and last.is_forgotten:
@@ -93,13 +153,14 @@ def _compare(source: Source, records: stored.Records, has_all_events: bool) -> l
 
     found = []
 
-    def collect(row_id: str, result: Fault | BaseException | None) -> None:
+    def collect(row_id: str, result: Finding | BaseException | None) -> None:
         if isinstance(result, BaseException):
             found.append(Finding(Fault.UNDESCRIBABLE, row_id, ids[row_id], ascii(result)[:300]))
         elif result:
-            found.append(Finding(result, row_id, ids[row_id]))
+            found.append(result)
 
-    timeouts.call_each(iter(ids), fault_of, collect, timeouts.after(timeouts.LONG_SECONDS))
+    is_late = timeouts.after(timeouts.LONG_SECONDS)
+    timeouts.call_each(source.feed, iter(ids), finding_of, collect, is_late)
     return found
 
 

@@ -37,7 +37,7 @@ def repair_noted(*, in_migrate: bool = False) -> None:
         every = (source for feed in registry.values() for source in feed.sources)
         sources = [source for source in every if note.covers(source.label, source.feed.name)]
         # Check after reading the note, so that a later deploy's note has another token.
-        if not (in_migrate or (sources and _may_repair(sources))):
+        if not (in_migrate or (sources and may_repair(sources))):
             continue
         with claims.claimed(f"repair {note.label}", SILENCE, CLAIM_SECONDS) as claim:
             if not (in_migrate or (claim and _stored(note).update(compared=0))):
@@ -58,7 +58,7 @@ def has_table(source: Source) -> bool:
     )
 
 
-def _may_repair(sources: list[Source]) -> bool:
+def may_repair(sources: list[Source]) -> bool:
     """Whether this code is in charge of the sources' feeds, and no `migrate` or load is running."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
     return not backend.load_state.is_under_way() and all(

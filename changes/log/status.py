@@ -9,9 +9,10 @@ from uuid import UUID
 from django.db.models import QuerySet
 
 from changes.backends import backend
+from changes.capture import noticed
 from changes.client import exact_json
 from changes.feeds import Feed
-from changes.log import outages, reading
+from changes.log import noticing, outages, reading
 from changes.models import Audience, Event, Head, HeldRecord, OutboxRow, Rewrite, ScopeEntry
 from changes.pipeline import deploys
 from changes.recovery import positions
@@ -79,6 +80,7 @@ class FeedStatus:
     repairs: list[Rewrite]
     # Why this process may not number the feed, if its code is outdated.
     outdated: str | None
+    advice: list[noticing.Advice]
 
 
 def feed_status(feed: Feed) -> FeedStatus:
@@ -86,6 +88,7 @@ def feed_status(feed: Feed) -> FeedStatus:
     page = reading.catch_up(feed)
     kept = events.filter(position__gt=page.floor).order_by("position")
     oldest = unread(feed.name, None, page.floor, served(page.serves_test_events)).first()
+    noticed.load()
     ahead = positions.is_ahead(page.head, sql.clock())
     return FeedStatus(
         *(feed, page.epoch, page.head, kept.last(), oldest, backlog_of(feed), ahead),
@@ -93,6 +96,7 @@ def feed_status(feed: Feed) -> FeedStatus:
         outages=outages.outages_of(feed),
         repairs=repairs_of(feed),
         outdated=deploys.why_outdated(Head.objects.get(feed=feed.name), feed),
+        advice=list(noticing.advice(feed)),
     )
 
 

@@ -7,13 +7,14 @@ from django.db import DatabaseError
 from django.db.models import Exists, Max, OuterRef
 
 from changes.backends import backend
-from changes.capture import outbox, triggers
+from changes.capture import noticed, outbox, triggers
+from changes.errors import Refusal
 from changes.feeds import Feed, Source, registry
 from changes.log import backlog, due_work, numbering, outages, retries
-from changes.log.repairs import Fault, findings
+from changes.log.repairs import Fault, Finding, findings
 from changes.models import Description, Event, Head, HeldRecord, Rewrite, ScopeEntry
 from changes.pipeline import affected_records, deploys
-from changes.pipeline.answers import project_defaults
+from changes.pipeline.environment import describing
 from changes.pipeline.events import fit_id
 from changes.pipeline.history import announced
 from changes.utils.chunks import CHUNK, Advance, chunks
@@ -42,6 +43,18 @@ def problems(advance: Advance) -> Iterator[str]:
                 continue
             for source in feed.sources:
                 yield from _check_records(source, advance)
+
+
+def wrong_records(source: Source, advance: Advance) -> Iterator[Finding]:
+    """Those that readers have wrong, with no write on its way. Call it in a database snapshot."""
+    reported = set(Fault) - {Fault.OLD_DELETION}
+    awaits_repair = any(it.covers(source.label, source.feed.name) for it in Rewrite.objects.all())
+    if not (source.feed.snapshot or source.exact or awaits_repair):
+        reported -= {Fault.DIFFERENT, Fault.GONE}
+    noticed.load()
+    pending = _pending_rows(source)
+    for found in findings(source, advance):
+        yield from (it for it in found if it.fault in reported and it.row_id not in pending)
 
 
 def _check_backlog(feed: Feed) -> Iterator[str]:
@@ -93,17 +106,13 @@ def _check_scopes(feed: str, advance: Advance) -> Generator[str, None, int]:
 
 def _check_records(source: Source, advance: Advance) -> Iterator[str]:
     feed = source.feed.name
-    reported = {Fault.UNDESCRIBABLE, Fault.UNANNOUNCED, Fault.UNLISTED, Fault.LISTED}
-    reported |= {Fault.RESTORED}
-    reported |= {Fault.GONE} if source.feed.snapshot else set()
-    awaits_repair = any(it.covers(source.label, feed) for it in Rewrite.objects.all())
-    reported |= {Fault.DIFFERENT, Fault.GONE} if source.exact or awaits_repair else set()
-    pending = _pending_rows(source)
-    for found in findings(source, advance):
-        for fault, row_id, record_id, error in found:
-            if fault in reported and row_id not in pending:
-                problem = fault.value.format(feed=feed, error=error)
-                yield f"{feed}: {source.label} {record_id or row_id} {problem}"
+    try:
+        for fault, row_id, record_id, error, _ in wrong_records(source, advance):
+            problem = fault.value.format(feed=feed, error=error)
+            yield f"{feed}: {source.label} {record_id or row_id} {problem}"
+    except Refusal as refusal:
+        yield f"{feed}: {refusal}"
+        return
     if source.exact and source.append_only and (lost := _count_gone(source)):
         yield f"{feed}: {lost} {source.label} records have events but are gone."
 
@@ -111,15 +120,18 @@ def _check_records(source: Source, advance: Advance) -> Iterator[str]:
 def _count_gone(source: Source) -> int:
     """Count the records that have events but are gone, for a source with no descriptions."""
     events = Event.objects.filter(feed=source.feed.name, record_type=source.label)
-    ids = source.records().order_by().values_list(source.key, flat=True).iterator(CHUNK)
-    stored = sum(len(announced(source, [fit_id(str(id)) for id in some])) for some in chunks(ids))
+    with describing(source.feed):
+        ids = source.records().order_by().values_list(source.key, flat=True).iterator(CHUNK)
+        stored = sum(
+            len(announced(source, [fit_id(str(id)) for id in some])) for some in chunks(ids)
+        )
     return events.values("record_id").distinct().count() - stored
 
 
-@project_defaults()
 def _pending_rows(source: Source) -> set[str]:
     """The row ids of the records whose writes are still in the outbox."""
     found: set[str] = set()
-    for writes in outbox.of_source(source):
-        found.update(touch.row_id for touch in affected_records.all_touches(source, writes))
+    with describing(source.feed):
+        for writes in outbox.of_source(source):
+            found.update(touch.row_id for touch in affected_records.all_touches(source, writes))
     return found

@@ -9,11 +9,11 @@ from typing import Any
 from changes.capture import images, keys
 from changes.capture.keys import Key
 from changes.capture.outbox import Indexed, Operation, Request, Write
-from changes.capture.tables import Capture, captures
+from changes.capture.tables import Capture, Effect, captures
 from changes.feeds import Source
 from changes.pipeline import fan_out
-from changes.pipeline.answers import attempt
 from changes.pipeline.fan_out import Reached, Remainder
+from changes.utils.attempts import attempt
 from changes.utils.immutable import immutable
 
 
@@ -57,6 +57,8 @@ def trace(source: Source, writes: Sequence[Indexed]) -> Traced:
     for link, group in sorted(by_link.items()):
         if not (capture := captures(source).get(link)):
             parts.append(Traced())
+        elif capture.effect is not Effect.EVENTS:
+            continue
         elif link:
             parts.append(attempt(partial(_trace_related, capture, group), Traced()))
         else:

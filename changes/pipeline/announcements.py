@@ -15,7 +15,7 @@ from changes.utils.rows import fetch_related
 def record(source: Source, records: Sequence[Model], change: str) -> None:
     model, operation = source.model, outbox.OPERATIONS[change]
     given = {keys.row_key(model, keys.key_of(model, record)): record for record in records}
-    if captures(source)[""].is_whole:
+    if captures(source)[""].is_standalone:
         unrecorded = _unrecorded(source, given, change)
         outbox.request(source, [Request(operation, *row) for row in unrecorded])
     else:

@@ -1,28 +1,21 @@
 """Calls a source's function for one record, and keeps what it answers."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from typing import TypeVar
 
 import orjson
-from django.conf import settings
 from django.db import Error
 from django.db.models import Model
-from django.utils import timezone, translation
+from django.utils import timezone
 
 from changes.feeds import Change, Feed, Source
 from changes.pipeline.events import SHOWN, NewEvent, fit_id, new_event
+from changes.pipeline.observation import describe
 from changes.pipeline.tombstones import FAILED_TOMBSTONE, KNOWN, NO_TOMBSTONE, Tombstone
 from changes.utils.immutable import immutable
 from changes.utils.json import to_exact_json
-from changes.utils.primary import reading_primary
 from changes.utils.times import UNIX_EPOCH
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 # How an outbox row spells `FAILED_TOMBSTONE`.
 FAILED = "failed"
@@ -77,13 +70,6 @@ def loads(text: str) -> tuple[str, Answers]:
     return row_id, Answers(change, record_id, event, scope_keys, digest, tombstone, state)
 
 
-@contextmanager
-def project_defaults() -> Iterator[None]:
-    """Run a project's functions inside this, so that they give the same whoever calls them."""
-    with reading_primary(), translation.override(settings.LANGUAGE_CODE), timezone.override(None):
-        yield
-
-
 def ask(
     source: Source,
     record: Model,
@@ -96,7 +82,7 @@ def ask(
     Raises only what the function raises for this change, and database errors.
     """
     feed, record_id, at = source.feed, record_id_of(source, record), at or timezone.now()
-    answer = source.describe(record, change, previous)
+    answer = describe(source, record, change, previous)
     event = None if answer is None else _event_of(source, record_id, answer, at)
     scope_keys = event.scope_keys if event else None
     if change == "deleted" or source.append_only:
@@ -105,7 +91,7 @@ def ask(
     state_digest, untold, error, is_told = "", None, None, event and event.is_shown
     try:
         # As a baseline would describe it, which depends on neither the change nor the past.
-        state = answer if change == "created" else source.describe(record, "created")
+        state = answer if change == "created" else describe(source, record, "created")
         state_keys = _scope_keys(feed, state, answer, event) if state else ""
         if state and not is_told and state.audience in SHOWN:
             untold = new_event(feed, record_id, state, at, state_keys)
@@ -123,7 +109,7 @@ def ask(
 
 def as_update(source: Source, record: Model, state: Answers, at: datetime) -> Answers:
     """The answers for "created", with the function's event for an update if it gives one."""
-    if (answer := source.describe(record, "updated", record)) is None:
+    if (answer := describe(source, record, "updated", record)) is None:
         return state
     event = _event_of(source, state.record_id, answer, at)
     is_untold = state.event and state.event.is_shown and not event.is_shown
@@ -136,7 +122,7 @@ def tombstone_of(
 ) -> Tombstone:
     """`other` is an earlier answer for the record, and `event` was made from that."""
     try:
-        if (change := source.describe(record, "deleted")) is None:
+        if (change := describe(source, record, "deleted")) is None:
             return NO_TOMBSTONE
         return Tombstone.of(change, _scope_keys(source.feed, change, other, event))
     except Error:
@@ -153,16 +139,6 @@ def digest(feed: Feed, state: Change | None, scope_keys: str) -> str:
 
 def record_id_of(source: Source, record: Model) -> str:
     return fit_id(source.record_id(record))
-
-
-def attempt(function: Callable[[], T], otherwise: U) -> T | U:
-    """The function's result, or `otherwise` if it raises anything but a database error."""
-    try:
-        return function()
-    except Error:
-        raise
-    except Exception:
-        return otherwise
 
 
 def _event_of(source: Source, record_id: str, answer: Change, at: datetime) -> NewEvent:

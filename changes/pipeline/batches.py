@@ -11,17 +11,20 @@ from django.db import DatabaseError
 
 from changes.capture import keys
 from changes.capture.outbox import Indexed, Operation, Request, Write
-from changes.capture.tables import captures
+from changes.capture.tables import Effect, captures
 from changes.feeds import Feed, Source
 from changes.models import RecordState
 from changes.pipeline import from_images, from_tables, latest, questions, timeouts
-from changes.pipeline.answers import Answers, attempt, project_defaults
+from changes.pipeline.answers import Answers
 from changes.pipeline.decisions import Decision, Deletion, NoAnswer, decide
+from changes.pipeline.environment import describing
 from changes.pipeline.events import NewEvent
 from changes.pipeline.holds import HoldChanges, Holds
+from changes.pipeline.later_writes import LaterWrites
 from changes.pipeline.latest import Latest
 from changes.pipeline.loaded_writes import Loaded, LoadedWrite
 from changes.pipeline.timeouts import NotTried, TimeLimit, TooSlow
+from changes.utils.attempts import attempt
 
 # How many outbox rows are loaded, and then stored, together.
 PART = 1000
@@ -43,6 +46,7 @@ class Draft:
     # For later batches.
     requests: list[tuple[Source, Request]] = field(default_factory=list)
     repairs: list[Source] = field(default_factory=list)
+    wants_audit: bool = False
     holds: HoldChanges = field(default_factory=HoldChanges)
     # `TimeLimit.lost` as JSON. None leaves the head's as it is.
     slow_seconds: str | None = None
@@ -75,13 +79,14 @@ class Drafter:
         # The latest description of each record so far. None for one that has none.
         self.current = defaultdict[Source, Descriptions](dict)
         self.indexes: dict[int, int | None] = {}
+        self.later = LaterWrites(self.writes)
 
     def drafts(self, seconds: float) -> Iterator[Draft]:
         """At least one. They cover all the writes, or as many as there is time for."""
         deadline, start = time.monotonic() + seconds, 0
         while True:
             stop = min(start + PART, len(self.writes))
-            with project_defaults():
+            with describing(self.feed):
                 draft = self._draft(range(start, stop), seconds)
             yield draft
             if (start := draft.span.stop) == len(self.writes) or time.monotonic() > deadline:
@@ -112,6 +117,7 @@ class Drafter:
             self._request(draft, write, write.requests_for_rows(done))
         for source, it in loaded.items():
             draft.requests += [(source, request) for index, request in it.overflow if index < done]
+            draft.wants_audit |= it.wants_audit
             draft.repairs += [] if it.is_traced else [source]
             if source.key != "pk":
                 self._mend_taken_keys(draft, source, steps)
@@ -151,9 +157,14 @@ class Drafter:
                 start = (source, write.row_key, index, write, write.operation)
                 giving_up.append(LoadedWrite(*start, None, None, None, knows_all, (), is_own=False))
         options = {"knows_all": knows_all, "with_relations": not self.limit.is_spent(source)}
-        rest = from_tables.load(source, others, self.indexes, self.current[source], **options)
         first = from_images.load(own, imaged, **options)
-        return Loaded([*first, *rest.writes, *giving_up], rest.overflow, rest.is_traced)
+        self.later.expect(source, first)
+        rest = from_tables.load(own, others, self.indexes, self.current[source], first, **options)
+        audited = {it.link for it in captures(source).values() if it.effect is Effect.AUDIT}
+        wants_audit = any(write.link in audited for _, write in others)
+        return Loaded(
+            [*first, *rest.writes, *giving_up], rest.overflow, rest.is_traced, wants_audit
+        )
 
     def _look_up(self, source: Source, row_ids: Sequence[str]) -> Descriptions:
         current = self.current[source]
@@ -182,7 +193,7 @@ class Drafter:
         def is_late(write: LoadedWrite, so_far: float) -> bool:
             return self.limit.is_over(write.source, so_far)
 
-        timeouts.call_each(in_time(), self._describe, collect, is_late, is_safe)
+        timeouts.call_each(self.feed, in_time(), self._describe, collect, is_late, is_safe)
         return steps
 
     def _describe(self, write: LoadedWrite) -> Step:
@@ -195,7 +206,7 @@ class Drafter:
             return self._step(write, last, NoAnswer.SUPERSEDED)
         if self.limit.is_spent(write.source) and questions.calls_function(write, last):
             raise NotTried("Other records of its model were slow.")
-        return self._step(write, *questions.describe(write, last))
+        return self._step(write, *questions.describe(write, last, self.later))
 
     def _step(self, write: LoadedWrite, last: Latest | None, given: Answers | NoAnswer) -> Step:
         decision, events = decide(write, last, given, self.is_filling), list[NewEvent]()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from django.db import DatabaseError
 
 from changes.capture.outbox import Write
-from changes.capture.tables import captures, form_of
+from changes.capture.tables import captures, declared_captures, form_of
 from changes.feeds import Feed, Source
 from changes.models import Cause, Head, HeldRecord, Rewrite
 from changes.pipeline import holds
@@ -62,8 +62,9 @@ def code_of(feed: Feed) -> Code:
 @cache
 def _code(sources: tuple[Source, ...], scopes: tuple[str, ...], snapshot: bool) -> Code:
     forms = [
-        (it.name, form_of(it), [(bool(c.compared), c.copies_old) for c in captures(it).values()])
+        (it.name, form_of(it), [(bool(c.compared), c.copies_old) for c in tables])
         for it in sources
+        for tables in [declared_captures(it).values()]
     ]
     declaration = digest(sorted(forms), snapshot)
     functions = {source.name: source.function_digest for source in sources}

@@ -17,7 +17,7 @@ from changes.capture import keys
 from changes.capture.keys import Key
 from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import Capture, Hop
-from changes.pipeline.answers import attempt
+from changes.utils.attempts import attempt
 
 # If a table's writes in one batch reach more rows than this, they are followed in slices.
 MOST_TOUCHED, SLICE = 3000, 250

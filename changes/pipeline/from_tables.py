@@ -1,6 +1,7 @@
 """Loads records as they are now stored, for writes whose images do not hold the whole record."""
 
 import copy
+from bisect import bisect
 from collections.abc import Container, Mapping, Sequence
 from itertools import chain
 
@@ -9,7 +10,7 @@ from django.db.models import Model
 from changes.capture import keys, outbox
 from changes.capture.keys import Key
 from changes.capture.outbox import CHANGES, Indexed, Operation
-from changes.capture.tables import Capture, captures
+from changes.capture.tables import Capture
 from changes.feeds import Source
 from changes.pipeline import affected_records, answers, stored
 from changes.pipeline.affected_records import Touch
@@ -18,10 +19,11 @@ from changes.pipeline.loaded_writes import Loaded, LoadedWrite
 
 
 def load(
-    source: Source,
+    own: Capture,
     writes: Sequence[Indexed],
     indexes: Mapping[int, int | None],
     earlier_rows: Container[str],
+    imaged: Sequence[LoadedWrite],
     *,
     knows_all: bool,
     with_relations: bool,
@@ -29,10 +31,10 @@ def load(
     """`indexes` has the batch's writes by outbox id, with None for those that have no usable image.
 
     `earlier_rows` has the records that the batch has described already. Its snapshot does not show
-    their events.
+    their events. `imaged` has the writes of this part that were loaded from their images.
     """
-    own, traced = captures(source)[""], affected_records.trace(source, writes)
-    groups = _grouped(traced.touches, one_write_each=own.is_whole)
+    source, traced = own.source, affected_records.trace(own.source, writes)
+    groups = _grouped(_not_covered(traced.touches, imaged), one_write_each=own.is_whole)
     wanted = {first.row_id: first.key for first, *_ in groups if first.key}
     records = stored.read(source, list(wanted.values())) if wanted else {}
     # After the records, so that this covers every write that they show.
@@ -63,11 +65,14 @@ def load(
 
     def loaded(touches: Sequence[Touch], before: Model | None) -> LoadedWrite:
         # Writes with images of their own may lie between these, and must come first.
-        at = touches[-1] if own.is_whole else touches[0]
+        is_related = all(touch.is_related for touch in touches)
+        at = touches[-1] if own.is_whole and not is_related else touches[0]
         record, operations = records.get(at.row_id), _operations(source, touches)
         operation = _strongest(operations, record_ids.get(at.row_id) in with_events)
         is_superseded = is_early(at, all(it.operation not in CHANGES for it in touches))
-        follow_ups, given = sorted(operations - CHANGES.keys()) if is_superseded else [], None
+        # The later write is described with the related rows as they are by then.
+        is_put_off = is_superseded and not is_related
+        follow_ups, given = sorted(operations - CHANGES.keys()) if is_put_off else [], None
         if record is None and not is_superseded:
             operation, is_superseded = Operation.DELETE, touches is not last_groups[at.row_id]
             texts = [touch.write.described for touch in touches if touch.write.described]
@@ -82,6 +87,25 @@ def load(
         )
 
     return Loaded(list(map(loaded, groups, previous)), traced.overflow, traced.is_traced)
+
+
+def _not_covered(touches: Sequence[Touch], imaged: Sequence[LoadedWrite]) -> Sequence[Touch]:
+    """Without the related rows' writes that an earlier write's event will already show."""
+    if not (touches and imaged):
+        return touches
+    last, indexes = {it.row_id: it for it in imaged}, [it.index for it in imaged]
+
+    def is_covered(touch: Touch) -> bool:
+        if not (touch.is_related and (own := last.get(touch.row_id))) or own.answers:
+            return False
+        if own.index > touch.index or own.source.feed.snapshot:
+            return own.index < touch.index
+        # On other feeds, each transaction gives an event. With no ticket to tell them apart, one
+        # ends where another record is written.
+        is_next = indexes[bisect(indexes, touch.index) - 1] == own.index
+        return own.write.ticket == touch.write.ticket and bool(own.write.ticket or is_next)
+
+    return [it for it in touches if not is_covered(it)]
 
 
 def _operations(source: Source, touches: Sequence[Touch]) -> set[str]:
@@ -108,7 +132,8 @@ def _grouped(touches: Sequence[Touch], *, one_write_each: bool) -> list[list[Tou
         if not (touch.operation in CHANGES and any(it.operation in CHANGES for it in group)):
             return True
         before = group[-1].write
-        if one_write_each or touch.write.ticket != before.ticket:
+        is_own = not (touch.is_related and group[-1].is_related)
+        if (one_write_each and is_own) or touch.write.ticket != before.ticket:
             return False
         # With no ticket to tell transactions apart, a group ends where a later one has begun.
         return bool(before.ticket or before.held_by) or group[0].index == groups[-1][0].index

@@ -61,3 +61,5 @@ class Loaded:
     overflow: Sequence[tuple[int, Request]] = ()
     # False if a row could not be traced to its record, so that only a repair will do.
     is_traced: bool = True
+    # A row is of a table that the function queries with no path.
+    wants_audit: bool = False

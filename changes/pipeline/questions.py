@@ -1,23 +1,30 @@
 """The describe stage: chooses what to ask the project's function about a write, and asks it."""
 
+from dataclasses import replace
+
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import Error
 from django.db.models import Model
 
-from changes.capture import images, keys, outbox
+from changes.capture import images, keys
 from changes.capture.outbox import CHANGES, Operation
 from changes.capture.tables import captures
 from changes.feeds import Source
 from changes.models import RecordState
-from changes.pipeline import answers
-from changes.pipeline.answers import Answers, attempt
+from changes.pipeline import answers, visibility
+from changes.pipeline.answers import Answers
 from changes.pipeline.decisions import NoAnswer, Undeletable, following
+from changes.pipeline.later_writes import LaterWrites
 from changes.pipeline.latest import Latest
 from changes.pipeline.loaded_writes import LoadedWrite
+from changes.pipeline.observation import Call
 from changes.pipeline.tombstones import FAILED_TOMBSTONE
+from changes.utils.attempts import attempt
 
 
-def describe(write: LoadedWrite, last: Latest | None) -> tuple[Latest | None, Answers | NoAnswer]:
+def describe(
+    write: LoadedWrite, last: Latest | None, later: LaterWrites
+) -> tuple[Latest | None, Answers | NoAnswer]:
     """What readers hold of the record, and the function's answers. Raises what that raises."""
     if write.is_superseded:
         return last, NoAnswer.SUPERSEDED
@@ -25,15 +32,20 @@ def describe(write: LoadedWrite, last: Latest | None) -> tuple[Latest | None, An
         if not _has_question(write, last):
             return last, NoAnswer.NOT_NEEDED
         try:
-            given = _ask(write, last)
+            with Call(write.source, write.record, write.previous):
+                given = _ask(write, last)
         except Error:
             raise
         except Exception as error:
-            if write.is_image and _is_excused(write, last, error):
+            if write.is_image and _is_excused(write, last, error, later):
                 return last, NoAnswer.SUPERSEDED
             raise
-        if write.is_image and _mixes_states(write) and _has_later_write(write):
-            return last, NoAnswer.SUPERSEDED
+        is_kept = write.is_image and write.operation != Operation.DELETE
+        if is_kept and visibility.is_in_doubt(write, given, later):
+            if later.has_own(write):
+                return last, NoAnswer.SUPERSEDED
+            # The row is as it is stored, so only the row before it must be left out.
+            given = _ask(replace(write, previous=None), last)
     if given.error:
         raise given.error
     return _from_old_image(write, last) if _needs_old_image(write, last) else last, given
@@ -98,36 +110,26 @@ def _awaits_creation(write: LoadedWrite, last: Latest) -> bool:
     return last.state == RecordState.UNANNOUNCED or (last.is_forgotten and not write.is_own)
 
 
-def _is_excused(write: LoadedWrite, last: Latest | None, error: Exception) -> bool:
+def _is_excused(
+    write: LoadedWrite, last: Latest | None, error: Exception, later: LaterWrites
+) -> bool:
     """Whether the function may have failed on rows that were deleted since, at no loss to readers.
 
     Nothing is lost if they never heard of the record, or if a later write says how it stands.
     """
     # A held write failed before its row was deleted, so the deletion did not cause the failure.
     failed_earlier = write.write.held_by and not write.source.feed.snapshot
-    if not isinstance(error, ObjectDoesNotExist) and (failed_earlier or _is_stored(write)):
+    # A function that is declared with `related` may take its rows to be of one moment.
+    may_be_torn = isinstance(error, ObjectDoesNotExist) or write.source.related
+    if not may_be_torn and (failed_earlier or _is_stored(write)):
         return False
     is_unknown = write.operation == Operation.DELETE and write.knows_all and not last
-    return is_unknown or _has_later_write(write)
+    return is_unknown or later.has_own(write)
 
 
 def _is_stored(write: LoadedWrite) -> bool:
     key = keys.parse(write.source.model, write.row_id)
     return not key or keys.having(write.source.records(), [key]).exists()
-
-
-def _has_later_write(write: LoadedWrite) -> bool:
-    row_key, schema_hash = write.write.row_key, captures(write.source)[""].schema_hash
-    pending = outbox.pending_states(write.source, [row_key], schema_hash)
-    return any(id > write.write.id for id in pending[row_key])
-
-
-def _mixes_states(write: LoadedWrite) -> bool:
-    """Whether a field was read from the stored row, which an old scope must not see."""
-    if not (write.source.feed.scopes and (capture := captures(write.source)[""]).left_out):
-        return False
-    records = (it for it in (write.previous, write.record) if isinstance(it, Model))
-    return any(images.was_completed(capture, record) for record in records)
 
 
 def _needs_old_image(write: LoadedWrite, last: Latest | None) -> bool:

@@ -1,6 +1,5 @@
 """For `in_transaction` sources: describes a save or a delete in the writer's own transaction."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,12 +7,13 @@ from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import Model, signals
 from django.dispatch import receiver
 
-from changes.capture import images, keys, outbox
+from changes.capture import images, keys, noticed, outbox
 from changes.capture.outbox import Operation, Request, Write
 from changes.capture.tables import captures, sources_of
-from changes.feeds import Source, concrete, declared
-from changes.pipeline import announcements, answers, deploys, questions, saves
-from changes.pipeline.answers import attempt, project_defaults
+from changes.feeds import Source, concrete, declared, family
+from changes.pipeline import announcements, answers, deploys, observation, questions, saves
+from changes.pipeline.environment import describing
+from changes.utils.attempts import attempt
 from changes.utils.rows import fetch_related
 
 # A key in an instance's `_state`, from pre_delete to post_delete.
@@ -28,15 +28,9 @@ def track(source: Source, **kwargs: Any) -> None:
     model = captures(source)[""].model
     if source.in_transaction:
         _tracked.add(model)
-        for sender in _family(model):
+        for sender in family(model):
             _connect(sender)
         saves.hold_saves_open(model)
-
-
-def _family(model: type[Model]) -> Iterator[type[Model]]:
-    yield model
-    for child in model.__subclasses__():
-        yield from _family(child)
 
 
 @receiver(signals.class_prepared)
@@ -55,20 +49,21 @@ def _saved(instance: Model, **kwargs: Any) -> None:
     if kwargs.get("using") != DEFAULT_DB_ALIAS or not saves.is_being_saved(instance):
         return
     change = "created" if kwargs.get("created") else "updated"
-    with saves.finishing_save(), project_defaults():
+    with saves.finishing_save():
         for source in _sources(type(instance)):
             # An earlier receiver may have deleted the instance.
             if None not in keys.key_of(source.model, instance):
-                _describe_save(source, instance, change)
+                with describing(source.feed):
+                    _describe_save(source, instance, change)
 
 
 def _describe_save(source: Source, instance: Model, change: str) -> None:
     key = keys.key_of(source.model, instance)
-    if not captures(source)[""].is_whole:
+    if not captures(source)[""].is_standalone:
         # Numbering describes the record. Call the function now only to fail a bad save, and not if
         # related rows, which may still be unsaved, could make the record invalid.
         for record in () if source.related else keys.having(source.records(), [key]):
-            source.describe(record, change, record if change == "updated" else None)
+            observation.describe(source, record, change, record if change == "updated" else None)
         if source.own_fields is None and change == "updated":
             announcements.record(source, [instance], change)
         return
@@ -81,8 +76,10 @@ def _describe_save(source: Source, instance: Model, change: str) -> None:
 
 
 def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> None:
-    capture = captures(source)[""]
-    if write.schema_hash != capture.schema_hash:
+    if write.schema_hash != captures(source)[""].schema_hash:
+        # Another process may have made the trigger copy a column that it saw the function read.
+        noticed.load()
+    if write.schema_hash != (capture := captures(source)[""]).schema_hash:
         return
     wanted = [write.new_image, *[write.old_image] * bool(write.old_image and capture.needs_old)]
     rows = (images.read_or_fail if is_latest else images.read)(capture, wanted)
@@ -92,9 +89,13 @@ def _describe_write(source: Source, write: Write, *, is_latest: bool = True) -> 
     change = questions.change_of(source, write.operation, before, new)
     # The old row was not copied if the function takes no `previous`.
     previous = (new if before is None else before) if change == "updated" else None
-    described = _describe(source, new, change, previous, write.time)
+    with observation.Call(source, new, is_traced=False):
+        described = _describe(source, new, change, previous, write.time)
     if is_latest or not any(images.was_completed(capture, record) for record in records):
-        outbox.attach(write, described)
+        # Another transaction may change the other rows before this one commits. Comparing the
+        # record afterwards corrects that, and lets the engine observe the function.
+        unsure = source.feed.snapshot and observation.reads_other_rows(source)
+        outbox.attach(write, described, unsure=unsure)
 
 
 def _describe(source: Source, record: Model, *question: Any) -> str:
@@ -116,12 +117,13 @@ def _deleting(sender: type[Model], instance: Model, **kwargs: Any) -> None:
     if kwargs.get("using") != DEFAULT_DB_ALIAS or not connection.in_atomic_block:
         return
     vars(instance._state)[DELETIONS] = deletions = {}
-    with project_defaults():
-        for source in _own_sources(sender):
+    for source in _own_sources(sender):
+        with describing(source.feed):
             # Describe now, while relations exist. Use the stored row: `instance` may be stale.
             for row_key, record in announcements.locked(source, [instance]).items():
                 # Also describe this transaction's bulk writes to the row now.
-                for write in outbox.own(source, [row_key]) if captures(source)[""].is_whole else ():
+                is_standalone = captures(source)[""].is_standalone
+                for write in outbox.own(source, [row_key]) if is_standalone else ():
                     if write.new_image:
                         attempt(partial(_describe_write, source, write, is_latest=False), None)
                 described = _describe(source, record, "deleted")
@@ -132,7 +134,8 @@ def _deleted(sender: type[Model], instance: Model, **kwargs: Any) -> None:
     deletions = vars(instance._state).pop(DELETIONS, {})
     for source in _own_sources(sender):
         if found := deletions.get((source.feed.name, source.name)):
-            _attach_deletion(source, instance, *found)
+            with describing(source.feed):
+                _attach_deletion(source, instance, *found)
 
 
 def _attach_deletion(source: Source, instance: Model, row_key: str, described: str) -> None:
@@ -141,5 +144,5 @@ def _attach_deletion(source: Source, instance: Model, row_key: str, described: s
     if write := next((write for write in writes if write.operation == Operation.DELETE), None):
         outbox.attach(write, described)
     # Request a deletion that no trigger recorded. If the row exists, the signal was sent by hand.
-    elif captures(source)[""].is_whole and not stored.exists():
+    elif captures(source)[""].is_standalone and not stored.exists():
         outbox.request(source, [Request(Operation.DELETE, row_key, described)])

@@ -5,17 +5,19 @@ from functools import partial
 from typing import Any, TypeVar
 
 from django.db import Error
-from django.db.models import Model, prefetch_related_objects
+from django.db.models import Model
 
 from changes.backends import backend
-from changes.capture import images, keys, relations
+from changes.capture import images, keys, noticed, relations
 from changes.capture.keys import Key
+from changes.capture.noticed import Kind
 from changes.feeds import Source
-from changes.pipeline import answers, timeouts
-from changes.pipeline.answers import attempt
+from changes.pipeline import answers, observation, timeouts
+from changes.pipeline.environment import describing
 from changes.pipeline.events import fit_id
 from changes.utils import chunks
-from changes.utils.primary import reading_primary
+from changes.utils.attempts import attempt
+from changes.utils.prefetch import prefetch as prefetch_lookups
 from changes.utils.rows import fetch_related
 
 T = TypeVar("T")
@@ -24,7 +26,6 @@ T = TypeVar("T")
 Records = dict[str, Any]
 
 
-@reading_primary()
 def read(source: Source, wanted: Sequence[Key]) -> Records:
     """Read records with `select_related`. An unreadable value fails only its own record."""
 
@@ -32,18 +33,21 @@ def read(source: Source, wanted: Sequence[Key]) -> Records:
         # Fetch relations separately: a join would read a shared row once for each record.
         records = list(keys.having(source.records().select_related(None).order_by(), wanted))
         fetch_related(records, source.select_related)
+        observation.note_classes(source, records)
         return {keys.row_id_of(source.model, it): it for it in records}
 
-    if not isinstance(found := try_reading(fetch), images.Unreadable):
-        return found
+    with describing(source.feed), observation.loading(source):
+        if not isinstance(found := try_reading(fetch), images.Unreadable):
+            return found
     if len(wanted) == 1:
         return {keys.row_id(source.model, wanted[0]): found}
     return {row_id: it for key in wanted for row_id, it in read(source, [key]).items()}
 
 
-def in_chunks(source: Source) -> Iterator[Records]:
-    """All of a source's records by primary key, with no cursor open between two chunks."""
-    return (read(source, wanted) for wanted, _ in _key_chunks(source))
+def keys_after(source: Source, after: Key | None, most: int) -> list[Key]:
+    with describing(source.feed):
+        remaining = keys.after(source.records(), after) if after else source.records()
+        return list(remaining.values_list(*keys.columns(source.model))[:most])
 
 
 def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
@@ -58,56 +62,62 @@ def ids_in_chunks(source: Source) -> Iterator[dict[str, str]]:
             yield record_ids(source, read(source, wanted))
 
 
-@reading_primary()
 def record_ids(source: Source, records: Records) -> dict[str, str]:
     """Each record's id, by row id. An id that cannot be read is empty."""
-    return {
-        row_id: attempt(partial(answers.record_id_of, source, record), "")
-        for row_id, record in records.items()
-    }
+
+    def id_of(record: Model) -> str:
+        with observation.Call(source, record):
+            return answers.record_id_of(source, record)
+
+    with describing(source.feed):
+        return {row_id: attempt(partial(id_of, it), "") for row_id, it in records.items()}
 
 
-def _key_chunks(source: Source, field: str = "") -> Iterator[tuple[list[Key], list[Any]]]:
+def _key_chunks(source: Source, field: str) -> Iterator[tuple[list[Key], list[Any]]]:
     """Yield each chunk's keys and values of `field`. The values are empty if any is unreadable."""
-    columns, remaining = keys.columns(source.model), source.records()
+    columns, last = keys.columns(source.model), None
+
+    def with_field() -> list[Key]:
+        with describing(source.feed):
+            remaining = keys.after(source.records(), last) if last else source.records()
+            return list(remaining.values_list(*columns, field)[: chunks.CHUNK])
+
     while True:
-        chunk, values = remaining[: chunks.CHUNK], []
-        with_field = partial(list[Key], chunk.values_list(*columns, field)) if field else None
-        if with_field and isinstance(rows := try_reading(with_field), list):
+        if field and isinstance(rows := try_reading(with_field), list):
             wanted, values = [row[:-1] for row in rows], [row[-1] for row in rows]
         else:
-            wanted = list(chunk.values_list(*columns))
+            wanted, values = keys_after(source, last, chunks.CHUNK), []
         if not wanted:
             return
         yield wanted, values
-        remaining = keys.after(source.records(), wanted[-1])
+        last = wanted[-1]
 
 
 def fetch_relations(source: Source, records: Iterable[object]) -> None:
     """Apply `select_related` and then `prefetch` to records that did not come from a query."""
-    if source.select_related or source.prefetch_related or source.related:
-        sound = [record for record in records if isinstance(record, Model)]
-        try_reading(lambda: fetch_related(sound, source.select_related))
-        prefetch(source, sound)
+    with observation.loading(source):
+        if observation.reads_other_rows(source):
+            sound = [record for record in records if isinstance(record, Model)]
+            try_reading(lambda: fetch_related(sound, source.select_related))
+            prefetch(source, sound)
 
 
-@reading_primary()
 def prefetch(source: Source, records: Iterable[object]) -> None:
     """Fetch the relations of many records at once.
 
     If that fails or hangs, each record fetches its own, so only records with a bad one are held.
     """
     sound = [record for record in records if isinstance(record, Model)]
-    parents = relations.parent_paths(source)
+    further = relations.further_lookups(source, tuple(noticed.names(source, Kind.PREFETCH)))
 
     def fetch(records: list[Model]) -> None:
-        source.prefetch(records)
-        prefetch_related_objects(records, *parents)
+        with observation.Call(source, *records):
+            source.prefetch(records)
+            prefetch_lookups(records, further)
 
-    if sound and (source.prefetch_related or parents):
-        timeouts.call_each(
-            iter([sound]), fetch, lambda *ignored: None, timeouts.after(timeouts.SECONDS)
-        )
+    if sound and (source.prefetch_related or further):
+        is_late = timeouts.after(timeouts.SECONDS)
+        timeouts.call_each(source.feed, iter([sound]), fetch, lambda *ignored: None, is_late)
 
 
 def try_reading(function: Callable[[], T]) -> T | images.Unreadable:

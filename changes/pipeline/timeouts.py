@@ -12,8 +12,9 @@ from typing import Any, Generic, TypeVar
 
 from django.db import connections
 
-from changes.feeds import Source
-from changes.pipeline.answers import project_defaults
+from changes.backends import backend
+from changes.feeds import Feed, Source
+from changes.pipeline.environment import describing
 from changes.utils import sql
 from changes.utils.shared_connection import SharedConnection
 
@@ -67,6 +68,7 @@ def after(limit: float) -> Callable[[Any, float], bool]:
 
 
 def call_each(
+    feed: Feed,
     items: Iterator[T],
     call: Callable[[T], U],
     collect: Callable[[T, U | BaseException], None],
@@ -75,8 +77,8 @@ def call_each(
 ) -> None:
     """Give `collect` each item with its result, what it raised, or `TooSlow`.
 
-    `call` may outlive this, so it must change nothing. Raises if the transaction is lost, or a
-    query timed out on a lock: neither is the fault of one item.
+    `call` may outlive this, so it must change nothing. Raises if the transaction is lost, a query
+    timed out on a lock, or the database hides rows: none of these is the fault of one item.
 
     `is_late` is asked at each tick of a call, with its seconds so far. No thread is started while
     `is_safe` says that a call runs no query and no project's code.
@@ -89,7 +91,7 @@ def call_each(
     else:
         return
     while True:
-        worker = Worker(items, call, collect)
+        worker = Worker(feed, items, call, collect)
         try:
             worker.start()
             if not (seconds := worker.wait(is_late)):
@@ -99,6 +101,10 @@ def call_each(
         collect(worker.item, TooSlow(f"It had not returned after {seconds:.2g} s."))
     if worker.error:
         raise worker.error
+
+
+def _stops_batch(error: Exception) -> bool:
+    return sql.lost_race(error) or backend.transactions.is_denial(error)
 
 
 def _result(call: Callable[[T], U], item: T) -> U | Exception:
@@ -113,12 +119,13 @@ class Worker(threading.Thread, Generic[T, U]):
 
     def __init__(
         self,
+        feed: Feed,
         items: Iterator[T],
         call: Callable[[T], U],
         collect: Callable[[T, U | BaseException], None],
     ) -> None:
         super().__init__(name="describing", daemon=True)
-        self.items, self.call, self.collect = items, call, collect
+        self.feed, self.items, self.call, self.collect = feed, items, call, collect
         self.shared = [
             SharedConnection(it) for it in connections.all(initialized_only=True) if it.connection
         ]
@@ -132,7 +139,7 @@ class Worker(threading.Thread, Generic[T, U]):
         for it in self.shared:
             connections[it.database.alias] = it.lent
         try:
-            with project_defaults(), self.between_calls:
+            with describing(self.feed), self.between_calls:
                 try:
                     self._call_all()
                 finally:
@@ -164,7 +171,7 @@ class Worker(threading.Thread, Generic[T, U]):
             has_raised = isinstance(result, BaseException)
             for it in self.shared:
                 it.recover(has_raised=has_raised)
-            if has_raised and isinstance(result, Exception) and sql.lost_race(result):
+            if has_raised and isinstance(result, Exception) and _stops_batch(result):
                 raise result
             self.collect(self.item, result)
 

@@ -8,7 +8,7 @@ from django.db import connection, connections, transaction
 
 from changes.backends import backend
 from changes.client import exact_json
-from changes.pipeline.answers import project_defaults
+from changes.pipeline.environment import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.reader import Resync

@@ -5,8 +5,7 @@ The destination holds the real cursor. The cursor in the subscription's row only
 
 import asyncio
 import threading
-from collections.abc import Callable, Collection
-from contextlib import closing
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,10 +13,10 @@ from changes import client
 from changes.client import exact_json
 from changes.client.records import Key
 from changes.errors import Refusal, RetryLater
-from changes.pipeline.answers import project_defaults
+from changes.pipeline.environment import project_defaults
 from changes.recovery import identity, journal
 from changes.subscriptions import actions
-from changes.subscriptions.declarations import MIRROR, declared
+from changes.subscriptions.declarations import declared
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
@@ -129,20 +128,3 @@ class MirrorWorker(Worker):
             anew = {"started_at": self.lease.now} if progress.rebuild_reason else {}
             self.lease.succeed(cursor, **anew)
         return has_moved
-
-
-def check(
-    row: BaseSubscription, *, repair: bool, on_difference: Callable[[client.Difference], object]
-) -> client.Report:
-    """Compare a mirror's copy with its feed. This needs no lease, so the mirror may be running."""
-    if row.kind != MIRROR:
-        raise Refusal(f"{row} is a {row.kind}. Only a mirror has a copy to check.")
-    actions.check_runnable(row)
-    if repair:
-        actions.check_not_a_copy(row)
-    try:
-        with closing(client.destination_of(declared[row.pk].target)) as destination:
-            mirror = client.Mirror(LogPages(row), destination)
-            return client.compare(mirror, repair=repair, on_difference=on_difference)
-    except client.ClientError as error:
-        raise Refusal(str(error)) from None

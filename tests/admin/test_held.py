@@ -1,7 +1,10 @@
 import pytest
+from rest_framework.permissions import AllowAny
 
+from changes import install
 from changes.admin.held import HeldRecordAdmin
-from changes.log import numbering
+from changes.feeds import Change, Feed, registry
+from changes.log import audits, numbering
 from changes.models import HeldRecord, Rewrite
 from feedsite.ops import metrics
 from tests.admin.forms import list_url, page_url, verb_url, words
@@ -32,6 +35,25 @@ def test_held_records_and_repairs_are_on_the_status_page_and_in_the_metrics(bad,
     }
     assert [samples["feedsite_held_records", feed] for feed in ("orders", "notes")] == [3, 0]
     assert (samples["feedsite_repairs", "orders"], samples["feedsite_backlog", "orders"]) == (1, 0)
+
+
+def test_audits_and_noticed_reads_are_on_the_status_page(admin_client, monkeypatch):
+    feed = Feed("copied", snapshot=True, permission_classes=[AllowAny])
+    monkeypatch.setitem(registry, feed.name, registry.pop(feed.name))
+    link = ["first"]
+    feed.track(Order)(lambda it, change: Change(change, {"<b>": link[0], "to": it.customer.name}))
+    OrderFactory.create_batch(3), install.after_migrate("default")
+    text = words(admin_client.get("/admin/"))
+    assert "Last audit None has ended yet Next audit Waits for upkeep" in text
+    assert 'reads more than it declares. Add related=["customer"]' in text
+    link[0] = "second"
+    audits.step(feed, 2)
+    assert "Next audit 2 records compared so far" in words(admin_client.get("/admin/"))
+    while audits.step(feed, 2):
+        pass
+    page = admin_client.get("/admin/")
+    assert "It corrected 3 of 3 records. Keys that differed:" in words(page)
+    assert "<code>&lt;b&gt;</code>" in page.text
 
 
 def test_the_list_pages_and_searches(bad, admin_client, monkeypatch):

@@ -25,6 +25,7 @@ SECTIONS = (
     "writers",
     "healing",
     "documents",
+    "observing",
     "waiters",
     "snapshot",
     "copies",

@@ -5,7 +5,7 @@ from django.db.models.signals import post_delete, post_save, pre_delete
 from rest_framework.permissions import AllowAny
 
 from changes import install
-from changes.feeds import Feed, declared, registry
+from changes.feeds import Feed, declared, family, registry
 from changes.install import execute_wrappers
 from changes.pipeline import signals
 from tests.shop.feeds import orders
@@ -18,7 +18,7 @@ def declare(db):
 
     def declare(model, describe, *, scopes=(), snapshot=False, retention=None, **options):
         shape = {"scopes": scopes, "snapshot": snapshot, "retention": retention}
-        shape["scope_for"] = options.pop("scope_for", None)
+        shape |= {it: options.pop(it) for it in ("scope_for", "around", "audit") if it in options}
         feed = Feed(f"feed{len(registry)}", permission_classes=[AllowAny], **shape)
         feed.track(model, **options)(describe)
         install.after_migrate("default")
@@ -43,7 +43,7 @@ def no_signal_outlives_its_test():
     yield
     for model in signals._tracked - before:
         signals._tracked.remove(model)
-        for sender in signals._family(model):
+        for sender in family(model):
             post_save.disconnect(signals._saved, sender)
             pre_delete.disconnect(signals._deleting, sender)
             post_delete.disconnect(signals._deleted, sender)

@@ -62,4 +62,5 @@ def verify(*arguments):
     """What verify_feed finds."""
     with suppress(CommandError):
         call_command("verify_feed", *arguments, stdout=(out := io.StringIO()))
-    return [line for line in out.getvalue().splitlines() if not re.search("agree|meanwhile", line)]
+    lines = out.getvalue().splitlines()
+    return [line for line in lines if not re.search("agree|meanwhile|: Its function", line)]

@@ -7,6 +7,7 @@ import pytest
 from django.db import transaction
 
 from changes.capture import outbox
+from changes.feeds import Change
 from changes.install import table_check
 from changes.log import numbering
 from changes.models import OutboxRow
@@ -14,7 +15,7 @@ from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
 from tests.factories import CustomerFactory, OrderFactory
-from tests.shop.models import Invoice, Line, Order, Product
+from tests.shop.models import Book, Invoice, Line, Order, Product
 from tests.support.api import postgres_only
 from tests.support.databases import another_connection, another_program
 from tests.support.environment import POSTGRES_URL
@@ -145,16 +146,17 @@ def test_records_that_related_rows_touch_keep_the_order_of_those_writes(declare)
     invoices[0].save()
     invoices[1].save()
     invoices[0].lines.update(quantity=4)
-    pks = [invoices[n].pk for n in (2, 3, 0, 1, 3, 0, 1, 0)]
+    # The renaming shows in the event of the first invoice's own write, which was waiting.
+    pks = [invoices[n].pk for n in (2, 3, 1, 3, 0, 1, 0)]
     assert [id for _, id in reader.told("id")] == pks
 
 
 def test_a_record_that_is_read_from_its_tables_is_deleted_in_its_turn(declare):
-    reader = Reader(declare(Invoice, describing.invoice, **describing.INVOICE))
-    first, second = (Invoice.objects.create(customer=CustomerFactory()) for _ in range(2))
+    reader = Reader(declare(Book, lambda book, change: Change(change, {"id": book.pk})))
+    first, second = (Book.objects.create() for _ in range(2))
     reader.skip()
     first.save(), second.save()
-    Invoice.objects.filter(pk=first.pk).delete()
+    Book.objects.filter(pk=first.pk).delete()
     assert reader.told("id") == [("updated", second.pk), ("deleted", first.pk)]
 
 

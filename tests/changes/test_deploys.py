@@ -17,7 +17,7 @@ from changes.log import due_work, numbering, reading, retries
 from changes.models import Epoch, Fingerprint, Head, OutboxRow, Rewrite
 from changes.pipeline.deploys import Outdated
 from changes.tracking import announce
-from changes.utils.syntax import syntax_digest
+from changes.utils.code_digest import code_digest
 from changes.utils.times import SECOND
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
@@ -109,15 +109,16 @@ def test_older_code_does_not_put_its_triggers_back_during_a_migrate(declare, mon
 
 
 def test_verify_feed_compares_records_that_may_have_drifted(declare):
-    fleet = Fleet(declare)
+    tag = Tag.objects.create(name="plain")
+    declare(Tag, old)
     with untracked():
-        Tag.objects.filter(name="plain").update(name="other")
+        Tag.objects.update(name="other")
     assert verify() == []
     for stored in Fingerprint.objects.all():
         stored.value["columns"] = []
         stored.save()
     [problem] = verify()
-    assert f"shop.tag {fleet.plain.pk} differs" in problem
+    assert f"shop.tag {tag.pk} differs" in problem
 
 
 def test_a_job_that_older_code_has_just_run_is_still_due(declare, settings, tmp_path):
@@ -293,7 +294,7 @@ def test_a_functions_digest_follows_its_meaning(tmp_path, before, after, differs
         (path := tmp_path / name).write_text(text)
         spec = importlib.util.spec_from_file_location("feeds", path)
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        return [*map(syntax_digest, (partial(module.describe), module.short, module.Callable()))]
+        return [*map(code_digest, (partial(module.describe), module.short, module.Callable()))]
 
     ours, theirs = digests("a.py", TEXT), digests("b.py", TEXT.replace(before, after))
     is_limit = before == "LIMIT = 5"
@@ -301,4 +302,4 @@ def test_a_functions_digest_follows_its_meaning(tmp_path, before, after, differs
 
 
 def test_a_callable_with_no_text_has_a_digest():
-    assert syntax_digest(Change) == syntax_digest(max) != syntax_digest(old)
+    assert code_digest(Change) == code_digest(max) != code_digest(old)

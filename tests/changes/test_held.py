@@ -100,7 +100,7 @@ def test_a_record_that_cannot_be_described_holds_up_only_itself(declare, snapsho
     tags.faults.clear()
     later(tags.feed)
     assert (tags.told(), held(), verify()) == (["a", "b"], [], [])
-    assert (Epoch.objects.count(), OutboxRow.objects.count()) == (1, 0)
+    assert (Epoch.objects.count(), OutboxRow.objects.filter(feed=tags.feed.name).count()) == (1, 0)
     assert Head.objects.get(feed=tags.feed.name).retry_at is None
 
 

@@ -10,6 +10,8 @@ from django.core import mail
 from django.core.management import CommandError, call_command
 
 from changes.client import ClientError, Refused
+from changes.guard import untracked
+from changes.models import HeldRecord
 from changes.recovery import journal
 from changes.subscriptions import due, foreground, leases
 from changes.subscriptions.declarations import declared
@@ -72,6 +74,49 @@ def test_the_runner_notices_an_emptied_destination_on_a_quiet_feed(copy, start_r
     order(3), eventually(lambda: copy.totals == [1, 2, 3])
     copy.sql("DELETE FROM records")
     eventually(lambda: copy.totals == [1, 2, 3])
+
+
+def checked(*options):
+    """What `check` says of the copy as it fails, and the records that it names."""
+    with pytest.raises(CommandError) as raised:
+        call_command("subscription", "check", "copy", *options, stdout=(out := io.StringIO()))
+    return str(raised.value), [it["problem"] for it in json.loads(out.getvalue())["differing"]]
+
+
+def test_check_compares_with_the_tables(copy):
+    run_subscriptions()
+    with untracked():
+        Order.objects.filter(total=1).update(total=5)
+    assert checked() == ("The copy differs from the tables. --repair mends it.", ["outdated"])
+    assert (command("check", "copy", "--repair")["differences"], copy.totals) == (1, [2, 5])
+    assert command("check", "copy")["differences"] == 0
+
+
+def test_check_of_a_scope_leaves_other_scopes_out(feed, tmp_path):
+    ours, theirs = (Order.objects.create(customer=Customer.objects.create()) for _ in range(2))
+    feed.mirror("copy", tmp_path / "copy.db", scope={"customer": ours.customer_id})
+    migrate(), run_subscriptions()
+    with untracked():
+        Order.objects.filter(pk=theirs.pk).update(total=5)
+        assert command("check", "copy")["differences"] == 0
+        Order.objects.filter(pk=theirs.pk).update(customer=ours.customer)
+    assert checked()[1] == ["outdated"]
+
+
+def test_check_fails_for_a_held_record_and_for_a_failing_mirror(copy):
+    run_subscriptions()
+    Subscription.objects.update(failures=1, last_error="The disk is full.")
+    assert checked() == ("The mirror is failing: The disk is full.", [])
+    HeldRecord.objects.create(
+        id=1,
+        feed=stored("copy").feed,
+        source="shop.order",
+        cause=0,
+        since=0,
+        retry_at=0,
+        timeouts=0,
+    )
+    assert checked("--repair")[1] == ["undescribed"]
 
 
 def test_check_names_what_differs_and_repair_mends_it(copy, feed, settings):

@@ -40,6 +40,11 @@ BEHIND_VIEW = """WITH RECURSIVE behind (oid) AS (
             WHERE ev_class = behind.oid AND relkind = 'v' AND classid = 'pg_rewrite'::regclass
                 AND refclassid = 'pg_proc'::regclass)
     FROM behind JOIN pg_class USING (oid) ORDER BY oid"""
+# The table's schema and the engine's differ, and each has its own record of migrations.
+IN_TENANT_SCHEMA = f"""SELECT 1 FROM pg_class WHERE relname = 'django_migrations'
+    AND relnamespace IN ({tickets.SCHEMA},
+        (SELECT relnamespace FROM pg_class WHERE oid = to_regclass(%s)))
+    HAVING count(*) = 2"""
 # Every role may call the functions of `CLUSTER`, unless an administrator has revoked that.
 THIS_DATABASE = """
     SELECT oid, current_setting('port'), has_function_privilege('pg_control_system()', 'EXECUTE')
@@ -94,6 +99,15 @@ def view_facts(capture: Capture) -> Facts | None:
         return None
     is_counted = all(counted for _, counted in rows)
     return Facts(view=[counts for counts, _ in rows] if is_counted else None)
+
+
+def hides_rows(table: str) -> bool:
+    query = "SELECT row_security_active(oid) FROM pg_class WHERE oid = to_regclass(%s)"
+    return run(query, [connection.ops.quote_name(table)]) == [(True,)]
+
+
+def is_in_tenant_schema(table: str) -> bool:
+    return bool(run(IN_TENANT_SCHEMA, [connection.ops.quote_name(table)]))
 
 
 def identity() -> list[object]:

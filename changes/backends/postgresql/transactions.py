@@ -15,7 +15,9 @@ UNTRACKED = "changes.untracked"
 # In the end this frees the rows that a frozen subscription has locked.
 LONGEST_IDLE_SECONDS = 3600
 CANCEL_SECONDS = 2
-LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE = "55P03", "40001"
+LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE, INSUFFICIENT_PRIVILEGE = "55P03", "40001", "42501"
+# With this, a query fails if row-level security would apply to it.
+ALL_ROWS = "SET LOCAL row_security = off"
 
 
 def short(timeout: float) -> AbstractContextManager[None]:
@@ -23,7 +25,7 @@ def short(timeout: float) -> AbstractContextManager[None]:
 
 
 def short_snapshot(timeout: float, idle_seconds: float) -> AbstractContextManager[None]:
-    return _limited("REPEATABLE READ", timeout, idle_seconds)
+    return _limited(f"REPEATABLE READ; {ALL_ROWS}", timeout, idle_seconds)
 
 
 @contextmanager
@@ -97,8 +99,15 @@ def expect_bulk_work() -> None:
 
 
 def is_contention(error: Exception) -> bool:
-    codes = {getattr(error.__cause__, name, None) for name in ("sqlstate", "pgcode")}
-    return bool(codes & {LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE})
+    return _code_of(error) in (LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE)
+
+
+def is_denial(error: Exception) -> bool:
+    return _code_of(error) == INSUFFICIENT_PRIVILEGE
+
+
+def _code_of(error: Exception) -> str | None:
+    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
 
 
 @contextmanager

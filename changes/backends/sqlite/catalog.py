@@ -22,6 +22,14 @@ def may_hold_unseen_rows(capture: Capture, oid: str) -> bool:
     return True
 
 
+def hides_rows(table: str) -> bool:
+    return False
+
+
+def is_in_tenant_schema(table: str) -> bool:
+    return False
+
+
 def identity() -> list[object]:
     # A database in memory has no file.
     if file := run("PRAGMA database_list")[0][2]:

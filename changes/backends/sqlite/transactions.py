@@ -114,6 +114,10 @@ def expect_bulk_work() -> None:
         run("PRAGMA wal_autocheckpoint = 50000")
 
 
+def is_denial(error: Exception) -> bool:
+    return False
+
+
 def is_contention(error: Exception) -> bool:
     name = getattr(error.__cause__, "sqlite_errorname", None)
     return name in ("SQLITE_BUSY", "SQLITE_BUSY_SNAPSHOT")

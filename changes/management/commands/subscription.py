@@ -7,8 +7,9 @@ from django.core.management.base import CommandError, CommandParser
 from changes.errors import Refusal
 from changes.management.base import Command as BaseCommand
 from changes.management.base import add_verbs, operator_name
+from changes.management.progress import progress
 from changes.management.stop_event import stop_on_signals
-from changes.subscriptions import actions, foreground, mirrors, runner, status
+from changes.subscriptions import actions, foreground, mirror_check, runner, status
 from changes.subscriptions.declarations import STARTS
 from changes.subscriptions.models import Subscription
 
@@ -19,7 +20,7 @@ VERBS = {
     "skip": ("go past the one event that fails, and record that", "name"),
     "restart": ("begin anew from now, from the start or from the snapshot", "name"),
     "run": ("run subscriptions without the rest of upkeep",),
-    "check": ("compare a mirror's copy with the feed, and exit 1 if they differ", "name"),
+    "check": ("compare a mirror's copy with the tables, and exit 1 if they differ", "name"),
     "remove": ("delete the place of one that is no longer declared", "name"),
 }
 MOST_NAMED = 1000
@@ -72,10 +73,17 @@ class Command(BaseCommand):
             if len(named) < MOST_NAMED:
                 named.append(difference._asdict())
 
-        report = mirrors.check(actions.find(name), repair=repair, on_difference=note)
+        with progress(f"Checking {name}") as advance:
+            report, undescribed = mirror_check.check(
+                actions.find(name), repair=repair, on_difference=note, advance=advance
+            )
         self.print({"name": name, **asdict(report), "differing": named})
+        if undescribed:
+            raise CommandError("The function fails for some records. verify_feed says why.")
         if report.differences and not repair:
-            raise CommandError("The copy differs from the feed. --repair mends it.")
+            raise CommandError("The copy differs from the tables. --repair mends it.")
+        if (row := actions.find(name)).state == "failing":
+            raise CommandError(f"The mirror is failing: {row.last_error}")
 
 
 def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from django.db import DEFAULT_DB_ALIAS
 from changes.errors import Refusal
 from changes.feeds import registry
 from changes.install import after_migrate, drift, trigger_setup, unmigrated_apps
-from changes.log import numbering, outages, repairs, retries
+from changes.log import noticing, numbering, outages, repairs, retries
 from changes.log.verification import problems
 from changes.management.base import Command as BaseCommand
 from changes.management.base import operator_name
@@ -45,6 +45,10 @@ class Command(BaseCommand):
             for count, problem in enumerate(problems(advance), 1):
                 if count <= SHOWN:
                     self.stdout.write(problem)
+        for feed in registry.values():
+            noticing.save_and_follow(feed)
+            for advice in noticing.advice(feed):
+                self.stdout.write(f"{feed.name}: {advice.source}: {advice.text}")
         if count:
             raise Refusal(f"Problems found: {count}.")
         self.stdout.write("Records, events, scopes and heads agree.")

@@ -1,0 +1,94 @@
+"""Compares a mirror's copy with its feed, and the feed with the tables."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+from uuid import UUID
+
+from changes import client
+from changes.backends import backend
+from changes.errors import Refusal
+from changes.feeds import Feed, Source, registry
+from changes.log import noticing, numbering, repairs, rewrites, verification
+from changes.log.repairs import Fault, Finding
+from changes.models import Head, HeldRecord
+from changes.pipeline import deploys, latest
+from changes.subscriptions import actions
+from changes.subscriptions.declarations import MIRROR, declared
+from changes.subscriptions.mirrors import LogPages
+from changes.subscriptions.models import BaseSubscription
+from changes.utils.attempts import attempt
+from changes.utils.chunks import Advance
+
+
+class Stale(NamedTuple):
+    """A record that the feed itself has wrong."""
+
+    type: str
+    id: str
+    # "outdated", or "undescribed" if the function fails for it.
+    problem: str
+
+
+class Report(NamedTuple):
+    comparison: client.Report
+    # How many of its differences no repair can mend, since the function fails for those records.
+    undescribed: int
+
+
+def check(
+    row: BaseSubscription,
+    *,
+    repair: bool,
+    on_difference: Callable[[client.Difference | Stale], object],
+    advance: Advance = lambda count: None,
+) -> Report:
+    """This needs no lease, so the mirror may be running."""
+    if row.kind != MIRROR:
+        raise Refusal(f"{row} is a {row.kind}. Only a mirror has a copy to check.")
+    actions.check_runnable(row)
+    if repair:
+        actions.check_not_a_copy(row)
+    feed, pages, problems = registry[row.feed], LogPages(row), list[str]()
+    for record in _stale_records(feed, pages.reader.query.scope_key, advance):
+        on_difference(record)
+        problems.append(record.problem)
+    noticing.save_and_follow(feed)
+    if repair and problems:
+        for source in filter(rewrites.has_table, feed.sources):
+            repairs.repair(source, advance)
+    try:
+        with closing(client.destination_of(declared[row.pk].target)) as destination:
+            mirror = client.Mirror(pages, destination)
+            report = client.compare(mirror, repair=repair, on_difference=on_difference)
+            if repair and problems:
+                mirror.catch_up()
+    except client.ClientError as error:
+        raise Refusal(str(error)) from None
+    differences = report.differences + len(problems)
+    return Report(replace(report, differences=differences), problems.count("undescribed"))
+
+
+def _stale_records(feed: Feed, scope_key: str | None, advance: Advance) -> Iterator[Stale]:
+    """Of the whole feed, or those that are in a scope or should be."""
+    if reason := deploys.why_outdated(Head.objects.get(feed=feed.name), feed):
+        raise Refusal(f"This code cannot check the records of {feed.name}. {reason}")
+    numbering.try_number(feed)
+    with backend.transactions.snapshot():
+        for source in filter(rewrites.has_table, feed.sources):
+            held = HeldRecord.objects.filter(feed=feed.name, source=source.name)
+            for row_id in held.values_list("row_id", flat=True).iterator():
+                yield Stale(source.name, row_id, "undescribed")
+            for it in verification.wrong_records(source, advance):
+                if it.fault is Fault.UNDESCRIBABLE:
+                    yield Stale(source.name, it.record_id or it.row_id, "undescribed")
+                elif not scope_key or UUID(scope_key).hex in _scope_keys(source, it):
+                    yield Stale(source.name, it.record_id or it.row_id, "outdated")
+
+
+def _scope_keys(source: Source, it: Finding) -> list[str]:
+    """Those that the record has for readers, and those that it should have."""
+    known = latest.load(source, [it.row_id]).values()
+    wanted = attempt(lambda: source.feed.scope_keys(it.state) if it.state else "", "")
+    return " ".join([wanted, *(last.scope_keys for last in known)]).split()
