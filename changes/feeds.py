@@ -253,7 +253,7 @@ class Feed:
                 append_only=append_only and not self.snapshot,
                 in_transaction=in_transaction,
                 function_digest=digest(code, str(version)),
-                audience_slice=audience_slice(describe),
+                audience_slice=audience_slice(describe, model),
             )
             declared.send(Feed, source=source)
             self.sources.append(source)

@@ -91,7 +91,7 @@ def use(feed: Feed, json: str | bytes | None) -> None:
 
 
 def load() -> None:
-    """Read every feed's from the database."""
+    """Bring this process's copy up to date, for every feed."""
     stored = dict(Head.objects.values_list("feed", "reads"))
     for feed in registry.values():
         use(feed, orjson.dumps(stored.get(feed.name)))

@@ -100,8 +100,8 @@ def _refuse_obstacles() -> None:
 def _take_charge() -> None:
     epochs.lock_heads()
     for feed in registry.values():
-        deploys.install(feed)
         noticing.drop_outdated(feed)
+        deploys.install(feed)
         if feed.snapshot:
             Audit.request(feed.name)
 

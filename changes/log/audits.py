@@ -11,6 +11,7 @@ from typing import Any
 from changes import claims
 from changes.capture import noticed
 from changes.client import exact_json
+from changes.errors import Refusal
 from changes.feeds import Feed, Source, registry
 from changes.log import noticing, numbering, repairs, rewrites, status
 from changes.log.repairs import Fault, Finding, Place
@@ -70,20 +71,33 @@ def run(stop: threading.Event) -> None:
     if not due():
         stop.wait(IDLE_SECONDS)
         return
+    sizes, refusals = dict[Feed, int](), dict[Feed, Refusal]()
     with claims.claimed("audit", CLAIM, numbering.TIMEOUT) as claim:
-        sizes: dict[Feed, int] = {}
-        while claim and not stop.is_set() and (feeds := due()):
+        while claim and not stop.is_set():
             started = time.monotonic()
+            if not (feeds := [feed for feed in due() if feed not in refusals]):
+                break
             for feed in feeds:
-                begun = time.monotonic()
-                step(feed, size := sizes.get(feed, FEWEST_RECORDS))
-                fitting = round(size * min(2, STEP_SECONDS / (time.monotonic() - begun)))
-                # However slow the database is, most of a step should go into its records.
-                sizes[feed] = min(max(fitting, size // 2, FEWEST_RECORDS), MOST_RECORDS)
+                try:
+                    sizes[feed] = _timed_step(feed, sizes.get(feed, FEWEST_RECORDS))
+                except Refusal as refusal:
+                    refusals[feed] = refusal
             wake_at = (now := time.monotonic()) + PAUSE_FACTOR * (now - started)
             while (left := wake_at - time.monotonic()) > 0:
                 if not claim.renew() or stop.wait(min(left, RENEW_SECONDS)):
                     return
+    if refusals or not claim:
+        stop.wait(IDLE_SECONDS)
+    for first in refusals.values():
+        raise first
+
+
+def _timed_step(feed: Feed, size: int) -> int:
+    """Returns the size for the next step."""
+    started = time.monotonic()
+    step(feed, size)
+    factor = STEP_SECONDS / (time.monotonic() - started)
+    return min(max(round(size * min(max(factor, 0.5), 2)), FEWEST_RECORDS), MOST_RECORDS)
 
 
 def due() -> list[Feed]:
@@ -144,7 +158,7 @@ def _correct(source: Source, found: Sequence[Finding], progress: Progress) -> No
     before = latest.load(source, ids.values())
     found = repairs.look_again(source, list(ids.values()))
     wrong = [it for it in found if it.fault in CORRECTIONS]
-    # Those whose descriptions change now were written during the second look.
+    # A record that was written during the second look gets a new description, and so is left out.
     numbering.try_number(source.feed)
     known = latest.load(source, ids.values())
     wrong = [it for it in wrong if known.get(it.row_id) == before.get(it.row_id)]

@@ -65,7 +65,7 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
                 if (lost := drafter.limit.lost) is not None:
                     # The allowance for slow writes begins anew with the next backlog.
                     draft.slow_seconds = orjson.dumps(lost if has_more else {}).decode()
-                # What it has led to must be stored before its writes leave the outbox.
+                # An audit's request and new reads are stored before the writes leave the outbox.
                 if draft.wants_audit or noticed.has_unsaved(feed):
                     appender.is_interrupted = True
                 appender.add(draft)

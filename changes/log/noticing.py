@@ -14,6 +14,7 @@ from changes.capture.tables import field_named, model_named, unwatched_fields
 from changes.feeds import Feed, Source
 from changes.log import heads
 from changes.models import Head
+from changes.pipeline import deploys
 
 # How long storing them waits for the head.
 TIMEOUT = 2.0
@@ -57,10 +58,16 @@ def store(feed: Feed, stored: noticed.Stored) -> None:
 
 
 def drop_outdated(feed: Feed) -> None:
-    """For `migrate`, which has locked the head. It drops what is declared now, or gone."""
+    """Drop the reads that are declared now, or gone, and the tables that other code has queried.
+
+    `migrate` calls it under the head's lock, before it puts its own code in charge.
+    """
     before, after = stored_reads(feed), {}
+    is_other_code = not deploys.is_in_charge(feed, Head.objects.get(feed=feed.name).code)
     for source in feed.sources:
         states = noticed.Noticed.of(before.get(source.name, {})).states
+        if is_other_code:
+            states = {it: state for it, state in states.items() if it.kind != Kind.TABLE}
         if kept := {str(it): state for it, state in states.items() if _applies(source, it)}:
             after[source.name] = kept
     if after != before:

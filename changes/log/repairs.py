@@ -1,6 +1,7 @@
 """Finds the records that readers' copies have wrong, and appends events that correct them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ from django.db.models import QuerySet
 
 from changes.backends import backend
 from changes.capture import images, keys, noticed, obstacles
+from changes.capture.keys import Key
 from changes.capture.outbox import Operation, Request
-from changes.capture.tables import captures
+from changes.capture.tables import captures, unwatched_fields
 from changes.client import exact_json
 from changes.errors import Refusal
 from changes.feeds import Change, Source
@@ -88,6 +90,7 @@ def look_at(source: Source, place: Place, most: int) -> tuple[list[Finding], int
         if not (wanted := stored.keys_after(source, after, most)):
             return [], 0, Place(is_past_records=True)
         last = keys.row_id(source.model, wanted[-1])
+        _note_unseen_reads(source, wanted[0])
         return _compare(source, stored.read(source, wanted)), len(wanted), Place(False, last)
     known = _descriptions(source)
     known = known if place.after is None else known.filter(row_id__gt=place.after)
@@ -106,6 +109,26 @@ def look_again(source: Source, row_ids: Sequence[str]) -> list[Finding]:
 
 def correct(source: Source, found: Sequence[Finding]) -> None:
     numbering.number_requests(source, [Request(_remedy(it.fault), it.row_id) for it in found])
+
+
+def _note_unseen_reads(source: Source, key: Key) -> None:
+    """Follow every column if deferring them changes an answer, as where it has `vars(record)`."""
+    unread = [it for it in unwatched_fields(source).values() if not noticed.is_known(source, it)]
+
+    def answer(is_deferring: bool) -> object:
+        with nullcontext() if is_deferring else observation.deferring_nothing():
+            [record] = stored.read(source, [key]).values()
+            with observation.Call(source, record):
+                return observation.describe(source, record, "created")
+
+    if unread and source.feed.snapshot:
+        found, is_late = list[object](), timeouts.after(timeouts.SECONDS)
+        tries = iter([True, False, True])
+        timeouts.call_each(source.feed, tries, answer, lambda _, it: found.append(it), is_late)
+        # The third shows whether the answer changes by itself.
+        if found[0] == found[2] != found[1] and isinstance(found[1], Change):
+            for read in unread:
+                noticed.note(source, read)
 
 
 def _remedy(fault: Fault) -> Operation:

@@ -158,7 +158,7 @@ class Drafter:
                 giving_up.append(LoadedWrite(*start, None, None, None, knows_all, (), is_own=False))
         options = {"knows_all": knows_all, "with_relations": not self.limit.is_spent(source)}
         first = from_images.load(own, imaged, **options)
-        self.later.expect(source, first)
+        self.later.expect(own, first)
         rest = from_tables.load(own, others, self.indexes, self.current[source], first, **options)
         audited = {it.link for it in captures(source).values() if it.effect is Effect.AUDIT}
         wants_audit = any(write.link in audited for _, write in others)

@@ -1,4 +1,4 @@
-"""The surroundings of a project's code, which make it give the same whoever calls it."""
+"""Sets the language, time zone and database, so that a project's code gives one answer anywhere."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

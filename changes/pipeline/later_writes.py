@@ -1,15 +1,15 @@
 """Finds out from the outbox what has been written since a write that is being described."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from changes.capture import images, outbox
+from changes.capture import images, keys, outbox
 from changes.capture.outbox import Write
 from changes.capture.tables import Capture, captures
 from changes.feeds import Source
 from changes.models import Fingerprint
+from changes.pipeline import stored
 from changes.pipeline.loaded_writes import LoadedWrite
 from changes.pipeline.query_reads import Rows, as_text
 
@@ -22,9 +22,9 @@ class Changes:
     """The batch's index of the last write to a table. A write beyond the batch has a higher one."""
 
     last: int = -1
-    # Of those whose rows are not known.
+    # The same, of the writes whose images cannot be read.
     last_unknown: int = -1
-    # By the value of the capture's anchor.
+    # The same, for each value of the capture's anchor.
     last_with: dict[str | None, int] = field(default_factory=dict)
 
 
@@ -33,21 +33,37 @@ class LaterWrites:
 
     def __init__(self, writes: Sequence[Write]) -> None:
         self.writes = writes
-        self.row_keys = defaultdict[Source, list[str]](list)
+        # By source, for the present part of the batch.
+        self.own: dict[Source, Capture] = {}
+        self.loaded: dict[Source, Sequence[LoadedWrite]] = {}
+        self.records: dict[Source, dict[str, object]] = {}
         self.last_ids: dict[Source, dict[str, int]] = {}
         self.related: dict[Source, list[Write]] = {}
         self.changes: dict[Capture, Changes] = {}
 
-    def expect(self, source: Source, writes: Iterable[LoadedWrite]) -> None:
-        """These are the next that it will be asked about."""
-        self.row_keys[source] = [it.write.row_key for it in writes]
-        self.last_ids.pop(source, None)
+    def expect(self, own: Capture, writes: Sequence[LoadedWrite]) -> None:
+        """These are the next that it will be asked about. `own` has read their images."""
+        self.own[own.source], self.loaded[own.source] = own, writes
+        self.last_ids.pop(own.source, None)
+        self.records.pop(own.source, None)
 
     def has_own(self, write: LoadedWrite) -> bool:
         """Whether the record's own row has been written again."""
         if (source := write.source) not in self.last_ids:
-            self.last_ids[source] = outbox.last_writes(source, self.row_keys[source])
+            row_keys = [it.write.row_key for it in self.loaded[source]]
+            self.last_ids[source] = outbox.last_writes(source, row_keys)
         return self.last_ids[source].get(write.write.row_key, 0) > write.write.id
+
+    def stored(self, write: LoadedWrite) -> object:
+        """For a write that `has_own`: its record as it is now. None if that has been deleted."""
+        if (source := write.source) not in self.records:
+            row_ids = {it.row_id for it in self.loaded[source] if self.has_own(it)}
+            wanted = filter(None, (keys.parse(source.model, it) for it in row_ids))
+            self.records[source] = stored.read(source, list(wanted))
+        return self.records[source].get(write.row_id)
+
+    def is_watched(self, write: LoadedWrite, rows: Rows) -> bool:
+        return any(it.link and it.model is rows.model for it in captures(write.source).values())
 
     def has_related(self, write: LoadedWrite) -> bool:
         """Whether any table that the source watches may have been written."""

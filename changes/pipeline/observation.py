@@ -3,8 +3,8 @@
 A column that no trigger watches is deferred, so reading it makes a query too.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -20,13 +20,19 @@ from changes.pipeline.query_reads import Trace, instances_around, unlisted
 from changes.utils import primary
 from changes.utils.prefetch import accessor_of
 
+PLAIN_FROM_DB = vars(Model)["from_db"].__func__
+
+_is_deferring = ContextVar("changes_deferring", default=True)
 _call = ContextVar["Call | None"]("changes_call", default=None)
 # The sources whose functions have made a query in this process.
 _querying = set[Source]()
 
 
 class Call:
-    """A block in which a source's code runs for these records. With none, only columns count."""
+    """A block in which a source's code runs for these records.
+
+    Without records, it is the engine that is loading them, and only reads of columns are noted.
+    """
 
     __slots__ = ("is_traced", "records", "source", "token", "trace")
 
@@ -46,8 +52,11 @@ class Call:
         if self.records:
             _querying.add(self.source)
         if self.is_traced:
-            self.trace = self.trace or Trace(self.source, self.records)
-            self.trace.add(sql, params, primary.take_hint())
+            self.traced().add(sql, params, primary.take_hint())
+
+    def traced(self) -> Trace:
+        self.trace = self.trace or Trace(self.source, self.records)
+        return self.trace
 
     def may_load(self, read: Read) -> bool:
         """Whether instances keep this column, because it is known to be read."""
@@ -55,14 +64,28 @@ class Call:
 
 
 class StrictCall(Call):
-    """It also finds the known columns that have no trigger yet."""
+    """It defers every column that has no trigger, even one that is known to be read."""
 
-    def __init__(self, source: Source, *records: object) -> None:
+    def __init__(self, source: Source, *records: object, is_noting: bool) -> None:
         super().__init__(source, *records, is_traced=True)
-        self.trace = Trace(source, records)
+        self.trace = Trace(source, records, is_noting=is_noting)
 
     def may_load(self, read: Read) -> bool:
         return bool(self.trace and read in self.trace.columns)
+
+
+@contextmanager
+def deferring_nothing() -> Iterator[None]:
+    token = _is_deferring.set(False)
+    try:
+        yield
+    finally:
+        _is_deferring.reset(token)
+
+
+def can_defer(model: Any) -> bool:
+    """A model that reads its fields as an instance is made would load them without end."""
+    return bool(model.__init__ is Model.__init__ and model.from_db.__func__ is PLAIN_FROM_DB)
 
 
 def listening() -> AbstractContextManager[Any]:
@@ -125,10 +148,17 @@ def _defer_columns_of(model: type[Model]) -> None:
 
 
 def _defer_columns(sender: type[Model], instance: Model, **kwargs: Any) -> None:
-    if (call := _call.get()) and call.is_traced and instance.pk is not None:
-        for field, read in unwatched_fields(call.source).items():
-            if issubclass(sender, field.model) and not call.may_load(read):
-                vars(instance).pop(field.attname, None)
+    call = _call.get()
+    if not (call and call.is_traced and _is_deferring.get() and instance.pk is not None):
+        return
+    for field, read in unwatched_fields(call.source).items():
+        if not issubclass(sender, field.model) or call.may_load(read):
+            continue
+        if can_defer(sender):
+            vars(instance).pop(field.attname, None)
+        # The record's own columns are observed in its images. Any other may be read.
+        elif not issubclass(call.source.model, field.model):
+            call.traced().add_column(field)
 
 
 def _load_column(source: Source, records: Iterable[object], name: str) -> bool:
@@ -139,9 +169,8 @@ def _load_column(source: Source, records: Iterable[object], name: str) -> bool:
     if call and call.is_traced:
         # The instance may be one that the function makes anew at each call.
         is_loaded = not all(call.may_load(unwatched[it]) for it in fields)
-        call.trace = call.trace or Trace(call.source, call.records)
         for field in fields:
-            call.trace.add_column(field)
+            call.traced().add_column(field)
     with Call(source, is_traced=False):
         for instance, _ in instances_around(records):
             if name in instance.get_deferred_fields():

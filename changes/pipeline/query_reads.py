@@ -13,7 +13,7 @@ from django.apps import apps
 from django.db import connection
 from django.db.models import Model
 
-from changes.capture import noticed, relations
+from changes.capture import keys, noticed, relations
 from changes.capture.noticed import Kind, Read
 from changes.capture.relations import Step, tables_of
 from changes.capture.tables import unwatched_fields
@@ -21,7 +21,7 @@ from changes.feeds import Source, concrete
 from changes.utils.attempts import attempt
 
 TABLE = re.compile(r'\b(?:FROM|JOIN)\s+(?:ONLY\s+)?((?:"[^"]+"|\w+)(?:\.(?:"[^"]+"|\w+))?)', re.I)
-# A path with more relations than this is followed by audits. It ends the paths of a tree.
+# Longer paths are left to audits, or a function that climbs a tree would add a path for each level.
 LONGEST_PATH = 5
 # The engine's own tables, and one whose rows never change.
 IGNORED_APPS = ("changes", "changes_webhooks", "contenttypes")
@@ -41,7 +41,8 @@ class Rows(NamedTuple):
 class Trace:
     """The reads of one call. It notes those that are new."""
 
-    def __init__(self, source: Source, records: Sequence[object]) -> None:
+    def __init__(self, source: Source, records: Sequence[object], is_noting: bool = True) -> None:
+        self.is_noting = is_noting
         self.source, self.records = source, [it for it in records if isinstance(it, Model)]
         self.rows, self.columns = set[Rows](), set[Read]()
         self.paths: dict[int, tuple[Model, Path]] = {}
@@ -65,6 +66,8 @@ class Trace:
         exact = {concrete(field.model) for field, _ in chosen}
         self.rows.update(Rows(it) for it in tables if it not in exact or tables.count(it) > 1)
 
+        if not self.is_noting:
+            return
         for start in [None] if owner is None else self._paths_to(owner):
             model: Any = type(owner) if start is not None else None
             is_whole = owner is hint and len(steps) == 1 and _reads_all(sql, owner, steps[0])
@@ -80,7 +83,7 @@ class Trace:
     def _start(self, sql: str, values: set[str], hint: Model | None) -> tuple[Any, list[Step]]:
         """The instance that a query starts from, and the relations that it follows from there.
 
-        It has none if it reads that instance's own row.
+        A query for that instance's own row follows no relation.
         """
         is_narrow = not re.search(r"\b(OR|NOT|UNION)\b", sql)
         owners = [hint] if hint is not None else []
@@ -89,11 +92,12 @@ class Trace:
             steps = [it for it in fitting if _value_of(owner, it) in values]
             if steps:
                 return owner, steps
-            if as_text(owner.pk) in values and _is_by_key(sql, type(owner)):
+            key = set(map(as_text, keys.key_of(type(owner), owner)))
+            if key <= values and _is_by_key(sql, type(owner)):
                 return owner, []
             # A prefetch names its first instance, whose foreign key may be null.
-            if owner is hint and fitting and len(self.records) > 2:
-                return owner, list(fitting)
+            if owner is hint and (unset := [it for it in fitting if not _value_of(owner, it)]):
+                return owner, unset
         return None, []
 
     def _paths_to(self, instance: Model) -> list[Path]:
@@ -241,7 +245,7 @@ def _reads_all(sql: str, owner: Any, step: Step) -> bool:
 
 @lru_cache(maxsize=1024)
 def _fields_in(sql: str, fields: tuple[Any, ...], is_reload: bool) -> list[Any]:
-    """Those that the query names, other than to make whole instances, which defer them."""
+    """Those that the query names. Selecting a whole row does not count, as they are deferred."""
     tables = _tables_in(sql)
     for table in () if is_reload else tables:
         sql = sql.replace(", ".join(map(_name, table._meta.local_concrete_fields)), "")

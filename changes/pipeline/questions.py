@@ -21,6 +21,9 @@ from changes.pipeline.observation import Call
 from changes.pipeline.tombstones import FAILED_TOMBSTONE
 from changes.utils.attempts import attempt
 
+# What a function may raise when an old row does not fit related rows that have changed since.
+MISMATCHES = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
 
 def describe(
     write: LoadedWrite, last: Latest | None, later: LaterWrites
@@ -113,14 +116,15 @@ def _awaits_creation(write: LoadedWrite, last: Latest) -> bool:
 def _is_excused(
     write: LoadedWrite, last: Latest | None, error: Exception, later: LaterWrites
 ) -> bool:
-    """Whether the function may have failed on rows that were deleted since, at no loss to readers.
+    """Whether the function may have failed on rows that have changed since, at no loss to readers.
 
     Nothing is lost if they never heard of the record, or if a later write says how it stands.
     """
     # A held write failed before its row was deleted, so the deletion did not cause the failure.
     failed_earlier = write.write.held_by and not write.source.feed.snapshot
-    # A function that is declared with `related` may take its rows to be of one moment.
-    may_be_torn = isinstance(error, ObjectDoesNotExist) or write.source.related
+    may_be_torn = isinstance(error, ObjectDoesNotExist) or (
+        isinstance(error, MISMATCHES) and write.source.related and later.has_related(write)
+    )
     if not may_be_torn and (failed_earlier or _is_stored(write)):
         return False
     is_unknown = write.operation == Operation.DELETE and write.knows_all and not last

@@ -5,16 +5,14 @@ and the version of Python do not affect it.
 """
 
 import ast
-import inspect
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import partial
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from django.apps import apps
@@ -87,9 +85,20 @@ class UsedCode:
                     self.followed.add(node)
                     self._add(file, _parts(node, caller.line if caller and is_here else 0))
             # A decorator that does not use functools.wraps keeps the real function in its closure.
-            for value in map(syntax.value_in, layer.__closure__ or ()):
-                if inspect.isfunction(value):
-                    self.add_function(value, caller)
+            self._add_values(map(syntax.value_in, layer.__closure__ or ()), caller)
+        while isinstance(function, partial):
+            self._add_values([*function.args, *function.keywords.values()], caller)
+            function = function.func
+        owner = function.__self__ if isinstance(function, MethodType) else function
+        self._add_values([owner if isinstance(owner, type) else type(owner)], caller)
+
+    def _add_values(self, values: Iterable[Any], caller: Site | None) -> None:
+        # `isinstance` would evaluate a lazy object.
+        for value in values:
+            if type(value) is FunctionType and value not in self.followed:
+                self.add_function(value, caller)
+            elif issubclass(type(value), type):
+                self._follow_import([*value.__module__.split("."), value.__qualname__])
 
     def add_prefetches(self, caller: Site) -> None:
         """A `Prefetch` is digested as it is written, since its SQL may hold the time."""
@@ -162,19 +171,13 @@ class UsedCode:
 
     def _files_along(self, names: Sequence[str]) -> Iterator[tuple[int, File]]:
         """The project's modules that a dotted name begins with. It imports none of them."""
-        spec: ModuleSpec | None = None
-        with suppress(ImportError, ValueError):
-            spec = find_spec(names[0])
-        for count in range(1, len(names) + 1):
-            if not spec:
-                return
-            if spec.has_location and spec.origin:
-                if not self._is_projects(spec.name, spec.origin):
+        for count, path in enumerate(_paths_along(names), 1):
+            if path.is_file():
+                if not self._is_projects(names[0], str(path)):
                     return
-                namespace = {"__name__": spec.name, "__package__": spec.parent}
-                yield count, self._file_of(spec.origin, namespace)
-            folders = spec.submodule_search_locations
-            spec = PathFinder.find_spec(".".join(names[: count + 1]), folders) if folders else None
+                package = names[: count if path.stem == "__init__" else count - 1]
+                namespace = {"__name__": ".".join(names[:count]), "__package__": ".".join(package)}
+                yield count, self._file_of(str(path), namespace)
 
     def _file_of(self, filename: str, namespace: dict[str, Any]) -> File:
         if filename not in self.files:
@@ -192,6 +195,24 @@ class UsedCode:
         return top == self.package or not (
             is_installed or path.is_relative_to(sysconfig.get_path("stdlib"))
         )
+
+
+def _paths_along(names: Sequence[str]) -> Iterator[Path]:
+    """The file of each module that a dotted name begins with, or its folder if it has none."""
+    try:
+        spec = find_spec(names[0])
+    except (ImportError, ValueError):
+        return
+    if not spec:
+        return
+    yield Path(spec.origin if spec.has_location and spec.origin else ".")
+    folders = list(map(Path, spec.submodule_search_locations or ()))
+    for name in names[1:]:
+        files = [it / file for it in folders for file in (f"{name}/__init__.py", f"{name}.py")]
+        folders = [it / name for it in folders if (it / name).is_dir()]
+        if not (found := [*filter(Path.is_file, files), *folders]):
+            return
+        yield found[0]
 
 
 def _imports(nodes: Iterable[ast.AST], package: str) -> Imports:

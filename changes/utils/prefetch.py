@@ -24,6 +24,16 @@ class Prefetched(SimpleLazyObject):  # type: ignore[type-arg]
         rows: list[Model] = self.__dict__["rows"]
         return iter(rows)
 
+    # A lazy object does not pass these on by itself.
+    def __or__(self, other: Any) -> Any:
+        return self.all() | other
+
+    def __and__(self, other: Any) -> Any:
+        return self.all() & other
+
+    def __xor__(self, other: Any) -> Any:
+        return self.all() ^ other
+
 
 def prefetch(records: Sequence[Model], lookups: Sequence[Any]) -> None:
     starts = [getattr(lookup, "prefetch_through", lookup).partition("__")[0] for lookup in lookups]

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from types import CellType
 from typing import Any, NamedTuple
 
-Function = ast.FunctionDef | ast.Lambda
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Index(NamedTuple):
@@ -57,7 +57,9 @@ def value_in(cell: CellType) -> Any:
 def names_set_by(node: ast.AST) -> Iterator[str]:
     """The names that `node` sets, also under `if` or `try`, or by `A.add(1)` or `A[1] = 2`."""
     match node:
-        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            yield name
+        case ast.Name(name, ast.Store()):
             yield name
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)))) | ast.Subscript(
             ast.Name(name), _, ast.Store()

@@ -127,8 +127,14 @@ class World:
         self.kept = {
             memo: (it, before)
             for memo, (it, before) in self.kept.items()
-            if self.deciding_rows(it) == before
+            if self.deciding_rows(it) == before and not self.has_lost_readers(it)
         }
+
+    def has_lost_readers(self, written):
+        if not (stored := Invoice.objects.filter(pk=written.pk).first()):
+            return False
+        answer = self.describe(stored, "created")
+        return not answer or self.visible[written.memo] != {None, *answer.scopes["side"]}
 
     def deciding_rows(self, invoice):
         return [READS[it](invoice) for it in self.deciding]

@@ -119,6 +119,7 @@ def test_one_process_at_a_time_works_and_pauses_ten_times_as_long(declare, monke
     with claims.claimed("audit", audits.CLAIM, numbering.TIMEOUT):
         in_thread(audits.run, Stop()).result()
     assert looks == []
+    clock[0] = 0
     audits.run(Stop())
     assert (looks, audits.status_of(tags.feed).last.compared) == ([1, 12, 23, 34], 5)
 

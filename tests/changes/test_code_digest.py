@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from changes.utils.code_digest import code_digest
+from tests.changes.modules import imported
 from tests.support.environment import ROOT, clean_environment
 
 FILES = {
@@ -117,3 +119,35 @@ def test_the_digest_follows_the_code_that_is_used(tmp_path):
     assert done.stderr == ""
     digests = dict(zip(edits, done.stdout.split(), strict=True))
     assert [edit for edit in edits if digests[edit] != digests["none"]] == CHANGES
+
+
+CLASS = "class Fields:\n    names = [{!r}]\n    def describe(self, it, change): return self.names\n"
+SHAPES = {
+    "a factory": CLASS
+    + "def make(of): return lambda it, change: of.names\ndescribe = make(Fields)",
+    "a partial": CLASS
+    + "def use(it, change, of): return of.names\ndescribe = partial(use, of=Fields)",
+    "a bound method": CLASS + "describe = Fields().describe",
+    "async": "async def helper(): return {!r}\ndef describe(it, change): return helper()",
+    "a lazy object": "describe = (lambda it: lambda: (it, {!r}))(SimpleLazyObject(exit))",
+}
+IMPORTS = "from functools import partial\nfrom django.utils.functional import SimpleLazyObject\n"
+
+
+@pytest.mark.parametrize("text", SHAPES.values(), ids=SHAPES)
+def test_code_that_a_callable_holds_counts(tmp_path, text):
+    modules = [imported(tmp_path, feeds=IMPORTS + text.format(word)) for word in "aab"]
+    first, same, other = (code_digest(it.describe) for it in modules)
+    assert first == same != other
+
+
+def test_a_module_that_is_imported_late_is_read_and_not_imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (folder := tmp_path / "billing/no_init").mkdir(parents=True)
+    (folder.parent / "__init__.py").write_text("exit()")
+    text = "def describe(it, change):\n    from billing.no_init.money import x\n    return x"
+    describe, digests = imported(tmp_path, feeds=text).describe, set()
+    for value in (1, 22):
+        (folder / "money.py").write_text(f"x = {value}")
+        digests.add(code_digest(describe))
+    assert len(digests) == 2

@@ -5,7 +5,7 @@ import io
 import pytest
 from django.core.management import call_command
 from django.db import DatabaseError, connection
-from django.db.models import Count, Prefetch
+from django.db.models import Count, Model, Prefetch
 from django.test.utils import CaptureQueriesContext
 from taggit.models import Tag as Label
 
@@ -20,7 +20,18 @@ from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader, verify
 from tests.changes.test_documents import new_issue
-from tests.shop.models import Agent, Book, Comment, Customer, Invoice, Issue, Line, Product, Tag
+from tests.shop.models import (
+    Agent,
+    Book,
+    Comment,
+    Customer,
+    Invoice,
+    Issue,
+    Line,
+    Product,
+    Seat,
+    Tag,
+)
 
 
 def reading(read):
@@ -299,3 +310,46 @@ def test_without_a_snapshot_a_noticed_relation_gives_no_event(declare):
     # Only what decides who gets an event is watched.
     assert OutboxRow.objects.filter(feed=feed.name).count() == 1
     assert (reader.news(), advice(), audits.due()) == ([], [], [])
+
+
+def test_a_prefetch_whose_first_child_has_no_parent_follows_a_path(declare):
+    Issue.objects.create().comments.create(), new_issue()
+    declare(Issue, describing.issue, snapshot=True, **describing.ISSUE)
+    assert advice() == []
+
+
+def test_a_column_of_a_record_with_a_composite_key_is_followed(declare):
+    Seat.objects.create(row="a", number=1)
+    declare(Seat, describing.fields("state"), snapshot=True, fields=["row"])
+    assert advice() == adding('fields=["state"]')
+
+
+def test_rows_that_are_fetched_in_bulk_can_be_combined(declare):
+    new_invoice()
+    read = reading(lambda it: names(it.tags.all()) + names(it.tags.all() | Tag.objects.all()))
+    reader = Reader(declare(Invoice, read, snapshot=True)).skip()
+    Invoice.objects.update(memo="other")
+    assert reader.told("value") == [("updated", "aa")]
+
+
+def test_a_model_that_reads_its_fields_as_it_is_made_has_none_deferred(declare, monkeypatch):
+    def remember(self, *arguments, **values):
+        Model.__init__(self, *arguments, **values)
+        self.before = (self.title, self.views)
+
+    monkeypatch.setattr(Issue, "__init__", remember)
+    new_issue()
+    options = {"related": ["issue_set"], "fields": ["issue_set__customer"], "snapshot": True}
+    reader = Reader(declare(Agent, reading(lambda it: it.issue_set.get().views), **options)).skip()
+    Issue.objects.update(views=7)
+    assert reader.told("value") == [("updated", 7)]
+
+
+def test_a_function_that_lists_an_instances_attributes_gets_them_all_after_an_audit(declare):
+    new_issue()
+    options = {"related": ["agent"], "fields": ["agent__name"], "snapshot": True}
+    feed = declare(Issue, reading(lambda it: vars(it.agent).get("logins")), **options)
+    while audits.step(feed, 10):
+        pass
+    Agent.objects.update(logins=7)
+    assert Reader(feed).told("value")[-2:] == [("updated", 0), ("updated", 7)]

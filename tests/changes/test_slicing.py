@@ -23,6 +23,14 @@ SLICES = {
         "    return Change('', it.c, scopes={'s': s})",
         "ab",
     ),
+    "a helper's arguments": ("return event(it.a, audience=it.b, data=it.c)", "b"),
+    "a method": ("return it.as_change()", "b"),
+    "equal branches": ("if it.a: return Change('x')\n    else: return Change('y', it.b)", ""),
+    "an error that is raised again": (
+        "try: return Change('', it.a)\n    except KeyError: raise",
+        "",
+    ),
+    "a lazy object": ("if not it: lazy.load()\n    return Change('', it.a)", ""),
     "a helper": ("return helper(it)", "b"),
     "a caught error": ("try: return Change('', it.a)\n    except KeyError: return None", "a"),
     "a block": (
@@ -33,10 +41,20 @@ SLICES = {
 FILE = """
 from contextlib import nullcontext
 from functools import wraps
+from django.utils.functional import SimpleLazyObject
 from changes.feeds import Change
 
 def fill(values, value): values.append(value)
 def helper(it): return Change("", it.a, audience=it.b)
+def event(type, data, audience): return Change(type, data, audience=audience)
+lazy = SimpleLazyObject(exit)
+class Record:
+    def __init__(self): self.read = set()
+    def __getattr__(self, name): return self.read.add(name) or name
+    def as_change(self): return Change("", self.a, audience=self.b)
+class Describer:
+    def describe(self, record): return describe(record)
+    __call__ = describe
 def logged(function):
     @wraps(function)
     def wrapper(*arguments): return function(*arguments)
@@ -50,15 +68,10 @@ decorated = logged(describe)
 
 @pytest.mark.parametrize(("body", "expected"), SLICES.values(), ids=SLICES)
 def test_a_slice_reads_only_what_decides_the_audience(tmp_path, body, expected):
-    class Record:
-        def __getattr__(self, name):
-            read.add(name)
-            return name
-
     module = imported(tmp_path, feeds=FILE.format(body))
-    for function in (module.describe, module.decorated):
-        read = set()
-        sliced = audience_slice(function)(Record())
-        assert read == set(expected)
-        whole = function(Record())
+    describer = module.Describer()
+    for function in (module.describe, module.decorated, describer.describe, describer):
+        sliced = audience_slice(function, module.Record)(record := module.Record())
+        assert record.read == set(expected)
+        whole = function(module.Record())
         assert (sliced.audience, sliced.scopes) == (whole.audience, whole.scopes)

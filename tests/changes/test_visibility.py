@@ -1,15 +1,21 @@
 """Old writes in a backlog reach only readers who could have seen them, and are merged only then."""
 
+from contextlib import suppress
+
 import pytest
 
 from changes.feeds import Change
 from changes.pipeline import later_writes
-from tests.changes.holding import later
+from tests.changes.holding import held, later
 from tests.changes.reading import Reader
 from tests.shop.models import Customer, Invoice, Issue, Line, Product
 
-pytestmark = pytest.mark.parametrize("snapshot", [False, True])
 either = pytest.mark.parametrize("related", [[], ["customer", "lines"]], ids=["bare", "declared"])
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "snapshot"])
+def snapshot(request):
+    return request.param
 
 
 def by_parent(it, change):
@@ -122,3 +128,47 @@ def test_a_later_value_of_a_column_that_is_not_copied_goes_to_no_earlier_reader(
     Issue.objects.create(title="public")
     Issue.objects.update(views=1, title="secret")
     assert "secret" not in memos(reader)
+
+
+@pytest.mark.parametrize("related", [[], ["tags"]])
+def test_a_reader_who_has_lost_the_record_gets_no_newer_child(declare, snapshot, related):
+    def describe(it, change):
+        data = {"id": it.pk, "memo": [tag.name for tag in it.tags.all()]}
+        return Change(change, data, scopes={"tenant": [it.customer_id]})
+
+    feed = declare(Invoice, describe, scopes=["tenant"], snapshot=snapshot, related=related)
+    invoice = write(Customer.objects.create(), "first")
+    reader = Reader(feed, tenant=invoice.customer_id).skip()
+    Invoice.objects.update(memo="second")
+    Invoice.objects.update(customer=Customer.objects.create())
+    invoice.tags.create(name="secret")
+    assert reader.told("memo") == [("deleted", [])]
+
+
+def test_an_error_that_a_decorator_catches_may_be_what_hides_a_record(declare, snapshot):
+    def guarded(it, change):
+        if it.customer.name == "private":
+            raise PermissionError
+        return Change(change, {"id": it.pk, "memo": it.memo})
+
+    def describe(it, change):
+        with suppress(PermissionError):
+            return guarded(it, change)
+
+    feed = declare(Invoice, describe, snapshot=snapshot, related=["customer"])
+    write(Customer.objects.create(name="private"), "secret", "scrubbed")
+    Customer.objects.update(name="open")
+    assert memos(Reader(feed)) == ["scrubbed"]
+
+
+@pytest.mark.parametrize(("error", "is_held"), [(ConnectionError, True), (IndexError, False)])
+def test_only_an_error_that_newer_rows_can_cause_merges_a_write(declare, error, is_held):
+    def describe(it, change):
+        if it.memo == "paid":
+            raise error
+        return Change(change, {"id": it.pk, "memo": it.memo})
+
+    feed = declare(Invoice, describe, related=["lines"])
+    write(Customer.objects.create(), "new", "paid", "shipped")
+    assert memos(Reader(feed)) == (["new"] if is_held else ["new", "shipped"])
+    assert len(held()) == is_held
