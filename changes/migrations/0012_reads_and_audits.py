@@ -22,6 +22,8 @@ class Migration(migrations.Migration):
     operations = [
         # Numbering locks the head before other tables, and the other order could deadlock with it.
         migrations.AddField("head", "reads", changes.utils.fields.UncheckedJSONField(null=True)),
+        # A dump of an earlier release that was loaded over this one leaves the table behind.
+        migrations.RunSQL("DROP TABLE IF EXISTS changes_audit", migrations.RunSQL.noop),
         migrations.CreateModel(
             name="Audit",
             fields=[

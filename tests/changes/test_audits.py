@@ -4,7 +4,6 @@ import threading
 from contextlib import nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
-from uuid import uuid4
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -13,13 +12,13 @@ from django.db.models import F
 from changes import claims, install
 from changes.feeds import Change
 from changes.guard import untracked
-from changes.log import audits, numbering, repairs
+from changes.log import audits, numbering, repairs, verification
 from changes.models import Audit, Epoch
 from changes.utils.times import HOUR
 from tests.changes.holding import held, later
 from tests.changes.reading import Reader, verify
 from tests.shop.models import Tag
-from tests.support.waiting import eventually, in_thread
+from tests.support.waiting import in_thread
 
 
 class Tags:
@@ -125,26 +124,22 @@ def test_one_process_at_a_time_works_and_pauses_ten_times_as_long(declare, monke
 
 
 @pytest.mark.django_db(transaction=True)
-def test_verify_feed_raises_no_false_alarm_under_writes(declare):
-    def describe(tag, change):
-        return Change(change, {"id": tag.pk, "name": tag.name})
+def test_verify_feed_raises_no_false_alarm_under_writes(declare, monkeypatch):
+    tags, findings, number_all = Tags(declare), verification.findings, numbering.number_all
 
-    Tag.objects.bulk_create(Tag() for _ in range(200))
-    feed, done = declare(Tag, describe, snapshot=True), threading.Event()
+    def write(name):
+        Tag.objects.update(name=name), Tag.objects.create(), Tag.objects.earliest("pk").delete()
 
-    def write():
-        while not done.wait(0.005):
-            Tag.objects.filter(pk=Tag.objects.order_by("?")[0].pk).update(name=uuid4())
-            Tag.objects.create().delete()
-            numbering.try_number(feed)
+    def then_write(*arguments):
+        number_all(*arguments), write("waits in the outbox")
 
-    writer = in_thread(write)
-    try:
-        eventually(lambda: Tag.objects.exclude(name="").exists())
-        assert [problem for _ in range(5) for problem in verify()] == []
-    finally:
-        done.set()
-    writer.result()
+    def after_others_have_written(source, advance):
+        in_thread(lambda: (write("numbered meanwhile"), number_all(tags.feed))).result()
+        return findings(source, advance)
+
+    monkeypatch.setattr(numbering, "number_all", then_write)
+    monkeypatch.setattr(verification, "findings", after_others_have_written)
+    assert verify() == []
 
 
 def test_the_engine_loads_and_describes_inside_around(declare):

@@ -15,7 +15,7 @@ UNTRACKED = "changes.untracked"
 # In the end this frees the rows that a frozen subscription has locked.
 LONGEST_IDLE_SECONDS = 3600
 CANCEL_SECONDS = 2
-LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE, INSUFFICIENT_PRIVILEGE = "55P03", "40001", "42501"
+LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE = "55P03", "40001"
 # With this, a query fails if row-level security would apply to it.
 ALL_ROWS = "SET LOCAL row_security = off"
 
@@ -47,9 +47,11 @@ def _idle(seconds: float) -> str:
 
 @contextmanager
 def snapshot() -> Iterator[None]:
-    tables = quoted_tables()
+    tables, is_in_test = quoted_tables(), connection.in_atomic_block
     with transaction.atomic(durable=True):
-        run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        # `durable` allows no outer transaction but a TestCase's, which has begun already.
+        if not is_in_test:
+            run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
         # An export may wait for its pipe, and nobody waits for the export.
         run("SET LOCAL idle_in_transaction_session_timeout = 0")
         # A snapshot does not survive TRUNCATE, so a restore must wait for this lock.
@@ -99,15 +101,14 @@ def expect_bulk_work() -> None:
 
 
 def is_contention(error: Exception) -> bool:
-    return _code_of(error) in (LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE)
+    codes = {getattr(error.__cause__, name, None) for name in ("sqlstate", "pgcode")}
+    return bool(codes & {LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE})
 
 
 def is_denial(error: Exception) -> bool:
-    return _code_of(error) == INSUFFICIENT_PRIVILEGE
-
-
-def _code_of(error: Exception) -> str | None:
-    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+    # Its code is that of any missing privilege, and its message is translated.
+    details = getattr(error.__cause__, "diag", None)
+    return bool(details and details.source_function == "check_enable_rls")
 
 
 @contextmanager
