@@ -102,6 +102,11 @@ class Source:
         return self._previous is not None
 
     @cached_property
+    def is_called_directly(self) -> bool:
+        """Whether `describe` adds nothing to a call, so that bulk work can skip it."""
+        return not (self.prefetch_related or self.takes_previous)
+
+    @cached_property
     def _previous(self) -> Parameter | None:
         parameters = signature(self.function).parameters
         required = [

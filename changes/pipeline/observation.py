@@ -105,6 +105,8 @@ def describe(
     """Call the source's function."""
     while True:
         try:
+            if source.is_called_directly:
+                return source.function(record, change)
             return source.describe(record, change, previous)
         except KeyError as error:
             # A field such as django-money's looks for a column in `__dict__`, and never loads it.

@@ -70,7 +70,9 @@ class Trace:
             return
         for start in [None] if owner is None else self._paths_to(owner):
             model: Any = type(owner) if start is not None else None
-            is_whole = owner is hint and len(steps) == 1 and _reads_all(sql, owner, steps[0])
+            is_whole = len(steps) == 1 and (
+                owner is hint if steps[0].is_to_one else _reads_all(sql, owner, steps[0])
+            )
             for read in _reads(self.source, sql, start, model, tuple(steps), is_whole):
                 noticed.note(self.source, read)
 
@@ -233,9 +235,7 @@ _whole_reads: dict[tuple[type[Model], str], str] = {}
 
 
 def _reads_all(sql: str, owner: Any, step: Step) -> bool:
-    """Whether the query is the one for the relation's one row, or for `.all()` of its rows."""
-    if step.is_to_one:
-        return True
+    """Whether the query is the one that `.all()` of the relation makes."""
     if (key := (type(owner), step.name)) not in _whole_reads:
         _whole_reads[key] = attempt(
             lambda: getattr(owner, step.name).all().query.sql_with_params()[0], ""

@@ -43,7 +43,7 @@ def describe(
             if write.is_image and _is_excused(write, last, error, later):
                 return last, NoAnswer.SUPERSEDED
             raise
-        is_kept = write.is_image and write.operation != Operation.DELETE
+        is_kept = write.is_image and given.change != "deleted"
         if is_kept and visibility.is_in_doubt(write, given, later):
             if later.has_own(write):
                 return last, NoAnswer.SUPERSEDED

@@ -1,15 +1,21 @@
 """`prefetch_related_objects`, without the queryset that it builds for each record and relation.
 
 Those querysets took a third of a batch's time, and most functions only loop over the rows.
+
+Rows with no ordering are sorted by key. The database's order depends on which records are fetched
+together, and a record must be described alike in every batch.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from django.db.models import Model, prefetch_related_objects
 from django.utils.functional import SimpleLazyObject
+
+BY_KEY = attrgetter("pk")
 
 
 class Prefetched(SimpleLazyObject):  # type: ignore[type-arg]
@@ -44,6 +50,8 @@ def prefetch(records: Sequence[Model], lookups: Sequence[Any]) -> None:
         else:
             others.append(lookup)
     prefetch_related_objects(records, *others)
+    if any(not isinstance(it, str) or "__" in it or _is_to_many(records[0], it) for it in others):
+        _sort_unordered(records)
 
 
 def accessor_of(field: Any) -> str:
@@ -63,11 +71,25 @@ def _prefetch_rows(records: Sequence[Model], name: str) -> None:
     if not hasattr(manager, "get_prefetch_querysets"):
         manager = getattr(records[0], name)
     found, key_of_row, key_of_record, _, cache_name, _ = manager.get_prefetch_querysets(records)
-    for row in found:
+    for row in found if getattr(found, "ordered", True) else sorted(found, key=BY_KEY):
         rows[key_of_row(row)].append(row)
     for record in records:
         own = rows[key_of_record(record)]
         _cache(record)[cache_name] = Prefetched(record, name, cache_name, own)
+
+
+def _sort_unordered(records: Sequence[Model]) -> None:
+    """Sort the rows that Django has prefetched for these records, at any depth."""
+    queue, seen = list[Any](records), set[int]()
+    for record in queue:
+        if record is not None and id(record) not in seen:
+            seen.add(id(record))
+            queue += record._state.fields_cache.values()
+            for rows in vars(record).get("_prefetched_objects_cache", {}).values():
+                if type(rows) is not Prefetched:
+                    if not rows.ordered:
+                        rows._result_cache.sort(key=BY_KEY)
+                    queue += rows
 
 
 def _queryset(record: Model, name: str, cache_name: str, rows: list[Model]) -> Any:

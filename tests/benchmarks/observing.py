@@ -111,7 +111,7 @@ def audit(bench):
             time.sleep(seconds / 2)
             after = processor_seconds(upkeep), many.python(COMPARED), time.monotonic()
             usual, slow = many.python(DELIVERY % seconds)
-            memory = megabytes(upkeep)
+            memory = megabytes(upkeep.pid)
         finally:
             upkeep.terminate()
     busy, compared, elapsed = (

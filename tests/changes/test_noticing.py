@@ -233,13 +233,12 @@ def test_a_write_to_a_table_that_no_path_leads_to_starts_an_audit(declare, read)
 
 
 def test_what_is_read_whole_is_fetched_in_bulk_from_then_on(declare):
-    read = PATHS["a child's parent"][0]
-    feed, counts = declare(Invoice, reading(read), snapshot=True), []
+    feed, counts = declare(Issue, describing.issue, snapshot=True, scopes=["customer"]), []
     for more in (1, 1, 10):
         for _ in range(more):
-            new_invoice()
+            new_issue()
         numbering.number_all(feed)
-        Invoice.objects.update(memo=more)
+        Issue.objects.update(title=more)
         with CaptureQueriesContext(connection) as queries:
             numbering.number_all(feed)
         counts.append(len(queries))
@@ -353,3 +352,18 @@ def test_a_function_that_lists_an_instances_attributes_gets_them_all_after_an_au
         pass
     Agent.objects.update(logins=7)
     assert Reader(feed).told("value")[-2:] == [("updated", 0), ("updated", 7)]
+
+
+@pytest.mark.parametrize("lookup", ["tags", "tags__invoice_set"])
+def test_rows_with_no_ordering_are_in_one_order_in_every_batch(declare, lookup):
+    invoice, tags = new_invoice(), [Tag.objects.create(name=name) for name in "bcd"]
+    for tag in reversed(tags):
+        invoice.tags.add(tag), tag.save()
+    if connection.vendor == "sqlite":
+        run("PRAGMA reverse_unordered_selects = on")
+    try:
+        feed = declare(Invoice, reading(PATHS["links"][0]), prefetch_related=[lookup])
+    finally:
+        if connection.vendor == "sqlite":
+            run("PRAGMA reverse_unordered_selects = off")
+    assert Reader(feed).told("value") == [("created", "abcd")]
