@@ -92,6 +92,17 @@ def run(stop: threading.Event) -> None:
         raise first
 
 
+def run_for(seconds: float) -> None:
+    """For a command: work on the audits that are due, and leave the rest to its next run."""
+    if due():
+        timer = threading.Timer(seconds, (stop := threading.Event()).set)
+        timer.start()
+        try:
+            run(stop)
+        finally:
+            timer.cancel()
+
+
 def _timed_step(feed: Feed, size: int) -> int:
     """Returns the size for the next step."""
     started = time.monotonic()

@@ -23,6 +23,8 @@ from changes.utils.attempts import attempt
 TABLE = re.compile(r'\b(?:FROM|JOIN)\s+(?:ONLY\s+)?((?:"[^"]+"|\w+)(?:\.(?:"[^"]+"|\w+))?)', re.I)
 # Longer paths are left to audits, or a function that climbs a tree would add a path for each level.
 LONGEST_PATH = 5
+# How many queries' analyses are kept. The text of a prefetch may take 50 KB.
+CACHED = 256
 # The engine's own tables, and one whose rows never change.
 IGNORED_APPS = ("changes", "changes_webhooks", "contenttypes")
 
@@ -150,7 +152,7 @@ def _value_of(owner: Model, step: Step) -> str | None:
     return None if value is None else as_text(value)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=CACHED)
 def _reads(
     source: Source,
     sql: str,
@@ -187,7 +189,7 @@ def _reads(
     return reads + [Read(Kind.TABLE, it._meta.label_lower) for it in +left]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=CACHED)
 def _tables_in(sql: str) -> list[type[Model]]:
     """The model of each table that the query names, as often as it does."""
     known = _models_by_table()
@@ -206,7 +208,7 @@ def _models_by_table() -> dict[str, type[Model]]:
     }
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=CACHED)
 def _steps_in(sql: str, model: type[Model]) -> list[Step]:
     """The model's relations by which the query may choose its rows."""
     tables = set(_tables_in(sql))
@@ -221,7 +223,7 @@ def _steps_in(sql: str, model: type[Model]) -> list[Step]:
     return [it for it in steps if it.joins[1:] or it.joins[0].far not in longer]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=CACHED)
 def _is_by_key(sql: str, model: type[Model]) -> bool:
     return any(_filters_by(sql, it._meta.pk_fields[0]) for it in tables_of(model))
 
@@ -243,7 +245,7 @@ def _reads_all(sql: str, owner: Any, step: Step) -> bool:
     return sql == _whole_reads[key]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=CACHED)
 def _fields_in(sql: str, fields: tuple[Any, ...], is_reload: bool) -> list[Any]:
     """Those that the query names. Selecting a whole row does not count, as they are deferred."""
     tables = _tables_in(sql)

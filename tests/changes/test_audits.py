@@ -1,5 +1,6 @@
 """An audit finds what no trigger has seen, in the background."""
 
+import io
 import threading
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -7,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
 from django.db.models import F
 
 from changes import claims, install
@@ -70,6 +72,13 @@ def test_it_goes_on_where_it_was(declare):
     tags.calls.clear()
     assert (audits.status_of(tags.feed).current.compared, audits.due()) == (2, [tags.feed])
     assert (tags.audit().compared, sorted(set(tags.calls))) == (5, tags.ids[2:])
+
+
+def test_prune_runs_one_where_there_is_no_upkeep(declare):
+    tags = Tags(declare, count=1)
+    tags.outside["url"] = "other"
+    call_command("prune", stdout=io.StringIO())
+    assert (tags.reader.told("url"), audits.due()) == ([("updated", "other")], [])
 
 
 def test_a_request_during_an_audit_gets_another(declare):

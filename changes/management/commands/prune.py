@@ -2,10 +2,13 @@ from typing import Any
 
 from changes.feeds import registry
 from changes.install import table_check
-from changes.log import due_work
+from changes.log import audits, due_work
 from changes.log.pruning import prune
 from changes.management.base import Command as BaseCommand
 from changes.management.progress import progress
+
+# Short enough for cron to start the command every minute.
+AUDIT_SECONDS = 30
 
 
 class Command(BaseCommand):
@@ -22,3 +25,4 @@ class Command(BaseCommand):
             if feed.retention:
                 self.stdout.write(f"{feed.name}: deleted {total} expired events.")
         table_check.heal()
+        audits.run_for(AUDIT_SECONDS)
