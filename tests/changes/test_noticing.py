@@ -32,6 +32,7 @@ from tests.shop.models import (
     Seat,
     Tag,
 )
+from tests.support.project import manual
 
 
 def reading(read):
@@ -367,3 +368,46 @@ def test_rows_with_no_ordering_are_in_one_order_in_every_batch(declare, lookup):
         if connection.vendor == "sqlite":
             run("PRAGMA reverse_unordered_selects = off")
     assert Reader(feed).told("value") == [("created", "abcd")]
+
+
+MODELS = """
+class Agent(models.Model):
+    name = models.TextField()
+class Note(models.Model):
+    text = models.TextField(default="")
+    agent = models.ForeignKey(Agent, models.CASCADE, null=True)
+"""
+FEED = """
+from changes.feeds import Change, Feed
+from shop.models import Note
+feed = Feed("notes", snapshot=True, permission_classes=[object])
+feed.track(Note)(lambda it, change: Change(change, {{"value": {}}}))
+"""
+VALUES = """
+import json
+from changes.testing import events
+from shop.models import *
+{}
+print(json.dumps([it["data"]["value"] for it in events("notes")]))
+"""
+
+
+def test_a_noticed_model_can_be_altered_and_removed(project):
+    def deploy(models, value):
+        (project.folder / "shop/models.py").write_text(f"from django.db import models\n{models}")
+        (project.folder / "shop/feeds.py").write_text(FEED.format(value))
+        project.run("makemigrations", "shop"), project.run("migrate")
+
+    project.add([manual()[1]])
+    deploy(MODELS, "it.agent.name")
+    assert project.python(VALUES.format("Note.objects.create(agent=Agent.objects.create())")) == [
+        ""
+    ]
+    deploy(
+        MODELS.replace("name = models.TextField()", "name = models.TextField(null=True)"),
+        "it.agent.name",
+    )
+    assert project.python(VALUES.format("Agent.objects.update(name='b')")) == ["", "b"]
+    deploy('class Note(models.Model):\n    text = models.TextField(default="")', "it.text")
+    assert project.python(VALUES.format("Note.objects.update(text='c')")) == ["", "b", "", "c"]
+    assert project.run("verify_feed").stdout == "Records, events, scopes and heads agree.\n"
