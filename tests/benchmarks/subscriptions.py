@@ -12,6 +12,12 @@ from tests.benchmarks.bench import say
 from tests.support.receiver import Receiver
 from tests.support.waiting import eventually
 
+# The section `observing` measures the audit that follows a migrate.
+SKIP_AUDIT = """
+from changes.models import Audit
+from changes.utils import sql
+Audit.objects.update(is_requested=False, ended_at=sql.clock())
+"""
 FUNCTION = """# shop/feeds.py
 import time
 
@@ -43,6 +49,7 @@ def cpu_seconds(process):
 
 @contextmanager
 def upkeep(project):
+    project.python(SKIP_AUDIT)
     command = [*project.command, "upkeep"]
     with subprocess.Popen(command, cwd=project.folder, env=project.environment) as process:
         try:
