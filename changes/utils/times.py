@@ -8,13 +8,12 @@ HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 
 
-# These are cached, since an event needs its time twice, and the rows of one statement share theirs.
-@lru_cache(16)
 def format_time(moment: datetime) -> str:
     """Format a time as readers get it: in UTC, to the millisecond."""
     return f"{iso_format(moment.astimezone(UTC))[:23]}Z"
 
 
+# Cached, since an event needs its time twice, and the rows of one statement share theirs.
 @lru_cache(16)
 def iso_format(in_utc: datetime) -> str:
     return in_utc.isoformat("T", "microseconds")
