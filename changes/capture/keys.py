@@ -74,6 +74,11 @@ def parse(model: type[Model], text: str) -> Key | None:
         return None
 
 
+def parse_all(model: type[Model], row_ids: Iterable[str]) -> list[Key]:
+    """Without those that `parse` cannot read."""
+    return list(filter(None, (parse(model, text) for text in row_ids)))
+
+
 def is_plain(model: type[Model]) -> bool:
     return all(PLAIN_TYPES.match(str(f.db_type(connection))) for f in key_fields(model))
 
@@ -120,7 +125,7 @@ def after(records: QuerySet[Any], key: Key) -> QuerySet[Any]:
 
 def stored(source: Source, row_ids: Iterable[str]) -> set[str]:
     """The subset of `row_ids` that the source's table holds."""
-    if not (wanted := list(filter(None, (parse(source.model, text) for text in row_ids)))):
+    if not (wanted := parse_all(source.model, row_ids)):
         return set()
     found = having(source.records().order_by(), wanted).values_list(*columns(source.model))
     return {row_id(source.model, key) for key in found}

@@ -13,7 +13,7 @@ from changes.capture.tables import captures_with
 from changes.feeds import Feed, Source, registry
 from changes.install import drift
 from changes.log import noticing
-from changes.models import Head, Rewrite
+from changes.models import Rewrite
 from changes.pipeline import deploys
 from changes.recovery import epochs, identity
 from changes.utils import sql
@@ -60,7 +60,8 @@ def _change_state(source: Source, read: Read, state: str) -> None:
     feed = source.feed
     # The wait is short, since the table's writers queue behind it.
     with backend.transactions.short(sql.LOCK_SECONDS):
-        if not any(_may_install(head, feed) for head in epochs.lock_heads(feed.name)):
+        heads = epochs.lock_heads(feed.name)
+        if not any(deploys.is_settled(head, feed, sql.clock()) for head in heads):
             return
         stored = noticing.stored_reads(feed)
         if (before := Noticed.of(stored.get(source.name, {}))).states.get(read) in (None, FOLLOWED):
@@ -69,10 +70,6 @@ def _change_state(source: Source, read: Read, state: str) -> None:
             _install(source, before.followed | {read})
         stored[source.name][str(read)] = state
         noticing.store(feed, stored)
-
-
-def _may_install(head: Head, feed: Feed) -> bool:
-    return head.is_migrated(sql.clock()) and deploys.is_in_charge(feed, head.code)
 
 
 def _install(source: Source, reads: frozenset[Read]) -> None:

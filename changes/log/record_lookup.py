@@ -44,7 +44,7 @@ def look_up(source: Source, record_id: str) -> Found:
     row_ids = _row_ids(source, record_id)
     # First, so that `is_outdated` notices any write that the states may lack.
     descriptions, writes = _stored(source, record_id, row_ids)
-    wanted = list(filter(None, (keys.parse(source.model, row_id) for row_id in row_ids)))
+    wanted = keys.parse_all(source.model, row_ids)
     records, states = stored.read(source, wanted) if wanted else {}, dict[str, State]()
 
     def describe(row_id: str) -> Change | None:

@@ -100,7 +100,7 @@ def look_at(source: Source, place: Place, most: int) -> tuple[list[Finding], int
 
 
 def look_again(source: Source, row_ids: Sequence[str]) -> list[Finding]:
-    wanted = list(filter(None, (keys.parse(source.model, it) for it in row_ids)))
+    wanted = keys.parse_all(source.model, row_ids)
     known = _descriptions(source).filter(row_id__in=row_ids).values_list("row_id", "record_id")
     return _compare(source, stored.read(source, wanted) if wanted else {}) + _gone(
         source, dict(known)

@@ -62,9 +62,7 @@ def may_repair(sources: list[Source]) -> bool:
     """Whether this code is in charge of the sources' feeds, and no `migrate` or load is running."""
     heads, clock = Head.objects.in_bulk(), sql.clock()
     return not backend.load_state.is_under_way() and all(
-        (head := heads.get(source.feed.name))
-        and head.is_migrated(clock)
-        and deploys.is_in_charge(source.feed, head.code)
+        (head := heads.get(source.feed.name)) and deploys.is_settled(head, source.feed, clock)
         for source in sources
     )
 

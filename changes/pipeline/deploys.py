@@ -76,6 +76,11 @@ def is_in_charge(feed: Feed, code: str) -> bool:
     return code in ("", code_of(feed).whole)
 
 
+def is_settled(head: Head, feed: Feed, clock: int) -> bool:
+    """Whether this code is in charge, and no `migrate` is running."""
+    return head.is_migrated(clock) and is_in_charge(feed, head.code)
+
+
 def has_its_declaration(head: Head, feed: Feed) -> bool:
     """Whether `migrate` has installed this code's columns and declaration, or none yet."""
     return _deploy(head).declaration in ("", code_of(feed).declaration)

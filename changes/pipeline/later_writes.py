@@ -58,8 +58,7 @@ class LaterWrites:
         """For a write that `has_own`: its record as it is now. None if that has been deleted."""
         if (source := write.source) not in self.records:
             row_ids = {it.row_id for it in self.loaded[source] if self.has_own(it)}
-            wanted = filter(None, (keys.parse(source.model, it) for it in row_ids))
-            self.records[source] = stored.read(source, list(wanted))
+            self.records[source] = stored.read(source, keys.parse_all(source.model, row_ids))
         return self.records[source].get(write.row_id)
 
     def is_watched(self, write: LoadedWrite, rows: Rows) -> bool:

@@ -2,10 +2,10 @@
 
 import subprocess
 import time
-from pathlib import Path
 
 from tests.benchmarks import documents, healing
 from tests.benchmarks.bench import say
+from tests.benchmarks.subscriptions import cpu_seconds
 from tests.support.services import megabytes
 
 FEEDS = """
@@ -73,11 +73,6 @@ print(json.dumps([first, peak()]))
 """
 
 
-def processor_seconds(process):
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / 100
-
-
 def seconds_to_migrate(project):
     started = time.perf_counter()
     project.run("migrate")
@@ -107,9 +102,9 @@ def audit(bench):
     with subprocess.Popen(command, cwd=many.folder, env=many.environment) as upkeep:
         try:
             time.sleep(5)
-            before = processor_seconds(upkeep), many.python(COMPARED), time.monotonic()
+            before = cpu_seconds(upkeep), many.python(COMPARED), time.monotonic()
             time.sleep(seconds / 2)
-            after = processor_seconds(upkeep), many.python(COMPARED), time.monotonic()
+            after = cpu_seconds(upkeep), many.python(COMPARED), time.monotonic()
             usual, slow = many.python(DELIVERY % seconds)
             memory = megabytes(upkeep.pid)
         finally:
