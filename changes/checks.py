@@ -6,6 +6,7 @@ from typing import Any
 
 from django.core import checks
 from django.core.checks import CheckMessage, Error, Warning
+from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connection, router
 from django.db.models import Model
 
@@ -15,6 +16,7 @@ from changes.capture.tables import Capture
 from changes.conf import conf
 from changes.feeds import registry
 from changes.models import Head
+from changes.recovery import state
 from changes.utils import syntax
 
 
@@ -24,7 +26,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
         hint = "Make one of them the default database."
         return [Error("Change feeds need SQLite or PostgreSQL.", hint, id="changes.E001")]
     tenants = [Error(it, id="changes.E006") for it in obstacles.in_settings(triggers.declared())]
-    return [*tenants, *backend.dialect.check(), *_routing(), *_state_folder()]
+    return [*tenants, *backend.dialect.check(), *_routing(), *_own_settings()]
 
 
 @checks.register()
@@ -63,13 +65,23 @@ def _routing() -> Iterator[CheckMessage]:
             )
 
 
-def _state_folder() -> Iterator[CheckMessage]:
-    if not conf.STATE_DIR:
-        yield Warning(
-            "Without a state folder, a restored database starts no new epoch.",
-            "Set CHANGES_STATE_DIR to a folder that your database backups leave out.",
-            id="changes.W002",
-        )
+def _own_settings() -> Iterator[CheckMessage]:
+    try:
+        if not state.store():
+            yield Warning(
+                "With no state, take-backs will not outlive a restore, and a failover starts an"
+                " epoch.",
+                "Set CHANGES_STATE_DIR to a folder that your database backups leave out, or"
+                " CHANGES_STATE_URL to a Redis server.",
+                id="changes.W002",
+            )
+    except ImproperlyConfigured as error:
+        yield Error(str(error), id="changes.E008")
+    if not (type(conf.MAX_CONNECTIONS) is int and conf.MAX_CONNECTIONS >= 2):
+        yield Error("CHANGES_MAX_CONNECTIONS must be a whole number, 2 or more.", id="changes.E008")
+    for name in ("IDENTITY", "METRICS_TOKEN"):
+        if not isinstance(getattr(conf, name), str | None):
+            yield Error(f"CHANGES_{name} must be a text.", id="changes.E008")
 
 
 def _triggers() -> Iterator[CheckMessage]:

@@ -6,7 +6,15 @@ from typing import Any
 
 from django.conf import settings
 
-DEFAULTS = {"STATE_DIR": None, "SERVE_TEST_EVENTS": False, "WEBHOOK_NETWORKS": ()}
+DEFAULTS = {
+    "STATE_DIR": None,
+    "STATE_URL": None,
+    "IDENTITY": None,
+    "MAX_CONNECTIONS": 10,
+    "METRICS_TOKEN": None,
+    "SERVE_TEST_EVENTS": False,
+    "WEBHOOK_NETWORKS": (),
+}
 
 
 class Settings:
@@ -14,6 +22,13 @@ class Settings:
 
     # Where this host keeps what it has seen, to notice a restore.
     STATE_DIR: str | PathLike[str] | None
+    # A Redis server to keep it in, in place of the folder.
+    STATE_URL: str | None
+    # Names the environment in which subscriptions may run, in place of facts about its database.
+    IDENTITY: str | None
+    # For all of a process's background threads together.
+    MAX_CONNECTIONS: int
+    METRICS_TOKEN: str | None
     SERVE_TEST_EVENTS: bool
     # Networks that webhooks may lead to though they are not public, also over http.
     WEBHOOK_NETWORKS: Sequence[Any]

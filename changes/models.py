@@ -114,6 +114,8 @@ class Epoch(models.Model):
     serves_test_events = models.BooleanField(default=False)
     # Empty for every feed.
     feed = models.CharField(max_length=40, blank=True, db_default="")
+    # See `changes.recovery.lineage`.
+    lineage = models.TextField(db_default="", editable=False)
 
     objects: "models.Manager[Epoch]" = Primary()
 
@@ -274,6 +276,8 @@ class Event(models.Model):
     type = models.CharField(max_length=100)
     audience = models.CharField(max_length=7, choices=Audience)
     occurred_at = models.DateTimeField()
+    # By the database's clock, in microseconds. Zero if only `position` is known.
+    committed_at = models.BigIntegerField(db_default=0)
     # No foreign key: an event outlives its record.
     record_type = models.CharField(max_length=150)
     record_id = models.TextField()

@@ -15,6 +15,7 @@ from changes.errors import RetryLater
 from changes.feeds import registry
 from changes.pipeline import deploys
 from changes.utils.ids import digest
+from changes.utils.threads import as_job, in_background
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +42,14 @@ def start() -> threading.Event:
     return stop
 
 
+@in_background()
 def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
     failing = False
     while not stop.is_set():
         try:
             if _is_due(name, seconds):
-                job()
+                with as_job():
+                    job()
             failing = False
         except Exception as error:
             if not (failing or stop.is_set()):
@@ -56,7 +59,6 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
         if failing or seconds > 1:
             connection.close()
         stop.wait(seconds)
-    connection.close()
 
 
 def _is_due(name: str, seconds: float) -> bool:

@@ -3,9 +3,11 @@
 import threading
 from contextlib import suppress
 
-from django.db import Error, connection
+from django.db import Error
 
 from changes import scheduler
+from changes.backends import backend
+from changes.client.connections import Lane
 from changes.conf import conf
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
@@ -13,6 +15,7 @@ from changes.install import table_check
 from changes.log import audits, due_work, numbering, pruning, reading, rewrites
 from changes.recovery import epochs, witness
 from changes.subscriptions import runner
+from changes.utils.threads import as_job, in_background
 
 
 def prepare() -> None:
@@ -28,7 +31,7 @@ def number_backlogs() -> None:
     """Number the writes that no reader has asked for yet."""
     # A batch of each in turn, so that one feed's backlog does not hold up another's.
     while any([_number_some(feed) for feed in registry.values()]):  # noqa: C419
-        pass
+        backend.connections.release()
 
 
 def _number_some(feed: Feed) -> bool:
@@ -41,9 +44,8 @@ def finish() -> None:
     """At shutdown, save the last events in the state folder for the next restore check."""
 
     def last_look() -> None:
-        with suppress(Error, RetryLater):
+        with in_background(), suppress(Error, RetryLater), as_job(Lane.URGENT):
             witness.check()
-        connection.close()
 
     # A locked or unreachable database must not hold up the shutdown.
     thread = threading.Thread(target=last_look, daemon=True)

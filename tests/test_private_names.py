@@ -57,6 +57,8 @@ DJANGO = {
     "_result_cache": Order.objects.all(),
     # It shows whether a base manager gives other instances than a row's own.
     "_iterable_class": Order.objects.all(),
+    # Background threads give their connection back to the engine's pool in it.
+    "_close": BaseDatabaseWrapper,
     # The site's database backends override these.
     "_commit": BaseDatabaseWrapper,
     "_set_autocommit": BaseDatabaseWrapper,

@@ -13,6 +13,7 @@ from changes.feeds import registry
 from changes.log import erasure, reading
 from changes.log.erasure import Record
 from changes.models import Event
+from changes.recovery import witness
 
 BACKLOG_SECONDS = 3
 
@@ -30,6 +31,8 @@ class ForgettingAdmin(VerbAdmin):
         yield Link(f"The events of {record} in the feed {event.feed}", Event, query=query)
         if others := erasure.other_feeds(record):
             yield f"These feeds have events of it too, which stay: {', '.join(others)}."
+        if warning := witness.why_takebacks_may_be_lost():
+            yield warning
         kinds = record.events().values_list("type", "audience").annotate(Count("pk"))
         yield Table("To be erased", ("Type", "Audience", "Events"), sorted(kinds))
 

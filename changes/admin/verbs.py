@@ -19,6 +19,7 @@ from changes.admin.confirmation_page import CHOSEN, Confirming
 from changes.admin.markup import many, moment
 from changes.admin.records import RecordAdmin
 from changes.admin.verb_declaration import Verb
+from changes.backends import backend
 
 
 class VerbAdmin(RecordAdmin):
@@ -46,6 +47,7 @@ class VerbAdmin(RecordAdmin):
     def lock(self, records: Sequence[Model]) -> None:
         """Lock the records, so that their fingerprints hold until the verb commits."""
         rows = self.model._default_manager.filter(pk__in=[record.pk for record in records])
+        backend.transactions.limit_idleness()
         list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
 
     @cached_property

@@ -1,5 +1,6 @@
 """What the engine needs from a database. A backend has a module for each protocol here."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from django.db import Error
 from changes.backends.page_query import Arguments, PageKind
 from changes.capture.outbox import Batch, Write
 from changes.capture.tables import Capture
+from changes.client.connections import Lane
 from changes.utils.rows import Columns
 
 Block = AbstractContextManager[Any]
@@ -37,6 +39,22 @@ class Dialect(Protocol):
         """System checks that need no connection."""
 
 
+class Connections(Protocol):
+    """Keeps a process's background threads within `CHANGES_MAX_CONNECTIONS`."""
+
+    def pooled(self) -> Block:
+        """This thread's queries use the pool. Outside this, the other functions do nothing."""
+
+    def borrowing(self, lane: Lane) -> Block:
+        """The first query inside takes a connection in that lane, and the end gives it back."""
+
+    def release(self) -> None:
+        """Give the connection back until the next query, unless a transaction is open."""
+
+    def revoke(self, thread: threading.Thread) -> None:
+        """Take the connection from a thread that hangs. Its transaction is rolled back."""
+
+
 class Transactions(Protocol):
     """Each `timeout` is how many seconds to wait for a lock before raising OperationalError."""
 
@@ -61,8 +79,11 @@ class Transactions(Protocol):
     def unserialized(self) -> Block:
         """For a lone statement on the outbox. Under SERIALIZABLE it could make writers fail."""
 
-    def late_locking(self) -> Block:
+    def late_locking(self, name: str) -> Block:
         """A transaction that delays nobody before its first write, however long it lasts."""
+
+    def end_late_locking(self, name: str) -> None:
+        """Roll back any other connection's `late_locking` transaction of that name, if it can."""
 
     def expect_commit(self) -> None:
         """Ends a `late_locking` transaction if its process freezes from now on."""
@@ -155,7 +176,7 @@ class Append:
     head: tuple[Any, ...] = ()
     # The ids of the outbox rows to delete.
     removed: list[int] = field(default_factory=list)
-    # position, tag, record_type, and the fields of a `NewEvent`
+    # position, tag, committed_at, record_type, and the fields of a `NewEvent`
     events: Rows = field(default_factory=list)
     # key, position
     scope_entries: Rows = field(default_factory=list)
@@ -284,6 +305,9 @@ class Catalog(Protocol):
     def identity(self) -> list[object]:
         """Facts about the database that a dump or a copied file does not take along."""
 
+    def lineage(self) -> list[object]:
+        """Words that change with a failover or a loaded dump, and not with the server's address."""
+
 
 class LoadState(Protocol):
     """Tells a database that is whole from one that a dump or replication is still filling."""
@@ -308,6 +332,7 @@ class LoadState(Protocol):
 
 class Backend(NamedTuple):
     catalog: Catalog
+    connections: Connections
     dialect: Dialect
     images: Images
     load_state: LoadState

@@ -1,7 +1,7 @@
 """The queue between writers and numbering."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -91,6 +91,12 @@ class Batch:
     is_cut: bool
     # For a retry, the held records that the writes belong to.
     retried: Sequence[HeldRecord] | None = field(default=None, kw_only=True)
+    # By ticket, for the transactions that committed long after they first wrote.
+    commit_times: Mapping[int, int] = field(default_factory=dict, kw_only=True)
+
+    def committed_at(self, write: Write) -> int:
+        """For `Event.committed_at`. A subscription is not to blame for the time in a hold."""
+        return 0 if write.held_by else self.commit_times.get(write.ticket, write.written)
 
 
 class Request(NamedTuple):

@@ -19,7 +19,7 @@ from changes.install import execute_wrappers, noticed_triggers, reconciliation, 
 from changes.log import noticing
 from changes.models import Audit, Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
-from changes.recovery import epochs
+from changes.recovery import epochs, lineage
 from changes.utils import query_caches
 
 # Sent at the end of a `migrate` that has brought every table and feed up to date.
@@ -51,6 +51,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     _refuse_obstacles()
     behind = unmigrated_apps()
     _create_heads()
+    lineage.record_if_unknown()
     # Take charge first, so the old code neither describes a write nor restores its triggers.
     if not behind:
         _take_charge()

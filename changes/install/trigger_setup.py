@@ -31,6 +31,7 @@ def install_triggers(unmigrated_apps: Collection[str]) -> None:
         schema_hash = UNFIT if behind else capture.schema_hash
         if not _is_current(capture, schema_hash):
             with transaction.atomic():
+                backend.transactions.limit_idleness()
                 _install(capture, schema_hash, heads[capture.source.feed.name])
     drift.forget_undeclared()
     drift.note_changes()

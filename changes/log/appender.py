@@ -19,6 +19,7 @@ from changes.backends import backend
 from changes.backends.base import Append, Rows
 from changes.capture import outbox
 from changes.capture.outbox import Batch
+from changes.client.connections import Lane
 from changes.feeds import Feed
 from changes.log import heads
 from changes.log.cursors import new_tags
@@ -54,7 +55,7 @@ class Appender:
 
     def connect(self) -> None:
         """Open a second connection, to append each draft while the next is being described."""
-        self.thread = DatabaseThread(f"appending {self.feed.name}")
+        self.thread = DatabaseThread(f"appending {self.feed.name}", Lane.SPARE)
         self.thread.submit(lambda: connection.ensure_connection())
 
     def add(self, draft: Draft) -> None:
@@ -136,11 +137,12 @@ class Appender:
             return
         clock = self.head.clock + round((time.monotonic() - self.read_at) * SECOND)
         above = max(self.head.position, self.head.reserved)
+        committed_at = self.batch.committed_at
         allotted = positions.allot(number, above=above, clock=clock)
-        for position, tag, (label, event) in zip(
+        for position, tag, (write, label, event) in zip(
             allotted, new_tags(number), draft.events, strict=True
         ):
-            it.events.append((position, tag, label, *event))
+            it.events.append((position, tag, committed_at(write), label, *event))
             places[event.uid] = position
             for key in event.scope_keys.split():
                 it.scope_entries.append((key, position))
@@ -190,7 +192,7 @@ def _bears_on_drafts(head: HeadState) -> object:
 def _extras_after(head: HeadState, events: Rows) -> int | None:
     """See `Head.extras_after`."""
     plain = head.position if head.extras_after is None else head.extras_after
-    for position, _, _, _, _, audience, *_ in reversed(events):
+    for position, _, _, _, _, _, audience, *_ in reversed(events):
         if audience != Audience.EXTRA:
             plain = position
             break

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from changes import claims
+from changes.backends import backend
 from changes.capture import noticed
 from changes.client import exact_json
 from changes.errors import Refusal
@@ -69,7 +70,7 @@ def is_needed() -> bool:
 def run(stop: threading.Event) -> None:
     """For `upkeep`: work on the audits that are due, until none is."""
     if not due():
-        stop.wait(IDLE_SECONDS)
+        _pause(stop, IDLE_SECONDS)
         return
     sizes, refusals = dict[Feed, int](), dict[Feed, Refusal]()
     with claims.claimed("audit", CLAIM, numbering.TIMEOUT) as claim:
@@ -84,12 +85,17 @@ def run(stop: threading.Event) -> None:
                     refusals[feed] = refusal
             wake_at = (now := time.monotonic()) + PAUSE_FACTOR * (now - started)
             while (left := wake_at - time.monotonic()) > 0:
-                if not claim.renew() or stop.wait(min(left, RENEW_SECONDS)):
+                if not claim.renew() or _pause(stop, min(left, RENEW_SECONDS)):
                     return
     if refusals or not claim:
-        stop.wait(IDLE_SECONDS)
+        _pause(stop, IDLE_SECONDS)
     for first in refusals.values():
         raise first
+
+
+def _pause(stop: threading.Event, seconds: float) -> bool:
+    backend.connections.release()
+    return stop.wait(seconds)
 
 
 def run_for(seconds: float) -> None:

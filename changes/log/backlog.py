@@ -15,10 +15,14 @@ LAST_CHANCE_SECONDS = 1.0
 _stuck: dict[str, int] = {}
 
 
+class Stuck(RetryLater):
+    pass
+
+
 def check(feed: Feed) -> None:
-    """Raises RetryLater if the feed's backlog has not moved for too long."""
+    """Raises Stuck if the feed's backlog has not moved for too long."""
     if is_stuck(feed):
-        raise RetryLater(
+        raise Stuck(
             f"The feed {feed.name} has changes that have waited over {STUCK_SECONDS} s to become "
             "events. The server's log has the cause.",
             seconds=5,
@@ -37,14 +41,20 @@ def is_stuck(feed: Feed) -> bool:
     return _oldest(feed)[0] == oldest
 
 
-def _oldest(feed: Feed) -> tuple[int, bool]:
-    """The next write's id, and whether it and the head are both older than `STUCK_SECONDS`."""
+def next_commit(feed: Feed) -> tuple[int, int] | None:
+    """The next write's id, and when it was committed."""
     with backend.transactions.unserialized():
         # Ask for more than one, since a ticket whose rows are gone counts towards the limit.
-        if not (writes := backend.outbox.next_batch(feed.name, 20).writes):
-            return 0, False
+        batch = backend.outbox.next_batch(feed.name, 20)
+    return (batch.writes[0].id, batch.committed_at(batch.writes[0])) if batch.writes else None
+
+
+def _oldest(feed: Feed) -> tuple[int, bool]:
+    """The next write's id, and whether it and the head are both older than `STUCK_SECONDS`."""
+    if not (found := next_commit(feed)):
+        return 0, False
     query = f"SELECT position, {backend.dialect.CLOCK} FROM changes_head WHERE feed = %s"
     [(position, clock)] = sql.run(query, [feed.name])
     # A time in the future counts as old, since the clock has been set back.
-    ages = (clock - writes[0].written, clock - position)
-    return writes[0].id, not any(-SECOND < age < STUCK_SECONDS * SECOND for age in ages)
+    ages = (clock - found[1], clock - position)
+    return found[0], not any(-SECOND < age < STUCK_SECONDS * SECOND for age in ages)

@@ -10,15 +10,17 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 
-from django.db import Error, connection, connections
+from django.db import Error, connection
 
 from changes.backends import backend
+from changes.client.connections import Lane
 from changes.feeds import Feed
 from changes.log import heads, numbering, retries, rewrites
 from changes.models import Cause, Rewrite
 from changes.pipeline import deploys
 from changes.utils import sql
 from changes.utils.log_throttle import once_a_minute
+from changes.utils.threads import as_job, in_background
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ def run(feed: Feed, causes: Collection[Cause] = tuple(Cause)) -> bool:
     while is_in_charge := _check_in(feed):
         if time.monotonic() > deadline or not retries.retry_some(feed, causes):
             break
+        backend.connections.release()
     return is_in_charge
 
 
@@ -79,6 +82,7 @@ def _start_jobs(feed: Feed) -> None:
             _start(feed, "repair", rewrites.repair_noted, REPAIR_SECONDS)
         due = [cause for cause in Cause if retries.due(feed, cause).exists()]
         threads = [_start(feed, cause, partial(run, feed, [cause])) for cause in due]
+        backend.connections.release()
         # So that the reader who started them may get their events at once.
         for thread in filter(None, threads):
             thread.join(PAUSE_SECONDS / len(threads))
@@ -92,10 +96,8 @@ def _start(
     """None if the feed's job of that name is running already."""
 
     def call() -> None:
-        try:
+        with in_background(), as_job(Lane.SLOW if name in ("repair", Cause.SLOW) else Lane.USUAL):
             _try(feed, job)
-        finally:
-            connections.close_all()
 
     with _starting:
         if (last := _threads.get((feed.name, name))) and last.is_alive():

@@ -5,17 +5,27 @@ import getpass
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import connection
 
 from changes import install
+from changes.backends import is_supported
 from changes.errors import Refusal
 from changes.recovery import witness
+from changes.utils.threads import in_background
 
 
 class Command(BaseCommand):
     needs_tables = True
+    # Whether it runs unattended, and so shares the background threads' pool and deadlines.
+    is_background = False
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        with in_background() if self.is_background and is_supported(connection) else nullcontext():
+            super().run_from_argv(argv)
 
     def has_tables(self) -> bool:
         return install.is_migrated()

@@ -38,8 +38,8 @@ class Draft:
 
     # The indexes of the batch's writes that it finishes.
     span: range
-    # Each after the label of its record's model.
-    events: list[tuple[str, NewEvent]] = field(default_factory=list)
+    # Each after its outbox row and the label of its record's model.
+    events: list[tuple[Write, str, NewEvent]] = field(default_factory=list)
     # Latest descriptions by row id: those that it was decided from, and those that replace them.
     old: dict[Source, Descriptions] = field(default_factory=dict)
     new: dict[Source, Descriptions] = field(default_factory=dict)
@@ -109,7 +109,7 @@ class Drafter:
         draft = Draft(range(span.start, done), old=old)
         for step in steps:
             for event in step.events:
-                draft.events.append((step.write.source.label, event))
+                draft.events.append((step.write.write, step.write.source.label, event))
             if step.write.follow_ups and step.given is not NoAnswer.HELD:
                 self._request(draft, step.write, step.write.follow_ups)
         # Some of their outbox rows are finished, though they were not reached themselves.

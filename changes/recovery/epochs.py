@@ -10,7 +10,7 @@ from django.utils import timezone
 from changes.backends import backend
 from changes.errors import no_such_feed
 from changes.models import Epoch, Head
-from changes.recovery import positions
+from changes.recovery import lineage, positions
 from changes.utils import sql
 from changes.utils.text import one_line
 
@@ -51,6 +51,7 @@ def rotate(
         started_by=by,
         reason=reason,
         feed=feed,
+        lineage=lineage.present(),
         serves_test_events=last.serves_test_events if test_events is None else test_events,
     )
     line = (epoch, feed or "every feed", by, reason)

@@ -1,14 +1,13 @@
 """Distinguishes a database from its copies.
 
 An identity is a digest of `SECRET_KEY` and of facts that a dump or a copied file does not keep. A
-restore or a failover also changes the identity, and only a host's state folder can tell either of
-them from a copy.
+restore or a failover also changes the identity, and only a host's state can tell either of them
+from a copy. With `CHANGES_IDENTITY`, the identity is a digest of that name alone.
 """
 
 import logging
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 import orjson
 from django.conf import settings
@@ -16,8 +15,9 @@ from django.core import mail
 from django.utils.crypto import salted_hmac
 
 from changes.backends import backend
-from changes.client.files import place_of, replacing
 from changes.conf import conf
+from changes.recovery import state
+from changes.recovery.state import Store
 from changes.utils.ids import digest
 from changes.utils.log_throttle import once_a_minute
 
@@ -34,9 +34,10 @@ def present() -> str:
 
 
 def accepted() -> list[str]:
-    """The present identity, and then the same under each of `SECRET_KEY_FALLBACKS`."""
+    """The present identity, and then those from before a name or a new `SECRET_KEY` was set."""
     facts = repr(backend.catalog.identity())
-    return [
+    named = [digest("changes.identity", conf.IDENTITY)] if conf.IDENTITY else []
+    return named + [
         salted_hmac("changes.identity", facts, key, algorithm="sha256").hexdigest()[:32]
         for key in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
     ]
@@ -48,9 +49,9 @@ def is_test_run() -> bool:
 
 
 class Succession:
-    """Uses the state folder to find the identities that the present one has replaced.
+    """Uses the state to find the identities that the present one has replaced.
 
-    Each identity has a marker file there, which is touched at each look. The other identities have
+    Each identity has a marker there, which is touched at each look. The other identities have
     been replaced if none of their markers was touched since the present one was first seen.
     Otherwise two databases ran side by side, and this one may be a copy of the other, or of one
     that the other had replaced.
@@ -58,7 +59,7 @@ class Succession:
 
     def __init__(self) -> None:
         self.identity, self.looks = "", 0
-        # Each marker's mtime when the present identity was first seen. Compared only for equality.
+        # Each marker's stamp when the present identity was first seen.
         self.earlier: dict[str, int] = {}
 
     @property
@@ -76,61 +77,52 @@ class Succession:
         if identity != self.identity:
             self.identity, self.looks = identity, 0
         found = set(fallbacks).intersection(stored)
-        if not conf.STATE_DIR:
+        if conf.IDENTITY or not (store := state.store()):
             return found
         try:
-            self._mark()
+            store.touch(marker := _marker(store, identity))
+            if self.looks == SLACK_LOOKS:
+                self.earlier = _at_first_sight(store, marker)
+            self.looks += 1
             if not self.is_waiting:
-                seen = {other for other in stored if _marker(other).name in self.earlier}
-                if seen and _times_of_others(_marker(identity)) == self.earlier:
+                seen = {other for other in stored if _marker(store, other) in self.earlier}
+                if seen and _stamps_of_others(store, marker) == self.earlier:
                     found |= seen
             for other in found:
                 # If that identity returns, as an inode may, it must count as new.
-                _marker(other).with_suffix(".first").unlink(missing_ok=True)
+                store.delete(_first_sight_of(_marker(store, other)))
         except OSError as error:
             self.looks = 0
-            _warn(error)
+            _warn(store, error)
         return found
 
-    def _mark(self) -> None:
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        marker = _marker(self.identity)
-        marker.touch(mode=0o600)
-        if self.looks == SLACK_LOOKS:
-            self.earlier = _at_first_sight(marker)
-        self.looks += 1
+
+def _marker(store: Store, identity: str) -> str:
+    """An identity's marker. Its name depends on the store, so those of a copy are not used."""
+    return f"{digest(identity, *store.place())}.identity"
 
 
-def _folder() -> Path:
-    assert conf.STATE_DIR
-    return Path(conf.STATE_DIR)
+def _first_sight_of(marker: str) -> str:
+    return marker.replace(".identity", ".first")
 
 
-def _marker(identity: str) -> Path:
-    """An identity's marker. Its name depends on the folder, so a copied folder's are not used."""
-    return _folder() / f"{digest(identity, *place_of(_folder()))}.identity"
+def _stamps_of_others(store: Store, marker: str) -> dict[str, int]:
+    return {name: stamp for name, stamp in store.stamps().items() if name != marker}
 
 
-def _times_of_others(marker: Path) -> dict[str, int]:
-    others = set(marker.parent.glob("*.identity")) - {marker}
-    return {other.name: other.stat().st_mtime_ns for other in others}
-
-
-def _at_first_sight(marker: Path) -> dict[str, int]:
-    """The other markers' mtimes when `marker` was first seen. The first call saves them."""
-    path = marker.with_suffix(".first")
-    try:
-        return dict(orjson.loads(path.read_bytes()))
-    except (ValueError, TypeError):
+def _at_first_sight(store: Store, marker: str) -> dict[str, int]:
+    """The other markers' stamps when `marker` was first seen. The first call saves them."""
+    if (text := store.read(_first_sight_of(marker))) is not None:
+        with suppress(ValueError, TypeError):
+            return dict(orjson.loads(text))
         return {}
-    except FileNotFoundError:
-        times = _times_of_others(marker)
-    # Ignore a failure: a full disk may have room for the empty marker, but not for this file.
-    with suppress(OSError), replacing(path) as draft:
-        draft.write_bytes(orjson.dumps(times))
-    return times
+    stamps = _stamps_of_others(store, marker)
+    # Ignore a failure: a full disk may have room for the empty marker, but not for this.
+    with suppress(OSError):
+        store.swap(_first_sight_of(marker), None, orjson.dumps(stamps))
+    return stamps
 
 
 @once_a_minute
-def _warn(error: OSError) -> None:
-    logger.error("Cannot write to the state folder, so a failover will look like a copy: %s", error)
+def _warn(store: Store, error: OSError) -> None:
+    logger.error("Cannot write to %s, so a failover will look like a copy: %s", store, error)

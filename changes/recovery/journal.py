@@ -1,18 +1,18 @@
-"""A host's copy of the take-backs: a file that is only added to, with a line of JSON for each."""
+"""A host's copy of the take-backs: a text that is only added to, with a line of JSON for each."""
 
-import os
+import logging
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import orjson
 from django.db import transaction
 
-from changes.conf import conf
 from changes.models import Epoch, TakeBack
+from changes.recovery import state
 
-# How much of the file's end `only_tail` reads. It is longer than any line.
+logger = logging.getLogger(__name__)
+
+# How much of its end `only_tail` reads. It is longer than any line.
 TAIL_BYTES = 8192
 
 
@@ -33,25 +33,31 @@ class Entry(NamedTuple):
 
 
 def origin() -> str:
-    """The first epoch's token. It names the files, so another database is not seen as restored."""
+    """The first epoch's token. It names the state, so another database is not seen as restored."""
     return Epoch.objects.earliest().token
 
 
-def path_of(origin: str) -> Path:
-    assert conf.STATE_DIR
-    return Path(conf.STATE_DIR, f"{origin}.takebacks")
+def name_of(origin: str) -> str:
+    return f"{origin}.takebacks"
 
 
 def append_on_commit(entries: list[Entry]) -> None:
     """Append to the journal after the commit. No server may be running to copy the entries."""
-    if entries and conf.STATE_DIR:
+    if entries and state.store():
         # Read now: after the commit the database may be unreachable.
         name = origin()
-        transaction.on_commit(lambda: append(name, entries), robust=True)
+        transaction.on_commit(lambda: _try_to_append(name, entries))
+
+
+def _try_to_append(origin: str, entries: list[Entry]) -> None:
+    try:
+        append(origin, entries)
+    except OSError as error:
+        logger.error("Cannot save take-backs in %s. Upkeep tries again: %s", state.store(), error)
 
 
 def lacking(origin: str, entries: list[Entry]) -> list[Entry]:
-    """The entries not in the file. For a few, only the end is searched: a duplicate is harmless."""
+    """The entries not in it. For a few, only the end is searched: a duplicate is harmless."""
     unwritten = set(entries)
     if unwritten:
         unwritten.difference_update(read(origin, only_tail=len(entries) < 50))
@@ -61,21 +67,15 @@ def lacking(origin: str, entries: list[Entry]) -> list[Entry]:
 def append(origin: str, entries: Iterable[Entry]) -> None:
     # Put the newline first, so that a line cut short by a crash does not spoil the next.
     lines = b"".join(b"\n" + orjson.dumps(tuple(entry)) for entry in entries)
-    path = path_of(origin)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(lines)
-        file.flush()
-        os.fsync(file.fileno())
+    if store := state.store():
+        store.append(name_of(origin), lines)
 
 
 def read(origin: str, *, only_tail: bool = False) -> Iterator[Entry]:
-    with suppress(FileNotFoundError), path_of(origin).open("rb") as file:
-        if only_tail:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-        for line in file:
-            try:
-                entry = Entry(*orjson.loads(line))
-            except (ValueError, TypeError):
-                continue
-            yield entry
+    store = state.store()
+    for line in store.lines(name_of(origin), -TAIL_BYTES * only_tail) if store else ():
+        try:
+            entry = Entry(*orjson.loads(line))
+        except (ValueError, TypeError):
+            continue
+        yield entry

@@ -1,19 +1,19 @@
 """Keeps take-backs, such as a withdrawal or a replaced key, in force after a restore.
 
-Actions record each take-back in the database, and each host copies it to its state folder.
+Actions record each take-back in the database, and each host copies it to its state.
 """
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS
 from django.db.models import Exists, Expression, Model, OuterRef, Q, QuerySet
 
-from changes.conf import conf
 from changes.models import TakeBack
-from changes.recovery import journal
+from changes.recovery import journal, state
 from changes.recovery.journal import Entry
 from changes.utils.among import among
 from changes.utils.chunks import chunks
@@ -76,9 +76,10 @@ def note(kind: str, records: Iterable[object]) -> None:
 
 def confirm(kind: str, record: object) -> None:
     """Make sure the journal has a take-back before confirming it: a first try may have crashed."""
-    if conf.STATE_DIR:
+    if state.store():
         entries = list(map(Entry.of, standing().filter(kind=kind, record=str(record))))
-        journal.append_on_commit(journal.lacking(journal.origin(), entries))
+        with suppress(state.Unreachable):
+            journal.append_on_commit(journal.lacking(journal.origin(), entries))
 
 
 def reverse(kind: str, record: object) -> None:

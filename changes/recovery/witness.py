@@ -1,6 +1,7 @@
-"""Notices a restore. Each host saves the newest events and take-backs it has seen in files.
+"""Notices a restore. Each host saves the newest events and take-backs it has seen in its state.
 
-A database that no longer holds them has gone back in time.
+A database that no longer holds them has gone back in time. So may one whose lineage has changed,
+unless the state shows that it has lost nothing.
 """
 
 import logging
@@ -8,30 +9,30 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import NamedTuple
 
-import orjson
 from django.db import transaction
-from django.db.models import Q
-from filelock import FileLock, Timeout
 
 from changes.backends import backend
-from changes.client.files import replacing
 from changes.conf import conf
 from changes.errors import being_restored
-from changes.models import Epoch, Event, Head, TakeBack
-from changes.recovery import epochs, journal, takebacks
+from changes.models import Epoch
+from changes.recovery import epochs, journal, lineage, state, takebacks
 from changes.recovery.journal import Entry
-from changes.utils import sql
+from changes.recovery.sightings import Sighting
+from changes.recovery.state import Store, Unreachable
 from changes.utils.log_throttle import once_a_minute
 
 logger = logging.getLogger(__name__)
 
-# How long to keep looking for a skipped take-back id, whose transaction may have yet to commit.
-GAP_SECONDS = 3600
-MOST_GAPS = 10_000
+# How long a store counts as up to date after `keep_up_to_date`.
+UP_TO_DATE_SECONDS = 2.0
 RESTORED = "The database lacks events, an epoch or take-backs that it held before: it was restored."
+DAMAGED = "The saved state is damaged, so a restore cannot be ruled out."
+MOVED = (
+    "The database was loaded from a dump, copied or failed over, and no saved state shows that it"
+    " has lost nothing."
+)
 
 
 class Pass(NamedTuple):
@@ -42,146 +43,174 @@ class Pass(NamedTuple):
     last_load: int | None
 
 
-passed = Pass(0.0, None)
+class Memory(NamedTuple):
+    """This process's last sighting. It shows a restore while the store is down or empty."""
+
+    store: Store | None
+    origin: str
+    sighting: Sighting | None
+    is_saved: bool
 
 
 @dataclass
-class Sighting:
-    epoch: str
-    started_at: str
-    # For each feed, the position of its head and the id of the event there.
-    positions: dict[str, int]
-    event_ids: dict[str, str | None]
-    # The id of the last take-back in the journal, and when each lower id was found missing.
-    copied: int = 0
-    gaps: dict[str, float] = field(default_factory=dict)
+class Saved:
+    """What the store has about a database. Nothing, if there is no store or it is down."""
+
+    origin: str
+    is_known: bool = False
+    text: bytes | None = None
+    sighting: Sighting | None = None
+    journal_tail: list[Entry] = field(default_factory=list)
+
+
+passed = Pass(0.0, None)
+_memory = Memory(None, "", None, False)
 
 
 def check(*, remember: bool = True) -> None:
-    """Start a new epoch if the database lacks what was last seen in it. Then save a `Sighting`."""
+    """Start a new epoch if the database may lack what was seen in it. Then save a `Sighting`."""
     global passed
-    if not conf.STATE_DIR:
-        return
     this = Pass(time.monotonic(), backend.load_state.last_load())
     if backend.load_state.is_under_way():
         raise being_restored()
-    origin = journal.origin()
-    path = Path(conf.STATE_DIR, f"{origin}.json")
-    saved = _load(path)
+    store, origin, memory = state.store(), journal.origin(), _memory
+    saved = _load(store, origin)
+    earlier = [saved.sighting, memory.sighting if memory[:2] == (store, origin) else None]
     # Look first: a restore that lands after the check must not be saved as the truth.
-    seen = _look()
-    tail = list(journal.read(origin, only_tail=True))
-    if takebacks.missing(tail) or (saved and not _still_holds(saved, seen)):
-        _recover(saved, origin)
-        seen = _look()
-    elif saved and saved.epoch == seen.epoch:
+    seen = Sighting.take()
+    lost = [it for it in earlier if it and not it.still_holds(seen)]
+    if lost or takebacks.missing(saved.journal_tail):
+        _recover(origin, lost or [it for it in earlier[:1] if it])
+        seen = Sighting.take()
+    elif (last := saved.sighting) and last.epoch == seen.epoch:
         # Keep these only within one epoch: after a restore, ids may be used again.
-        seen.copied, seen.gaps = saved.copied, saved.gaps
+        seen.copied, seen.gaps, seen.journal_bytes = last.copied, last.gaps, last.journal_bytes
+    if lineage.has_changed(epochs.current().lineage):
+        _settle_lineage(is_vouched_for=_vouches(store, saved))
     passed = max(passed, this, key=lambda one: one.at)
-    if remember:
-        # A full disk must not stop what needs only the database.
+    if remember and store:
+        _remember(store, saved, seen)
+
+
+def keep_up_to_date(seconds: float | None = UP_TO_DATE_SECONDS) -> None:
+    """Tell the store that it has this process's last sighting, if so. It needs no database.
+
+    At shutdown, pass None.
+    """
+    global _memory
+    if _memory.store and _memory.is_saved:
         try:
-            _remember(path, saved, seen)
-        except OSError as error:
-            _warn(error)
+            _memory.store.mark_up_to_date(seconds)
+        except Unreachable:
+            _memory = _memory._replace(is_saved=False)
 
 
-def _look() -> Sighting:
-    epoch = Epoch.objects.latest()
-    heads = sql.run(
-        "SELECT feed, position, (SELECT uid FROM changes_event"
-        " WHERE feed = head.feed AND position = head.position) FROM changes_head AS head"
+def why_takebacks_may_be_lost() -> str:
+    """A warning for operators. Empty if the state keeps take-backs."""
+    if not (store := state.store()):
+        return (
+            "Take-backs, such as a forgotten record or a pause, will not outlive a restore, since"
+            " neither CHANGES_STATE_DIR nor CHANGES_STATE_URL is set."
+        )
+    try:
+        if store.read(f"{journal.origin()}.json"):
+            return ""
+    except OSError:
+        return f"New take-backs will not outlive a restore until {store} can be reached."
+    return (
+        f"No upkeep has used {store} yet. Unless that outlasts this host, take-backs such as a"
+        " forgotten record will not outlive a restore."
     )
-    return Sighting(
-        epoch.token,
-        epoch.started_at.isoformat(),
-        {feed: position for feed, position, _ in heads},
-        {feed: uid for feed, _, uid in heads},
-    )
 
 
-def _still_holds(saved: Sighting, seen: Sighting) -> bool:
-    # Look for the event before reading `pruned`, so pruning in between cannot look like a loss.
-    return (saved.epoch == seen.epoch or Epoch.objects.filter(token=saved.epoch).exists()) and all(
-        position == 0
-        or (position, saved.event_ids[feed]) == (seen.positions.get(feed), seen.event_ids.get(feed))
-        or Event.objects.filter(feed=feed, position=position, uid=saved.event_ids[feed]).exists()
-        or Head.objects.filter(feed=feed, pruned__gte=position).exists()
-        for feed, position in saved.positions.items()
-    )
+def _load(store: Store | None, origin: str) -> Saved:
+    if not store:
+        return Saved(origin)
+    try:
+        if (text := store.read(name := f"{origin}.json")) is None:
+            sighting = None
+        else:
+            try:
+                sighting = Sighting.loads(text)
+            except (ValueError, TypeError):
+                # No database holds this one, so one worker starts an epoch and the others see it.
+                lost = Sighting("", epochs.current().started_at.isoformat(), {}, {})
+                if not store.swap(name, text, lost.dumps()) and store.read(name) == text:
+                    raise being_restored() from None
+                return _load(store, origin)
+        return Saved(origin, True, text, sighting, list(journal.read(origin, only_tail=True)))
+    except Unreachable as error:
+        _warn(store, error)
+        return Saved(origin)
 
 
 @transaction.atomic
-def _recover(saved: Sighting | None, origin: str) -> None:
-    epochs.reserve(saved.positions if saved else {})
-    lost = takebacks.missing(journal.read(origin))
-    if saved:
-        # A newer epoch of every feed means that another host, or the restore, has told readers.
-        started_at = datetime.fromisoformat(saved.started_at)
-        needs_epoch = epochs.current().started_at <= started_at
-    else:
-        started_at, needs_epoch = None, bool(lost)
-    if needs_epoch:
+def _recover(origin: str, sightings: list[Sighting]) -> None:
+    for sighting in sightings:
+        epochs.reserve(sighting.positions)
+    epochs.lock_heads()
+    lost = []
+    # If the store is down, a later check finds these in the journal.
+    with suppress(Unreachable):
+        lost = takebacks.missing(journal.read(origin))
+    started_at = max((datetime.fromisoformat(it.started_at) for it in sightings), default=None)
+    # A newer epoch of every feed means that another host, or the restore, has told readers.
+    if epochs.current().started_at <= started_at if started_at else lost:
         epochs.rotate(
             by=epochs.SERVER,
-            reason=RESTORED,
+            reason=RESTORED if all(it.epoch for it in sightings) else DAMAGED,
             newer_than=started_at,
             test_events=conf.SERVE_TEST_EVENTS,
         )
     takebacks.carry_over(lost)
 
 
-def _remember(path: Path, saved: Sighting | None, seen: Sighting) -> None:
-    rows = TakeBack.objects.filter(Q(id__gt=seen.copied) | Q(id__in=list(seen.gaps))).order_by("id")
-    new = list(map(Entry._make, rows.values_list(*Entry._fields)))
-    last, now = max([seen.copied, *(entry.id for entry in new)]), time.time()
-    skipped = dict.fromkeys(map(str, range(max(seen.copied, last - MOST_GAPS) + 1, last)), now)
-    found = {str(entry.id) for entry in new}
-    seen.copied, seen.gaps = (
-        last,
-        {
-            id: since
-            for id, since in (seen.gaps | skipped).items()
-            if id not in found and abs(now - since) < GAP_SECONDS
-        },
-    )
-    if seen == saved:
+def _vouches(store: Store | None, saved: Saved) -> bool:
+    """Call it once the saved sighting has been found to hold."""
+    with suppress(Unreachable):
+        return bool(store and saved.sighting and store.is_up_to_date())
+    return False
+
+
+@transaction.atomic
+def _settle_lineage(*, is_vouched_for: bool) -> None:
+    epochs.lock_heads()
+    # Another process may have settled it meanwhile.
+    if not lineage.has_changed((epoch := epochs.current()).lineage):
         return
-    # Give up if another worker holds the lock, since it may be frozen. Compare under the lock, so
-    # that a slow worker does not put back an older sighting.
-    with suppress(Timeout), _lock(path).acquire(timeout=0.2):
-        if _read(path) == saved:
-            if new := journal.lacking(path.stem, new):
-                journal.append(path.stem, new)
-            with replacing(path) as draft:
-                draft.write_bytes(orjson.dumps(seen))
+    if is_vouched_for:
+        Epoch.objects.filter(pk=epoch.pk).update(lineage=lineage.present())
+    else:
+        epochs.reserve({})
+        epochs.rotate(by=epochs.SERVER, reason=MOVED, test_events=conf.SERVE_TEST_EVENTS)
 
 
-def _lock(path: Path) -> FileLock:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return FileLock(path.with_name("lock"), mode=0o600)
-
-
-def _read(path: Path) -> Sighting | None:
+def _remember(store: Store, saved: Saved, seen: Sighting) -> None:
+    global _memory
+    is_saved = saved.is_known
+    # A full disk, or a store that is down, must not stop what needs only the database.
     try:
-        return Sighting(**orjson.loads(path.read_bytes()))
-    except FileNotFoundError:
-        return None
+        if saved.is_known:
+            _save(store, saved, seen)
+    except OSError as error:
+        is_saved = False
+        _warn(store, error)
+    _memory = Memory(store, saved.origin, seen, is_saved)
 
 
-def _load(path: Path) -> Sighting | None:
-    with suppress(ValueError, TypeError):
-        return _read(path)
-    with _lock(path).acquire(timeout=2):
-        # Another worker may have replaced or removed the damaged file meanwhile.
-        with suppress(ValueError, TypeError):
-            return _read(path)
-        reason = f"{path.name} in the state folder is damaged, so a restore cannot be ruled out."
-        epochs.rotate(by=epochs.SERVER, reason=reason)
-        path.unlink()
-    return None
+def _save(store: Store, saved: Saved, seen: Sighting) -> None:
+    name = journal.name_of(saved.origin)
+    if seen.journal_bytes and store.size(name) < seen.journal_bytes:
+        seen.copied, seen.gaps, seen.journal_bytes = 0, {}, 0
+    if new := seen.new_takebacks():
+        if lacking := journal.lacking(saved.origin, new):
+            journal.append(saved.origin, lacking)
+        seen.journal_bytes = store.size(name)
+    # A swap fails if another worker has saved a sighting since this one's was loaded.
+    if seen != saved.sighting:
+        store.swap(f"{saved.origin}.json", saved.text, seen.dumps())
 
 
 @once_a_minute
-def _warn(error: OSError) -> None:
-    logger.error("Cannot write to the state folder, so a restore may go unnoticed: %s", error)
+def _warn(store: Store, error: OSError) -> None:
+    logger.error("Cannot use %s, so a restore may go unnoticed for now: %s", store, error)

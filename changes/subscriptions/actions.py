@@ -5,6 +5,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Q
 
+from changes.backends import backend
 from changes.errors import Refusal, choose_from
 from changes.feeds import registry
 from changes.log import numbering
@@ -107,6 +108,7 @@ def check_not_a_copy(row: BaseSubscription) -> None:
 
 def lock(row: S) -> S:
     """Lock the subscription's row, and return it freshly read."""
+    backend.transactions.limit_idleness()
     found: S | None = type(row).objects.select_for_update().filter(pk=row.pk).first()
     if not found:
         raise Refusal(f"{row} has just been removed.")

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class Adopter:
-    """Gives subscriptions the present identity if the state folder shows it replaced theirs."""
+    """Gives subscriptions the present identity if the state shows it replaced theirs."""
 
     def __init__(self) -> None:
         self.succession, self.next_look = identity.Succession(), 0.0

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import Error, connection
 
+from changes.client.connections import Lane
 from changes.errors import Refusal
 from changes.subscriptions import actions, leases
 from changes.subscriptions.failures import Failure
@@ -17,6 +18,7 @@ from changes.subscriptions.lag import Lag
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
 from changes.subscriptions.workers import RESYNC_IS_NEXT, Worker, worker_class
+from changes.utils.threads import as_job, in_background
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +93,8 @@ def _holding(row: BaseSubscription) -> Iterator[Lease]:
         lease.release()
 
 
+@in_background()
 def _renew(lease: Lease, done: threading.Event) -> None:
     while not done.wait(leases.RENEW_SECONDS):
-        with suppress(Error):
+        with suppress(Error), as_job(Lane.URGENT):
             lease.renew()
-    connection.close()

@@ -8,6 +8,7 @@ from django.db import connection, connections, transaction
 
 from changes.backends import backend
 from changes.client import exact_json
+from changes.client.connections import Lane
 from changes.pipeline.environment import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
@@ -24,16 +25,19 @@ class FunctionWorker(Worker):
     def _deliver(self, batch: Batch) -> None:
         events, before, commits = self._events(batch), dict(vars(self.row)), list[bool]()
         is_nested = connection.in_atomic_block
-        block = transaction.atomic() if is_nested else backend.transactions.late_locking()
+        block = (
+            transaction.atomic() if is_nested else backend.transactions.late_locking(self.row.pk)
+        )
         try:
-            with project_defaults(), block:
+            with project_defaults(), backend.connections.borrowing(Lane.FUNCTION), block:
                 transaction.on_commit(lambda: commits.append(True))
                 result = declared[self.row.pk].target(events)
                 # A decorator can hide an async or generator function from the check at start-up.
                 if isinstance(result, Awaitable | Generator | AsyncGenerator):
                     raise TypeError(NOT_PLAIN)
                 # Other workers wait for the cursor's row until the commit.
-                backend.transactions.expect_commit()
+                with backend.connections.borrowing(Lane.USUAL):
+                    backend.transactions.expect_commit()
                 if not self.lease.succeed(batch.cursor):
                     logger.warning("%s lost its lease, so its writes are rolled back.", self.row)
                     transaction.set_rollback(True)

@@ -1,27 +1,46 @@
-"""What a subscription has yet to deliver: events, an order to resync, or both."""
+"""What a subscription has yet to deliver: events, the backlog and any order to resync."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from django.db.models import QuerySet
 
-from changes.feeds import registry
-from changes.log import cursors, reading
-from changes.log.reading import Page
-from changes.log.status import MOST_COUNTED, count, served, unread
+from changes.feeds import Feed, registry
+from changes.log import backlog, cursors, reading
+from changes.log.reading import Expiry, Page
+from changes.log.status import MOST_COUNTED, backlog_of, count, served, unread
 from changes.models import Description, Event, SnapshotEntry
+from changes.recovery import epochs
 from changes.subscriptions.models import BaseSubscription
 from changes.subscriptions.reader import Resync, snapshot_at
 from changes.utils import sql
 from changes.utils.times import SECOND, microseconds_of
 
 
+class Backlog:
+    """A feed's writes that are not yet numbered. Their scopes are unknown, so all of them count."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+
+    @cached_property
+    def writes(self) -> int:
+        return backlog_of(self.feed)
+
+    @cached_property
+    def committed_at(self) -> int | None:
+        found = backlog.next_commit(self.feed)
+        return found[1] if found else None
+
+
 class Lag:
     """A subscription's lag, with each part computed on first use. Only `events` may be costly."""
 
-    def __init__(self, row: BaseSubscription) -> None:
+    def __init__(self, row: BaseSubscription, shared: Backlog | None = None) -> None:
         self.row, self.feed = row, registry.get(row.feed)
+        self.backlog = shared or (Backlog(self.feed) if self.feed else None)
         self.order = Resync.loads(row.pending_resync) if row.pending_resync else None
         self.cursor = cursors.decode(row.cursor)[0] if self.feed and row.cursor else None
 
@@ -44,14 +63,16 @@ class Lag:
         """How many events are still to be delivered, up to `MOST_COUNTED`."""
         if not self._page:
             return 0
-        records = count(self._records(self._page)) if self.is_in_snapshot else 0
-        if self._page.expiry or self._oldest is None:
-            return records
-        return min(records + count(self._unread(self._page)), MOST_COUNTED)
+        total = count(self._records(self._page)) if self.is_in_snapshot else 0
+        if not self._page.expiry and self._oldest is not None:
+            total += count(self._unread(self._page))
+        if self._page.backlog and self.backlog:
+            total += self.backlog.writes
+        return min(total, MOST_COUNTED)
 
     @cached_property
     def seconds(self) -> float:
-        """The age of the oldest event, snapshot or order to resync that is not delivered."""
+        """The age of the oldest commit, snapshot or order to resync that is not delivered."""
         oldest: int | None
         if self.order:
             oldest = microseconds_of(datetime.fromisoformat(self.order.timestamp))
@@ -59,8 +80,20 @@ class Lag:
             oldest = self.row.started_at
         else:
             # Report the age for an expired cursor too, so that an alert lasts while it is behind.
-            oldest = self._oldest
+            oldest = self._oldest_commit()
         return 0 if oldest is None else round(max(0, sql.clock() - oldest) / SECOND, 3)
+
+    def _oldest_commit(self) -> int | None:
+        if self._oldest is not None:
+            events = Event.objects.filter(feed=self.row.feed, position=self._oldest)
+            return events.values_list("committed_at", flat=True).first() or self._oldest
+        if not self._page:
+            return None
+        waiting = self.backlog.committed_at if self.backlog and self._page.backlog else None
+        if self._page.expiry is Expiry.EPOCH:
+            began = microseconds_of(epochs.current(self.row.feed).started_at)
+            return min(began, waiting or began)
+        return waiting
 
     @cached_property
     def _page(self) -> Page | None:
@@ -92,3 +125,9 @@ class Lag:
             entries = SnapshotEntry.objects.filter(key=self.row.scope_key, **left)
             records = records.filter(place__in=entries.values("place")[:MOST_COUNTED])
         return records.filter(audience__in=served(page.serves_test_events))
+
+
+def lags_of(rows: Iterable[BaseSubscription]) -> list[Lag]:
+    """They look at each feed's backlog only once."""
+    backlogs = {name: Backlog(feed) for name, feed in registry.items()}
+    return [Lag(row, backlogs.get(row.feed)) for row in rows]

@@ -68,6 +68,8 @@ class Lease:
             free = free.filter(paused="")
         if not (holder := claims.take(free, LEASE)):
             return None
+        if table.has_transactions:
+            backend.transactions.end_late_locking(id)
         row = table.objects.filter(pk=id, holder=holder).first()
         return cls(row, even_if_paused) if row else None
 
@@ -85,6 +87,7 @@ class Lease:
     @transaction.atomic
     def renew(self) -> bool:
         """Renew the lease from another thread while the worker is busy. False if it is lost."""
+        backend.transactions.limit_idleness()
         self.renewed_at, now = time.monotonic(), sql.clock()
         # Do not wait for the row: the worker may have locked it, and others need this thread.
         if not self._own_row().select_for_update(skip_locked=True).values_list("pk"):
@@ -107,6 +110,7 @@ class Lease:
     @transaction.atomic
     def fail(self, failure: Failure) -> None:
         """Store the error and when to try again, and end the lease."""
+        backend.transactions.limit_idleness()
         it, self.now = self.row, failure.at or sql.clock()
         erasures = self._own_row().select_for_update().values_list("erasures", flat=True).first()
         error = str(failure) if erasures == it.erasures else without_quote(str(failure))

@@ -10,7 +10,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from changes import client
+from changes.backends import backend
 from changes.client import exact_json
+from changes.client.connections import Lane
 from changes.client.records import Key
 from changes.errors import Refusal, RetryLater
 from changes.pipeline.environment import project_defaults
@@ -32,7 +34,8 @@ class LogPages:
     @cached_property
     def origin(self) -> str:
         """Names the database in `source`, so a test run or a new site cannot replace the copy."""
-        return " of tests" if identity.is_test_run() else f" of database {journal.origin()}"
+        with backend.connections.borrowing(Lane.USUAL):
+            return " of tests" if identity.is_test_run() else f" of database {journal.origin()}"
 
     @property
     def source(self) -> str:
@@ -40,13 +43,15 @@ class LogPages:
 
     def read(self, cursor: str) -> client.Page:
         try:
-            page = self.reader.read(cursor, self.limit)
+            # The connection goes back before the destination is called, which may take long.
+            with backend.connections.borrowing(Lane.USUAL):
+                page = self.reader.read(cursor, self.limit)
+                items = self.reader.view.items(page.events)
         except Refusal as refusal:
             if refusal.status_code == 410:
                 raise client.Expired(refusal.message) from None
             raise
-        events = exact_json.loads(self.reader.view.items(page.events))
-        return client.Page(events, self.reader.after(page), page.has_more)
+        return client.Page(exact_json.loads(items), self.reader.after(page), page.has_more)
 
 
 class MirrorWorker(Worker):
@@ -109,12 +114,14 @@ class MirrorWorker(Worker):
 
     def _step(self, skip: Collection[Key] = ()) -> bool:
         """Run one step of the mirror. Returns whether the cursor moved."""
-        it = self.row
+        it, borrowing = self.row, backend.connections.borrowing
         try:
-            with self.declaration.lock, project_defaults():
+            # A project's own destination may use the database.
+            with self.declaration.lock, project_defaults(), borrowing(Lane.FUNCTION):
                 if it.pending_resync:
                     self._rebuild(Resync.loads(it.pending_resync))
-                    self.lease.write(pending_resync="")
+                    with borrowing(Lane.USUAL):
+                        self.lease.write(pending_resync="")
                 progress = self.mirror.step(skip)
         except (RetryLater, KeyboardInterrupt):
             raise

@@ -17,7 +17,7 @@ from changes.subscriptions.declarations import FUNCTION, MIRROR, declared
 from changes.utils.fields import UncheckedJSONField
 
 COPIED = (
-    "This database is a copy of the one where it ran, or SECRET_KEY differs."
+    "This database is a copy of the one where it ran, or its identity differs."
     " Resume it only if this is now the real database."
 )
 STALLED = "One batch has been running for over a minute."
@@ -39,6 +39,8 @@ class BaseSubscription(Claimable):
     reloaded: ClassVar[tuple[str, ...]] = ("paused",)
     # Whether the runner looks for its events many times a second.
     is_urgent: ClassVar[bool] = False
+    # Whether a lost worker may have left a transaction open.
+    has_transactions: ClassVar[bool] = False
 
     feed = models.CharField(max_length=40)
     scope = models.TextField(blank=True)
@@ -161,7 +163,7 @@ class Subscription(BaseSubscription):
         MIRROR: "changes.subscriptions.mirrors.MirrorWorker",
     }
     pause_takeback = "subscription paused"
-    is_urgent = True
+    is_urgent = has_transactions = True
 
     id = models.CharField("name", max_length=60, primary_key=True)
     kind = models.CharField(max_length=20)

@@ -9,6 +9,7 @@ from django.db import transaction
 from django.dispatch import receiver
 
 from changes import install
+from changes.backends import backend
 from changes.log import numbering
 from changes.recovery import identity
 from changes.subscriptions import actions
@@ -44,6 +45,7 @@ def _store(it: Declaration) -> None:
     start = reader.start(it.start)
     anew = reader.start("snapshot" if it.feed.snapshot else "now")
     with transaction.atomic():
+        backend.transactions.limit_idleness()
         defaults = values | reader.place(start) | {"identity": _identity()}
         row, _ = Subscription.objects.select_for_update().get_or_create(defaults, pk=it.name)
         if row.declaration == it.digest:

@@ -1,7 +1,7 @@
 """Runs subscriptions of every kind side by side, from one event loop.
 
-Webhooks share the runner's database connection. A function or a mirror has a thread and a
-connection of its own, so one that hangs delays no other.
+Webhooks share the runner's thread for their queries. A function or a mirror has a thread of its
+own, so one that hangs delays no other.
 """
 
 import asyncio
@@ -17,6 +17,8 @@ from typing import Any
 from django.db import Error
 from django.db.models import Q
 
+from changes.backends import backend
+from changes.client.connections import Lane
 from changes.errors import RetryLater
 from changes.subscriptions import due, leases
 from changes.subscriptions.declarations import declared
@@ -62,7 +64,7 @@ def run_once(stop: threading.Event, names: Collection[str] = ()) -> bool:
 class Runner:
     def __init__(self, stop: threading.Event, names: Collection[str]) -> None:
         self.stop, self.names = stop, names
-        self.database, self.adopter = DatabaseThread("subscriptions"), Adopter()
+        self.database, self.adopter = DatabaseThread("subscriptions", Lane.URGENT), Adopter()
         self.numbering = Numbering()
         # All three are keyed by the subscription's name.
         self.tasks: dict[str, asyncio.Task[bool]] = {}
@@ -115,6 +117,7 @@ class Runner:
             if busy:
                 return []
             # Nothing else needs this thread, and sleeping here costs half as much as in the loop.
+            backend.connections.release()
             time.sleep(self.poll_seconds)
         self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
         if not (filled := self.adopter.check()):
@@ -187,7 +190,7 @@ class Runner:
                 # The worker's call may never return, so the next worker gets a new thread.
                 self.tasks[name].cancel()
                 if thread := self.threads.pop(name, None):
-                    thread.end()
+                    thread.abandon()
 
 
 def _warn_of_unmigrated() -> None:

@@ -23,7 +23,7 @@ def every() -> list[BaseSubscription]:
 
 def show(row: BaseSubscription) -> dict[str, Any]:
     if row.cursor and row.feed in registry:
-        # Number the backlog, since with no worker running the lag would miss writes in the outbox.
+        # Number the backlog, so that the lag counts only events that are for this subscription.
         reading.catch_up(registry[row.feed])
     lag = Lag(row)
     return {

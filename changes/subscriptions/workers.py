@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
 
 class Worker:
-    # Whether `deliver` may block, and so needs a thread and a database connection of its own.
+    # Whether `deliver` may block, and so needs a thread of its own.
     blocks: ClassVar[bool] = True
 
     def __init__(self, lease: Lease, call: Call) -> None:

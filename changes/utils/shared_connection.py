@@ -46,7 +46,7 @@ class SharedConnection:
         self.is_revoked = True
         while not self.querying.acquire(timeout=0.05):
             self._cancel_query()
-        self.lent.connection = None
+        self.lent.connection, self.lent.connect = None, _refuse
         # Close the borrower's cursors, or SQLite would interrupt the owner's statements too.
         for cursor in list(self.cursors):
             cursor.close()
@@ -60,7 +60,7 @@ class SharedConnection:
     def _execute(self, execute: Callable[..., Any], *arguments: Any) -> Any:
         with self.querying:
             if self.is_revoked:
-                raise DatabaseError("This thread has run out of time, and lost its connection.")
+                _refuse()
             if self.in_transaction and not self.has_savepoint:
                 self._run(f"SAVEPOINT {SAVEPOINT}")
                 self.has_savepoint = True
@@ -85,3 +85,7 @@ class SharedConnection:
         if self.transactions:
             with self.database.wrap_database_errors:
                 self.transactions.cancel_query(self.database.connection)
+
+
+def _refuse() -> None:
+    raise DatabaseError("This thread has run out of time, and lost its connection.")

@@ -1,13 +1,17 @@
-"""A thread for code that uses the database, with connections of its own."""
+"""Background threads that use the database."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from django.db import Error, connection, connections
+from django.db import DEFAULT_DB_ALIAS, Error, connection, connections
+
+from changes.backends import backend
+from changes.client.connections import Lane
 
 T = TypeVar("T")
 Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
@@ -16,11 +20,38 @@ Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 IDLE_SECONDS = 60
 
 
+@contextmanager
+def in_background() -> Iterator[None]:
+    """Put a thread's whole work inside this, and each of its jobs inside `as_job`."""
+    with backend.connections.pooled():
+        try:
+            yield
+        finally:
+            backend.connections.release()
+            connections.close_all()
+
+
+@contextmanager
+def as_job(lane: Lane = Lane.USUAL) -> Iterator[None]:
+    """Afterwards, connections to other databases are treated as after a request."""
+    try:
+        with backend.connections.borrowing(lane):
+            yield
+    except Error:
+        connection.close()
+        raise
+    finally:
+        for other in connections.all(initialized_only=True):
+            if other.alias != DEFAULT_DB_ALIAS:
+                other.close_if_unusable_or_obsolete()
+
+
 class DatabaseThread(threading.Thread):
     """Runs jobs in order. Unlike a pool's thread it is a daemon, so a hung job allows exit."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lane: Lane = Lane.USUAL) -> None:
         super().__init__(name=name, daemon=True)
+        self.lane = lane
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.start()
 
@@ -36,17 +67,23 @@ class DatabaseThread(threading.Thread):
         """Make the thread exit once its submitted jobs have run."""
         self.jobs.put(None)
 
+    def abandon(self) -> None:
+        """`end`, for a job that may never return. It loses its connection at once."""
+        self.end()
+        backend.connections.revoke(self)
+
     def run(self) -> None:
-        while job := self._next_job():
-            future, function, args = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*args))
-                except Exception as error:
-                    if isinstance(error, Error):
-                        connection.close()
-                    future.set_exception(error)
-        connections.close_all()
+        with in_background():
+            while job := self._next_job():
+                future, function, args = job
+                if future.set_running_or_notify_cancel():
+                    try:
+                        with as_job(self.lane):
+                            result = function(*args)
+                    except Exception as error:
+                        future.set_exception(error)
+                    else:
+                        future.set_result(result)
 
     def _next_job(self) -> Job | None:
         try:

@@ -9,7 +9,7 @@ from django.db import connection
 from changes.backends import backend
 from changes.errors import RetryLater
 from changes.feeds import registry
-from changes.log import backlog, reading
+from changes.monitoring import problems
 from changes.utils import sql
 
 LOCK_SECONDS = 1.5
@@ -36,8 +36,7 @@ def check(asked_at: float) -> None:
 
 def _probe() -> None:
     for feed in registry.values():
-        if reading.peek(feed).backlog:
-            backlog.check(feed)
+        problems.check_backlog(feed)
     with backend.transactions.short(LOCK_SECONDS):
         if connection.vendor == "sqlite":
             if shutil.disk_usage(Path(connection.settings_dict["NAME"])).free < LEAST_FREE_BYTES:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -10,26 +9,11 @@ from threading import Lock
 from typing import NamedTuple
 
 from django.conf import settings
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    generate_latest,
-    multiprocess,
-)
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from django.http import HttpResponse
+from prometheus_client import Counter, Gauge, Histogram, multiprocess
 
 from changes.client.files import replacing
-from changes.feeds import registry
-from changes.log import reading
-from changes.log.status import backlog_of, held_in, repairs_of
-from changes.models import Epoch
-from changes.subscriptions.lag import Lag
-from changes.subscriptions.status import every as every_subscription
-from changes.utils.times import SECOND
-from changes.webhooks.models import Webhook
+from changes.monitoring import prometheus
 
 FILE_BYTES = 256 * 1024
 # Two threads must not both register the meters.
@@ -87,65 +71,10 @@ def reset() -> None:
     shutil.rmtree(settings.METRICS_DIR, ignore_errors=True)
 
 
-def render() -> bytes:
+def respond() -> HttpResponse:
     _meters()
     _forget_dead_workers()
-    collected = CollectorRegistry()
-    multiprocess.MultiProcessCollector(collected)  # type: ignore[no-untyped-call]
-    collected.register(Feeds())
-    collected.register(Subscriptions())
-    return generate_latest(collected)
-
-
-class Feeds(Collector):
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        by_feed = ["feed"]
-        head = GaugeMetricFamily("feedsite_head_seconds", "The head, as a time.", labels=by_feed)
-        backlog = GaugeMetricFamily("feedsite_backlog", "Writes not yet numbered.", labels=by_feed)
-        held = GaugeMetricFamily("feedsite_held_records", "Not describable.", labels=by_feed)
-        repairs = GaugeMetricFamily("feedsite_repairs", "Repairs not yet ended.", labels=by_feed)
-        for name, feed in registry.items():
-            head.add_metric([name], reading.peek(feed).head / SECOND)
-            backlog.add_metric([name], backlog_of(feed))
-            held.add_metric([name], held_in(feed))
-            repairs.add_metric([name], len(repairs_of(feed)))
-        started = Epoch.objects.latest().started_at.timestamp()
-        yield from (head, backlog, held, repairs)
-        yield GaugeMetricFamily("feedsite_epoch_start_seconds", "When the epoch began.", started)
-
-
-class Subscriptions(Collector):
-    """Webhooks are also under names of their own."""
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        of_all = [
-            GaugeMetricFamily(name, meaning, labels=["subscription", "kind", "feed", "state"])
-            for name, meaning in (
-                ("feedsite_subscription_lag_events", "Events to deliver."),
-                ("feedsite_subscription_lag_seconds", "The age of the oldest of those."),
-                ("feedsite_subscription_resync", "1 if a resync comes next."),
-                ("feedsite_subscription_last_error_seconds", "When it last failed, or 0."),
-                ("feedsite_subscription_retry_seconds", "When its retry is due, or 0."),
-            )
-        ]
-        of_webhooks = [
-            GaugeMetricFamily(name, meaning, labels=["webhook", "feed", "state"])
-            for name, meaning in (
-                ("feedsite_webhook_lag_events", "Events to send."),
-                ("feedsite_webhook_lag_seconds", "The age of the oldest that the receiver lacks."),
-                ("feedsite_webhook_resync", "1 if an order to resync is sent next."),
-                ("feedsite_webhook_last_error_seconds", "When it last failed, or 0."),
-                ("feedsite_webhook_retry_seconds", "When its retry is due, or 0."),
-            )
-        ]
-        for row in every_subscription():
-            lag, times = Lag(row), (row.last_error_at / SECOND, row.next_retry / SECOND)
-            values = (lag.events, lag.seconds, bool(lag.resync_because), *times)
-            for general, own, value in zip(of_all, of_webhooks, values, strict=True):
-                general.add_metric([row.pk, row.kind, row.feed, row.state], value)
-                if isinstance(row, Webhook):
-                    own.add_metric([row.pk, row.feed, row.state], value)
-        yield from (*of_all, *of_webhooks)
+    return prometheus.respond(multiprocess.MultiProcessCollector(None))  # type: ignore[no-untyped-call]
 
 
 def _forget_dead_workers() -> None:

@@ -3,13 +3,13 @@ import time
 from django.conf import settings
 from django.http import Http404, HttpResponse
 from django.utils.crypto import constant_time_compare
-from prometheus_client import CONTENT_TYPE_LATEST
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from changes.utils.tokens import bearer_token
 from feedsite.ops import health, metrics
-from notes.utils.keys import bearer_token, unauthorized
+from notes.utils.keys import unauthorized
 
 # In request.META: when `serve` got the request, by the monotonic clock.
 ARRIVED = "feedsite.arrived"
@@ -31,4 +31,4 @@ class Metrics(APIView):
         if not constant_time_compare(bearer_token(request), settings.METRICS_TOKEN):
             message = "Send FEEDSITE_METRICS_TOKEN as: Authorization: Bearer TOKEN."
             raise unauthorized(message)
-        return HttpResponse(metrics.render(), content_type=CONTENT_TYPE_LATEST)
+        return metrics.respond()

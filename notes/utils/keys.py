@@ -3,8 +3,6 @@
 import hashlib
 import secrets
 
-from rest_framework.request import Request
-
 from changes.errors import Refusal
 
 
@@ -19,9 +17,3 @@ def digest(secret: str) -> str:
 
 def unauthorized(message: str) -> Refusal:
     return Refusal(message, code="unauthorized", status=401)
-
-
-def bearer_token(request: Request) -> str:
-    """Empty if the request has none."""
-    scheme, _, token = str(request.META.get("HTTP_AUTHORIZATION", "")).partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""

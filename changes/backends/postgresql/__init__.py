@@ -1,6 +1,7 @@
 from changes.backends.base import Backend
 from changes.backends.postgresql import (
     catalog,
+    connections,
     dialect,
     images,
     load_state,
@@ -10,4 +11,6 @@ from changes.backends.postgresql import (
     triggers,
 )
 
-BACKEND = Backend(catalog, dialect, images, load_state, log, outbox, transactions, triggers)
+BACKEND = Backend(
+    catalog, connections, dialect, images, load_state, log, outbox, transactions, triggers
+)

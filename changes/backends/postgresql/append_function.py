@@ -9,8 +9,8 @@ from changes.utils.sql import LOCK_SECONDS
 
 # The columns of each of an `Append`'s lists. Those marked ? may be null.
 LISTS = {
-    "events": """position:bigint tag:bigint record_type uid type audience occurred_at:timestamptz
-        record_id subject scope_keys payload scoped_only:boolean""",
+    "events": """position:bigint tag:bigint committed_at:bigint record_type uid type audience
+        occurred_at:timestamptz record_id subject scope_keys payload scoped_only:boolean""",
     "scope_entries": "key:uuid position:bigint",
     "old_descriptions": "source row_id",
     "descriptions": """source row_id record_id scope_keys state:smallint digest
@@ -60,8 +60,8 @@ BEGIN
     DELETE FROM changes_outbox WHERE id = ANY (removed_ids);
     DELETE FROM changes_ticket WHERE feed = the_feed AND commit_order = ANY (ended_tickets);
     IF events != '' THEN
-        INSERT INTO changes_event (feed, position, tag, record_type, uid, type, audience,
-            occurred_at, record_id, subject, scope_keys, payload, scoped_only)
+        INSERT INTO changes_event (feed, position, tag, committed_at, record_type, uid, type,
+            audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only)
         SELECT the_feed, * FROM {_given("events")};
     END IF;
     IF scope_entries != '' THEN

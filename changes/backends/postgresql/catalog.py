@@ -47,7 +47,8 @@ IN_TENANT_SCHEMA = f"""SELECT 1 FROM pg_class WHERE relname = 'django_migrations
     HAVING count(*) = 2"""
 # Every role may call the functions of `CLUSTER`, unless an administrator has revoked that.
 THIS_DATABASE = """
-    SELECT oid, current_setting('port'), has_function_privilege('pg_control_system()', 'EXECUTE')
+    SELECT 'changes_epoch'::regclass::oid, oid, current_setting('port'),
+        has_function_privilege('pg_control_system()', 'EXECUTE')
         AND has_function_privilege('pg_control_checkpoint()', 'EXECUTE')
         AND has_function_privilege('pg_control_recovery()', 'EXECUTE')
     FROM pg_database WHERE datname = current_database()"""
@@ -111,8 +112,13 @@ def is_in_tenant_schema(table: str) -> bool:
 
 
 def identity() -> list[object]:
-    [(oid, port, may_call)] = run(THIS_DATABASE)
+    [(_, oid, port, may_call)] = run(THIS_DATABASE)
     return [oid, port, *(run(CLUSTER)[0] if may_call else ())]
+
+
+def lineage() -> list[object]:
+    [(table, oid, _, may_call)] = run(THIS_DATABASE)
+    return [table, oid, *(run(CLUSTER)[0] if may_call else ())]
 
 
 def _quoted(capture: Capture) -> str:

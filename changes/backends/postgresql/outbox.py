@@ -89,14 +89,16 @@ def next_batch(feed: str, most: int) -> Batch:
     [(stored, *seen)] = run(watermark.READ, {"feed": feed})
     mark = Watermark(**orjson.loads(stored or "{}"))
     rows = run(NEXT_WRITES, [feed, mark.cleared, most, BATCH_BYTES])
-    writes, ends = list[Write](), dict[int, int]()
+    writes, ends, times = list[Write](), dict[int, int](), dict[int, int]()
     for row in rows:
         # A ticket outlives its rows if a batch ended just there, or they were flushed.
-        if row[2] is not None:
-            writes.append(Write._make(row[2:]))
+        if row[3] is not None:
+            writes.append(write := Write._make(row[3:]))
+            if row[1]:
+                times[write.ticket] = row[1]
         ends[row[0]] = len(writes)
-    is_cut = bool(rows) and (len(rows) == most or rows[-1][1] >= BATCH_BYTES)
-    return TicketBatch(writes, is_cut, ends, mark, Sighting(*seen))
+    is_cut = bool(rows) and (len(rows) == most or rows[-1][2] >= BATCH_BYTES)
+    return TicketBatch(writes, is_cut, ends, mark, Sighting(*seen), commit_times=times)
 
 
 def close_ticket(feed: str) -> None:

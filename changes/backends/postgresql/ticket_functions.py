@@ -1,5 +1,6 @@
 """The PL/pgSQL functions behind `tickets`: two for writers, and two for numbering and polls."""
 
+from changes.backends.postgresql.dialect import CLOCK
 from changes.utils.sql import literal
 
 # The columns of a `Write`.
@@ -81,8 +82,11 @@ def _commit(schema: str) -> tuple[str, str]:
             {update}, queued = statement_timestamp() WHERE ctid = NEW.ctid;
             RETURN NULL;
         END IF;
+        -- Lag counts from the commit. After a short transaction, the writes' own times will do.
+        IF clock_timestamp() > transaction_timestamp() + '0.25 s' THEN
+            {update}, queued = NULL, committed_at = {CLOCK} WHERE ctid = NEW.ctid;
         -- If nobody has drawn a number since this ticket's, it is in commit order already.
-        IF latest != NEW.commit_order + 1 THEN
+        ELSIF latest != NEW.commit_order + 1 THEN
             {update}, queued = NULL WHERE ctid = NEW.ctid;
         END IF;
         -- Another deferred trigger may still write, and that needs a later ticket.
@@ -102,27 +106,27 @@ def _last_ticket(schema: str) -> tuple[str, str]:
 
 
 def _next_writes(schema: str) -> tuple[str, str]:
-    """A feed's next writes, each after its commit order and the batch's size up to its end.
+    """A feed's next writes, each after its ticket's order and time, and the batch's size so far.
 
     A ticket with no rows gives nulls.
     """
     typed = ", ".join(f"{name} {type}" for name, type in WRITE_COLUMNS.items())
     signature = f"""(text, cleared bigint, most bigint, bytes bigint)
-        RETURNS TABLE (commit_order bigint, bytes_so_far bigint, {typed}) STABLE {BY_INDEX}
-        SET work_mem = '16MB'"""
+        RETURNS TABLE (commit_order bigint, committed_at bigint, bytes_so_far bigint, {typed})
+        STABLE {BY_INDEX} SET work_mem = '16MB'"""
     lengths = " + ".join(f"octet_length({it})" for it in ("old_image", "new_image", "described"))
     size = f"coalesce({lengths}, 0)"
     # The lateral join reads ticket by ticket, in order, and stops at the limit.
     body = f"""#variable_conflict use_column
     BEGIN RETURN QUERY
-        SELECT commit_order, bytes_so_far,
+        SELECT commit_order, committed_at, bytes_so_far,
             {", ".join(f"{name}::{type}" for name, type in WRITE_COLUMNS.items())}
         FROM (
             SELECT *, sum({size}) OVER (ROWS UNBOUNDED PRECEDING) AS bytes_so_far
             FROM (
-                SELECT next.commit_order, write.* FROM (
-                    SELECT 0::bigint AS id, 0::bigint AS commit_order
-                    UNION ALL (SELECT id, commit_order {_tickets(schema)})
+                SELECT next.commit_order, next.committed_at, write.* FROM (
+                    SELECT 0::bigint AS id, 0::bigint AS commit_order, NULL::bigint AS committed_at
+                    UNION ALL (SELECT id, commit_order, committed_at {_tickets(schema)})
                 ) AS next LEFT JOIN LATERAL (
                     SELECT * {_rows(schema, "next.id")} LIMIT most
                 ) AS write ON true

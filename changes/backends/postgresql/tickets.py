@@ -75,7 +75,7 @@ def install() -> bool:
         run(f"""CREATE SEQUENCE IF NOT EXISTS {where}.{ORDER};
             CREATE TABLE IF NOT EXISTS {where}.changes_ticket (
                 feed text, commit_order bigint, id bigint NOT NULL, queued timestamptz,
-                PRIMARY KEY (feed, commit_order))""")
+                committed_at bigint, PRIMARY KEY (feed, commit_order))""")
     if not are_functions_current():
         for name, (signature, body) in ticket_functions.definitions(where).items():
             run(f"CREATE OR REPLACE FUNCTION {where}.{name}{signature} AS {dollar_quoted(body)}")

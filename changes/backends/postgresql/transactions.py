@@ -1,23 +1,36 @@
 """Settings are local to a transaction, since a pooler would pass a session's on to others."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import ProgrammingError, connection, transaction
 
-from changes.utils.sql import IDLE_SECONDS, quoted_tables, run, run_uncounted
+from changes.backends.postgresql import connections
+from changes.client.connections import SERVER_KEEPALIVES
+from changes.utils.sql import IDLE_SECONDS, literal, quoted_tables, run, run_uncounted
+
+logger = logging.getLogger(__name__)
 
 CAN_OVERLAP = True
 # The setting that the triggers read.
 UNTRACKED = "changes.untracked"
-# In the end this frees the rows that a frozen subscription has locked.
+# If no worker takes over, this frees the rows that a frozen subscription has locked.
 LONGEST_IDLE_SECONDS = 3600
 CANCEL_SECONDS = 2
 LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE = "55P03", "40001"
 # With this, a query fails if row-level security would apply to it.
 ALL_ROWS = "SET LOCAL row_security = off"
+# A `late_locking` transaction is known by an advisory lock, whose key is this and its name's hash.
+SUBSCRIPTIONS = "'changes_subscription'::regclass"
+END_LATE_LOCKING = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_locks
+    WHERE NOT (SELECT pg_try_advisory_xact_lock({SUBSCRIPTIONS}::integer, hashtext(%(name)s)))
+        AND (locktype, mode, objsubid) = ('advisory', 'ShareLock', 2)
+        AND (classid, objid) = ({SUBSCRIPTIONS}, hashtext(%(name)s)::oid)
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 
 
 def short(timeout: float) -> AbstractContextManager[None]:
@@ -53,7 +66,7 @@ def snapshot() -> Iterator[None]:
         if not is_in_test:
             run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
         # An export may wait for its pipe, and nobody waits for the export.
-        run("SET LOCAL idle_in_transaction_session_timeout = 0")
+        run(f"SET LOCAL idle_in_transaction_session_timeout = 0; {SERVER_KEEPALIVES}")
         # A snapshot does not survive TRUNCATE, so a restore must wait for this lock.
         run(f"LOCK TABLE {tables} IN ACCESS SHARE MODE")
         yield
@@ -74,12 +87,22 @@ def _is_serializable_by_default() -> bool:
     return run_uncounted("SHOW default_transaction_isolation") == [("serializable",)]
 
 
-@contextmanager
-def late_locking() -> Iterator[None]:
-    with transaction.atomic():
-        # At a higher level, a renewal of the lease would make the cursor's move fail.
-        run(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_idle(LONGEST_IDLE_SECONDS)}")
-        yield
+def late_locking(name: str) -> AbstractContextManager[None]:
+    # At a higher level, a renewal of the lease would make the cursor's move fail.
+    start = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {SERVER_KEEPALIVES};
+        SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_IDLE_SECONDS}s';
+        SELECT pg_advisory_xact_lock_shared({SUBSCRIPTIONS}::integer, hashtext({literal(name)}))"""
+    return connections.atomic_from_first_query(lambda: run(start))
+
+
+def end_late_locking(name: str) -> None:
+    if connection.in_atomic_block:
+        return
+    try:
+        if run(END_LATE_LOCKING, {"name": name}):
+            logger.warning("Ended the transaction of a worker that had lost %s.", name)
+    except ProgrammingError as error:
+        logger.error("Cannot end the transaction of a worker that had lost %s: %s", name, error)
 
 
 def expect_commit() -> None:

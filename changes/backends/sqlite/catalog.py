@@ -36,3 +36,8 @@ def identity() -> list[object]:
         with suppress(FileNotFoundError):
             return place_of(Path(file))
     return [file]
+
+
+def lineage() -> list[object]:
+    """The file's inode."""
+    return identity()[1:]

@@ -23,9 +23,9 @@ AMONG_IDS = "id IN (SELECT value FROM json_each(%s))"
 REMOVE_WRITES = f"DELETE FROM changes_outbox WHERE {AMONG_IDS}"
 # In order, the statement for each row of an `Append`'s list. {feed} is the feed's name.
 ROW_STATEMENTS = {
-    "events": """INSERT INTO changes_event (feed, position, tag, record_type, uid, type, audience,
-            occurred_at, record_id, subject, scope_keys, payload, scoped_only)
-        VALUES ('{feed}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+    "events": """INSERT INTO changes_event (feed, position, tag, committed_at, record_type, uid,
+            type, audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only)
+        VALUES ('{feed}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
     "scope_entries": "INSERT INTO changes_scopeentry (key, position) VALUES (?, ?)",
     "old_descriptions": """DELETE FROM changes_description
         WHERE feed = '{feed}' AND source = ? AND row_id = ?""",
@@ -49,7 +49,7 @@ SCHEDULE_RETRY = """UPDATE changes_head AS it
     SET retry_at = (SELECT min(retry_at) FROM changes_heldrecord WHERE feed = it.feed)
     WHERE feed = %s"""
 # Of an event's row.
-TIME = 6
+TIME = 7
 
 
 class Page(PageQuery):

@@ -2,11 +2,13 @@
 
 import re
 import sqlite3
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 
 from changes.guard import is_untracked
 from changes.utils.sql import run, run_uncounted
@@ -14,6 +16,10 @@ from changes.utils.sql import run, run_uncounted
 # The driver takes Python's lock for each row, so two threads would only slow each other down.
 CAN_OVERLAP = False
 SYNCHRONOUS_NORMAL = 1
+# A writer that finds the database locked tries again every 0.1 s. So once functions have had the
+# lock for the first time, they leave it free for the second.
+TURN_SECONDS, PAUSE_SECONDS = 0.5, 0.12
+LONGEST_WAIT_SECONDS = 30
 READ = re.compile(r"\s*SELECT\b", re.IGNORECASE)
 # A temporary trigger belongs to one connection, and can call Python.
 DROP_IMAGES = """
@@ -74,9 +80,46 @@ def unserialized() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def late_locking() -> Iterator[None]:
-    with connection.execute_wrapper(BeginAtFirstWrite()), transaction.atomic():
+def late_locking(name: str) -> Iterator[None]:
+    turn = ExitStack()
+    with turn, connection.execute_wrapper(BeginAtFirstWrite(turn)), transaction.atomic():
+        # The project's own callbacks come next, and may take long.
+        transaction.on_commit(turn.close)
         yield
+
+
+def end_late_locking(name: str) -> None:
+    """A lock goes with its process, and nothing else can end it."""
+
+
+class Turns:
+    """Lets this process's functions write one at a time, with pauses for other writers."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        # How long the database has been locked since the last pause, and when it was last freed.
+        self.used = self.freed_at = 0.0
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        if not self.lock.acquire(timeout=LONGEST_WAIT_SECONDS):
+            raise OperationalError("Another function keeps the database locked.")
+        try:
+            pause = self.freed_at + PAUSE_SECONDS - time.monotonic()
+            if pause < 0 or self.used > TURN_SECONDS:
+                time.sleep(max(pause, 0))
+                self.used = 0
+            self.used -= time.monotonic()
+            try:
+                yield
+            finally:
+                self.freed_at = time.monotonic()
+                self.used += self.freed_at
+        finally:
+            self.lock.release()
+
+
+_turns = Turns()
 
 
 class BeginAtFirstWrite:
@@ -86,14 +129,17 @@ class BeginAtFirstWrite:
     DEFERRED and a read, a write fails at once if anyone else has committed meanwhile.
     """
 
-    def __init__(self) -> None:
-        self.has_begun = False
+    def __init__(self, turn: ExitStack) -> None:
+        self.turn, self.has_begun = turn, False
 
     def __call__(self, execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
         if not self.has_begun:
             if statement.startswith("BEGIN"):
                 return None
             if connection.atomic_blocks[1:] or not READ.match(statement):
+                # A function may go on after a BEGIN that has failed.
+                self.turn.close()
+                self.turn.enter_context(_turns.take())
                 run_uncounted("BEGIN IMMEDIATE")
                 self.has_begun = True
         return execute(statement, *rest)

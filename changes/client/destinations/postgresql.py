@@ -5,8 +5,9 @@ transaction. So the table is never replaced, and users' indexes, views and grant
 """
 
 import hashlib
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -16,6 +17,7 @@ from psycopg import errors, sql
 from psycopg.conninfo import conninfo_to_dict
 
 from changes.client import exact_json
+from changes.client.connections import CLIENT_DEFAULTS, SERVER_KEEPALIVES, Pool
 from changes.client.destinations import name_of
 from changes.client.destinations.base import Checkpoint, Destination
 from changes.client.errors import ClientError, Conflict, Refused, Unavailable
@@ -25,19 +27,25 @@ from changes.client.records import Key, Record
 LONGEST_TABLE = 54
 # The search for refused records stops after finding this many.
 MOST_REASONS = 100
-# Connection settings, unless the URL has its own. They detect a lost server within a minute.
-DEFAULTS: dict[str, Any] = {
-    "connect_timeout": 10,
-    "keepalives_idle": 30,
-    "keepalives_interval": 10,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 60_000,
-    "fallback_application_name": "feedsite mirror",
-}
+# Connection settings, unless the URL has its own.
+DEFAULTS = CLIENT_DEFAULTS | {"fallback_application_name": "feedsite mirror"}
+# How many connections a process opens to one database, however many copies it keeps there.
+MOST_CONNECTIONS = 5
+LOCK_SECONDS = 30
 # A worker that is frozen in a transaction must not hold up the others for ever.
-WRITING = """SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL lock_timeout = '30s'; SET LOCAL idle_in_transaction_session_timeout = '60s'"""
-READING = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL lock_timeout='30s'"
+LIMITS = f"""SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; {SERVER_KEEPALIVES};
+    SET LOCAL idle_in_transaction_session_timeout = '60s'"""
+WRITING = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {LIMITS}"
+READING = f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; {LIMITS}"
+# The caller may take any time over the records.
+LISTING = f"{READING}; SET LOCAL idle_in_transaction_session_timeout = 0"
+# Ends the sessions that have a copy's advisory lock, and have waited this long for their client.
+LOST_SECONDS = 5
+END_LOST_WORKERS = """
+    SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE (locktype, objsubid, objid) = ('advisory', 1, hashtext(%s)::oid) AND granted
+        AND (datname, usename) = (current_database(), session_user) AND wait_event_type = 'Client'
+        AND state_change < clock_timestamp() - make_interval(secs => %s)"""
 OF_A_RECORD = (
     errors.DataError,
     errors.IntegrityError,
@@ -61,6 +69,9 @@ UPSERT = f"""{INSERT} ON CONFLICT (type, id) DO UPDATE SET data = excluded.data
     WHERE old.data IS DISTINCT FROM excluded.data"""
 DELETE = "DELETE FROM {records} AS old WHERE %s (SELECT FROM (%s) AS new WHERE %s)"
 SAME_KEY = "(new.type, new.id) = (old.type, old.id)"
+
+# By connection settings.
+_pools: dict[str, Pool] = {}
 
 
 class Stored(NamedTuple):
@@ -93,6 +104,8 @@ class PostgreSQL(Destination):
             # Hide libpq's message, which quotes the URL.
             raise ClientError(f"{self} has a bad parameter, or a stray % or space.") from None
         self._connection: psycopg.Connection[Any] | None = None
+        key = repr(sorted(self._options.items()))
+        self._pool = _pools.get(key) or _pools.setdefault(key, Pool(lambda: MOST_CONNECTIONS))
 
     def __str__(self) -> str:
         return self.name
@@ -121,8 +134,6 @@ class PostgreSQL(Destination):
 
     def begin_rebuild(self, checkpoint: Checkpoint) -> None:
         with self._transaction(WRITING):
-            # Lock, so that two workers do not both try to create a table.
-            self._run("SELECT pg_advisory_xact_lock(hashtext(%s))", [self._text("mirror")])
             for role, columns in TABLES.items():
                 if not self._exists(role):
                     self._run(f"CREATE TABLE {{{role}}} ({columns})")
@@ -148,7 +159,7 @@ class PostgreSQL(Destination):
             self._store(checkpoint, changed or deleted)
 
     def records(self) -> Iterator[Record]:
-        with self._transaction(READING):
+        with self._transaction(LISTING):
             if query := self._listing():
                 yield from self._read(query)
 
@@ -160,33 +171,60 @@ class PostgreSQL(Destination):
             return [id for (id,) in self._run(query, [type, field, list(values)])]
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+        self._pool.close_idle()
 
     @property
     def _db(self) -> psycopg.Connection[Any]:
         assert self._connection
         return self._connection
 
+    def _connect(self, own: dict[str, Any]) -> psycopg.Connection[Any]:
+        options: dict[str, Any] = self._options | own | {"client_encoding": "UTF8"}
+        # Turn prepared statements off, so that the connection also works through PgBouncer.
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+
     @contextmanager
     def _transaction(self, settings: str) -> Iterator[None]:
+        self._connection = None
         try:
-            if not self._connection or self._connection.closed:
-                # Turn prepared statements off, so that the connection also works through PgBouncer.
-                options: dict[str, Any] = self._options | {"client_encoding": "UTF8"}
-                self._connection = psycopg.connect(
-                    autocommit=True, prepare_threshold=None, **options
-                )
+            self._connection = self._pool.take(self, self._connect)
             with self._db.transaction():
                 self._run(settings)
+                if settings == WRITING:
+                    self._take_over()
+                elif settings == READING:
+                    # Only so that a writer can find this session, should it be lost.
+                    self._try_lock("pg_try_advisory_xact_lock_shared")
                 yield
+        except TimeoutError as error:
+            raise Unavailable(f"Cannot use {self}: {error}") from None
         except psycopg.Error as error:
-            self.close()
+            if self._connection:
+                self._connection.close()
             # A standby refuses writes until a failover is complete.
             outages = psycopg.OperationalError, errors.ReadOnlySqlTransaction
             is_outage = isinstance(error, (*outages, errors.IdleInTransactionSessionTimeout))
             kind = Unavailable if is_outage else ClientError
             raise kind(f"Cannot use {self}: {_cause(error)}") from None
+        finally:
+            self._pool.give_back(self)
+
+    def _take_over(self) -> None:
+        """Wait until no other worker is in a transaction on this copy. A lost one's is ended."""
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not self._try_lock("pg_try_advisory_xact_lock"):
+            if time.monotonic() > deadline:
+                raise Unavailable(f"Another worker keeps {self} locked.")
+            self._run("SELECT pg_stat_clear_snapshot()")
+            self._run(END_LOST_WORKERS, [self._text("mirror"), LOST_SECONDS])
+            with suppress(errors.LockNotAvailable), self._db.transaction():
+                self._run("SET LOCAL lock_timeout = '1s'")
+                self._run("SELECT pg_advisory_xact_lock(hashtext(%s))", [self._text("mirror")])
+                self._run(LIMITS)
+
+    def _try_lock(self, function: str) -> bool:
+        query = f"SELECT WHERE {function}(hashtext(%s))"
+        return bool(self._run(query, [self._text("mirror")]).rowcount)
 
     def _run(self, query: str, params: Sequence[Any] | None = None) -> psycopg.Cursor[Any]:
         return self._db.execute(self._sql(query), params)

@@ -6,6 +6,7 @@ from changes.errors import no_such_feed
 from changes.feeds import registry
 from changes.log import erasure
 from changes.management.base import Command as BaseCommand
+from changes.recovery import witness
 
 
 class Command(BaseCommand):
@@ -25,8 +26,10 @@ class Command(BaseCommand):
             self.stdout.write(f"{feed}: erased {count} of the {total} events of {record}.")
         else:
             self.stdout.write(
-                f"{feed}: found no event of {record}, so check the key. It stays forgotten if a"
-                " restore brings it back."
+                f"{feed}: found no event of {record}, so check the key. It is noted as forgotten,"
+                " in case a restore brings it back."
             )
         if others := erasure.other_feeds(record):
             self.stdout.write(f"These feeds have events of it too: {', '.join(others)}.")
+        if warning := witness.why_takebacks_may_be_lost():
+            self.stderr.write(warning, self.style.WARNING)

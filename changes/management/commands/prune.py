@@ -13,6 +13,7 @@ AUDIT_SECONDS = 30
 
 class Command(BaseCommand):
     help = "For cron: number waiting writes, delete expired events, and heal as upkeep does."
+    is_background = True
 
     def handle(self, **options: Any) -> None:
         for feed in registry.values():

@@ -4,6 +4,8 @@ from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
+from changes import upkeep
+from changes.backends import backend
 from changes.errors import Refusal
 from changes.management.base import Command as BaseCommand
 from changes.management.base import add_verbs, operator_name
@@ -11,7 +13,7 @@ from changes.management.progress import progress
 from changes.management.stop_event import stop_on_signals
 from changes.subscriptions import actions, foreground, mirror_check, runner, status
 from changes.subscriptions.declarations import STARTS
-from changes.subscriptions.models import Subscription
+from changes.subscriptions.models import COPIED, Subscription
 
 VERBS = {
     "list": ("print each function, mirror and webhook with its state, lag and last error",),
@@ -28,6 +30,7 @@ MOST_NAMED = 1000
 
 class Command(BaseCommand):
     help = "Manage functions, mirrors and webhooks. Each verb prints one JSON object."
+    is_background = True
 
     def add_arguments(self, parser: CommandParser) -> None:
         verbs = add_verbs(parser, VERBS)
@@ -54,7 +57,8 @@ class Command(BaseCommand):
         for name in names:
             actions.check_runnable(actions.find(name))
         is_done = True
-        with stop_on_signals() as stop:
+        backend.connections.release()
+        with stop_on_signals() as stop, upkeep.watching_for_restores():
             if once:
                 is_done = runner.run_once(stop, names)
             else:
@@ -63,6 +67,9 @@ class Command(BaseCommand):
         self.print({"subscriptions": [*map(status.show, rows)]})
         if once and (failing := [row.pk for row in rows if row.state == "failing"]):
             raise CommandError(f"Failing: {', '.join(failing)}.")
+        copies = [row.pk for row in rows if row.is_in_a_copy and not (row.paused or row.obstacle)]
+        if once and copies:
+            raise CommandError(f"Paused: {', '.join(copies)}. {COPIED}")
         if not is_done:
             raise CommandError("It ended before each had caught up.")
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from changes.conf import conf
 from changes.models import Epoch, TakeBack
 from changes.recovery import identity, journal, takebacks
 from changes.recovery.journal import Entry
@@ -26,7 +25,7 @@ class CarryOver:
         )
         self.is_same_node = ours == theirs
         # This host's journal counts too, since the replaced database may be an empty stand-in.
-        recorded = journal.read(theirs) if conf.STATE_DIR else ()
+        recorded = journal.read(theirs)
         own = takebacks.missing(_entries(replaced), restored) if self.is_same_node else []
         tokens = {entry.token for entry in own}
         others = [e for e in takebacks.missing(recorded, restored) if e.token not in tokens]

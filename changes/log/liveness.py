@@ -1,0 +1,17 @@
+"""`upkeep` records that it is alive."""
+
+from changes import claims
+from changes.models import Claim
+
+NAME = "upkeep"
+SECONDS = 10
+
+
+def record() -> None:
+    with claims.claimed(NAME, 0, claims.PATIENCE_SECONDS):
+        pass
+
+
+def last_seen() -> int:
+    """By the database's clock. Zero if none has run, or PostgreSQL has since lost its claims."""
+    return Claim.objects.filter(name=NAME).values_list("held_at", flat=True).first() or 0

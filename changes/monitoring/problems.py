@@ -1,0 +1,65 @@
+"""What the health check reports. Anyone may ask, so it names no record, error or address."""
+
+import logging
+from collections.abc import Iterator
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error
+
+from changes.errors import RetryLater
+from changes.feeds import Feed, registry
+from changes.log import backlog, outages, reading
+from changes.subscriptions import actions
+from changes.subscriptions.lag import Lag, lags_of
+from changes.subscriptions.models import BaseSubscription
+from changes.utils import sql
+from changes.utils.times import SECOND
+
+logger = logging.getLogger(__name__)
+
+NEGLECT_SECONDS = 60
+
+
+def find() -> list[str]:
+    found: list[str] = []
+    try:
+        for feed in registry.values():
+            found += _of_feed(feed)
+        now = sql.clock()
+        found += [_neglect(it.row) for it in lags_of(actions.every()) if _is_neglected(it, now)]
+    except RetryLater as refusal:
+        found.append(refusal.message)
+    except (Error, ImproperlyConfigured) as error:
+        logger.error("The health check cannot read the feeds: %s", error)
+        found.append("The feeds cannot be read. The server's log has the cause.")
+    return found
+
+
+def check_backlog(feed: Feed) -> None:
+    """Raises the cause if readers who have caught up would get no answer."""
+    if reading.peek(feed).backlog:
+        backlog.check(feed)
+
+
+def _of_feed(feed: Feed) -> Iterator[str]:
+    try:
+        check_backlog(feed)
+    except backlog.Stuck as refusal:
+        yield refusal.message
+    yield from map(str, outages.outages_of(feed))
+
+
+def _is_neglected(lag: Lag, now: int) -> bool:
+    """Whether it has had work for a while, and no worker has had it. Back-off does not count."""
+    if (row := lag.row).paused or row.obstacle:
+        return False
+    idle = now - max(row.held_at, row.retry_at)
+    return idle > NEGLECT_SECONDS * SECOND and lag.seconds > NEGLECT_SECONDS
+
+
+def _neglect(row: BaseSubscription) -> str:
+    cause = "It is paused, since this database is a copy." * row.is_in_a_copy
+    return (
+        f"The {row.kind} {row} has work, and nothing has run it for {NEGLECT_SECONDS} s."
+        f" {cause or 'Check that upkeep is running.'}"
+    )
