@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 
 from django.db import Error, connection
@@ -20,13 +20,13 @@ from changes.utils.threads import as_job, in_background
 logger = logging.getLogger(__name__)
 
 Job = Callable[[], object]
-_jobs: list[tuple[float, str, Job]] = []
+_jobs: list[tuple[float, Job]] = []
 _services: list[Callable[[threading.Event], None]] = []
 
 
 def every(seconds: float, job: Job) -> None:
     """Add a job. Call this from an AppConfig's `ready`."""
-    _jobs.append((seconds, f"{job.__module__}.{job.__name__}", job))
+    _jobs.append((seconds, job))
 
 
 def always(service: Callable[[threading.Event], None]) -> None:
@@ -37,9 +37,18 @@ def always(service: Callable[[threading.Event], None]) -> None:
 def start() -> threading.Event:
     """Run each job on a thread of its own, until the returned event is set."""
     stop = threading.Event()
-    for job in _jobs + [(0.5, it.__module__, partial(it, stop)) for it in _services]:
-        threading.Thread(target=_repeat, args=(*job, stop), daemon=True).start()
+    for seconds, job in _jobs:
+        repeat(seconds, job, stop)
+    for service in _services:
+        repeat(0.5, update_wrapper(partial(service, stop), service), stop)
     return stop
+
+
+def repeat(seconds: float, job: Job, stop: threading.Event) -> None:
+    name = f"{job.__module__}.{job.__name__}"
+    threading.Thread(
+        target=_repeat, args=(seconds, name, job, stop), name=name, daemon=True
+    ).start()
 
 
 @in_background()
@@ -56,7 +65,7 @@ def _repeat(seconds: float, name: str, job: Job, stop: threading.Event) -> None:
                 trace = not isinstance(error, Error | RetryLater)
                 logger.error("Upkeep (%s) failed: %s", name, error, exc_info=trace)
             failing = True
-        if failing or seconds > 1:
+        if failing:
             connection.close()
         stop.wait(seconds)
 

@@ -5,8 +5,10 @@ from django.apps import apps
 from django.http import HttpRequest
 
 from changes.feeds import Feed, registry
-from changes.log import audits, status
+from changes.log import audits, liveness, status
 from changes.models import Epoch, HeldRecord
+from changes.recovery import witness
+from changes.utils.times import time_of
 
 EPOCHS_SHOWN, HELD_SHOWN = 5, 3
 
@@ -24,8 +26,18 @@ def dashboard(request: HttpRequest) -> dict[str, Any]:
             for app in apps.get_app_configs()
             if hasattr(app, "status_section")
         ],
+        "upkeep": _upkeep() if user.has_perm("changes.view_event") else None,
         "epochs": Epoch.objects.order_by("-id")[:EPOCHS_SHOWN],
         "most_counted": status.MOST_COUNTED,
+    }
+
+
+def _upkeep() -> dict[str, Any]:
+    seen = liveness.last_seen()
+    return {
+        "seen_at": time_of(seen) if seen else None,
+        "is_running": liveness.is_recent(seen),
+        "warning": witness.why_takebacks_may_be_lost(),
     }
 
 

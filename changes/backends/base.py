@@ -1,7 +1,7 @@
 """What the engine needs from a database. A backend has a module for each protocol here."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypedDict
@@ -253,6 +253,9 @@ class Triggers(Protocol):
 
     def install(self, capture: Capture, schema_hash: str) -> None: ...
 
+    def would_stall(self, capture: Capture) -> bool:
+        """Whether `install` would wait for a long transaction, and make others wait behind it."""
+
     def drop(self, name: str) -> None: ...
 
     def faults(self) -> Iterator[str]:
@@ -287,8 +290,11 @@ class Facts(TypedDict, total=False):
 
 
 class Catalog(Protocol):
-    def table_facts(self, capture: Capture) -> Facts:
-        """All but the columns. It does not lock the table."""
+    def version(self, tables: Sequence[str]) -> Hashable:
+        """Changes with the definitions of these tables, their triggers and our functions."""
+
+    def table_facts(self, captures: Sequence[Capture]) -> list[Facts]:
+        """For each, all but the columns. It locks no table."""
 
     def view_facts(self, capture: Capture) -> Facts | None:
         """None if there is no such view."""

@@ -83,14 +83,11 @@ class PageQuery(ABC):
                 SELECT position {EVENTS} AND position <= {clock} - %(retention)s
                 ORDER BY position DESC LIMIT 1), pruned)"""
         last = "position" if self.kind.extras else "COALESCE(extras_after, position)"
-        # A retry that lies too far ahead is due, since the clock must have been set back.
         return f"""
             WITH head AS (
                 SELECT position, tag, pruned, pruned_tag, snapshot, token, serves_test_events,
                     {last} AS last, {floor} AS floor, {backend.outbox.HAS_BACKLOG} AS backlog,
-                    code NOT IN ('', %(code)s) OR yield_at IS NOT NULL OR COALESCE(
-                        retry_at - {clock} NOT BETWEEN 1 AND {2 * HeldRecord.LONGEST_DELAY}, false
-                    ) AS needs_attention
+                    code NOT IN ('', %(code)s) OR {has_due_work()} AS needs_attention
                 FROM changes_head LEFT JOIN (
                     SELECT token, serves_test_events FROM changes_epoch WHERE feed IN ('', %(feed)s)
                     ORDER BY id DESC LIMIT 1
@@ -137,6 +134,14 @@ class PageQuery(ABC):
             WHERE {where} AND entry.place > %(place)s
                 AND entry.place <= COALESCE(%(after)s, (SELECT position FROM head))
             ORDER BY entry.place LIMIT %(limit)s"""
+
+
+def has_due_work() -> str:
+    """For a head. A retry that lies too far ahead is due, since the clock has been set back."""
+    clock, longest = backend.dialect.CLOCK, 2 * HeldRecord.LONGEST_DELAY
+    return (
+        f"yield_at IS NOT NULL OR COALESCE(retry_at - {clock} NOT BETWEEN 1 AND {longest}, false)"
+    )
 
 
 def _payload(text: str, served: str) -> str:

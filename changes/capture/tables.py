@@ -224,6 +224,7 @@ def _following(
     return {capture.link: capture for capture in found}
 
 
+@cache
 def form_of(source: Source) -> str:
     """A digest of everything in a declaration that affects its triggers or descriptions."""
     tables = [

@@ -1,5 +1,6 @@
 """The triggers that copy each write to the outbox."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,9 @@ from changes.capture import noticed
 from changes.capture.tables import Capture, captures
 from changes.feeds import registry
 from changes.models import Fingerprint, Head
+from changes.utils.log_throttle import once_a_minute
+
+logger = logging.getLogger(__name__)
 
 
 def declared() -> list[Capture]:
@@ -28,6 +32,18 @@ def has_table(capture: Capture) -> bool:
 
 def is_current(capture: Capture) -> bool:
     return has_table(capture) and backend.triggers.is_current(capture, capture.schema_hash)
+
+
+def must_wait(capture: Capture) -> bool:
+    """For background work: whether to leave the installation until the table is free."""
+    if is_busy := backend.triggers.would_stall(capture):
+        _warn(capture.table)
+    return is_busy
+
+
+@once_a_minute
+def _warn(table: str) -> None:
+    logger.warning("The triggers on %s will be installed once a long transaction has ended.", table)
 
 
 def faults() -> Iterator[str]:

@@ -19,8 +19,8 @@ from changes.install import execute_wrappers, noticed_triggers, reconciliation, 
 from changes.log import noticing
 from changes.models import Audit, Description, Epoch, Head, OutboxRow, SnapshotEntry
 from changes.pipeline import deploys
-from changes.recovery import epochs, lineage
-from changes.utils import query_caches
+from changes.recovery import epochs, identity, lineage
+from changes.utils import catalog_cache, query_caches
 
 # Sent at the end of a `migrate` that has brought every table and feed up to date.
 feeds_installed = Signal()
@@ -30,18 +30,24 @@ def before_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using == DEFAULT_DB_ALIAS:
         execute_wrappers.stop_watching()
         _refuse_during_a_load()
-        triggers.load_noticed()
-        _refuse_obstacles()
+        with catalog_cache.in_use():
+            triggers.load_noticed()
+            _refuse_obstacles()
         if plan and not backend.load_state.is_subscriber():
             execute_wrappers.watch()
 
 
-def after_migrate(using: str, **kwargs: Any) -> None:
+def after_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
     if using != DEFAULT_DB_ALIAS:
         return
     execute_wrappers.stop_watching()
-    if not is_migrated():
-        return
+    with catalog_cache.in_use():
+        if is_migrated():
+            # There is no plan after a flush. Loading the migrations would slow every test down.
+            _install(is_up_to_date=plan is None and identity.is_test_run())
+
+
+def _install(*, is_up_to_date: bool) -> None:
     backend.log.install()
     # A logical subscriber gets its heads, events and repairs from the publisher.
     if backend.load_state.is_subscriber():
@@ -49,7 +55,7 @@ def after_migrate(using: str, **kwargs: Any) -> None:
     _refuse_during_a_load()
     triggers.load_noticed()
     _refuse_obstacles()
-    behind = unmigrated_apps()
+    behind = set() if is_up_to_date else unmigrated_apps()
     _create_heads()
     lineage.record_if_unknown()
     # Take charge first, so the old code neither describes a write nor restores its triggers.

@@ -4,7 +4,7 @@ Examples are a partition that was dropped or attached, values that ALTER TABLE r
 that were off for a while. Each leaves a trace in the catalog, so no row has to be read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from django.db import OperationalError
@@ -14,7 +14,7 @@ from changes.backends.base import Facts
 from changes.capture import triggers
 from changes.capture.tables import Capture, column_of
 from changes.models import Fingerprint, Head, Rewrite
-from changes.utils import sql
+from changes.utils import catalog_cache, sql
 from changes.utils.times import SECOND
 
 # A repair reads the whole view, so a busy one is not repaired more often than this.
@@ -23,9 +23,17 @@ VIEW_SECONDS = 30
 
 def note_changes() -> None:
     """Ask for a repair of each source that has drifted. It writes only if something has changed."""
-    stored = dict(Fingerprint.objects.values_list("capture", "value"))
-    for capture in triggers.declared():
-        if _is_outdated(stored.get(capture.name), _facts_of(capture)):
+    stored, declared = (
+        dict(Fingerprint.objects.values_list("capture", "value")),
+        triggers.declared(),
+    )
+    facts = dict(zip(declared, _facts_of_all(declared), strict=True))
+    if first := [(it, new) for it, new in facts.items() if new and it.name not in stored]:
+        now = sql.clock()
+        rows = [Fingerprint(it.name, _dated(new, now), now) for it, new in first]
+        Fingerprint.objects.bulk_create(rows, ignore_conflicts=True)
+    for capture, new in facts.items():
+        if capture.name in stored and _is_outdated(stored[capture.name], new):
             try:
                 with backend.transactions.short(1):
                     _note(capture, _locked(capture))
@@ -45,6 +53,7 @@ def forget_undeclared() -> None:
 @contextmanager
 def replacing_triggers(capture: Capture) -> Iterator[None]:
     """Keep triggers installed in this block from counting as drift. Needs a transaction."""
+    catalog_cache.discard()
     old, before = _locked(capture), _triggers(_facts_of(capture))
     yield
     after = _triggers(_facts_of(capture))
@@ -56,11 +65,20 @@ def replacing_triggers(capture: Capture) -> Iterator[None]:
 
 
 def _facts_of(capture: Capture) -> Facts | None:
-    """The current facts about a capture's table or view. None if it does not exist."""
-    if not (columns := backend.triggers.columns(capture.table)):
-        return backend.catalog.view_facts(capture)
-    forms = [columns.get(column_of(field)) for field in capture.watched]
-    return backend.catalog.table_facts(capture) | Facts(columns=forms)
+    return next(_facts_of_all([capture]))
+
+
+def _facts_of_all(captures: Sequence[Capture]) -> Iterator[Facts | None]:
+    """The current facts about each capture's table or view. None if it does not exist."""
+    for capture, facts in zip(captures, backend.catalog.table_facts(captures), strict=True):
+        if columns := backend.triggers.columns(capture.table):
+            yield facts | Facts(columns=[columns.get(column_of(it)) for it in capture.watched])
+        else:
+            yield backend.catalog.view_facts(capture)
+
+
+def _dated(facts: Facts, now: int) -> Facts:
+    return facts | Facts(at=now) if "view" in facts else facts
 
 
 def _triggers(facts: Facts | None) -> dict[str, str | None]:
@@ -79,10 +97,9 @@ def _note(capture: Capture, old: Facts | None) -> None:
         return
     if old and _needs_repair(capture, old, new):
         Rewrite.note(capture.source.label, capture.source.feed.name)
-    if "view" in new:
-        new["at"] = sql.clock()
+    now = sql.clock()
     Fingerprint.objects.bulk_create(
-        [Fingerprint(capture.name, new, sql.clock())],
+        [Fingerprint(capture.name, _dated(new, now), now)],
         update_conflicts=True,
         update_fields=["value"],
         unique_fields=["capture"],

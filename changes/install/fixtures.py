@@ -1,4 +1,4 @@
-"""Keeps fixtures from overwriting the feeds' history, but lets the test runner put it back."""
+"""Keeps fixtures from overwriting the feeds' history, and fits the test runner's own steps in."""
 
 from contextvars import ContextVar
 from functools import wraps
@@ -9,6 +9,7 @@ from django.db.backends.signals import connection_created
 from django.db.models import signals
 from django.dispatch import receiver
 
+from changes import install
 from changes.errors import UntrackedWrite
 from changes.models import (
     Description,
@@ -41,16 +42,32 @@ def refuse_fixture(sender: Any, raw: bool = False, **kwargs: Any) -> None:
 
 
 def watch_connections() -> None:
-    connection_created.connect(_allow_serialized_rollback)
+    connection_created.connect(_watch)
     for existing in connections.all(initialized_only=True):
-        _allow_serialized_rollback(existing)
+        _watch(existing)
 
 
-def _allow_serialized_rollback(connection: Any, **kwargs: Any) -> None:
-    """Let the test runner reload a whole database, whose records already have their events."""
+def _watch(connection: Any, **kwargs: Any) -> None:
     creation = connection.creation
-    if connection.alias != DEFAULT_DB_ALIAS or "deserialize_db_from_string" in vars(creation):
-        return
+    if connection.alias == DEFAULT_DB_ALIAS and "deserialize_db_from_string" not in vars(creation):
+        _allow_serialized_rollback(creation)
+        _install_in_clones(creation)
+
+
+def _install_in_clones(creation: Any) -> None:
+    """`test --keepdb --parallel` keeps the clones of earlier runs, and migrates none of them."""
+    connect = creation.setup_worker_connection
+
+    @wraps(connect)
+    def connect_and_install(worker_id: int) -> None:
+        connect(worker_id)
+        install.after_migrate(DEFAULT_DB_ALIAS, plan=[])
+
+    creation.setup_worker_connection = connect_and_install
+
+
+def _allow_serialized_rollback(creation: Any) -> None:
+    """Let the test runner reload a whole database, whose records already have their events."""
     load = creation.deserialize_db_from_string
 
     @wraps(load)

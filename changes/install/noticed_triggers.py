@@ -9,14 +9,14 @@ from django.dispatch import receiver
 from changes.backends import backend
 from changes.capture import noticed, triggers
 from changes.capture.noticed import FOLLOWED, Noticed, Read
-from changes.capture.tables import captures_with
+from changes.capture.tables import Capture, captures_with
 from changes.feeds import Feed, Source, registry
 from changes.install import drift
 from changes.log import noticing
 from changes.models import Rewrite
 from changes.pipeline import deploys
 from changes.recovery import epochs, identity
-from changes.utils import sql
+from changes.utils import catalog_cache, sql
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,10 @@ def follow(feed: Feed) -> None:
     """A read whose trigger cannot be installed now is tried again by the next call."""
     for source in feed.sources:
         for read in noticed.of(source).unfollowed:
+            reads = noticed.of(source).followed | {read}
             try:
-                _change_state(source, read, FOLLOWED)
+                if not any(map(triggers.must_wait, _lacking(source, reads))):
+                    _change_state(source, read, FOLLOWED)
             except Error as error:
                 _note_failure(source, read, error)
 
@@ -72,10 +74,15 @@ def _change_state(source: Source, read: Read, state: str) -> None:
         noticing.store(feed, stored)
 
 
+def _lacking(source: Source, reads: frozenset[Read]) -> list[Capture]:
+    there = filter(triggers.has_table, captures_with(source, reads).values())
+    return [it for it in there if not triggers.is_current(it)]
+
+
 def _install(source: Source, reads: frozenset[Read]) -> None:
-    for capture in filter(triggers.has_table, captures_with(source, reads).values()):
-        if not triggers.is_current(capture):
-            with drift.replacing_triggers(capture):
-                backend.triggers.install(capture, capture.schema_hash)
+    catalog_cache.discard()
+    for capture in _lacking(source, reads):
+        with drift.replacing_triggers(capture):
+            backend.triggers.install(capture, capture.schema_hash)
     if source.feed.snapshot:
         Rewrite.note(source.label, source.feed.name)

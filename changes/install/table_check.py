@@ -4,6 +4,7 @@ from changes.backends import backend
 from changes.install import noticed_triggers
 from changes.install.trigger_setup import put_back_triggers
 from changes.log.rewrites import repair_noted
+from changes.utils import catalog_cache
 
 
 def heal() -> None:
@@ -15,5 +16,6 @@ def check_tables() -> None:
     """Install missing triggers, and note each source that may have missed writes."""
     # Wait for a dump to finish loading: it creates its own triggers, last of all.
     if not backend.load_state.is_under_way():
-        put_back_triggers()
+        with catalog_cache.in_use():
+            put_back_triggers()
         noticed_triggers.follow_all()

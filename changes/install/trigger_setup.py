@@ -13,7 +13,7 @@ from changes.install import drift
 from changes.models import Head, Rewrite
 from changes.pipeline import deploys
 from changes.recovery import epochs
-from changes.utils import sql
+from changes.utils import catalog_cache, sql
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +44,12 @@ def put_back_triggers() -> None:
     noticed.load()
     for capture in filter(triggers.has_table, triggers.declared()):
         # Leave UNFIT triggers alone: only `migrate` knows when a table matches its model again.
-        if not _is_current(capture, UNFIT):
-            with backend.transactions.short(1):
+        if not (_is_current(capture, UNFIT) or triggers.must_wait(capture)):
+            with backend.transactions.short(sql.LOCK_SECONDS):
                 # Check again under the lock, so as not to undo another release's `migrate`.
                 [head] = epochs.lock_heads(capture.source.feed.name)
                 noticed.load()
+                catalog_cache.discard()
                 if not is_installed() or capture not in captures(capture.source).values():
                     return
                 _install(capture, capture.schema_hash, head)

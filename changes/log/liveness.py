@@ -2,6 +2,8 @@
 
 from changes import claims
 from changes.models import Claim
+from changes.utils import sql
+from changes.utils.times import SECOND
 
 NAME = "upkeep"
 SECONDS = 10
@@ -15,3 +17,7 @@ def record() -> None:
 def last_seen() -> int:
     """By the database's clock. Zero if none has run, or PostgreSQL has since lost its claims."""
     return Claim.objects.filter(name=NAME).values_list("held_at", flat=True).first() or 0
+
+
+def is_recent(seen: int) -> bool:
+    return abs(sql.clock() - seen) < 3 * SECONDS * SECOND

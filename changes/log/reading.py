@@ -119,12 +119,9 @@ def read(
     return page
 
 
-def catch_up(feed: Feed, page: Page | None = None) -> Page:
-    """Read the feed's head, after numbering a batch if there is a backlog and the head is free.
-
-    A caller that has just read the head passes that page.
-    """
-    page = page or peek(feed)
+def catch_up(feed: Feed) -> Page:
+    """Read the feed's head, after numbering a batch if there is a backlog and the head is free."""
+    page = peek(feed)
     if page.needs_attention:
         due_work.start(feed)
     if not page.backlog:

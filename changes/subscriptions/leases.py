@@ -34,10 +34,10 @@ SUCCESS = {"pending_resync": "", "failures": 0, "retry_at": 0}
 Table = type[BaseSubscription]
 
 
-def allowed(table: Table) -> QuerySet[Any]:
+def allowed(table: Table, accepted: list[str] | None = None) -> QuerySet[Any]:
     """The subscriptions that this code may run in this database."""
     rows: QuerySet[Any] = table.objects.filter(table.runnable())
-    return rows.filter(identity__in=identity.accepted())
+    return rows.filter(identity__in=accepted or identity.accepted())
 
 
 def is_waiting(now: int) -> Q:

@@ -20,8 +20,10 @@ from django.db.models import Q
 from changes.backends import backend
 from changes.client.connections import Lane
 from changes.errors import RetryLater
+from changes.log import ends
 from changes.subscriptions import due, leases
 from changes.subscriptions.declarations import declared
+from changes.subscriptions.due import Scan
 from changes.subscriptions.failover import Adopter
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription, Subscription, tables
@@ -33,8 +35,10 @@ from changes.utils.threads import DatabaseThread
 
 logger = logging.getLogger(__name__)
 
-# Seconds between scans of the subscriptions, and between polls for functions and mirrors.
-SCAN_SECONDS, POLL_SECONDS = 0.2, 0.02
+# Seconds between looks at the heads that any subscription waits for, and an urgent one.
+LOOK_SECONDS, POLL_SECONDS = 0.2, 0.02
+# While no head moves, the subscriptions' own rows are scanned after this many looks.
+QUIET_LOOKS = 5
 # After news, more is likely: for `BUSY_SECONDS`, polls come every `BUSY_POLL_SECONDS`.
 BUSY_SECONDS, BUSY_POLL_SECONDS = 0.25, 0.005
 # Each DNS lookup for a webhook takes a thread, and may hang.
@@ -70,7 +74,7 @@ class Runner:
         self.tasks: dict[str, asyncio.Task[bool]] = {}
         self.leases: dict[str, Lease] = {}
         self.threads: dict[str, DatabaseThread] = {}
-        self.scan_at, self.heads = 0.0, dict[str, int]()
+        self.last_scan, self.look_at, self.looks = Scan([], {}, {}), 0.0, 0
         self.busy_until = 0.0
         # Set when a function or a mirror has delivered and ended. Its next event may be waiting.
         self.delivered = asyncio.Event()
@@ -101,10 +105,14 @@ class Runner:
                     self.start(row)
             except Exception as error:
                 _warn(error)
-                self.heads = {}
-            is_urgent = self.heads or self.must_scan or self.tasks.keys() & self.threads.keys()
+                self.last_scan = Scan([], {}, {})
+            is_urgent = (
+                self.last_scan.urgent_heads
+                or self.must_scan
+                or self.tasks.keys() & self.threads.keys()
+            )
             with suppress(TimeoutError):
-                async with asyncio.timeout(self.poll_seconds if is_urgent else SCAN_SECONDS):
+                async with asyncio.timeout(self.poll_seconds if is_urgent else LOOK_SECONDS):
                     await self.delivered.wait()
             self.delivered.clear()
 
@@ -113,25 +121,33 @@ class Runner:
         return BUSY_POLL_SECONDS if time.monotonic() < self.busy_until else POLL_SECONDS
 
     def find_due(self, busy: list[str], must_scan: bool) -> list[BaseSubscription]:
-        while not (must_scan or time.monotonic() >= self.scan_at or due.has_news(self.heads)):
+        while not (must_scan or self.needs_scan(bool(busy))):
             if busy:
                 return []
             # Nothing else needs this thread, and sleeping here costs half as much as in the loop.
             backend.connections.release()
             time.sleep(self.poll_seconds)
-        self.scan_at, self.heads = time.monotonic() + SCAN_SECONDS, {}
-        if not (filled := self.adopter.check()):
-            return []
-        found, self.heads = due.scan(filled, busy, self.names, self.numbering.catch_up)
-        return found
+        self.last_scan, self.looks = Scan([], {}, {}), 0
+        self.look_at = time.monotonic() + LOOK_SECONDS
+        if filled := self.adopter.check():
+            self.last_scan = due.scan(filled, busy, self.names, self.numbering.catch_up)
+        return self.last_scan.due
+
+    def needs_scan(self, is_busy: bool) -> bool:
+        if time.monotonic() < self.look_at:
+            return ends.have_moved(self.last_scan.urgent_heads)
+        self.look_at, self.looks = time.monotonic() + LOOK_SECONDS, self.looks + 1
+        heads = self.last_scan.heads
+        is_quiet = heads and not (is_busy or self.last_scan.due or self.adopter.is_undecided)
+        return not is_quiet or self.looks >= QUIET_LOOKS or ends.have_moved(heads)
 
     async def run_once(self) -> None:
         while await self.database.call(self.adopter.check) and self.adopter.is_undecided:
-            await asyncio.sleep(SCAN_SECONDS)
+            await asyncio.sleep(LOOK_SECONDS)
         for row in await self.database.call(self.active):
             self.start(row, at_once=bool(self.names), waits=True)
         while self.tasks and not self.stop.is_set():
-            await asyncio.wait(self.tasks.values(), timeout=SCAN_SECONDS)
+            await asyncio.wait(self.tasks.values(), timeout=LOOK_SECONDS)
             try:
                 await self.renew_leases()
             except Error as error:

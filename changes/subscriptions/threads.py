@@ -2,9 +2,9 @@
 
 from concurrent.futures import Future, wait
 
-from changes.feeds import Feed
-from changes.log import reading
-from changes.log.reading import Page
+from changes.log import ends, numbering, reading
+from changes.log.cursors import Cursor
+from changes.log.ends import End
 from changes.utils.threads import DatabaseThread
 
 # How long a scan waits for a feed's batch to be numbered.
@@ -16,15 +16,20 @@ class Numbering:
 
     def __init__(self) -> None:
         self.threads: dict[str, DatabaseThread] = {}
-        self.batches: dict[str, Future[Page]] = {}
+        self.batches: dict[str, Future[Cursor]] = {}
 
-    def catch_up(self, feed: Feed) -> Page:
-        """Like `reading.catch_up`, but it leaves a slow batch running."""
-        page, last = reading.peek(feed), self.batches.get(feed.name)
-        if not (page.backlog or page.needs_attention) or (last and not last.done()):
-            return page
-        if feed.name not in self.threads:
-            self.threads[feed.name] = DatabaseThread(f"numbering {feed.name}")
-        batch = self.threads[feed.name].submit(reading.catch_up, feed, page)
-        self.batches[feed.name] = batch
-        return batch.result() if wait([batch], NUMBERING_SECONDS).done else page
+    def catch_up(self, end: End) -> Cursor:
+        """The head after a batch has been numbered. A slow batch is left running."""
+        name = end.feed.name
+        last = self.batches.get(name)
+        if not (end.backlog or end.needs_attention) or (last and not last.done()):
+            return end.cursor
+        if name not in self.threads:
+            self.threads[name] = DatabaseThread(f"numbering {name}")
+        self.batches[name] = batch = self.threads[name].submit(_catch_up, end)
+        return batch.result() if wait([batch], NUMBERING_SECONDS).done else end.cursor
+
+
+def _catch_up(end: End) -> Cursor:
+    ends.attend_to(end, numbering.READER_TIMEOUT)
+    return reading.peek(end.feed).end

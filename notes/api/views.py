@@ -6,13 +6,14 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from changes.errors import Refusal
+from changes.utils.tokens import bearer_token
 from changes.views import parameters
 from notes import accounts, actions, finding
 from notes.api import inputs, listing
 from notes.models import Account, Note
 from notes.paths import absolute
 from notes.presenting import show_note, show_report, show_withdrawal
-from notes.utils.keys import bearer_token, unauthorized
+from notes.utils.keys import unauthorized
 
 MAX_IDEMPOTENCY_KEY = 255
 

@@ -7,6 +7,7 @@ from changes.log import pruning
 from changes.log.numbering import number_all
 from changes.models import Epoch, Event, Head
 from changes.recovery import epochs, witness
+from changes.recovery.sightings import Sighting
 from tests.factories import OrderFactory
 from tests.shop.feeds import orders
 from tests.support.api import postgres_only
@@ -54,13 +55,13 @@ def test_a_lost_rotation_is_a_restore_even_with_no_lost_event_and_a_clock_that_w
 
 @postgres_only
 def test_hosts_that_each_notice_the_restore_rotate_once(folder):
-    saved = witness._load(file := next(folder.glob("*.json")))
+    saved = Sighting.loads((file := next(folder.glob("*.json"))).read_bytes())
     Event.objects.all().delete()
     Head.objects.update(position=0)
     Head.objects.update(reserved=saved.positions["orders"])
     with transaction.atomic():
-        witness._recover(saved, file.stem)
-        other_host = in_thread(witness._recover, saved, file.stem)
+        witness._recover(file.stem, [saved])
+        other_host = in_thread(witness._recover, file.stem, [saved])
         eventually(lambda: other_host.done() or blocked_on_a_lock())
     other_host.result()
     assert Epoch.objects.count() == 2

@@ -67,8 +67,8 @@ def test_counts_expire_in_redis(limits, settings, tmp_path, redis_url):
     (redis := caches["Redis"]).clear()
     assert redis.add_many([("a", 1, 65, None)]) == [True]
     assert redis.incr_many([("a", 1, None), ("b", 1, None)]) == [2, None]
-    [key] = redis.client.keys()
-    assert 0 < redis.client.ttl(key) <= 65
+    [key] = redis.client.server.keys()
+    assert 0 < redis.client.server.ttl(key) <= 65
 
 
 def test_of_readers_counted_together_the_first_are_served(store):
@@ -92,7 +92,7 @@ def test_threads_with_connections_of_their_own_count_exactly(store, settings):
 def test_many_addresses_cost_two_round_trips(limits, settings, tmp_path, redis_url, monkeypatch):
     monkeypatch.setattr("feedsite.web.caches.redis.TIMEOUT", 60)
     settings.CACHES = config.caches(tmp_path, redis_url)
-    (redis := caches["Redis"].client).flushdb()
+    (redis := caches["Redis"].client.server).flushdb()
     redis.config_resetstat()
     assert all(allowed([f"192.0.2.{n % 50}" for n in range(150)]))
     assert redis.info("commandstats")["cmdstat_eval"]["calls"] == 2

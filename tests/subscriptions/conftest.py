@@ -111,7 +111,7 @@ def running():
 
 @pytest.fixture
 def start_runner(transactional_db, monkeypatch):
-    monkeypatch.setattr(runner, "SCAN_SECONDS", 0.02)
+    monkeypatch.setattr(runner, "LOOK_SECONDS", 0.02)
     monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
     # So that no lease ends because the machine is busy.
     monkeypatch.setattr(leases, "LEASE", DAY)

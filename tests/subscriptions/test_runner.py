@@ -182,7 +182,7 @@ def test_a_quiet_feed_costs_one_statement_a_look_and_no_write(feed, django_asser
     with CaptureQueriesContext(connection) as queries:
         assert idle.find_due([], must_scan=True) == []
     assert [it for it in queries if "UPDATE" in it["sql"]] == []
-    idle.scan_at = math.inf
+    idle.look_at = math.inf
     with django_assert_num_queries(1):
         assert idle.find_due(["a busy one"], must_scan=False) == []
     order(1)

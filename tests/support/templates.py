@@ -33,5 +33,5 @@ def copy_of(original, folder, **variables):
         if not url:
             shutil.copy(original.sqlite_file, node.sqlite_file)
         # A database is known by its first epoch.
-        node.sql(f"UPDATE changes_epoch SET token = '{secrets.token_hex(8)}'")
+        node.sql(f"UPDATE changes_epoch SET token = '{secrets.token_hex(8)}', lineage = ''")
         yield node

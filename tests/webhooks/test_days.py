@@ -50,7 +50,7 @@ def clock(monkeypatch):
 @pytest.fixture(autouse=True)
 def running(transactional_db, clock, settings, monkeypatch):
     settings.CHANGES_WEBHOOK_NETWORKS = ["127.0.0.1"]
-    monkeypatch.setattr(runner, "SCAN_SECONDS", 0.02)
+    monkeypatch.setattr(runner, "LOOK_SECONDS", 0.02)
     stop = threading.Event()
     (thread := threading.Thread(target=runner.run, args=[stop])).start()
     yield

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from django.db import connection
 
-from changes.recovery import identity
+from changes.recovery import identity, state
 from changes.recovery.identity import WAIT_LOOKS, Succession
 from changes.subscriptions.failover import Adopter
 from changes.subscriptions.leases import Lease
@@ -30,7 +30,7 @@ def run(name, stored, *, beside=None, looks=WAIT_LOOKS + 1):
         found = succession.look([name], {stored})
         if beside:
             # A file's time is too coarse to differ between two looks in a row.
-            marker = identity._marker(beside)
+            marker = state.store().path / identity._marker(state.store(), beside)
             os.utime(marker, ns=(0, marker.stat().st_mtime_ns + 1))
     return found == {stored}
 

@@ -1,23 +1,48 @@
 """Reads the state of a watched table, a view or the database from PostgreSQL's catalog."""
 
+from collections.abc import Hashable, Sequence
+
+import orjson
 from django.db import connection
 
 from changes.backends.base import Facts, TableFacts
 from changes.backends.postgresql import tickets
 from changes.capture.tables import Capture
+from changes.utils.catalog_cache import cached
 from changes.utils.sql import run
 
-# For a table and each partition or child: `TableFacts`, and whether it has parts or is unlogged.
-TABLES = """WITH RECURSIVE tree (oid, attached) AS (
-        SELECT to_regclass(%s)::oid, NULL::text
-        UNION SELECT inhrelid, pg_inherits.xmin::text FROM pg_inherits JOIN tree ON inhparent = oid
-        WHERE NOT inhdetachpending
-    ) SELECT oid::text, relname, relfilenode::bigint, max(attached),
+# A row of the catalog has another xmin or ctid after each change. TRUNCATE and VACUUM change a
+# table's own row, so of that only some columns count.
+VERSION = f"""WITH RECURSIVE tree (oid) AS (
+        SELECT to_regclass(name)::oid FROM unnest(string_to_array(%s, chr(31))) AS name
+        UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid
+    ) SELECT md5(concat(current_database(), current_user, pg_postmaster_start_time(),
+        ARRAY (SELECT concat_ws(' ', oid, oid::regclass, relnamespace, relkind, relpersistence,
+            row_security_active(oid),
+            ARRAY (SELECT (xmin, ctid) FROM pg_attribute WHERE attrelid = it.oid AND attnum > 0),
+            ARRAY (SELECT (xmin, ctid) FROM pg_constraint WHERE conrelid = it.oid),
+            ARRAY (SELECT (xmin, ctid) FROM pg_inherits WHERE inhrelid = it.oid),
+            ARRAY (SELECT (xmin, ctid) FROM pg_trigger WHERE tgrelid = it.oid)
+        ) FROM tree JOIN pg_class AS it USING (oid) ORDER BY oid),
+        ARRAY (SELECT oid FROM pg_class WHERE relname = 'django_migrations' ORDER BY oid),
+        ARRAY (SELECT (xmin, ctid) FROM pg_proc
+            WHERE starts_with(proname, 'changes_') AND pronamespace = {tickets.SCHEMA} ORDER BY oid)
+    ))"""
+# The engine's relations that are not models.
+OWN_RELATIONS = ["changes_ticket", "changes_loaded", tickets.ORDER]
+# For the nth table and each partition or child: `TableFacts`, and whether it has parts or is
+# unlogged. It takes a JSON array with each table's name and trigger function.
+TABLES = """WITH RECURSIVE tree (n, function, oid, attached) AS (
+        SELECT n - 1, to_regprocedure(pair->>1)::oid, to_regclass(pair->>0)::oid, NULL::text
+        FROM json_array_elements(%s) WITH ORDINALITY AS given (pair, n)
+        UNION SELECT n, function, inhrelid, pg_inherits.xmin::text
+        FROM pg_inherits JOIN tree ON inhparent = oid WHERE NOT inhdetachpending
+    ) SELECT n, oid::text, relname, relfilenode::bigint, max(attached),
         (SELECT string_agg(DISTINCT xmin::text, ' ') FROM pg_trigger
-            WHERE tgrelid = pg_class.oid AND tgfoid = to_regproc(%s)),
+            WHERE tgrelid = pg_class.oid AND tgfoid = function),
         relkind = 'p' OR max(attached) IS NOT NULL, relpersistence = 'u'
     FROM tree JOIN pg_class USING (oid) WHERE relpersistence != 't'
-    GROUP BY tree.oid, pg_class.oid"""
+    GROUP BY n, function, tree.oid, pg_class.oid"""
 DATABASE = """SELECT (SELECT xmin::text FROM pg_type
         WHERE oid = (SELECT reltype FROM pg_class WHERE oid = 'changes_fingerprint'::regclass)),
     pg_stat_get_tuples_deleted('pg_inherits'::regclass),
@@ -58,22 +83,26 @@ CLUSTER = """
     FROM pg_control_system(), pg_control_checkpoint(), pg_control_recovery()"""
 
 
-def table_facts(capture: Capture) -> Facts:
-    rows = run(TABLES, [_quoted(capture), f"{tickets.schema()}.{capture.name}"])
+def version(tables: Sequence[str]) -> Hashable:
+    names = [*map(connection.ops.quote_name, tables), *OWN_RELATIONS]
+    return str(run(VERSION, ["\x1f".join(names)])[0][0])
+
+
+def table_facts(captures: Sequence[Capture]) -> list[Facts]:
+    schema = tickets.schema()
+    pairs = [(_quoted(it), f"{schema}.{it.name}()") for it in captures]
+    rows = run(TABLES, [orjson.dumps(pairs).decode()])
     [(catalog, detachments, last_crash)] = run(DATABASE)
-    return Facts(
-        tables={
-            oid: TableFacts(name=name, file=file, attached=attached, triggers=ours)
-            for oid, name, file, attached, ours, *_ in rows
-        },
-        catalog=catalog,
-        losses=[
-            # A partition may have been attached and detached again. The count is database-wide.
-            detachments if any(has_parts for *_, has_parts, _ in rows) else None,
-            # A crash empties an unlogged table, and resets the statistics.
-            last_crash if any(is_unlogged for *_, is_unlogged in rows) else None,
-        ],
-    )
+    found = [Facts(tables={}, catalog=catalog, losses=[None, None]) for _ in captures]
+    for n, oid, name, file, attached, ours, has_parts, is_unlogged in rows:
+        found[n]["tables"][oid] = TableFacts(name=name, file=file, attached=attached, triggers=ours)
+        # A partition may have been attached and detached again. The count is database-wide.
+        if has_parts:
+            found[n]["losses"][0] = detachments
+        # A crash empties an unlogged table, and resets the statistics.
+        if is_unlogged:
+            found[n]["losses"][1] = last_crash
+    return found
 
 
 def may_hold_unseen_rows(capture: Capture, oid: str) -> bool:
@@ -102,11 +131,13 @@ def view_facts(capture: Capture) -> Facts | None:
     return Facts(view=[counts for counts, _ in rows] if is_counted else None)
 
 
+@cached
 def hides_rows(table: str) -> bool:
     query = "SELECT row_security_active(oid) FROM pg_class WHERE oid = to_regclass(%s)"
     return run(query, [connection.ops.quote_name(table)]) == [(True,)]
 
 
+@cached
 def is_in_tenant_schema(table: str) -> bool:
     return bool(run(IN_TENANT_SCHEMA, [connection.ops.quote_name(table)]))
 

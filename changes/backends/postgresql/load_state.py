@@ -1,7 +1,8 @@
 """Detects a database that a dump or logical replication is still filling."""
 
 from changes.backends.postgresql import tickets, transactions
-from changes.utils import sql
+from changes.utils import catalog_cache, sql
+from changes.utils.catalog_cache import cached
 
 # A dump makes its indexes after it has loaded all its rows.
 HAS_INDEXES = """to_regclass('event_position') IS NOT NULL
@@ -39,6 +40,7 @@ def is_loading() -> bool:
 def mark_whole() -> None:
     if _is_marked():
         return
+    catalog_cache.discard()
     schema = tickets.schema()
     with transactions.short(sql.IDLE_SECONDS):
         tickets.lock_installation()
@@ -56,6 +58,7 @@ def last_load() -> int | None:
     return int(oid or 0)
 
 
+@cached
 def _is_marked() -> bool:
     has_marker = _holds(f"to_regclass('changes_loaded') IS NOT NULL AND NOT ({LACKS_MARKER})")
     return has_marker and tickets.function_body("changes_is_whole") == BODY

@@ -15,6 +15,7 @@ from changes.backends.postgresql import append_function, tickets, transactions
 from changes.backends.postgresql.outbox import TicketBatch
 from changes.backends.postgresql.ticket_functions import BY_INDEX
 from changes.models import new_token
+from changes.utils import catalog_cache
 from changes.utils.ids import digest
 from changes.utils.sql import IDLE_SECONDS, run
 
@@ -41,6 +42,7 @@ class Page(PageQuery):
 def install() -> None:
     for name, definition in (_page_function(), _append_function()):
         if not tickets.function_body(name):
+            catalog_cache.discard()
             with transactions.short(IDLE_SECONDS):
                 tickets.lock_installation()
                 run(f"CREATE OR REPLACE FUNCTION {tickets.schema()}.{name}{definition}")

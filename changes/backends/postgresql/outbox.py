@@ -43,10 +43,11 @@ COMMIT_ORDER = """((SELECT jsonb_object_agg(id, commit_order) FROM changes_ticke
 # Queues the rows that no search would find, because their tickets or the sequence were lost.
 RECOVER_STRANDED = f"""
     WITH stranded AS (
-        UPDATE changes_outbox SET ticket = 0 WHERE feed = %(feed)s AND held_by = 0 AND ticket > 0
-            AND NOT (SELECT {HAS_BACKLOG} FROM changes_head WHERE feed = %(feed)s)
-        RETURNING id
-    ) SELECT 1 FROM stranded LIMIT 1"""
+        UPDATE changes_outbox SET ticket = 0 WHERE held_by = 0 AND ticket > 0 AND feed = ANY (
+            ARRAY (SELECT feed FROM changes_head
+            WHERE feed = ANY (%s) AND NOT {HAS_BACKLOG % {"feed": "feed"}}))
+        RETURNING feed
+    ) SELECT DISTINCT feed FROM stranded"""
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,9 @@ def in_commit_order() -> Any:
 def mend_order() -> None:
     with transactions.short(IDLE_SECONDS):
         were_missing = tickets.install()
+        stranded = run(RECOVER_STRANDED, [list(registry)])
         for feed in registry.values():
-            if run(RECOVER_STRANDED, {"feed": feed.name}) or were_missing:
+            if (feed.name,) in stranded or were_missing:
                 logger.error("The feed %s had writes whose commit order was lost.", feed.name)
                 Head.objects.filter(feed=feed.name).update(watermark=None)
                 for source in feed.sources:

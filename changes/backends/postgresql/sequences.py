@@ -4,9 +4,10 @@ Logical replication copies no sequence, and one can be set back by hand.
 """
 
 import logging
+from itertools import compress
 
 from django.apps import apps
-from django.db import connection
+from django.db import OperationalError, connection
 
 from changes.backends.postgresql import tickets, transactions, watermark
 from changes.feeds import registry
@@ -29,7 +30,7 @@ COMMIT_ORDERS = f"""SELECT feed, greatest(
 def catch_up() -> None:
     """Advance the sequences, and ask for a repair where writes may have been misordered."""
     # One transaction per sequence, so that none locks a table while waiting for another.
-    for table, sequence in _id_sequences():
+    for table, sequence in _behind(_id_sequences()):
         with transactions.short(sql.IDLE_SECONDS):
             _catch_up_ids(table, sequence)
     if sql.run(f"SELECT {MAY_ADVANCE.format(sql.literal(tickets.ORDER))}")[0][0]:
@@ -50,9 +51,24 @@ def _id_sequences() -> list[tuple[str, str]]:
     )
 
 
+def _behind(sequences: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those whose tables have higher ids. All of them, if one of the tables is locked."""
+    tests = [f"(SELECT max(id) {_ahead(*it)})" for it in sequences]
+    try:
+        with transactions.short(sql.LOCK_SECONDS):
+            return list(compress(sequences, sql.run(f"SELECT {', '.join(tests)}")[0]))
+    except OperationalError as error:
+        if not sql.lost_race(error):
+            raise
+        return sequences
+
+
+def _ahead(table: str, sequence: str) -> str:
+    return f"FROM {connection.ops.quote_name(table)} WHERE id > {LAST_DRAWN.format(sequence)}"
+
+
 def _catch_up_ids(table: str, sequence: str) -> None:
-    ahead = f"FROM {connection.ops.quote_name(table)} WHERE id > {LAST_DRAWN.format(sequence)}"
-    [(highest,)] = sql.run(f"SELECT max(id) {ahead}")
+    [(highest,)] = sql.run(f"SELECT max(id) {_ahead(table, sequence)}")
     if highest and _advance(sequence, highest) and table == OutboxRow._meta.db_table:
         for feed in registry.values():
             if OutboxRow.objects.filter(feed=feed.name).exists():

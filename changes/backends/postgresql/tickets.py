@@ -9,12 +9,18 @@ table whose deferred triggers have yet to fire.
 
 from changes.backends.postgresql import ticket_functions
 from changes.models import new_token
+from changes.utils import catalog_cache
+from changes.utils.catalog_cache import cached
 from changes.utils.sql import run
 
 ORDER = "changes_commit_order"
 SCHEMA = "(SELECT relnamespace FROM pg_class WHERE oid = to_regclass('changes_outbox'))"
+RUN_BY_PUBLIC = f"""SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = {SCHEMA}
+    AND proname ~ '^changes_([0-9a-f]{{16}}|commit)$' AND pg_has_role(proowner, 'USAGE')
+    AND has_function_privilege('public', oid, 'EXECUTE')"""
 
 
+@cached
 def schema() -> str:
     """The quoted schema of the engine's tables."""
     return str(run(f"SELECT {SCHEMA}::regnamespace::text")[0][0])
@@ -32,6 +38,7 @@ def are_functions_current() -> bool:
     return all(function_body(name) == body for name, (_, body) in wanted.items())
 
 
+@cached
 def function_body(name: str) -> str | None:
     query = f"SELECT prosrc FROM pg_proc WHERE pronamespace = {SCHEMA} AND proname = %s"
     return next((body for (body,) in run(query, [name])), None)
@@ -56,20 +63,28 @@ def revoke_from_public() -> None:
     With that right, any role could attach one to its own table and forge events. PUBLIC has it on a
     new function, and after `pg_restore --no-acl`.
     """
-    query = f"""SELECT oid::regprocedure::text FROM pg_proc WHERE pronamespace = {SCHEMA}
-        AND proname ~ '^changes_([0-9a-f]{{16}}|commit)$' AND pg_has_role(proowner, 'USAGE')
-        AND has_function_privilege('public', oid, 'EXECUTE')"""
-    if run(query):
+    if run(RUN_BY_PUBLIC):
         lock_installation()
-        for (function,) in run(query):
+        for (function,) in run(RUN_BY_PUBLIC):
             run(f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC")
+
+
+def _has_tables() -> bool:
+    return all(run("SELECT to_regclass('changes_ticket'), to_regclass(%s)", [ORDER])[0])
+
+
+@cached
+def _is_complete() -> bool:
+    return _has_tables() and are_functions_current() and is_installed() and not run(RUN_BY_PUBLIC)
 
 
 def install() -> bool:
     """Install what is missing. Returns whether a ticket may have missed its commit order."""
+    if _is_complete():
+        return False
+    catalog_cache.discard()
     where = schema()
-    [found] = run("SELECT to_regclass('changes_ticket'), to_regclass(%s)", [ORDER])
-    if not all(found):
+    if not _has_tables():
         # They are missing in a test database whose tables were made without migrations.
         lock_installation()
         run(f"""CREATE SEQUENCE IF NOT EXISTS {where}.{ORDER};

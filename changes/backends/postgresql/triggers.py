@@ -1,5 +1,6 @@
 """Installs each capture's function, and the triggers that call it."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from django.db import connection
 from changes.backends.postgresql import tickets
 from changes.backends.postgresql.trigger_function import OPTIONS, Function
 from changes.capture.tables import Capture, column_of
+from changes.utils import catalog_cache
+from changes.utils.catalog_cache import cached
 from changes.utils.sql import run
 
 OBSTRUCT_ALTER_TABLE = False
@@ -30,16 +33,26 @@ BY_STATEMENT: Layout = BY_ROW | {
 }
 ENABLE = {"A": "ENABLE ALWAYS", "R": "ENABLE REPLICA"}
 
+# A transaction that keeps a table's lock for longer than this is not waited for.
+BRIEF_SECONDS = 0.5
+LOCK_HOLDERS = """SELECT virtualtransaction FROM pg_locks
+    WHERE relation = ANY (%s::text[]::regclass[]) AND granted AND mode != ALL (%s::text[])
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        AND pid IS DISTINCT FROM pg_backend_pid()"""
 
+
+@cached
 def installed() -> set[str]:
     query = f"SELECT proname FROM pg_proc WHERE pronamespace = {tickets.SCHEMA} AND proname ~ %s"
     return {name for (name,) in run(query, ["^changes_[0-9a-f]{16}$"])}
 
 
 def drop(name: str) -> None:
+    catalog_cache.discard()
     run(f"DROP FUNCTION IF EXISTS {tickets.schema()}.{name} CASCADE")
 
 
+@cached
 def columns(table: str) -> dict[str, Any]:
     """Whether JSON would garble each column, and its type. Empty if there is no such table."""
     rows = run(
@@ -74,6 +87,7 @@ def can_install() -> bool:
     return "ticket" in columns("changes_outbox") and tickets.is_installed()
 
 
+@cached
 def is_current(capture: Capture, schema_hash: str) -> bool:
     is_same = tickets.function_body(capture.name) == _body(capture, schema_hash)
     children = _children(capture)
@@ -83,6 +97,7 @@ def is_current(capture: Capture, schema_hash: str) -> bool:
 
 def install(capture: Capture, schema_hash: str) -> None:
     """Install the function and triggers. Only tables whose triggers are wrong get locked."""
+    catalog_cache.discard()
     function, children = f"{tickets.schema()}.{capture.name}()", _children(capture)
     wanted, found = _wanted(capture, _layout(capture, children), children), _found(capture)
     if any(table == _table(capture) for table, _, _ in found ^ wanted.keys()):
@@ -106,6 +121,20 @@ def install(capture: Capture, schema_hash: str) -> None:
     run("SET CONSTRAINTS ALL DEFERRED")
 
 
+def would_stall(capture: Capture) -> bool:
+    children = _children(capture)
+    wanted, found = _wanted(capture, _layout(capture, children), children), _found(capture)
+    tables = sorted({table for table, _, _ in found ^ wanted.keys()})
+    # DROP TRIGGER waits for readers too, and CREATE TRIGGER only for writers.
+    harmless = [] if found else ["AccessShareLock", "RowShareLock"]
+    holders = set(run(LOCK_HOLDERS, [tables, harmless]))
+    deadline = time.monotonic() + BRIEF_SECONDS
+    while holders and time.monotonic() < deadline:
+        time.sleep(0.05)
+        holders &= set(run(LOCK_HOLDERS, [tables, harmless]))
+    return bool(holders)
+
+
 def faults() -> Iterator[str]:
     if columns("changes_ticket") and not tickets.is_installed():
         yield "The trigger on changes_ticket is missing or disabled, so events may be out of order."
@@ -116,12 +145,14 @@ def _trigger(capture: Capture, suffix: str) -> str:
     return f'"0_{capture.name}_{suffix}"'
 
 
+@cached
 def _table(capture: Capture) -> str:
     """The table's name as regclass spells it, to match the other queries here."""
     query = "SELECT to_regclass(%s)::text"
     return str(run(query, [connection.ops.quote_name(capture.table)])[0][0])
 
 
+@cached
 def _children(capture: Capture) -> dict[str, Layout]:
     """The triggers wanted on each child table. Unlike partitions, children inherit none."""
     rows = run(

@@ -1,3 +1,4 @@
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,9 +10,13 @@ from changes.utils.sql import run
 IS_VIEW = "SELECT 1 FROM sqlite_master WHERE type = 'view' AND name = %s COLLATE NOCASE"
 
 
-def table_facts(capture: Capture) -> Facts:
+def version(tables: Sequence[str]) -> Hashable:
+    return hash(tuple(run("SELECT sql FROM sqlite_master")))
+
+
+def table_facts(captures: Sequence[Capture]) -> list[Facts]:
     """SQLite has no partitions, and keeps no history of its triggers."""
-    return Facts(tables={}, catalog="", losses=[])
+    return [Facts(tables={}, catalog="", losses=[]) for _ in captures]
 
 
 def view_facts(capture: Capture) -> Facts | None:

@@ -11,6 +11,8 @@ from changes.backends.sqlite.dialect import CLOCK, XACT
 from changes.capture import outbox
 from changes.capture.keys import SEPARATOR
 from changes.capture.tables import UNFIT, Capture, column_of
+from changes.utils import catalog_cache
+from changes.utils.catalog_cache import cached
 from changes.utils.sql import literal, run
 
 # SQLite refuses to drop a column that a trigger names, and a remade table has no triggers.
@@ -18,15 +20,18 @@ OBSTRUCT_ALTER_TABLE = True
 PATTERN = f"changes_{'[0-9a-f]' * 16}_*"
 
 
+@cached
 def installed() -> set[str]:
     return {name.rpartition("_")[0] for name in _stored(PATTERN)}
 
 
 def drop(name: str) -> None:
+    catalog_cache.discard()
     for trigger in _stored(f"{name}_*"):
         run(f"DROP TRIGGER {trigger}")
 
 
+@cached
 def columns(table: str) -> dict[str, Any]:
     """Each column's type and NOT NULL flag. Empty if there is no such table."""
     rows = run(
@@ -55,6 +60,7 @@ def can_install() -> bool:
     return bool(columns("changes_outbox"))
 
 
+@cached
 def is_current(capture: Capture, schema_hash: str) -> bool:
     return _stored(f"{capture.name}_*") == Triggers(capture, schema_hash).statements()
 
@@ -63,6 +69,11 @@ def install(capture: Capture, schema_hash: str) -> None:
     drop(capture.name)
     for statement in Triggers(capture, schema_hash).statements().values():
         run(statement)
+
+
+def would_stall(capture: Capture) -> bool:
+    """Nobody queues behind a connection that waits for the write lock."""
+    return False
 
 
 def faults() -> Iterator[str]:

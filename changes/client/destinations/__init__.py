@@ -55,9 +55,13 @@ def destination_of(target: Target) -> Destination:
         )
     try:
         module = import_module(f"{__name__}.{driver.module}")
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if error.name != driver.library:
-            raise
+            raise ClientError(
+                f"{driver.requirement} cannot be imported: {error}. If your project has a module or"
+                f" an app named {error.name!r}, it hides the library of that name. Rename it, or"
+                " move it into a package."
+            ) from error
         raise ClientError(
             f"{driver.class_name} needs its driver: pip install '{driver.requirement}'"
         ) from None

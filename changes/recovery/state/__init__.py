@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
+from os import fspath
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
@@ -16,7 +17,7 @@ __all__ = ["Store", "Unreachable", "store"]
 def store() -> Store | None:
     if conf.STATE_URL:
         return _redis(conf.STATE_URL, conf.IDENTITY or "")
-    return _folder(conf.STATE_DIR) if conf.STATE_DIR else None
+    return _folder(fspath(conf.STATE_DIR)) if conf.STATE_DIR else None
 
 
 @cache

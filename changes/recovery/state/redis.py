@@ -49,7 +49,7 @@ class RedisStore(Store):
         return int(self._call("strlen", self.prefix + name))
 
     def lines(self, name: str, start: int = 0) -> Iterator[bytes]:
-        return iter(self._call("getrange", self.prefix + name, start, -1).splitlines())
+        yield from self._call("getrange", self.prefix + name, start, -1).splitlines()
 
     def touch(self, marker: str) -> None:
         self._call("hset", self.prefix + "markers", marker, time.time_ns())

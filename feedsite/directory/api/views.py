@@ -6,6 +6,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from changes.utils.tokens import bearer_token
 from changes.views import parameters
 from feedsite.directory import publishing
 from feedsite.directory.actions import bindings, organizations
@@ -13,7 +14,6 @@ from feedsite.directory.api import signing
 from feedsite.directory.models import Binding
 from feedsite.directory.presenting import for_operators, public_binding
 from feedsite.trust import formats
-from notes.utils.keys import bearer_token
 
 ASSERTION_SECONDS = 300
 FORMATS = {

@@ -1,14 +1,11 @@
 """Django's Redis cache, with a way to send many `add` or `incr` calls in one round trip."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from django.core.cache.backends import redis
-from redis import Redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
+from changes.utils import redis_client
 from feedsite.web.caches.batching import Add, Incr
 
 TIMEOUT = 0.25
@@ -35,20 +32,12 @@ class RedisCache(redis.RedisCache):
     """Gives up quickly, since a request is waiting and another cache can count it."""
 
     def __init__(self, url: str, params: dict[str, Any]) -> None:
-        self.url = url
-        self.options: dict[str, Any] = {
-            "socket_timeout": TIMEOUT,
-            "socket_connect_timeout": TIMEOUT,
-            "retry": Retry(NoBackoff(), 0),
-        }
+        self.client = redis_client.Client(url, TIMEOUT)
         self.serializer = redis.RedisSerializer()
+        # One script counts many keys, and in a cluster this hash tag keeps them on one node.
+        params = params | {"OPTIONS": self.client.options, "KEY_PREFIX": "{limits}"}
         # In a list, or Django would split it at a comma in the password.
-        super().__init__([url], params | {"OPTIONS": self.options})
-
-    @cached_property
-    def client(self) -> Redis:
-        """Django's own is private, and made anew for each call."""
-        return Redis.from_url(self.url, **self.options)
+        super().__init__([url], params)
 
     def add_many(self, calls: Sequence[Add]) -> list[bool]:
         keys, arguments = [], []
@@ -64,4 +53,4 @@ class RedisCache(redis.RedisCache):
         return [total if isinstance(total, int) else None for total in totals]
 
     def _run(self, script: str, keys: list[str], arguments: list[Any]) -> Any:
-        return self.client.eval(script, len(keys), *keys, *arguments)
+        return self.client.call("eval", script, len(keys), *keys, *arguments)
