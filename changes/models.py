@@ -237,9 +237,9 @@ class Audit(models.Model):
         return self.feed
 
     @classmethod
-    def request(cls, feed: str) -> None:
+    def request(cls, *feeds: str) -> None:
         cls.objects.bulk_create(
-            [cls(feed, is_requested=True)],
+            [cls(feed, is_requested=True) for feed in feeds],
             update_conflicts=True,
             update_fields=["is_requested"],
             unique_fields=["feed"],

@@ -14,10 +14,10 @@ from changes.backends import backend
 from changes.capture import obstacles, triggers
 from changes.capture.tables import declared_captures
 from changes.conf import conf
-from changes.feeds import registry
+from changes.feeds import Feed, registry
 from changes.install import execute_wrappers, noticed_triggers, reconciliation, trigger_setup
 from changes.log import noticing
-from changes.models import Audit, Description, Epoch, Head, OutboxRow, SnapshotEntry
+from changes.models import Audit, Description, Epoch, Head, OutboxRow, Snapshot, SnapshotEntry
 from changes.pipeline import deploys
 from changes.recovery import epochs, identity, lineage
 from changes.utils import catalog_cache, query_caches
@@ -56,7 +56,7 @@ def _install(*, is_up_to_date: bool) -> None:
     triggers.load_noticed()
     _refuse_obstacles()
     behind = set() if is_up_to_date else unmigrated_apps()
-    _create_heads()
+    _create_heads(in_charge=not behind)
     lineage.record_if_unknown()
     # Take charge first, so the old code neither describes a write nor restores its triggers.
     if not behind:
@@ -105,19 +105,19 @@ def _refuse_obstacles() -> None:
 
 @transaction.atomic
 def _take_charge() -> None:
-    epochs.lock_heads()
-    for feed in registry.values():
-        noticing.drop_outdated(feed)
-        deploys.install(feed)
-        if feed.snapshot:
-            Audit.request(feed.name)
+    for head in epochs.lock_heads():
+        if feed := registry.get(head.feed):
+            noticing.drop_outdated(head, feed)
+            deploys.install(head, feed)
+    Audit.request(*(name for name, feed in registry.items() if feed.snapshot))
 
 
 @transaction.atomic
-def _create_heads() -> None:
+def _create_heads(*, in_charge: bool) -> None:
     if new := registry.keys() - set(Head.objects.values_list("feed", flat=True)):
         # On a new database, a second host waits here for the first one's heads and epoch.
-        Head.objects.bulk_create([Head(feed=name) for name in sorted(new)], ignore_conflicts=True)
+        heads = [_head_of(registry[name]) if in_charge else Head(name) for name in sorted(new)]
+        Head.objects.bulk_create(heads, ignore_conflicts=True)
         # Delete leftovers: `flush` may empty the outbox before the tables whose triggers fill it.
         for model in (OutboxRow, Description, SnapshotEntry):
             model.objects.filter(feed__in=new).delete()
@@ -128,3 +128,9 @@ def _create_heads() -> None:
             reason="The feeds were installed.",
             serves_test_events=conf.SERVE_TEST_EVENTS,
         )
+
+
+def _head_of(feed: Feed) -> Head:
+    """As the later steps would make it, which saves them many statements after each flush."""
+    snapshot = Snapshot.FILLING if feed.snapshot else Snapshot.OFF
+    return Head(feed.name, snapshot=snapshot, **deploys.first_values(feed))

@@ -29,10 +29,13 @@ def reconcile() -> None:
 
     Each part is recorded once it is complete, so the next run resumes an interrupted one.
     """
+    heads_by_feed = Head.objects.in_bulk()
+    held = set(HeldRecord.objects.values_list("feed", flat=True).distinct())
     for feed in registry.values():
-        known = Head.objects.get(feed=feed.name).sources
+        known = (head := heads_by_feed[feed.name]).sources
         forms = {source.name: form_of(source) for source in feed.sources if has_table(source)}
-        _follow_declaration(feed, known or {})
+        if not _follows_declaration(head, feed):
+            _follow_declaration(feed, known or {})
         if known is None:
             _take_over(feed)
         for source in feed.sources:
@@ -47,11 +50,21 @@ def reconcile() -> None:
         if (sources := dict.fromkeys(known or (), "") | forms) != known:
             Head.objects.filter(feed=feed.name).update(sources=sources)
         numbering.number_all(feed)
-        if (held := HeldRecord.objects.filter(feed=feed.name)).exists():
-            retries.make_due(held)
+        if feed.name in held:
+            retries.make_due(HeldRecord.objects.filter(feed=feed.name))
             retries.try_quick_ones(feed)
-        _fill_snapshot(feed, is_new=known == {})
+        if feed.snapshot and head.snapshot != Snapshot.WHOLE:
+            _fill_snapshot(feed, is_new=known == {})
     repair_noted(in_migrate=True)
+
+
+def _follows_declaration(head: Head, feed: Feed) -> bool:
+    tracked = {source.name for source in feed.sources}
+    return (
+        feed.snapshot == (head.snapshot != Snapshot.OFF)
+        and tracked.issuperset(name for name, form in (head.sources or {}).items() if form)
+        and not OutboxRow.objects.filter(feed=feed.name).exclude(source__in=tracked).exists()
+    )
 
 
 @transaction.atomic
@@ -75,13 +88,11 @@ def _switch_snapshot(feed: Feed) -> None:
 
 
 def _fill_snapshot(feed: Feed, *, is_new: bool) -> None:
-    filling = Head.objects.filter(feed=feed.name, snapshot=Snapshot.FILLING)
-    if filling.exists():
-        # A new feed's baseline has filled the snapshot already.
-        for source in () if is_new else filter(has_table, feed.sources):
-            deque(baseline(source, silently=True), 0)
-            repair(source)
-        filling.update(snapshot=Snapshot.WHOLE)
+    # A new feed's baseline has filled the snapshot already.
+    for source in () if is_new else filter(has_table, feed.sources):
+        deque(baseline(source, silently=True), 0)
+        repair(source)
+    Head.objects.filter(feed=feed.name, snapshot=Snapshot.FILLING).update(snapshot=Snapshot.WHOLE)
 
 
 def _take_over(feed: Feed) -> None:

@@ -57,13 +57,13 @@ def store(feed: Feed, stored: noticed.Stored) -> None:
     noticed.load()
 
 
-def drop_outdated(feed: Feed) -> None:
+def drop_outdated(head: Head, feed: Feed) -> None:
     """Drop the reads that are declared now, or gone, and the tables that other code has queried.
 
     `migrate` calls it under the head's lock, before it puts its own code in charge.
     """
-    before, after = stored_reads(feed), {}
-    is_other_code = not deploys.is_in_charge(feed, Head.objects.get(feed=feed.name).code)
+    before, after = head.reads or {}, {}
+    is_other_code = not deploys.is_in_charge(feed, head.code)
     for source in feed.sources:
         states = noticed.Noticed.of(before.get(source.name, {})).states
         if is_other_code:

@@ -129,6 +129,13 @@ def without_earlier_descriptions(feed: Feed, writes: list[Write]) -> list[Write]
     return found
 
 
+def first_values(feed: Feed) -> dict[str, object]:
+    """Those of a new head that this code is in charge of."""
+    code = code_of(feed)
+    deploy = Deploy(code.declaration, code.functions, [code.whole])
+    return {"code": code.whole, "deploy": asdict(deploy)}
+
+
 def prolong_roll_out() -> None:
     """Put off a takeover by earlier code, while a `migrate` that has taken charge still runs."""
     Head.objects.filter(yield_at__isnull=False).update(yield_at=sql.clock() + ROLL_OUT)
@@ -145,10 +152,9 @@ def take_over(feed: Feed) -> None:
     _put_in_charge(head, feed, yield_at=sql.clock() + GONE_AFTER)
 
 
-def install(feed: Feed) -> None:
+def install(head: Head, feed: Feed) -> None:
     """For `migrate`: put this code in charge, and record it as the newest."""
-    head, code = Head.objects.get(feed=feed.name), code_of(feed)
-    deploy = _deploy(head)
+    deploy, code = _deploy(head), code_of(feed)
     if deploy.seen[-1:] != [code.whole] or head.code != code.whole:
         deploy.seen = [it for it in deploy.seen if it != code.whole]
         head.deploy = asdict(deploy)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import orjson
 from django.db import transaction
 
-from changes.models import Epoch, TakeBack
+from changes.models import TakeBack
 from changes.recovery import state
+from changes.utils import sql
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
 
 def origin() -> str:
     """The first epoch's token. It names the state, so another database is not seen as restored."""
-    return Epoch.objects.earliest().token
+    return str(sql.run("SELECT token FROM changes_epoch ORDER BY id LIMIT 1")[0][0])
 
 
 def name_of(origin: str) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Self
 
 import orjson
@@ -14,6 +15,9 @@ from changes.utils import sql
 # How long to keep looking for a skipped take-back id, whose transaction may have yet to commit.
 GAP_SECONDS = 3600
 MOST_GAPS = 10_000
+# These run several times a second, and the ORM would take three times as long.
+LATEST_EPOCH = "SELECT token FROM changes_epoch ORDER BY id DESC LIMIT 1"
+HAS_TAKEBACKS = "SELECT 1 FROM changes_takeback WHERE id > %s LIMIT 1"
 HEADS = """SELECT feed, position, (SELECT uid FROM changes_event
     WHERE feed = head.feed AND position = head.position) FROM changes_head AS head"""
 
@@ -34,10 +38,10 @@ class Sighting:
 
     @classmethod
     def take(cls) -> Self:
-        epoch, heads = Epoch.objects.latest(), sql.run(HEADS)
+        [(epoch,)], heads = sql.run(LATEST_EPOCH), sql.run(HEADS)
         return cls(
-            epoch.token,
-            epoch.started_at.isoformat(),
+            epoch,
+            _start_of(epoch),
             {feed: position for feed, position, _ in heads},
             {feed: uid for feed, _, uid in heads},
         )
@@ -65,6 +69,8 @@ class Sighting:
 
     def new_takebacks(self) -> list[Entry]:
         """Those that have been committed since `copied` and `gaps`, which it moves on."""
+        if not (self.gaps or sql.run(HAS_TAKEBACKS, [self.copied])):
+            return []
         rows = TakeBack.objects.filter(Q(id__gt=self.copied) | Q(id__in=list(self.gaps)))
         new = list(map(Entry._make, rows.order_by("id").values_list(*Entry._fields)))
         last, now = max([self.copied, *(entry.id for entry in new)]), time.time()
@@ -77,3 +83,8 @@ class Sighting:
             if id not in found and abs(now - since) < GAP_SECONDS
         }
         return new
+
+
+@lru_cache(maxsize=1)
+def _start_of(epoch: str) -> str:
+    return Epoch.objects.get(token=epoch).started_at.isoformat()

@@ -85,7 +85,7 @@ def check(*, remember: bool = True) -> None:
     elif (last := saved.sighting) and last.epoch == seen.epoch:
         # Keep these only within one epoch: after a restore, ids may be used again.
         seen.copied, seen.gaps, seen.journal_bytes = last.copied, last.gaps, last.journal_bytes
-    if lineage.has_changed(epochs.current().lineage):
+    if lineage.has_changed():
         _settle_lineage(is_vouched_for=_vouches(store, saved))
     passed = max(passed, this, key=lambda one: one.at)
     if remember and store:
@@ -176,10 +176,10 @@ def _vouches(store: Store | None, saved: Saved) -> bool:
 def _settle_lineage(*, is_vouched_for: bool) -> None:
     epochs.lock_heads()
     # Another process may have settled it meanwhile.
-    if not lineage.has_changed((epoch := epochs.current()).lineage):
+    if not lineage.has_changed():
         return
     if is_vouched_for:
-        Epoch.objects.filter(pk=epoch.pk).update(lineage=lineage.present())
+        Epoch.objects.filter(pk=epochs.current().pk).update(lineage=lineage.present())
     else:
         epochs.reserve({})
         epochs.rotate(by=epochs.SERVER, reason=MOVED, test_events=conf.SERVE_TEST_EVENTS)

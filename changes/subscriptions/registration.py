@@ -9,7 +9,6 @@ from django.db import transaction
 from django.dispatch import receiver
 
 from changes import install
-from changes.backends import backend
 from changes.log import numbering
 from changes.recovery import identity
 from changes.subscriptions import actions
@@ -22,9 +21,18 @@ CHANGED = "The subscription's feed or scope has changed."
 
 @receiver(install.feeds_installed)
 def store_declared(**kwargs: Any) -> None:
-    for it in declared.values():
-        if not Subscription.objects.filter(pk=it.name, declaration=it.digest).exists():
-            _store(it)
+    stored = dict(Subscription.objects.values_list("pk", "declaration")) if declared else {}
+    if changed := [it for it in declared.values() if stored.get(it.name) != it.digest]:
+        # Number the backlog first, so that earlier writes are not delivered.
+        for feed in {it.feed for it in changed}:
+            numbering.number_all(feed)
+        ours = _identity()
+        # Another host's migrate may be storing the same ones.
+        new = [_first_row(it, ours) for it in changed if it.name not in stored]
+        Subscription.objects.bulk_create(new, ignore_conflicts=True)
+        for it in changed:
+            if it.name in stored:
+                _change(it)
 
 
 def as_row(it: Declaration) -> Subscription:
@@ -35,26 +43,27 @@ def as_row(it: Declaration) -> Subscription:
     )
 
 
-def _store(it: Declaration) -> None:
-    # Number the backlog first, so that earlier writes are not delivered.
-    numbering.number_all(it.feed)
-    reader = Reader.of(new := as_row(it))
-    fields = ("kind", "feed", "scope", "scope_value", "destination")
-    values = {name: getattr(new, name) for name in fields}
-    values |= {"declaration": it.digest, "scope_key": reader.query.scope_key}
-    start = reader.start(it.start)
+def _first_row(it: Declaration, identity: str) -> Subscription:
+    reader = Reader.of(row := as_row(it))
+    vars(row).update(reader.place(reader.start(it.start)))
+    row.declaration, row.scope_key, row.identity = it.digest, reader.query.scope_key, identity
+    return row
+
+
+def _change(it: Declaration) -> None:
+    reader = Reader.of(new := _first_row(it, ""))
+    fields = ("kind", "feed", "scope", "scope_value", "scope_key", "destination", "declaration")
+    values = {name: getattr(new, name) for name in (*fields, "cursor", "position", "started_at")}
     anew = reader.start("snapshot" if it.feed.snapshot else "now")
     with transaction.atomic():
-        backend.transactions.limit_idleness()
-        defaults = values | reader.place(start) | {"identity": _identity()}
-        row, _ = Subscription.objects.select_for_update().get_or_create(defaults, pk=it.name)
-        if row.declaration == it.digest:
+        if (row := actions.lock(new)).declaration == it.digest:
             return
         # A new destination gets no order to resync, which would overwrite any copy already there.
-        goes_on = row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination)
-        order = Resync.because(CHANGED, reader, anew).dumps() if goes_on else ""
-        values |= reader.place(anew if goes_on else start)
-        actions.start_anew(row, order, **values)
+        if row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination):
+            order = Resync.because(CHANGED, reader, anew).dumps()
+            actions.start_anew(row, order, **values | reader.place(anew))
+        else:
+            actions.start_anew(row, "", **values)
 
 
 def _identity() -> str:

@@ -36,7 +36,7 @@ from changes.utils.threads import DatabaseThread
 logger = logging.getLogger(__name__)
 
 # Seconds between looks at the heads that any subscription waits for, and an urgent one.
-LOOK_SECONDS, POLL_SECONDS = 0.2, 0.02
+LOOK_SECONDS, POLL_SECONDS = 0.2, 0.025
 # While no head moves, the subscriptions' own rows are scanned after this many looks.
 QUIET_LOOKS = 5
 # After news, more is likely: for `BUSY_SECONDS`, polls come every `BUSY_POLL_SECONDS`.

@@ -9,7 +9,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import FrameType, FunctionType, MethodType
@@ -183,7 +183,7 @@ class UsedCode:
         if filename not in self.files:
             has_text = not filename.endswith((".so", ".pyd", ".pyc"))
             index = syntax.index_of(filename if has_text else "", namespace)
-            imports = _imports(ast.walk(index.module), namespace.get("__package__") or "")
+            imports = _all_imports(index.module, namespace.get("__package__") or "")
             self.files[filename] = File(namespace.get("__name__", ""), index, imports)
         return self.files[filename]
 
@@ -213,6 +213,11 @@ def _paths_along(names: Sequence[str]) -> Iterator[Path]:
         if not (found := [*filter(Path.is_file, files), *folders]):
             return
         yield found[0]
+
+
+@lru_cache(maxsize=256)
+def _all_imports(module: ast.AST, package: str) -> Imports:
+    return _imports(ast.walk(module), package)
 
 
 def _imports(nodes: Iterable[ast.AST], package: str) -> Imports:

@@ -31,6 +31,7 @@ SECTIONS = (
     "copies",
     "destinations",
     "subscriptions",
+    "many_feeds",
     "bundles",
     "bulk",
     "bulk_sqlite",
