@@ -34,6 +34,7 @@ MUST_NAME = {
     "notes-feed.md": found(r'_change\("(\w+)"', "notes"),
     "api.md": found(r'code="(\w+)"', *SOURCE),
     "deploying.md": found(r'\(\s*"(feedsite_\w+)"', "feedsite"),
+    "production.md": found(r'\(\s*"(feedsite_\w+)"', "changes"),
 }
 
 

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,13 +49,9 @@ def cpu_seconds(process):
 @contextmanager
 def upkeep(project):
     project.python(SKIP_AUDIT)
-    command = [*project.command, "upkeep"]
-    with subprocess.Popen(command, cwd=project.folder, env=project.environment) as process:
-        try:
-            time.sleep(4)
-            yield process
-        finally:
-            process.terminate()
+    with project.upkeep() as process:
+        time.sleep(4)
+        yield process
 
 
 def idle(bench, process):

@@ -1,13 +1,15 @@
 """Changes to a table that fire no trigger are noticed, and harmless ones ask for no repair."""
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 
 from changes import install
 from changes.backends import backend
 from changes.capture import triggers
 from changes.install import drift, table_check, trigger_setup
 from changes.models import Fingerprint, Head, Rewrite
+from changes.utils import catalog_cache
 from changes.utils.sql import run
 from tests.changes import describing
 from tests.changes.reading import Reader
@@ -208,6 +210,37 @@ def test_a_check_that_finds_nothing_waits_for_no_lock(committed, watch):
     with another_connection() as other, other.transaction():
         other.execute("LOCK TABLE shop_upload")
         in_thread(trigger_setup.put_back_triggers).result(timeout=20)
+    assert trigger_setup.is_installed()
+
+
+@postgres_only
+def test_a_check_asks_for_no_lock_that_would_queue_readers_behind_pg_repack(committed, watch):
+    watch()
+    run("""CREATE OR REPLACE FUNCTION repack() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER repack AFTER INSERT OR UPDATE OR DELETE ON shop_upload
+            FOR EACH ROW EXECUTE FUNCTION repack()""")
+    with another_connection() as other, other.transaction():
+        other.execute("LOCK TABLE shop_upload IN ACCESS SHARE MODE")
+        # A request for the lock would time out, and raise.
+        table_check.check_tables()
+        assert not trigger_setup.is_installed()
+    table_check.check_tables()
+    assert trigger_setup.is_installed()
+    run("DROP FUNCTION repack CASCADE")
+
+
+@postgres_only
+def test_a_check_of_an_unchanged_catalog_asks_nothing_about_each_table(committed, watch):
+    def statements():
+        with CaptureQueriesContext(connection) as queries:
+            table_check.check_tables()
+        return len(queries)
+
+    watch(), catalog_cache.discard()
+    assert statements() > 2 * statements()
+    run("ALTER TABLE shop_upload DISABLE TRIGGER USER")
+    table_check.check_tables()
     assert trigger_setup.is_installed()
 
 

@@ -10,7 +10,7 @@ from feedsite import config
 from feedsite.web.caches import fallback
 from feedsite.web.caches.batching import together
 from feedsite.web.throttling import spend_each
-from tests.support.services import redis_server
+from tests.support.services import redis_cluster, redis_server
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +96,16 @@ def test_many_addresses_cost_two_round_trips(limits, settings, tmp_path, redis_u
     redis.config_resetstat()
     assert all(allowed([f"192.0.2.{n % 50}" for n in range(150)]))
     assert redis.info("commandstats")["cmdstat_eval"]["calls"] == 2
+
+
+def test_a_redis_cluster_counts(limits, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(fallback, "SLOW_SECONDS", 60)
+    monkeypatch.setattr("feedsite.web.caches.redis.TIMEOUT", 60)
+    settings.RATE_LIMITS = {"reads": "1/m"}
+    with redis_cluster(tmp_path) as (port, _):
+        settings.CACHES = config.caches(tmp_path, f"redis://127.0.0.1:{port}")
+        assert allowed("abcab") == [True, True, True, False, False]
+    assert not any(state.down_until for state in fallback.health.values())
 
 
 def test_a_store_that_fails_between_add_and_incr_lets_nobody_through_uncounted(limits, settings):

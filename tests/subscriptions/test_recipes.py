@@ -4,7 +4,7 @@ import asyncio
 import json
 import sqlite3
 import subprocess
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
@@ -102,17 +102,6 @@ def count(events):
 COUNTED = "print([int(it.status) for it in OrderReport.objects.order_by('id')])"
 
 
-@contextmanager
-def upkeep(project):
-    command = [*project.command, "upkeep"]
-    with subprocess.Popen(command, cwd=project.folder, env=project.environment) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
-    assert process.returncode == 0
-
-
 def test_through_kills_each_event_is_counted_once_and_the_copy_is_whole(project, tmp_path):
     copy = tmp_path / "copy.db"
     install(project, SEARCH, REPORT_MODEL, DYING, SEARCH_URL=str(copy))
@@ -126,7 +115,7 @@ def test_through_kills_each_event_is_counted_once_and_the_copy_is_whole(project,
         listed = json.loads(project.run("subscription", "list").stdout)["subscriptions"]
         return not any(it["lag_events"] or it["lag_seconds"] for it in listed)
 
-    with upkeep(project):
+    with project.upkeep():
         eventually(has_caught_up, 60)
     assert project.python(START + COUNTED) == [*range(1, 36)]
     assert len(copied(copy)) == 35

@@ -103,10 +103,10 @@ class Cluster:
         self.run("pg_ctl", "promote", "-D", self.data)
 
     @contextmanager
-    def pooler(self):
+    def pooler(self, *roles):
         """The URL of a PgBouncer in transaction mode, which takes its connections in turn."""
         port = free_port()
-        (self.folder / "users").write_text('"postgres" ""')
+        (self.folder / "users").write_text("".join(f'"{it}" ""\n' for it in ("postgres", *roles)))
         (self.folder / "pooler.ini").write_text(POOLER.format(server=self.port, port=port))
         command = [program("pgbouncer"), "--quiet", "pooler.ini"]
         with running(command, port, user=OWNER, cwd=self.folder):

@@ -1,7 +1,10 @@
 """A developer's own Django project `mysite`, with an app `shop`, in a folder."""
 
 import json
+import os
+import subprocess
 import sys
+from contextlib import contextmanager
 
 import dj_database_url
 
@@ -9,9 +12,12 @@ from tests.support import fork_server
 from tests.support.docs import code_blocks
 from tests.support.environment import ROOT, clean_environment
 
+# `.ci/floors` names one that has the oldest versions of the engine's libraries.
+PYTHON = os.environ.get("PROJECT_PYTHON", sys.executable)
+
 
 class Project:
-    def __init__(self, folder, database_url, python=sys.executable, engine=ROOT):
+    def __init__(self, folder, database_url, python=PYTHON, engine=ROOT):
         self.folder, self.database_url = folder, database_url
         self.environment = clean_environment(PYTHONPATH=engine)
         (folder / "shop/migrations").mkdir(parents=True)
@@ -30,6 +36,24 @@ class Project:
         done = fork_server.run(command, self.environment, self.folder)
         assert not check or (done.returncode, "WARNINGS" in done.stderr) == (0, False), done.stderr
         return done
+
+    @contextmanager
+    def upkeep(self, **variables):
+        """Its log is `log`. It must end with status 0, unless the caller has killed it."""
+        command, environment = [*self.command, "upkeep"], self.environment | variables
+        with (
+            (self.folder / "log").open("a") as log,
+            subprocess.Popen(command, cwd=self.folder, env=environment, stderr=log) as process,
+        ):
+            try:
+                yield process
+            finally:
+                process.terminate()
+        assert process.returncode in (0, -9), self.log
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
 
     def python(self, code):
         """What the code prints, as JSON."""

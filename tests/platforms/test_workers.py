@@ -1,0 +1,74 @@
+"""Functions under the pool's limit, and beside other writers on SQLite."""
+
+import threading
+
+from django.db import connection, transaction
+
+from changes.backends.postgresql.connections import pool
+from changes.backends.sqlite import transactions
+from tests.subscriptions.conftest import committing, order, stored, subscribe
+from tests.subscriptions.test_functions import note, noted
+from tests.support.api import postgres_only, sqlite_only
+from tests.support.databases import another_connection
+from tests.support.waiting import eventually
+
+pytestmark = committing
+
+
+@postgres_only
+def test_functions_that_wait_for_the_network_take_no_connection(feed, start_runner, settings):
+    settings.CHANGES_MAX_CONNECTIONS, everyone = 2, threading.Barrier(5)
+    for name in "abcde":
+        subscribe(feed, name, lambda event: (everyone.wait(30), note(event)))
+    start_runner(), order(1)
+    eventually(lambda: noted() == ["1"] * 5)
+
+
+@postgres_only
+def test_functions_that_hang_with_a_connection_leave_some_for_the_rest(
+    feed, start_runner, settings
+):
+    settings.CHANGES_MAX_CONNECTIONS, opened = 3, threading.Event()
+    for name in "abc":
+        subscribe(feed, name, lambda event: (note(event), opened.wait(300)))
+    other = subscribe(feed, "other")
+    try:
+        start_runner(), order(1), eventually(lambda: len(pool.waiting) >= 2)
+        order(2), eventually(lambda: other.totals == [1, 2])
+    finally:
+        opened.set()
+    eventually(lambda: sorted(noted()) == [*"111222"])
+
+
+@postgres_only
+def test_a_function_that_began_late_is_still_in_one_transaction(feed, start_runner):
+    def fail_once(event):
+        assert connection.in_atomic_block
+        transaction.on_commit(lambda: committed.append(True))
+        with transaction.atomic():
+            note(event)
+        assert stored("it").failures
+
+    committed = []
+    subscribe(feed, action=fail_once), start_runner(), order(1)
+    eventually(lambda: committed)
+    assert (noted(), committed) == (["1"], [True])
+
+
+@sqlite_only
+def test_on_sqlite_functions_leave_the_lock_free_between_turns(feed, start_runner, monkeypatch):
+    """The pause is the only moment at which this writer tries."""
+
+    def write_in_the_pause(seconds):
+        with another_connection() as other:
+            other.execute("PRAGMA busy_timeout = 5000")
+            other.execute("UPDATE shop_customer SET name = name")
+        pauses.append(len(noted()))
+
+    pauses, clock = [], transactions.time.monotonic
+    fake = type("Time", (), {"monotonic": clock, "sleep": write_in_the_pause})
+    monkeypatch.setattr(transactions, "time", fake)
+    monkeypatch.setattr(transactions, "TURN_SECONDS", 0)
+    subscribe(feed, action=note, batch=1), order(1, 2, 3), start_runner()
+    eventually(lambda: len(noted()) == 3)
+    assert {1, 2} <= set(pauses)
