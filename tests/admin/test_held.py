@@ -6,7 +6,7 @@ from changes.admin.held import HeldRecordAdmin
 from changes.feeds import Change, Feed, registry
 from changes.log import audits, numbering
 from changes.models import HeldRecord, Rewrite
-from feedsite.ops import metrics
+from changes.monitoring.prometheus import Collector
 from tests.admin.forms import list_url, page_url, verb_url, words
 from tests.changes.reading import history
 from tests.factories import OrderFactory, StaffFactory
@@ -31,7 +31,7 @@ def test_held_records_and_repairs_are_on_the_status_page_and_in_the_metrics(bad,
     assert f"shop.order '{bad[0].pk}' ValueError('A total cannot be negative.')" in text
     assert "Repair of shop.order 12,000 records compared" in text
     samples = {
-        (s.name, *s.labels.values()): s.value for f in metrics.Feeds().collect() for s in f.samples
+        (s.name, *s.labels.values()): s.value for f in Collector().collect() for s in f.samples
     }
     assert [samples["feedsite_held_records", feed] for feed in ("orders", "notes")] == [3, 0]
     assert (samples["feedsite_repairs", "orders"], samples["feedsite_backlog", "orders"]) == (1, 0)

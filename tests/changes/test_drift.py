@@ -215,7 +215,7 @@ def test_a_check_that_finds_nothing_waits_for_no_lock(committed, watch):
 
 @postgres_only
 def test_a_check_asks_for_no_lock_that_would_queue_readers_behind_pg_repack(committed, watch):
-    watch()
+    watch("ALTER TABLE shop_upload ADD CONSTRAINT own_key PRIMARY KEY (id)")
     run("""CREATE OR REPLACE FUNCTION repack() RETURNS trigger LANGUAGE plpgsql
             AS 'BEGIN RETURN NULL; END';
         CREATE TRIGGER repack AFTER INSERT OR UPDATE OR DELETE ON shop_upload
@@ -224,9 +224,9 @@ def test_a_check_asks_for_no_lock_that_would_queue_readers_behind_pg_repack(comm
         other.execute("LOCK TABLE shop_upload IN ACCESS SHARE MODE")
         # A request for the lock would time out, and raise.
         table_check.check_tables()
-        assert not trigger_setup.is_installed()
+        assert list(triggers.faults())
     table_check.check_tables()
-    assert trigger_setup.is_installed()
+    assert list(triggers.faults()) == []
     run("DROP FUNCTION repack CASCADE")
 
 
@@ -241,7 +241,7 @@ def test_a_check_of_an_unchanged_catalog_asks_nothing_about_each_table(committed
     assert statements() > 2 * statements()
     run("ALTER TABLE shop_upload DISABLE TRIGGER USER")
     table_check.check_tables()
-    assert trigger_setup.is_installed()
+    assert list(triggers.faults()) == []
 
 
 @postgres_only

@@ -1,5 +1,6 @@
 import io
 import re
+import time
 import uuid
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -226,6 +227,8 @@ def lose_the_forgetting(feed, key, model=Ticket):
         feed.forget(model, key)
         lost = list(map(Entry.of, TakeBack.objects.all()))
         transaction.set_rollback(True)
+    # SQLite's clock counts milliseconds, and no restore is that quick.
+    time.sleep(0.002)
     return lost
 
 

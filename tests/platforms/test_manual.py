@@ -24,7 +24,8 @@ def log(events):
         file.writelines(f"{event['event_type']}\\n" for event in events)
 """
 ORDER = """WITH ann AS (
-        INSERT INTO auth_user VALUES (DEFAULT, '', NULL, false, random(), '', '', '', false, true, now())
+        INSERT INTO auth_user
+        VALUES (DEFAULT, '', NULL, false, random(), '', '', '', false, true, now())
         RETURNING id
     ) INSERT INTO shop_order (customer_id, status) SELECT id, 'new' FROM ann"""
 ASK = f"""{COLLECTOR}

@@ -39,7 +39,8 @@ def test_a_connection_is_used_again_unless_it_is_unfit(five):
     five.give_back("a")
     assert five.take("b", connector()) is first
     first.execute("BEGIN"), five.give_back("b")
-    assert (second := five.take("c", connector())) is not first
+    second = five.take("c", connector())
+    assert second is not first
     assert first.closed
 
     other = five.take("d", connector())

@@ -1,0 +1,1 @@
+"""Two `upkeep`s on a platform whose network, hosts and database fail."""
