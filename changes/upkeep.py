@@ -43,6 +43,7 @@ def number_backlogs() -> None:
 @contextmanager
 def watching_for_restores() -> Iterator[None]:
     """For a command that runs subscriptions without the other jobs."""
+    witness.check()
     stop = threading.Event()
     for seconds, job in WATCHING:
         scheduler.repeat(seconds, job, stop)

@@ -5,6 +5,7 @@ unless the state shows that it has lost nothing.
 """
 
 import logging
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -50,6 +51,8 @@ class Memory(NamedTuple):
     origin: str
     sighting: Sighting | None
     is_saved: bool
+    # Another process saved its sighting first, and that may be older than this one.
+    is_outrun: bool = False
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Saved:
 
 passed = Pass(0.0, None)
 _memory = Memory(None, "", None, False)
+_noting = threading.Lock()
 
 
 def check(*, remember: bool = True) -> None:
@@ -90,6 +94,21 @@ def check(*, remember: bool = True) -> None:
     passed = max(passed, this, key=lambda one: one.at)
     if remember and store:
         _remember(store, saved, seen)
+
+
+def has_noted(feed: str, position: int) -> bool:
+    """Whether a check would notice the loss of this event. True if this process keeps no state."""
+    memory = _memory
+    if not memory.sighting or memory.store is not state.store():
+        return True
+    return not memory.is_outrun and memory.sighting.positions.get(feed, 0) >= position
+
+
+def note(feed: str, position: int) -> None:
+    """Check now, unless another thread's check has noted the event at that position."""
+    with _noting:
+        if not has_noted(feed, position):
+            check()
 
 
 def keep_up_to_date(seconds: float | None = UP_TO_DATE_SECONDS) -> None:
@@ -187,18 +206,18 @@ def _settle_lineage(*, is_vouched_for: bool) -> None:
 
 def _remember(store: Store, saved: Saved, seen: Sighting) -> None:
     global _memory
-    is_saved = saved.is_known
+    is_saved, is_outrun = saved.is_known, False
     # A full disk, or a store that is down, must not stop what needs only the database.
     try:
         if saved.is_known:
-            _save(store, saved, seen)
+            is_outrun = not _save(store, saved, seen)
     except OSError as error:
         is_saved = False
         _warn(store, error)
-    _memory = Memory(store, saved.origin, seen, is_saved)
+    _memory = Memory(store, saved.origin, seen, is_saved, is_outrun)
 
 
-def _save(store: Store, saved: Saved, seen: Sighting) -> None:
+def _save(store: Store, saved: Saved, seen: Sighting) -> bool:
     name = journal.name_of(saved.origin)
     if seen.journal_bytes and store.size(name) < seen.journal_bytes:
         seen.copied, seen.gaps, seen.journal_bytes = 0, {}, 0
@@ -207,8 +226,7 @@ def _save(store: Store, saved: Saved, seen: Sighting) -> None:
             journal.append(saved.origin, lacking)
         seen.journal_bytes = store.size(name)
     # A swap fails if another worker has saved a sighting since this one's was loaded.
-    if seen != saved.sighting:
-        store.swap(f"{saved.origin}.json", saved.text, seen.dumps())
+    return seen == saved.sighting or store.swap(f"{saved.origin}.json", saved.text, seen.dumps())
 
 
 @once_a_minute

@@ -62,7 +62,7 @@ def scan(
                 found.urgent_heads[row.feed] = found.heads[row.feed]
     if found.due:
         # Check for a restore, which may have brought back a paused or removed subscription.
-        witness.check(remember=False)
+        witness.check()
     return found
 
 

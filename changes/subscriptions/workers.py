@@ -8,10 +8,10 @@ from django.db import Error
 from django.utils.module_loading import import_string
 
 from changes.errors import Refusal, RetryLater
-from changes.log import cursors
+from changes.log import cursors, reading
 from changes.log.reading import Page
 from changes.models import Description, Event
-from changes.recovery import epochs
+from changes.recovery import epochs, witness
 from changes.subscriptions.failures import Failure, without_quote
 from changes.subscriptions.leases import Lease
 from changes.subscriptions.models import BaseSubscription
@@ -138,11 +138,26 @@ class Worker:
                 return self._order_resync(Resync.new(error.detail))
             raise unreadable(error) from error
         self.has_more, cursor = page.has_more, self.reader.after(page)
+        if page.events and not self._is_noted(page):
+            self.has_more = True
+            return None
         if page.events:
             return Batch(page, cursor)
         if cursor != it.cursor or it.failures:
             self.lease.succeed(cursor)
         return None
+
+    def _is_noted(self, page: Page) -> bool:
+        """Put the page's events in the state first, or a failover that lost them would look safe.
+
+        False if the page must be read again.
+        """
+        feed, last = self.reader.feed, page.events[-1][0]
+        if witness.has_noted(feed.name, last):
+            return True
+        witness.note(feed.name, last)
+        # The check may have seen a database that was restored after the page was read.
+        return witness.has_noted(feed.name, last) and not reading.peek(feed, page.end).expiry
 
     def _order_resync(self, order: Resync) -> Batch | None:
         head = cursors.decode(order.cursor)[0]

@@ -10,7 +10,7 @@ from changes.client.connections import Lane, Pool, pool, silence
 from tests.support.api import postgres_only
 from tests.support.environment import POSTGRES_URL
 from tests.support.services import Relay
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, in_thread
 
 pytestmark = postgres_only
 
@@ -118,6 +118,23 @@ def test_a_slow_statement_goes_on_also_behind_pgbouncer(five, server, impatient)
             asked_at = five.probe.asked_at
             assert driver.execute("SELECT 1 FROM pg_sleep(1)").fetchone() == (1,)
             assert five.probe.asked_at > asked_at
+
+
+@pytest.mark.parametrize("name", [None, "shared"])
+def test_behind_pgbouncer_another_session_that_waits_does_not_hide_the_silence(
+    five, server, impatient, monkeypatch, name
+):
+    if name:
+        monkeypatch.setattr(silence, "LONGEST_LOCK_WAIT_SECONDS", 0.3)
+    lock, options = "SELECT pg_advisory_xact_lock(1)", {"application_name": name}
+    with server.pooler() as pooled, Relay(urlsplit(pooled).port) as relay:
+        lost = five.take("lost", connector(pooled, port=relay.port, **options))
+        lost.execute("BEGIN"), lost.execute(lock), relay.mute_all()
+        with psycopg.connect(pooled, autocommit=True, **options) as application:
+            waiting = in_thread(application.execute, f"SET lock_timeout = '20s'; {lock}")
+            with pytest.raises(psycopg.OperationalError, match="silent"):
+                lost.execute("SELECT 1")
+            relay.drop_muted(), waiting.result()
 
 
 def test_a_long_wait_for_a_lock_is_cancelled(five, impatient, monkeypatch):

@@ -12,12 +12,13 @@ from changes.models import Epoch, Event, TakeBack
 from changes.recovery import identity, journal, state, witness
 from changes.subscriptions.failover import Adopter
 from changes.subscriptions.models import Subscription
+from changes.subscriptions.workers import Worker
 from changes.testing import events, run_subscriptions
 from tests.admin.forms import words
 from tests.shop.models import Order
 from tests.subscriptions.conftest import command, committing, order, stored, subscribe
 from tests.support.services import redis_cluster, redis_server
-from tests.support.waiting import free_port
+from tests.support.waiting import eventually, free_port
 
 pytestmark = committing
 
@@ -131,12 +132,31 @@ def test_with_no_state_a_function_is_told_of_a_move(feed, settings, move):
     assert Epoch.objects.latest().reason == witness.MOVED
 
 
+def test_a_failover_that_loses_only_the_event_just_delivered_starts_an_epoch(feed, store, move):
+    consumer = subscribe(feed)
+    watch(), order(1), run_subscriptions(), restart(), move()
+    Event.objects.update(uid="evt_other")
+    assert (consumer.totals, epochs()) == ([1], 2)
+
+
+def test_an_event_that_is_lost_before_it_is_noted_is_not_delivered(feed, store, monkeypatch):
+    def restore_and_note(*args, note=witness.note):
+        Event.objects.update(tag=1), note(*args)
+
+    consumer = subscribe(feed)
+    watch(), order(1), monkeypatch.setattr(witness, "note", restore_and_note)
+    monkeypatch.setattr(Worker, "run", Worker.step)
+    run_subscriptions()
+    assert consumer.totals == []
+
+
 def goes_down(redis):
     redis.stop()
 
 
 def misses_the_heartbeat(redis):
     state.store().mark_up_to_date(0.001)
+    eventually(lambda: not state.store().is_up_to_date())
 
 
 def comes_back_from_its_own_file(redis):

@@ -1,6 +1,7 @@
 """Lends connections in turn, so that work which may hang never holds them all."""
 
 import os
+import secrets
 import select
 import socket
 import threading
@@ -64,7 +65,10 @@ class Pool:
         """An idle connection, or a new one. Raises TimeoutError if the turn does not come."""
         turn = self._wait_for(Turn(owner, lane))
         try:
-            turn.watch = turn.watch or Watch(connect({}), self.probe, self.close_idle)
+            if not turn.watch:
+                # Behind a pooler, the probe knows the connection by this name.
+                name = {"fallback_application_name": f"feedsite {secrets.token_hex(4)}"}
+                turn.watch = Watch(connect(name), self.probe, self.close_idle)
         except BaseException:
             self.give_back(owner)
             raise

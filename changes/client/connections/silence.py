@@ -31,6 +31,7 @@ CLIENT_DEFAULTS: dict[str, Any] = {
 SERVER_KEEPALIVES = """SET LOCAL tcp_keepalives_idle = 20; SET LOCAL tcp_keepalives_interval = 10;
     SET LOCAL tcp_keepalives_count = 3"""
 SESSIONS = """SELECT pid, coalesce(extract(epoch FROM clock_timestamp() - query_start), 0)::float,
+        application_name,
         state !~ '^idle' AND wait_event_type IS DISTINCT FROM 'Client', wait_event_type = 'Lock'
     FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND pid != pg_backend_pid()"""
@@ -40,6 +41,7 @@ class Session(NamedTuple):
     pid: int
     # When its statement began, by this process's monotonic clock.
     started_at: float
+    name: str
     is_working: bool
     waits_for_lock: bool
 
@@ -84,7 +86,7 @@ class Watch:
 
     def __init__(self, driver: Any, probe: Probe, on_silence: Callable[[], None]) -> None:
         self.driver, self.probe, self.on_silence = driver, probe, on_silence
-        self.asked_at, self.is_suspect = 0.0, False
+        self.asked_at, self.is_suspect, self.is_cancelled = 0.0, False, False
         # psycopg2 has no such method, and relies on keepalives alone.
         if hasattr(driver, "wait"):
             _call_while_silent(driver, self._check)
@@ -97,21 +99,23 @@ class Watch:
             return
         working = [it for it in self._candidates(started_at) if it.is_working]
         self.asked_at = time.monotonic()
-        if self.is_suspect and not working:
+        if self.is_suspect and (self.is_cancelled or not working):
             self.driver.close()
             self.on_silence()
             seconds = self.asked_at - heard_at
             raise self.driver.OperationalError(
                 f"The connection has been silent for {seconds:.0f} s."
             )
-        self.is_suspect = not working
-        is_locked_out = working and all(it.waits_for_lock for it in working)
-        if is_locked_out and self.asked_at - heard_at > LONGEST_LOCK_WAIT_SECONDS:
+        is_locked_out = bool(working) and all(it.waits_for_lock for it in working)
+        self.is_cancelled = is_locked_out and self.asked_at - heard_at > LONGEST_LOCK_WAIT_SECONDS
+        self.is_suspect = self.is_cancelled or not working
+        if self.is_cancelled:
             self.driver.cancel_safe(timeout=PROBE_SECONDS)
 
     def _candidates(self, started_at: float) -> list[Session]:
         """The sessions that may be this connection's. A pooler hides its real process id."""
-        sessions = self.probe.sessions(self.connect)
+        name = self.driver.info.parameter_status("application_name")
+        sessions = [it for it in self.probe.sessions(self.connect) if it.name == name]
         own = [it for it in sessions if it.pid == self.driver.info.backend_pid]
         return own or [it for it in sessions if -1 < it.started_at - started_at < SILENT_SECONDS]
 

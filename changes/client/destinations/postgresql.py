@@ -27,8 +27,6 @@ from changes.client.records import Key, Record
 LONGEST_TABLE = 54
 # The search for refused records stops after finding this many.
 MOST_REASONS = 100
-# Connection settings, unless the URL has its own.
-DEFAULTS = CLIENT_DEFAULTS | {"fallback_application_name": "feedsite mirror"}
 # How many connections a process opens to one database, however many copies it keeps there.
 MOST_CONNECTIONS = 5
 LOCK_SECONDS = 30
@@ -99,7 +97,7 @@ class PostgreSQL(Destination):
         }
         rest = "&".join(it for it in pairs if not it.startswith("table="))
         try:
-            self._options = DEFAULTS | conninfo_to_dict(f"postgresql://{address}?{rest}")
+            self._options = CLIENT_DEFAULTS | conninfo_to_dict(f"postgresql://{address}?{rest}")
         except (psycopg.Error, ValueError):
             # Hide libpq's message, which quotes the URL.
             raise ClientError(f"{self} has a bad parameter, or a stray % or space.") from None

@@ -18,7 +18,7 @@ class Store(ABC):
 
     @abstractmethod
     def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
-        """Replace a text whole. False if it is no longer `old`, or another process is at it."""
+        """Replace a text whole. False if it is no longer `old`."""
 
     @abstractmethod
     def delete(self, name: str) -> None: ...

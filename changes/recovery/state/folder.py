@@ -3,12 +3,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from changes.client.files import place_of, replacing
 from changes.recovery.state.base import Store
 
-# How long to wait for another process, which may be frozen.
+# How long to wait for another process, which may be frozen. Its `Timeout` is an OSError.
 LOCK_SECONDS = 0.2
 
 
@@ -31,12 +31,12 @@ class Folder(Store):
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
         lock = FileLock(self._made() / "lock", mode=0o600)
-        with suppress(Timeout), lock.acquire(timeout=LOCK_SECONDS):
-            if self.read(name) == old:
-                with replacing(self.path / name) as draft:
-                    draft.write_bytes(new)
-                return True
-        return False
+        with lock.acquire(timeout=LOCK_SECONDS):
+            if self.read(name) != old:
+                return False
+            with replacing(self.path / name) as draft:
+                draft.write_bytes(new)
+        return True
 
     def delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import psycopg
 
 from tests.soak.platform.hosts import CONNECTIONS
 from tests.soak.platform.site import query
+from tests.support.waiting import eventually, in_thread
 
 SECONDS = 60
 COPY = "SELECT id::int, (data->>'total')::int FROM orders ORDER BY 1"
@@ -45,7 +46,9 @@ class Checker:
         began = time.monotonic()
         with self.site.writing:
             # Fails after 20 s if a lost worker still has a row locked.
-            query(self.site.url, "UPDATE shop_report SET total = total")
+            writing = in_thread(query, self.site.url, "UPDATE shop_report SET total = total")
+            eventually(lambda: self.site.supervise() or writing.done(), SECONDS)
+            writing.result()
             query(self.site.url, "UPDATE shop_order SET total = total + 1 WHERE id % 9 = 0")
             while problem := self._problem():
                 assert time.monotonic() < began + SECONDS, problem
@@ -55,8 +58,7 @@ class Checker:
 
     def _problem(self):
         self.count_connections()
-        for host in self.site.hosts:
-            host.supervise()
+        self.site.supervise()
         orders = query(self.site.url, "SELECT id, total FROM shop_order ORDER BY 1")
         if orders != query(self.site.url, "SELECT id, total FROM shop_report ORDER BY 1"):
             return "The function's copy differs from the table."

@@ -25,8 +25,6 @@ class Host:
         site, ports = self.site, {name: relay.port for name, relay in self.relays.items()}
         soak = {
             "database": site.settings | {"PORT": ports["database"]},
-            "destination": f"postgresql://postgres@127.0.0.1:{ports['destination']}/postgres"
-            "?table=orders",
             "connections": CONNECTIONS,
             "received": str(site.received),
         }
@@ -35,7 +33,11 @@ class Host:
         else:
             soak["state_dir"] = tempfile.mkdtemp(dir=site.folder)
         environment = clean_environment(
-            SOAK=json.dumps(soak), PYTHONPATH=ROOT, DJANGO_SETTINGS_MODULE="settings"
+            SOAK=json.dumps(soak),
+            PYTHONPATH=ROOT,
+            DJANGO_SETTINGS_MODULE="settings",
+            # Not in the mirror's URL, which must be the same on both hosts.
+            PGPORT=ports["destination"],
         )
         command = [sys.executable, "-m", "django", *arguments, "--skip-checks"]
         return subprocess.Popen(

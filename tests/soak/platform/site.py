@@ -59,7 +59,12 @@ class Site:
     def deploy(self, uses_redis):
         self.uses_redis = uses_redis
         for host in self.hosts:
-            host.kill(), host.supervise()
+            host.kill()
+        self.supervise()
+
+    def supervise(self):
+        for host in self.hosts:
+            host.supervise()
 
     def note(self, text):
         print(f"{time.time():.3f} == {text}", file=self.log)

@@ -31,7 +31,7 @@ silence.CLIENT_DEFAULTS["connect_timeout"] = 2
 
 orders = Feed("orders", snapshot=True, permission_classes=[AllowAny])
 orders.track(Order)(lambda order, change: Change(change, {"total": order.total}))
-orders.mirror("copy", settings.SOAK["destination"])
+orders.mirror("copy", "postgresql://postgres@127.0.0.1/postgres?table=orders")
 
 
 @orders.subscribe("report", start="snapshot")
