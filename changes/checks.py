@@ -66,6 +66,14 @@ def _routing() -> Iterator[CheckMessage]:
 
 
 def _own_settings() -> Iterator[CheckMessage]:
+    if not conf.has_valid_pool:
+        yield Error("CHANGES_MAX_CONNECTIONS must be a whole number, 3 or more.", id="changes.E008")
+    if conf.IDENTITY == "":
+        yield Error("CHANGES_IDENTITY is empty. Give a name, or None.", id="changes.E008")
+    for name in ("IDENTITY", "METRICS_TOKEN", "STATE_URL"):
+        if not isinstance(getattr(conf, name), str | None):
+            yield Error(f"CHANGES_{name} must be a text.", id="changes.E008")
+            return
     try:
         if not state.store():
             yield Warning(
@@ -77,11 +85,6 @@ def _own_settings() -> Iterator[CheckMessage]:
             )
     except ImproperlyConfigured as error:
         yield Error(str(error), id="changes.E008")
-    if not (type(conf.MAX_CONNECTIONS) is int and conf.MAX_CONNECTIONS >= 2):
-        yield Error("CHANGES_MAX_CONNECTIONS must be a whole number, 2 or more.", id="changes.E008")
-    for name in ("IDENTITY", "METRICS_TOKEN"):
-        if not isinstance(getattr(conf, name), str | None):
-            yield Error(f"CHANGES_{name} must be a text.", id="changes.E008")
 
 
 def _triggers() -> Iterator[CheckMessage]:

@@ -33,6 +33,11 @@ class Settings:
     # Networks that webhooks may lead to though they are not public, also over http.
     WEBHOOK_NETWORKS: Sequence[Any]
 
+    @property
+    def has_valid_pool(self) -> bool:
+        """One connection is for a function, one for its lease, and one for the probe."""
+        return type(self.MAX_CONNECTIONS) is int and self.MAX_CONNECTIONS >= 3
+
     def __getattr__(self, name: str) -> Any:
         if name not in DEFAULTS:
             raise AttributeError(f"CHANGES_{name} is not a setting.")

@@ -5,14 +5,14 @@ import getpass
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.db import connection
+from django.db import OperationalError, connection
 
 from changes import install
 from changes.backends import is_supported
+from changes.conf import conf
 from changes.errors import Refusal
 from changes.recovery import witness
 from changes.utils.threads import in_background
@@ -24,8 +24,14 @@ class Command(BaseCommand):
     is_background = False
 
     def run_from_argv(self, argv: list[str]) -> None:
-        with in_background() if self.is_background and is_supported(connection) else nullcontext():
-            super().run_from_argv(argv)
+        # With wrong settings, do without the pool, so that the system checks can name them.
+        if not (self.is_background and is_supported(connection) and conf.has_valid_pool):
+            return super().run_from_argv(argv)
+        try:
+            with in_background():
+                super().run_from_argv(argv)
+        except OperationalError as error:
+            sys.exit(f"Cannot use the database: {error}")
 
     def has_tables(self) -> bool:
         return install.is_migrated()

@@ -6,27 +6,33 @@ from collections.abc import Iterator
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error
 
+from changes.backends import backend
 from changes.errors import RetryLater
 from changes.feeds import Feed, registry
-from changes.log import backlog, outages, reading
+from changes.log import backlog, ends, outages, reading
 from changes.subscriptions import actions
 from changes.subscriptions.lag import Lag, lags_of
-from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.models import UNMIGRATED, BaseSubscription
 from changes.utils import sql
 from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
 NEGLECT_SECONDS = 60
+LOCK_SECONDS = 2
 
 
 def find() -> list[str]:
     found: list[str] = []
     try:
+        # Fail soon if the tables are locked, or each poll would tie up a web worker.
+        with backend.transactions.short_snapshot(LOCK_SECONDS, sql.IDLE_SECONDS):
+            ends.read()
+            subscriptions = actions.every()
         for feed in registry.values():
             found += _of_feed(feed)
         now = sql.clock()
-        found += [_neglect(it.row) for it in lags_of(actions.every()) if _is_neglected(it, now)]
+        found += [_neglect(it.row) for it in lags_of(subscriptions) if _is_neglected(it, now)]
     except RetryLater as refusal:
         found.append(refusal.message)
     except (Error, ImproperlyConfigured) as error:
@@ -51,7 +57,7 @@ def _of_feed(feed: Feed) -> Iterator[str]:
 
 def _is_neglected(lag: Lag, now: int) -> bool:
     """Whether it has had work for a while, and no worker has had it. Back-off does not count."""
-    if (row := lag.row).paused or row.obstacle:
+    if (row := lag.row).paused or row.obstacle not in ("", UNMIGRATED):
         return False
     idle = now - max(row.held_at, row.retry_at)
     return idle > NEGLECT_SECONDS * SECOND and lag.seconds > NEGLECT_SECONDS
@@ -59,6 +65,7 @@ def _is_neglected(lag: Lag, now: int) -> bool:
 
 def _neglect(row: BaseSubscription) -> str:
     cause = "It is paused, since this database is a copy." * row.is_in_a_copy
+    cause = "Its declaration has changed. Run migrate." if row.obstacle else cause
     return (
         f"The {row.kind} {row} has work, and nothing has run it for {NEGLECT_SECONDS} s."
         f" {cause or 'Check that upkeep is running.'}"

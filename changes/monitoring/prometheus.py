@@ -1,20 +1,24 @@
 """The engine's metrics. They are read from the database, so every process gives the same."""
 
+import logging
 from collections.abc import Iterator
 
 from django.apps import apps
-from django.db import connection
+from django.db import Error, connection
 from django.http import HttpResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest, registry
 from prometheus_client.core import GaugeMetricFamily
 
 from changes import feeds
+from changes.errors import RetryLater
 from changes.log import liveness, reading
 from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
 from changes.subscriptions.lag import lags_of
 from changes.subscriptions.status import every as every_subscription
 from changes.utils.times import SECOND
+
+logger = logging.getLogger(__name__)
 
 OF_FEEDS = (
     ("feedsite_head_seconds", "The head, as a time."),
@@ -44,6 +48,10 @@ OF_ALL = (
 
 
 class Collector(registry.Collector):
+    def __init__(self, *, may_fail: bool = False) -> None:
+        """By default a database error is only logged, so that other collectors are still served."""
+        self.may_fail = may_fail
+
     def describe(self) -> list[GaugeMetricFamily]:
         """Without this, registering the collector would query the database."""
         return _families((*OF_FEEDS, *OF_ALL, *OF_SUBSCRIPTIONS, *OF_WEBHOOKS))
@@ -52,6 +60,11 @@ class Collector(registry.Collector):
         was_connected = connection.connection is not None
         try:
             return [*_of_feeds(), *_of_subscriptions()]
+        except (Error, RetryLater) as error:
+            if self.may_fail:
+                raise
+            logger.error("The feeds' metrics cannot be read: %s", error)
+            return []
         finally:
             # prometheus-client's own server calls this outside any request of Django's.
             if not was_connected:
@@ -60,7 +73,7 @@ class Collector(registry.Collector):
 
 def respond(*others: registry.Collector) -> HttpResponse:
     collected = CollectorRegistry()
-    for collector in (*others, Collector()):
+    for collector in (*others, Collector(may_fail=True)):
         collected.register(collector)
     return HttpResponse(generate_latest(collected), content_type=CONTENT_TYPE_LATEST)
 

@@ -1,7 +1,7 @@
 """Runs subscriptions of every kind side by side, from one event loop.
 
 Webhooks share the runner's thread for their queries. A function or a mirror has a thread of its
-own, so one that hangs delays no other.
+own, so one that hangs keeps only its connection from the others.
 """
 
 import asyncio

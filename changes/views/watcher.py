@@ -25,7 +25,7 @@ from changes.utils.futures import wake
 logger = logging.getLogger(__name__)
 
 MAX_WAIT = 50
-LOOK_SECONDS, LEAST_SECONDS = 0.025, 0.005
+SCAN_SECONDS, LEAST_SECONDS = 0.025, 0.005
 # After news, more is likely: for this long, scans come every `LEAST_SECONDS`.
 BUSY_SECONDS = 0.1
 SCAN_ROWS = 5000
@@ -142,7 +142,7 @@ class Watcher:
             if time.monotonic() < busy_until:
                 continue
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.scan_requested.wait(), LOOK_SECONDS - LEAST_SECONDS)
+                await asyncio.wait_for(self.scan_requested.wait(), SCAN_SECONDS - LEAST_SECONDS)
 
     def deliver(
         self, news: ScanResult, new_waiters: dict[asyncio.Future[None], NextRead], last: ScanResult

@@ -19,6 +19,7 @@ from changes.utils import sql
 from changes.utils.times import SECOND
 from tests.subscriptions.conftest import command, committing, listed, order, subscribe
 from tests.support.api import postgres_only
+from tests.support.databases import another_connection
 from tests.support.environment import ROOT
 
 pytestmark = [committing, pytest.mark.urls(__name__)]
@@ -75,6 +76,8 @@ def test_health_fails_only_for_work_that_nothing_has_run(feed, client, settings)
     command("resume", "it"), wait(100)
     settings.SECRET_KEY = "staging"
     assert "is a copy" in problems(client)
+    Subscription.objects.update(declaration="other")
+    assert "Run migrate" in problems(client)
     Subscription.objects.update(retry_at=sql.clock() + 60 * SECOND)
     assert problems(client) == ""
 
@@ -86,6 +89,14 @@ def test_health_keeps_a_database_error_to_the_log(feed, client, caplog):
     finally:
         sql.run("ALTER TABLE mislaid RENAME TO changes_subscription")
     assert "changes_subscription" in caplog.text
+
+
+@postgres_only
+def test_health_does_not_wait_long_for_a_lock(feed, client, monkeypatch):
+    monkeypatch.setattr("changes.monitoring.problems.LOCK_SECONDS", 0.05)
+    with another_connection() as other, other.transaction():
+        other.execute("LOCK changes_head; SET LOCAL idle_in_transaction_session_timeout = '30s'")
+        assert "cannot be read" in problems(client)
 
 
 def test_metrics_need_the_token_and_have_all_that_the_manual_alerts_on(feed, client, settings):
@@ -112,3 +123,8 @@ def test_the_collector_joins_a_projects_registry_with_no_query(feed, django_asse
     subscribe(feed), order(1, 2)
     labels = {"subscription": "it", "kind": "function", "feed": "sales", "state": "active"}
     assert registry.get_sample_value("feedsite_subscription_lag_events", labels) == 2
+    sql.run("ALTER TABLE changes_subscription RENAME TO mislaid")
+    try:
+        assert list(registry.collect()) == []
+    finally:
+        sql.run("ALTER TABLE mislaid RENAME TO changes_subscription")

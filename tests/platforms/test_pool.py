@@ -102,11 +102,26 @@ def test_a_silent_connection_is_given_up_with_the_idle_ones(five, relay, impatie
 
 def test_so_is_one_whose_server_cannot_be_reached(five, relay, impatient, monkeypatch):
     monkeypatch.setattr(silence, "PROBE_SECONDS", 2)
-    monkeypatch.setattr(silence, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(silence, "LONGEST_SILENCE_SECONDS", 0.3)
     driver = five.take("it", connector(port=relay.port))
     relay.mute_all(), relay.shutdown(), relay.server_close()
     with pytest.raises(psycopg.OperationalError, match="silent"):
         driver.execute("SELECT 1")
+
+
+def test_a_slow_statement_goes_on_while_the_server_takes_no_new_connection(five, relay, impatient):
+    driver = five.take("it", connector(port=relay.port))
+    relay.shutdown(), relay.server_close()
+    assert driver.execute("SELECT 1 FROM pg_sleep(1)").fetchone() == (1,)
+
+
+def test_work_that_may_hang_leaves_a_connection_for_renewals(monkeypatch):
+    monkeypatch.setattr(pool, "WAIT_SECONDS", 0.01)
+    (three := Pool(lambda: 3)).take("function", connector(), Lane.FUNCTION)
+    with pytest.raises(TimeoutError):
+        three.take("retry", connector(), Lane.SLOW)
+    three.take("renewal", connector(), Lane.URGENT)
+    three.give_back("function"), three.give_back("renewal"), three.close_idle()
 
 
 def test_a_slow_statement_goes_on_also_behind_pgbouncer(five, server, impatient):

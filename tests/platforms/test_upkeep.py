@@ -105,8 +105,25 @@ def test_upkeep_goes_on_when_its_connections_go_silent(shop, project, relay):
         eventually(lambda: "has been silent" in project.log)
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("CHANGES_MAX_CONNECTIONS = '10'", "changes.E008"),
+        ("DATABASES['default']['NAME'] = 'missing'", "Cannot use the database"),
+    ],
+)
+def test_upkeep_that_cannot_start_names_the_cause(shop, project, setting, cause):
+    shop.open(), project.configure(setting)
+    done = project.run("upkeep", check=False)
+    assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
 def test_a_takeover_frees_the_rows_that_a_lost_function_had_locked(shop, project, relay):
     shop.open()
+    # A role that may not end the sessions of the one that logs in.
+    shop.db.execute(f"CREATE ROLE {(role := f'role_{relay.port}')}")
+    shop.db.execute(f"GRANT pg_read_all_data, pg_write_all_data TO {role}")
+    project.configure(f"DATABASES['default']['OPTIONS']['assume_role'] = {role!r}")
     with project.upkeep(RELAY=str(relay.port)) as lost:
         shop.order(), eventually(lambda: shop.tallies() == [1])
         relay.last_words = b'UPDATE "shop_tally"'

@@ -17,7 +17,7 @@ pytestmark = committing
 
 @postgres_only
 def test_functions_that_wait_for_the_network_take_no_connection(feed, start_runner, settings):
-    settings.CHANGES_MAX_CONNECTIONS, everyone = 2, threading.Barrier(5)
+    settings.CHANGES_MAX_CONNECTIONS, everyone = 3, threading.Barrier(5)
     for name in "abcde":
         subscribe(feed, name, lambda event: (everyone.wait(30), note(event)))
     start_runner(), order(1)

@@ -25,8 +25,9 @@ LOCK_NOT_AVAILABLE, SERIALIZATION_FAILURE = "55P03", "40001"
 ALL_ROWS = "SET LOCAL row_security = off"
 # A `late_locking` transaction is known by an advisory lock, whose key is this and its name's hash.
 SUBSCRIPTIONS = "'changes_subscription'::regclass"
+# The role from Django's `assume_role` may not end a session of the role that logged in.
 END_LATE_LOCKING = f"""
-    SELECT pg_terminate_backend(pid) FROM pg_locks
+    SELECT set_config('role', 'none', true), pg_terminate_backend(pid) FROM pg_locks
     WHERE NOT (SELECT pg_try_advisory_xact_lock({SUBSCRIPTIONS}::integer, hashtext(%(name)s)))
         AND (locktype, mode, objsubid) = ('advisory', 'ShareLock', 2)
         AND (classid, objid) = ({SUBSCRIPTIONS}, hashtext(%(name)s)::oid)

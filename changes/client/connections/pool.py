@@ -124,8 +124,9 @@ class Pool:
             if len(self.lent) >= most:
                 break
             if divisor := DIVISORS.get(turn.lane):
-                in_lane = sum(it.lane is turn.lane for it in self.lent.values())
-                if in_lane >= max(most // divisor, 1):
+                hanging = [it.lane for it in self.lent.values() if it.lane in DIVISORS]
+                # Leave one connection for the renewals of leases.
+                if hanging.count(turn.lane) >= max(most // divisor, 1) or len(hanging) >= most - 1:
                     continue
             self.waiting.remove(turn)
             self.lent[turn.owner], turn.watch = turn, self._newest_idle()

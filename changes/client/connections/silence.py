@@ -16,6 +16,8 @@ Connect = Callable[[dict[str, Any]], Any]
 # The server is asked after so much silence, and once more before the connection is given up.
 SILENT_SECONDS, RECHECK_SECONDS = 10.0, 2.0
 PROBE_SECONDS = 5
+# While the server cannot be asked, as when it has no connection to spare.
+LONGEST_SILENCE_SECONDS = 40.0
 LONGEST_LOCK_WAIT_SECONDS = 60.0
 # libpq's PQTRANS_ACTIVE.
 RUNNING = 1
@@ -50,14 +52,15 @@ class Probe:
     """Lists the server's sessions, on one connection at a time. Callers share an answer."""
 
     def __init__(self) -> None:
-        self.lock, self.asked_at, self.found = threading.Lock(), 0.0, list[Session]()
+        self.lock, self.asked_at = threading.Lock(), 0.0
+        self.found: list[Session] | None = None
 
-    def sessions(self, connect: Connect) -> list[Session]:
-        """Empty if the server does not answer."""
+    def sessions(self, connect: Connect) -> list[Session] | None:
+        """None if the server does not answer."""
         wanted_at = time.monotonic()
         with self.lock:
             if self.asked_at < wanted_at:
-                self.asked_at, self.found = time.monotonic(), []
+                self.asked_at, self.found = time.monotonic(), None
                 with suppress(Exception):
                     self.found = _list_sessions(connect)
             return self.found
@@ -97,8 +100,12 @@ class Watch:
         is_running = self.driver.info.transaction_status == RUNNING
         if not is_running or time.monotonic() < max(heard_at, self.asked_at) + pause:
             return
-        working = [it for it in self._candidates(started_at) if it.is_working]
+        sessions = self.probe.sessions(self.connect)
         self.asked_at = time.monotonic()
+        if sessions is None and self.asked_at - heard_at < LONGEST_SILENCE_SECONDS:
+            self.is_suspect = True
+            return
+        working = [it for it in self._candidates(sessions or [], started_at) if it.is_working]
         if self.is_suspect and (self.is_cancelled or not working):
             self.driver.close()
             self.on_silence()
@@ -112,10 +119,10 @@ class Watch:
         if self.is_cancelled:
             self.driver.cancel_safe(timeout=PROBE_SECONDS)
 
-    def _candidates(self, started_at: float) -> list[Session]:
+    def _candidates(self, sessions: list[Session], started_at: float) -> list[Session]:
         """The sessions that may be this connection's. A pooler hides its real process id."""
         name = self.driver.info.parameter_status("application_name")
-        sessions = [it for it in self.probe.sessions(self.connect) if it.name == name]
+        sessions = [it for it in sessions if it.name == name]
         own = [it for it in sessions if it.pid == self.driver.info.backend_pid]
         return own or [it for it in sessions if -1 < it.started_at - started_at < SILENT_SECONDS]
 

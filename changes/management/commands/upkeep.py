@@ -1,9 +1,10 @@
+import sys
 from typing import Any
 
 from changes import upkeep
 from changes.backends import backend
 from changes.management.base import Command as BaseCommand
-from changes.management.stop_event import stop_on_signals
+from changes.management.stop_event import on_signals, stop_on_signals
 
 
 class Command(BaseCommand):
@@ -11,7 +12,8 @@ class Command(BaseCommand):
     is_background = True
 
     def handle(self, **options: Any) -> None:
-        upkeep.prepare()
+        with on_signals(sys.exit):
+            upkeep.prepare()
         backend.connections.release()
         with stop_on_signals(upkeep.start()) as stop:
             stop.wait()

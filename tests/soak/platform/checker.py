@@ -5,7 +5,7 @@ import time
 import psycopg
 
 from tests.soak.platform.hosts import CONNECTIONS
-from tests.soak.platform.site import query
+from tests.soak.platform.site import connect, query
 from tests.support.waiting import eventually, in_thread
 
 SECONDS = 60
@@ -46,7 +46,7 @@ class Checker:
         began = time.monotonic()
         with self.site.writing:
             # Fails after 20 s if a lost worker still has a row locked.
-            writing = in_thread(query, self.site.url, "UPDATE shop_report SET total = total")
+            writing = in_thread(self._write_each_report)
             eventually(lambda: self.site.supervise() or writing.done(), SECONDS)
             writing.result()
             query(self.site.url, "UPDATE shop_order SET total = total + 1 WHERE id % 9 = 0")
@@ -55,6 +55,12 @@ class Checker:
                 time.sleep(0.1)
         self.checks, self.resyncs_before_loss = self.checks + 1, None
         self.slowest = max(self.slowest, time.monotonic() - began)
+
+    def _write_each_report(self):
+        # One at a time, or this could deadlock with the function.
+        with connect(self.site.url) as db:
+            for id in db.execute("SELECT id FROM shop_report").fetchall():
+                db.execute("UPDATE shop_report SET total = total WHERE id = %s", id)
 
     def _problem(self):
         self.count_connections()

@@ -12,6 +12,7 @@ from tests.support.environment import ROOT, clean_environment
 from tests.support.services import Relay
 
 CONNECTIONS = 4
+ESTABLISHED = "01"
 PROJECT = Path(__file__).with_name("project")
 
 
@@ -69,6 +70,5 @@ class Host:
                     files.add(str(link.readlink()))
         sockets = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
         port = f":{self.relays['database'].port:04X}"
-        return len(
-            {it[9] for it in sockets if it[2].endswith(port) and f"socket:[{it[9]}]" in files}
-        )
+        inodes = {it[9] for it in sockets if it[2].endswith(port) and it[3] == ESTABLISHED}
+        return len(files.intersection(f"socket:[{it}]" for it in inodes))

@@ -23,9 +23,13 @@ WRITES = [
 ]
 
 
-def query(url, statement, *params):
-    with psycopg.connect(url, autocommit=True, options="-c lock_timeout=20s") as db:
-        done = db.execute(statement, *params)
+def connect(url):
+    return psycopg.connect(url, autocommit=True, options="-c lock_timeout=20s")
+
+
+def query(url, statement):
+    with connect(url) as db:
+        done = db.execute(statement)
         return done.description and done.fetchall()
 
 

@@ -18,7 +18,12 @@ from tests.soak.own.project.haste import override
 
 override(
     {
-        silence: {"SILENT_SECONDS": 0.7, "RECHECK_SECONDS": 0.3, "PROBE_SECONDS": 2},
+        silence: {
+            "SILENT_SECONDS": 0.7,
+            "RECHECK_SECONDS": 0.3,
+            "PROBE_SECONDS": 2,
+            "LONGEST_SILENCE_SECONDS": 3,
+        },
         leases: {"LEASE": SECOND, "RENEW_SECONDS": 0.3, "LONGEST_BACKOFF": SECOND},
         numbering: {"CLAIM": SECOND},
         postgresql: {"LOST_SECONDS": 1},
