@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import date, datetime, time, timedelta
@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from inspect import Parameter, currentframe, signature
 from operator import attrgetter
 from types import NoneType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
@@ -31,6 +31,9 @@ from changes.utils.immutable import immutable
 from changes.utils.prefetch import prefetch
 from changes.utils.slicing import audience_slice
 
+if TYPE_CHECKING:
+    from changes.publishing.publication import Publication
+
 Describe = Callable[..., "Change | None"]
 # A `scope_for` function. It gets a DRF request.
 ScopeFor = Callable[[Any], Mapping[str, object] | None]
@@ -41,9 +44,13 @@ S = TypeVar("S", bound=Callable[[list[dict[str, Any]]], object])
 
 # Imported by dotted path, since these modules import this one.
 DEFAULT_VIEW, FORGET = "changes.views.FeedView", "changes.log.erasure.forget"
+PUBLISH = "changes.publishing.publication.source_of"
+HISTORY = "changes.log.history.history"
 DECLARATIONS = "changes.subscriptions.declarations"
 # A key in a record's `_state`, naming the source whose `prefetch_related` has been applied.
 PREFETCHED = "changes_prefetched"
+# The most values of a scope that one reader can have.
+MOST_SCOPES = 100
 PLAIN_VALUES = (str, int, UUID, Decimal, float, date, time, Enum, Promise, NoneType)
 
 registry: dict[str, "Feed"] = {}
@@ -67,25 +74,37 @@ class Change:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A model that a feed tracks."""
+    """A model that a feed tracks or publishes."""
 
     feed: "Feed"
     # The model's label, with a number if the feed tracks the model more than once.
     name: str
     model: type[models.Model]
     function: Describe
-    key: str
-    select_related: Sequence[str]
-    prefetch_related: Sequence[Lookup]
-    fields: Sequence[str] | None
-    related: Sequence[str]
-    exact: bool
-    append_only: bool
-    in_transaction: bool
     # A digest of the function's code and its `version`.
     function_digest: str
     # The function, cut down to what decides who gets its event.
     audience_slice: Describe
+    key: str = "pk"
+    select_related: Sequence[str] = ()
+    prefetch_related: Sequence[Lookup] = ()
+    fields: Sequence[str] | None = None
+    related: Sequence[str] = ()
+    exact: bool = False
+    append_only: bool = False
+    in_transaction: bool = False
+    # Set if the function is the engine's own.
+    publication: "Publication | None" = None
+
+    @property
+    def gives_states(self) -> bool:
+        """Whether each event has a record's whole state, and a hidden record is deleted."""
+        return self.feed.snapshot or self.publication is not None
+
+    @cached_property
+    def needs_instances(self) -> bool:
+        """Whether a project's code reads the records. Otherwise only their columns are loaded."""
+        return not self.publication or self.publication.serializer is not None
 
     @cached_property
     def label(self) -> str:
@@ -211,6 +230,23 @@ class Feed:
         self.sources: list[Source] = []
         registry[name] = self
 
+    def publish(
+        self,
+        model: type[models.Model],
+        fields: Sequence[str] | None = None,
+        *,
+        serializer: type[Any] | None = None,
+        scopes: Mapping[str, str] | None = None,
+        where: Mapping[str, object] | None = None,
+    ) -> None:
+        """Give an event for each change to these fields, or to what a DRF serializer gives.
+
+        docs/publishing.md explains the options.
+        """
+        _check_model(model)
+        source_of = import_string(PUBLISH)
+        self._add(source_of(self, model, fields, serializer, scopes or {}, where or {}))
+
     def track(
         self,
         model: type[models.Model],
@@ -234,18 +270,15 @@ class Feed:
         for option, value in lists.items():
             if isinstance(value, str | models.Prefetch):
                 raise ImproperlyConfigured(f"{option} must be a list, not one name.")
-        if model._meta.abstract:
-            raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
+        _check_model(model)
         frame = currentframe()
         caller = Site.of(frame.f_back) if frame and frame.f_back else None
 
         def register(describe: D) -> D:
-            label = concrete(model)._meta.label_lower
-            earlier = sum(source.label == label for source in self.sources)
             code = code_digest(describe, model, caller, prefetch_related)
             source = Source(
                 self,
-                f"{label}#{earlier + 1}" if earlier else label,
+                self.name_for(model),
                 model,
                 describe,
                 key=key,
@@ -260,11 +293,20 @@ class Feed:
                 function_digest=digest(code, str(version)),
                 audience_slice=audience_slice(describe, model),
             )
-            declared.send(Feed, source=source)
-            self.sources.append(source)
+            self._add(source)
             return describe
 
         return register
+
+    def name_for(self, model: type[models.Model]) -> str:
+        """The name of the model's next source."""
+        label = concrete(model)._meta.label_lower
+        earlier = sum(source.label == label for source in self.sources)
+        return f"{label}#{earlier + 1}" if earlier else label
+
+    def _add(self, source: Source) -> None:
+        declared.send(Feed, source=source)
+        self.sources.append(source)
 
     def subscribe(
         self,
@@ -294,6 +336,10 @@ class Feed:
         """
         return int(import_string(FORGET)(self, model, key))
 
+    def history(self, model: type[models.Model], key: object) -> list[dict[str, Any]]:
+        """A record's stored events, oldest first, each with `context` and `previous`."""
+        return list(import_string(HISTORY)(self, model, key))
+
     def records_of(self, event: Event) -> Iterator[tuple[Source, models.Model]]:
         """The event's record, if it still exists, for each source that tracks the model."""
         for source in self.sources:
@@ -309,14 +355,19 @@ class Feed:
         return f"The feed {self.name!r} declares no scope {name!r}. {choose_from(self.scopes)}"
 
     def only_scope(self, scope: object) -> tuple[str, object]:
-        """The name and value in a dict of one scope. The value may be None."""
+        """The name and value in a dict of one scope. The value may be None, or a list of values."""
         if not (isinstance(scope, Mapping) and len(scope) == 1):
             raise Refusal(f"A scope is a dict of one name and value. {choose_from(self.scopes)}")
         [(name, value)] = scope.items()
         if name not in self.scopes:
             raise Refusal(self.no_such_scope(name))
         try:
-            return name, scope_value(name, value)
+            if not isinstance(value, list | tuple | Set | models.QuerySet):
+                return name, scope_value(name, value)
+            values = dict.fromkeys(scope_value(name, it) for it in value if it is not None)
+            if len(values) > MOST_SCOPES:
+                raise Refusal(f"The scope {name!r} takes at most {MOST_SCOPES} values.")
+            return name, list(values)
         except ImproperlyConfigured as error:
             raise Refusal(str(error)) from None
 
@@ -335,10 +386,17 @@ class Feed:
                     keys.add(self.scope_key(name, scope_value(name, value)))
         return " ".join(sorted(keys))
 
-    def as_view(self) -> Callable[..., HttpResponseBase]:
-        view = self.view.as_view(feed=self, permission_classes=self.permission_classes)
+    def as_view(self, **options: Any) -> Callable[..., HttpResponseBase]:
+        """It takes the keyword arguments of DRF's own `as_view`."""
+        options = {"permission_classes": self.permission_classes, **options}
+        view = self.view.as_view(feed=self, **options)
         # Opt out of ATOMIC_REQUESTS: a read may lock the head, and must release it at once.
         return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))
+
+
+def _check_model(model: type[models.Model]) -> None:
+    if model._meta.abstract:
+        raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
 
 
 def scope_value(name: str, value: object) -> object:

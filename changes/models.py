@@ -286,6 +286,12 @@ class Event(models.Model):
     payload = models.TextField()
     # Only scoped readers get it, as with the deletion sent when a record leaves a scope.
     scoped_only = models.BooleanField("only for scopes that it left", db_default=False)
+    # For such a deletion, the scopes that keep the record. A reader of one of them does not get it.
+    stays_in = models.TextField(db_default="")
+    # The transaction of the write that caused it, which is zero on SQLite. Null if no write did.
+    xact = models.BigIntegerField(null=True)
+    # The `last` of its `Context`.
+    context_at = models.BigIntegerField(null=True)
 
     objects: "models.Manager[Event]" = Primary()
 
@@ -318,6 +324,25 @@ class Event(models.Model):
     def recorded(self) -> datetime:
         """When it entered the feed. An imported event occurred long before."""
         return time_of(self.position or 0)
+
+
+class Context(models.Model):
+    """The context of a run of events, from the position `first` to `last`."""
+
+    pk = models.CompositePrimaryKey("feed", "last")
+    feed = models.CharField(max_length=40)
+    first = models.BigIntegerField()
+    last = models.BigIntegerField()
+    # As the writer set it, so not always JSON.
+    text = models.TextField()
+
+    objects: "models.Manager[Context]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.feed} at {self.last}"
 
 
 class ScopeEntry(models.Model):
@@ -361,6 +386,8 @@ class OutboxRow(models.Model):
     ticket = models.BigIntegerField(db_default=0)
     # The id of its `HeldRecord`, or zero while it is in the queue. A held write has no ticket.
     held_by = models.BigIntegerField(db_default=0)
+    # See `changes.context`.
+    context = models.TextField(db_default="")
 
     objects: "models.Manager[OutboxRow]" = Primary()
 

@@ -20,12 +20,17 @@ MOST_ROUNDS = 100
 
 
 def events(feed: Feed | str, **scope: object) -> list[dict[str, Any]]:
-    """The events so far of a feed or of one scope, each as an HTTP reader gets it."""
+    """The events so far of a feed, or of a scope's value or values, each as an HTTP reader gets it."""
     if isinstance(feed, str):
         if feed not in registry:
             raise no_such_feed(feed, registry)
         feed = registry[feed]
-    reader = Reader(feed, urlencode([parse_scope(feed, scope)] if scope else []))
+    name, value = feed.only_scope(scope) if scope else ("", [])
+    values = value if isinstance(value, list) else [value]
+    pairs = [parse_scope(feed, {name: it}) for it in values]
+    if scope and not pairs:
+        return []
+    reader = Reader(feed, urlencode(pairs))
     numbering.number_all(feed)
     # Many slow writes in one backlog are held, though nothing is wrong with them.
     due_work.run(feed)

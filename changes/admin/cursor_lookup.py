@@ -15,7 +15,7 @@ from changes.log import cursors, reading, status
 from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
 from changes.pipeline.environment import describing
-from changes.views import FeedView, Query
+from changes.views import SEVERAL, FeedView, Query
 
 Fact = tuple[str, Any]
 
@@ -70,13 +70,16 @@ def _with_own_scope(view: FeedView, query: Query) -> Query:
     if query.scope or not view.feed.scope_for or cursor in (view.now, "snapshot"):
         return query
     own = _query_for(view, cursor)
-    return replace(
-        query, params=query.params | own.params, scope=own.scope, scope_key=own.scope_key
-    )
+    return replace(own, params=query.params | own.params, limit=query.limit)
 
 
 def _query_for(view: FeedView, cursor: str) -> Query:
     key_start = cursors.decode(cursor)[1].partition(".k")[2]
+    if key_start.endswith(SEVERAL):
+        raise Refusal(
+            "This cursor is for several scopes, and does not say which. Paste it in a URL that"
+            " names them all."
+        )
     if len(key_start) not in (0, 16) or "." in key_start:
         raise cursors.invalid()
     params = {view.cursor_param: cursor}
@@ -109,7 +112,7 @@ def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
 
 def _scope(feed: Feed, query: Query) -> str:
     if query.scope:
-        return f"{query.scope}={query.params[query.scope]}"
+        return ", ".join(f"{query.scope}={value}" for value in query.values)
     if query.scope_key:
         return f"One that only the client's {'login' if feed.scope_for else 'URL'} can name"
     return "The whole feed" + ", unless the client's login confines it" * bool(feed.scope_for)

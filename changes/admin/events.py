@@ -19,7 +19,7 @@ from changes.admin.markup import Link, short, verbatim
 from changes.admin.search_terms import Term
 from changes.client import exact_json
 from changes.feeds import registry
-from changes.log import reading, status
+from changes.log import contexts, reading, status
 from changes.log.cursors import MAX_POSITION
 from changes.models import BLOCK, HAS_SUBJECT, UID_START, UID_START_LENGTH, Audience, Event
 from changes.pipeline.events import fit
@@ -41,7 +41,7 @@ class EventAdmin(ForgettingAdmin):
     search_help_text = "A whole event id, sequence, record id or subject, or a URL that holds one."
     fields = (
         *("uid", "feed", "type", "audience", "recorded", "occurred_at", "position", "record"),
-        *("about", "readers", "as_served"),
+        *("about", "readers", "context", "as_served"),
     )
     ordering = ("-position",)
 
@@ -120,6 +120,12 @@ class EventAdmin(ForgettingAdmin):
             if event.scoped_only
             else "Clients of its feed."
         )
+
+    def context(self, event: Event) -> str:
+        position = event.position or 0
+        if (found := contexts.of_positions(event.feed, [position]).get(position)) is None:
+            return "No write is known to have caused it."
+        return verbatim(to_exact_json(found, orjson.OPT_INDENT_2).decode() if found else "")
 
     @admin.display(description="content")
     def as_served(self, event: Event) -> str:

@@ -1,7 +1,7 @@
 """What the engine needs from a database. A backend has a module for each protocol here."""
 
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypedDict
@@ -16,6 +16,7 @@ from changes.client.connections import Lane
 from changes.utils.rows import Columns
 
 Block = AbstractContextManager[Any]
+Execute = Callable[..., Any]
 Rows = list[tuple[Any, ...]]
 
 
@@ -102,6 +103,12 @@ class Transactions(Protocol):
     def untracked(self, database: Any) -> Block:
         """The triggers ignore the statements inside."""
 
+    def with_context(self, cursor: Any, text: str, execute: Execute, sql: str, params: Any) -> Any:
+        """Call a Django cursor's `execute` or `executemany`, so that triggers see the context."""
+
+    def may_keep_context(self, database: Any) -> bool:
+        """Whether an earlier statement's context would apply to the next."""
+
     def cancel_query(self, driver: Any) -> None:
         """From another thread than the one that runs the query."""
 
@@ -176,8 +183,10 @@ class Append:
     head: tuple[Any, ...] = ()
     # The ids of the outbox rows to delete.
     removed: list[int] = field(default_factory=list)
-    # position, tag, committed_at, record_type, and the fields of a `NewEvent`
+    # position, tag, committed_at, record_type, the fields of a `NewEvent`, xact, context_at
     events: Rows = field(default_factory=list)
+    # first, last, text
+    contexts: Rows = field(default_factory=list)
     # key, position
     scope_entries: Rows = field(default_factory=list)
     # source, row_id
@@ -187,7 +196,7 @@ class Append:
     # key, place
     old_snapshot_entries: Rows = field(default_factory=list)
     snapshot_entries: Rows = field(default_factory=list)
-    # source, link, operation, row_key, new_image, held_by
+    # source, link, operation, row_key, new_image, held_by, xact, context
     requests: Rows = field(default_factory=list)
     # `HOLD_COLUMNS`. A record that is left with no writes is deleted.
     holds: Rows = field(default_factory=list)

@@ -40,8 +40,9 @@ class Arguments(NamedTuple):
     after: int | None
     tag: int | None
     place: int | None
-    # The scope's.
+    # The scope's, or several scopes' as a JSON array.
     key: str | None
+    keys: str | None
     limit: int
     # The size in bytes of the largest payload to send.
     largest: int
@@ -55,12 +56,14 @@ class PageKind(NamedTuple):
     """Each has a statement, and so a plan, of its own."""
 
     expiring: bool
-    scoped: bool
+    # Zero for the whole feed, one, or two for several.
+    scopes: int
     in_snapshot: bool
     extras: bool
 
 
-KINDS = [PageKind(*flags) for flags in product((False, True), repeat=len(PageKind._fields))]
+EITHER = (False, True)
+KINDS = [PageKind(*it) for it in product(EITHER, range(3), EITHER, EITHER)]
 
 
 class PageQuery(ABC):
@@ -68,6 +71,8 @@ class PageQuery(ABC):
 
     # The aggregate that joins texts.
     JOIN_TEXT: ClassVar[str]
+    # Whether an event's `stays_in` has one of the `keys`.
+    STAYS: ClassVar[str]
 
     def __init__(self, kind: PageKind) -> None:
         self.kind = kind
@@ -75,6 +80,10 @@ class PageQuery(ABC):
     @abstractmethod
     def join(self, table: str, column: str, value: str, alias: str) -> str:
         """Looks up the feed's row with that value, in a form that leaves the planner no choice."""
+
+    @abstractmethod
+    def merged(self, table: str, column: str, after: str) -> str:
+        """The first `limit` distinct values above `after`, from the entries of all the `keys`."""
 
     def statement(self) -> str:
         clock, floor, join = backend.dialect.CLOCK, "pruned", self.JOIN_TEXT
@@ -107,7 +116,14 @@ class PageQuery(ABC):
     def events(self) -> str:
         served = f"{SERVED} OR {EXTRA}" if self.kind.extras else SERVED
         after = "COALESCE(%(after)s, (SELECT floor FROM head))"
-        if self.kind.scoped:
+        if self.kind.scopes > 1:
+            # An entry with no event keeps its row, or the page would seem to be the last.
+            served = f"tag IS NOT NULL AND ({served}) AND (stays_in = '' OR NOT {self.STAYS})"
+            return f"""SELECT entry.position AS place, COALESCE(tag, 0) AS tag,
+                    {_payload("payload", served)}
+                FROM ({self.merged("changes_scopeentry", "position", after)}) AS entry
+                    {self.join("changes_event", "position", "entry.position", "found")}"""
+        if self.kind.scopes:
             return f"""SELECT entry.position AS place, tag, {_payload("payload", served)}
                 FROM changes_scopeentry AS entry
                     {self.join("changes_event", "position", "entry.position", "found")}
@@ -123,12 +139,15 @@ class PageQuery(ABC):
     def records(self) -> str:
         """Each record's last event, or its description's copy of that."""
         rows, record, where = "changes_description AS entry", "entry", "entry.feed = %(feed)s"
-        if self.kind.scoped:
+        if self.kind.scopes:
+            entries, where = "changes_snapshotentry", "key = %(key)s AND found.place IS NOT NULL"
+            if self.kind.scopes > 1:
+                entries, where = f"({self.merged(entries, 'place', '%(place)s')})", "true"
             join = self.join("changes_description", "place", "entry.place", "found")
-            rows, record = f"changes_snapshotentry AS entry {join}", "found"
-            where = "key = %(key)s AND found.place IS NOT NULL"
+            rows, record = f"{entries} AS entry {join}", "found"
         text = f"COALESCE(NULLIF(event_copy, ''), event.payload, '{MISSING}')"
-        payload = _payload(text, SERVED.replace("audience", f"{record}.audience"))
+        served = SERVED.replace("audience", f"{record}.audience")
+        payload = _payload(text, f"{record}.place IS NOT NULL AND ({served})")
         return f"""SELECT entry.place, 0 AS tag, {payload}
             FROM {rows} {self.join("changes_event", "position", "entry.place", "event")}
             WHERE {where} AND entry.place > %(place)s

@@ -10,6 +10,7 @@ from django.db.models import Model
 
 from changes.backends import backend
 from changes.capture.tables import Capture
+from changes.utils.rows import bare_instance
 
 if TYPE_CHECKING:
     from changes.backends.base import ImageReader
@@ -65,6 +66,8 @@ def record(capture: Capture, values: Values) -> Model:
     """Build a model instance from an image's values. Fields that were not copied are deferred."""
     if isinstance(values, Exception):
         raise Unreadable(values)
+    if not capture.source.needs_instances:
+        return bare_instance(capture.source.model, capture.attnames, values)
     return capture.source.model.from_db(DEFAULT_DB_ALIAS, capture.attnames, values)
 
 

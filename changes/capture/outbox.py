@@ -11,6 +11,7 @@ from django.db import connection
 from django.db.models import F, QuerySet, Value
 
 from changes.backends import backend
+from changes.context import current_text
 from changes.feeds import Source
 from changes.models import HeldRecord, OutboxRow
 from changes.utils import sql
@@ -46,6 +47,8 @@ class Operation(StrEnum):
 
 
 CHANGES = {"insert": "created", "update": "updated", "delete": "deleted"}
+# These stand for a project's writes. The others are the engine's own requests.
+WRITES = frozenset([*CHANGES, Operation.RELATED.value, Operation.FAN_OUT.value])
 OPERATIONS = {change: operation for operation, change in CHANGES.items()}
 
 
@@ -68,6 +71,8 @@ class Write(NamedTuple):
     ticket: int
     # The id of its `HeldRecord`. Zero if it is not held.
     held_by: int
+    xact: int
+    context: str
 
     @property
     def time(self) -> datetime:
@@ -75,7 +80,7 @@ class Write(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.old_image) + len(self.new_image) + len(self.described)
+        return len(self.old_image) + len(self.new_image) + len(self.described) + len(self.context)
 
 
 # A write, after its index in the batch.
@@ -108,6 +113,8 @@ class Request(NamedTuple):
     # Only for the requests that a batch makes.
     link: str = ""
     image: str = ""
+    # The write that it goes on with, whose context its events get.
+    cause: Write | None = None
 
 
 def of_source(source: Source) -> Iterator[list[Write]]:
@@ -177,12 +184,13 @@ def attach(write: Write, described: str, *, unsure: bool = False) -> None:
 def request(source: Source, rows: Iterable[Request]) -> None:
     feed, dialect = source.feed.name, backend.dialect
     for chunk in chunks(rows, 300):
+        context = current_text() if chunk[0].operation in WRITES else ""
         sql.run(
-            f"""INSERT INTO {backend.outbox.table()} ({COLUMNS}, ticket)
+            f"""INSERT INTO {backend.outbox.table()} ({COLUMNS}, ticket, context)
             SELECT %s, %s, '', column1, column2, '', '', '', false, column3,
-                {dialect.XACT}, {dialect.CLOCK}, {backend.outbox.ticket(feed)}
+                {dialect.XACT}, {dialect.CLOCK}, {backend.outbox.ticket(feed)}, %s
             FROM (VALUES {", ".join(["(%s, %s, %s)"] * len(chunk))}) AS given""",
-            [feed, source.name, *[str(value) for row in chunk for value in row[:3]]],
+            [feed, source.name, context, *[str(value) for row in chunk for value in row[:3]]],
         )
 
 

@@ -58,8 +58,27 @@ def tables_of(model: type[Model]) -> list[type[Model]]:
 
 @cache
 def steps_from(model: type[Model]) -> list[Step]:
-    fields = filter(_can_follow, model._meta.get_fields())
-    return [Step(accessor_of(it), tuple(_joins_of(model, it)), _is_to_one(it)) for it in fields]
+    return [step_of(model, it) for it in model._meta.get_fields() if _can_follow(it)]
+
+
+def step_of(model: type[Model], field: Any) -> Step:
+    return Step(accessor_of(field), tuple(_joins_of(model, field)), _is_to_one(field))
+
+
+def is_column(model: type[Model], field: Any) -> bool:
+    return field is model._meta.pk or field in model._meta.concrete_fields
+
+
+def member(model: type[Model], name: str, where: str, *, is_last: bool) -> Any:
+    """The field for one name of a published path."""
+    if not is_last:
+        return _field(model, name, where, "a relation", _can_follow)
+    if name == "pk":
+        return model._meta.pk
+    advice = " For a computed value, use a serializer." * hasattr(model, name)
+    return _field(
+        model, name, where, "a field", lambda it: is_column(model, it) or _can_follow(it), advice
+    )
 
 
 def extend(path: str, name: str) -> str:

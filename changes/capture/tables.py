@@ -83,8 +83,8 @@ class Capture:
 
     @cached_property
     def is_standalone(self) -> bool:
-        """Whether the record is declared to be no more than that instance."""
-        return self.is_whole and not self.source.related
+        """Whether that instance alone is declared to give the record's event."""
+        return self.is_whole and not (self.source.related or self.source.publication)
 
     @cached_property
     def needs_old(self) -> bool:

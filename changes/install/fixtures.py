@@ -12,6 +12,7 @@ from django.dispatch import receiver
 from changes import install
 from changes.errors import UntrackedWrite
 from changes.models import (
+    Context,
     Description,
     Epoch,
     Event,
@@ -75,7 +76,7 @@ def _allow_serialized_rollback(creation: Any) -> None:
     def reload(data: str) -> None:
         token = _reloading.set(True)
         try:
-            for model in (Description, Event, Head, ScopeEntry, SnapshotEntry, TakeBack):
+            for model in (Context, Description, Event, Head, ScopeEntry, SnapshotEntry, TakeBack):
                 model.objects.all().delete()
             load(data)
             OutboxRow.objects.all().delete()

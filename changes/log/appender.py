@@ -6,10 +6,10 @@ later draft commit first and skip the earlier.
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 from django.db import Error, connection
@@ -18,7 +18,7 @@ from django.db.models import Min
 from changes.backends import backend
 from changes.backends.base import Append, Rows
 from changes.capture import outbox
-from changes.capture.outbox import Batch
+from changes.capture.outbox import WRITES, Batch
 from changes.client.connections import Lane
 from changes.feeds import Feed
 from changes.log import heads
@@ -139,13 +139,31 @@ class Appender:
         above = max(self.head.position, self.head.reserved)
         committed_at = self.batch.committed_at
         allotted = positions.allot(number, above=above, clock=clock)
-        for position, tag, (write, label, event) in zip(
-            allotted, new_tags(number), draft.events, strict=True
+        texts = [write.context if write.operation in WRITES else "" for write, *_ in draft.events]
+        for position, tag, context_at, (write, label, event) in zip(
+            allotted,
+            new_tags(number),
+            _add_contexts(it, allotted, texts),
+            draft.events,
+            strict=True,
         ):
-            it.events.append((position, tag, committed_at(write), label, *event))
+            xact = write.xact if write.operation in WRITES else None
+            it.events.append((position, tag, committed_at(write), label, *event, xact, context_at))
             places[event.uid] = position
             for key in event.scope_keys.split():
                 it.scope_entries.append((key, position))
+
+
+def _add_contexts(it: Append, allotted: Sequence[int], texts: Sequence[str]) -> list[int | None]:
+    """Store each run of equal contexts once. Returns each event's `context_at`."""
+    found = list[int | None]()
+    for text, run in groupby(texts):
+        first, size = allotted[len(found)], len(list(run))
+        last = allotted[len(found) + size - 1]
+        found += [last if text else None] * size
+        if text:
+            it.contexts.append((first, last, text))
+    return found
 
 
 def _add_descriptions(it: Append, draft: Draft, places: dict[str, int]) -> None:
@@ -180,7 +198,8 @@ def _add_outbox_rows(it: Append, draft: Draft) -> None:
     it.removed = [write.id for write in it.writes if write.id not in kept]
     for source, asked, held_by in [*((*it, 0) for it in draft.requests), *holds.requests]:
         row = (source.name, asked.link, asked.operation, asked.row_id, asked.image, held_by)
-        it.requests.append(row)
+        cause = (asked.cause.xact, asked.cause.context) if asked.cause else (0, "")
+        it.requests.append((*row, *cause))
     labels = {Rewrite.label_of(source.label, it.feed) for source in draft.repairs}
     it.rewrites = [(label, new_token()) for label in labels]
 

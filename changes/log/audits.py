@@ -19,7 +19,7 @@ from changes.log.repairs import Fault, Finding, Place
 from changes.models import Audit, Event, HeldRecord
 from changes.pipeline import holds, latest
 from changes.utils import sql
-from changes.utils.json import to_exact_json
+from changes.utils.json import differing_keys, to_exact_json
 from changes.utils.times import SECOND, UNIX_EPOCH, time_of
 
 logger = logging.getLogger(__name__)
@@ -196,6 +196,4 @@ def _differing_keys(
             fresh = to_exact_json(feed.view.payload("", UNIX_EPOCH, state)).decode()
             old, new = (exact_json.loads(it).get("data") for it in (text, fresh))
             if isinstance(old, dict) and isinstance(new, dict):
-                yield from (
-                    key[:100] for key in old | new if old.get(key, ...) != new.get(key, ...)
-                )
+                yield from (key[:100] for key in differing_keys(old, new))

@@ -18,7 +18,7 @@ from changes.capture import keys
 from changes.client import exact_json
 from changes.errors import Refusal
 from changes.feeds import Change, Feed, Source, concrete, registry
-from changes.log import heads, numbering
+from changes.log import contexts, heads, numbering
 from changes.log.record_lookup import Found, State, look_up
 from changes.models import (
     Audience,
@@ -165,6 +165,7 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
         latest.copy_events(record.feed.name, Q(place__in=[event.position for event in chunk]))
         for row in rows:
             sql.run("UPDATE changes_event SET payload = %s, subject = '' WHERE id = %s", row)
+        contexts.erase(record.feed.name, chunk)
         count += len(rows)
         remaining = events.filter(position__gt=chunk[-1].position).order_by("position")
     heads.revise(record.feed.name)
@@ -174,7 +175,8 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
 
 def _erased_payload(record: Record, event: Event) -> str:
     feed = record.feed
-    named = exact_json.loads(event.payload).get("record") if feed.snapshot else None
+    is_named = feed.snapshot or any(it.gives_states for it in record.sources)
+    named = exact_json.loads(event.payload).get("record") if is_named else None
     source = named["type"] if isinstance(named, dict) and "type" in named else record.label
     try:
         return erased_payload(feed, source, record.id, event.uid, event.occurred_at, event.type)

@@ -8,7 +8,7 @@ from django.db.models import Q
 
 from changes.feeds import Feed, registry
 from changes.log import heads, numbering, reading
-from changes.models import Event, ScopeEntry
+from changes.models import Context, Event, ScopeEntry
 from changes.pipeline import latest
 from changes.recovery import epochs
 from changes.utils.chunks import CHUNK
@@ -33,6 +33,7 @@ def prune(feed: Feed) -> Iterator[int]:
             latest.copy_events(feed.name, Q(place__range=(first, last)))
             ScopeEntry.objects.filter(key__in=keys, position__lte=last).delete()
             expired.filter(position__range=(first, last)).delete()
+            Context.objects.filter(feed=feed.name, last__lte=last).delete()
             heads.revise(feed.name, pruned=last, pruned_tag=tag)
         yield len(rows)
 

@@ -31,6 +31,9 @@ PAGE_BYTES = 1_900_000
 RETRY_SECONDS = 0.2
 MICROSECOND = timedelta(microseconds=1)
 
+# A scope's key, the keys of several, or None for the whole feed.
+ScopeKey = str | tuple[str, ...] | None
+
 
 class Expiry(StrEnum):
     """Why a cursor is no longer good."""
@@ -85,7 +88,7 @@ def read(
     feed: Feed,
     cursor: Cursor | None,
     *,
-    scope_key: str | None = None,
+    scope_key: ScopeKey = None,
     limit: int,
     extras: bool = False,
     is_woken: bool = False,
@@ -133,7 +136,7 @@ def catch_up(feed: Feed) -> Page:
 def peek(
     feed: Feed,
     cursor: Cursor | None = None,
-    key: str | None = None,
+    key: ScopeKey = None,
     limit: int = 0,
     extras: bool = False,
     largest: int = 0,
@@ -147,19 +150,21 @@ def peek(
     place = cursor.place if cursor else None
     in_snapshot, cursor = place is not None, None if cursor == SNAPSHOT else cursor
     # In a scope or a snapshot, read one extra row to tell whether there is more.
-    looks_ahead = bool(key or in_snapshot)
+    scopes = 2 if isinstance(key, tuple) else int(bool(key))
+    looks_ahead = bool(scopes or in_snapshot)
     arguments = page_query.Arguments(
         feed=feed.name,
         after=cursor.position if cursor else None,
         tag=cursor.tag if cursor else None,
         place=place,
-        key=key,
+        key=None if isinstance(key, tuple) else key,
+        keys=orjson.dumps(key).decode() if isinstance(key, tuple) else None,
         limit=limit + looks_ahead if limit else 0,
         largest=largest or PAGE_BYTES // max(limit, 1),
         code=deploys.code_of(feed).whole,
         retention=feed.retention // MICROSECOND if feed.retention else None,
     )
-    kind = page_query.PageKind(bool(feed.retention), bool(key), in_snapshot, extras)
+    kind = page_query.PageKind(bool(feed.retention), scopes, in_snapshot, extras)
     if not (rows := backend.log.page(arguments, kind)):
         raise ImproperlyConfigured(f"The feed {feed.name!r} is not installed. Run migrate.")
     epoch, head, tag, last, floor, known, is_whole, snapshot, *state, places, tags, text = rows[0]
@@ -189,9 +194,9 @@ def peek(
         page.has_more |= start.position < head
         return page
     page.tags = dict(zip(places, tags, strict=False))
-    if page.has_more or (places and not key):
+    if page.has_more or (places and not scopes):
         page.cursor = page.cursor_after(places[-1])
-    elif cursor and not key:
+    elif cursor and not scopes:
         page.cursor = cursor
     return page
 

@@ -121,7 +121,7 @@ def _note_unseen_reads(source: Source, key: Key) -> None:
             with observation.Call(source, record):
                 return observation.describe(source, record, "created")
 
-    if unread and source.feed.snapshot:
+    if unread and source.feed.snapshot and source.needs_instances:
         found, is_late = list[object](), timeouts.after(timeouts.SECONDS)
         tries = iter([True, False, True])
         timeouts.call_each(source.feed, tries, answer, lambda _, it: found.append(it), is_late)

@@ -106,7 +106,9 @@ def _trace_related(capture: Capture, writes: Sequence[Indexed]) -> Traced:
         if values and (types is None or values[1:] in types):
             fan_out.widen(anchors, values[:1], (index, index))
     touched, remainders = fan_out.follow(capture, anchors)
-    overflow = [(writes[0][0], remainder.as_request()) for remainder in remainders]
+    # A remainder does not tell which of the writes it is left from.
+    cause = writes[0][1] if len({(it.xact, it.context) for _, it in writes}) == 1 else None
+    overflow = [(writes[0][0], remainder.as_request(cause)) for remainder in remainders]
     return Traced(_touches(capture, touched, writes), overflow, is_traced)
 
 
@@ -118,8 +120,8 @@ def _trace_slice(source: Source, writes: Sequence[Indexed]) -> Traced:
     index, write = waiting.pop(chosen := fan_out.whose_turn(waiting))
     capture = captures(source)[chosen.link]
     touched, remainders = fan_out.follow_slice(capture, chosen, index)
-    later = [*((n, it) for it, (n, _) in waiting.items()), *((index, it) for it in remainders)]
-    overflow = [(n, remainder.as_request()) for n, remainder in later]
+    later = [*waiting.items(), *((it, (index, write)) for it in remainders)]
+    overflow = [(n, remainder.as_request(cause)) for remainder, (n, cause) in later]
     return Traced(_touches(capture, touched, [(index, write)]), overflow, is_traced=True)
 
 

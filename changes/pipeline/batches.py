@@ -109,7 +109,7 @@ class Drafter:
         draft = Draft(range(span.start, done), old=old)
         for step in steps:
             for event in step.events:
-                draft.events.append((step.write.write, step.write.source.label, event))
+                draft.events.append((step.write.cause, step.write.source.label, event))
             if step.write.follow_ups and step.given is not NoAnswer.HELD:
                 self._request(draft, step.write, step.write.follow_ups)
         # Some of their outbox rows are finished, though they were not reached themselves.
@@ -246,7 +246,8 @@ class Drafter:
             self.holds.succeed(write)
 
     def _request(self, draft: Draft, write: LoadedWrite, operations: Sequence[str]) -> None:
-        draft.requests += [(write.source, Request(it, write.row_id)) for it in operations]
+        requests = (Request(it, write.row_id, cause=write.cause) for it in operations)
+        draft.requests += [(write.source, it) for it in requests]
 
     def _mend_taken_keys(self, draft: Draft, source: Source, steps: Sequence[Step]) -> None:
         """Announce again each row that now has a key which readers were just told to delete.

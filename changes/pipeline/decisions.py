@@ -48,6 +48,7 @@ class Deletion(NamedTuple):
     last: Latest
     # The keys of the scopes that the record has left. Empty if it is for all who hold the record.
     left: str = ""
+    stays_in: str = ""
 
     def event(self, source: Source, at: datetime) -> NewEvent | None:
         last = self.last
@@ -59,7 +60,9 @@ class Deletion(NamedTuple):
         if not event:
             return None
         every = " ".join(sorted({*event.scope_keys.split(), *last.scope_keys.split()}))
-        event = event._replace(scope_keys=self.left or every, scoped_only=bool(self.left))
+        event = event._replace(
+            scope_keys=self.left or every, scoped_only=bool(self.left), stays_in=self.stays_in
+        )
         return _marked(source, event, "deleted")
 
 
@@ -79,6 +82,8 @@ def decide(
     match write.operation, given:
         case Operation.DELETE, _ if not (last or write.is_image):
             return Decision((), None)
+        case _, Answers() if source.publication and _is_same(last, given):
+            return _unchanged(write, last, given, is_filling)
         case _, Answers() if write.is_own or write.operation == Operation.DELETE:
             return _changed(write, last, given)
         case _, Answers(event=event) if last and last.is_forgotten:
@@ -130,7 +135,7 @@ def following(last: Latest | None, new: Answers) -> Latest | None:
 def _changed(write: LoadedWrite, last: Latest | None, new: Answers) -> Decision:
     if write.source.feed.snapshot:
         return _changed_in_snapshot(write, last, new)
-    own = [new.event] if new.event else []
+    own = [_marked(write.source, new.event, new.change)] if new.event else []
     if last and (departure := _departure(last, new)):
         error = _undeletable(last)
         return Decision(own if error else [departure, *own], following(last, new), error)
@@ -205,8 +210,11 @@ def _departure(last: Latest, new: Answers) -> Deletion | None:
         return Deletion(last)
     if new.scope_keys is None or new.scope_keys == last.scope_keys:
         return None
-    left = set(last.scope_keys.split()).difference(new.scope_keys.split())
-    return Deletion(last, " ".join(sorted(left))) if left else None
+    before, after = set(last.scope_keys.split()), set(new.scope_keys.split())
+    # A scope that the record enters has it only if its readers get the event.
+    stays_in = after if new.event and new.event.is_shown else after & before
+    left = before - after
+    return Deletion(last, " ".join(sorted(left)), " ".join(sorted(stays_in))) if left else None
 
 
 def _undeletable(last: Latest) -> Undeletable | None:
@@ -226,8 +234,8 @@ def _unannounced(write: LoadedWrite) -> Latest:
 
 
 def _marked(source: Source, event: NewEvent, change: str) -> NewEvent:
-    """On a snapshot feed, an event also names its record and its change."""
-    if not source.feed.snapshot:
+    """An event that gives a record's state also names the record and its change."""
+    if not source.gives_states:
         return event
     id, start = orjson.dumps(event.record_id).decode(), event.payload[:-1]
     members = f'"record":{{"type":"{source.name}","id":{id}}},"change":"{change}"}}'

@@ -30,20 +30,29 @@ class NewEvent(NamedTuple):
     scope_keys: str
     payload: str
     scoped_only: bool = False
+    stays_in: str = ""
 
     @property
     def is_shown(self) -> bool:
         return self.audience in SHOWN and not self.scoped_only
 
     def with_payload(self, payload: str) -> "NewEvent":
-        return NewEvent._make((*self[:7], payload, self.scoped_only))
+        return NewEvent._make((*self[:7], payload, self.scoped_only, self.stays_in))
 
 
-def new_event(feed: Feed, record_id: str, change: Change, at: datetime, scopes: str) -> NewEvent:
-    """`scopes` has the keys of the event's scopes."""
+def new_event(
+    feed: Feed,
+    record_id: str,
+    change: Change,
+    at: datetime,
+    scopes: str,
+    changed: list[str] | None = None,
+) -> NewEvent:
+    """`scopes` has the keys of the event's scopes. `changed` is for a published record's update."""
     if change.audience not in AUDIENCES:
         raise ValueError(f"The audience {change.audience!r} is not one of {Audience.values}.")
     uid, at = new_id("evt"), (change.occurred_at or at).astimezone(UTC)
+    payload = feed.view.payload(uid, at, change)
     return NewEvent(
         uid,
         fit(str(change.type), 100),
@@ -52,7 +61,7 @@ def new_event(feed: Feed, record_id: str, change: Change, at: datetime, scopes: 
         record_id,
         fit(str(next(iter(change.subject.values())))) if change.subject else "",
         scopes,
-        _one_line(feed.view.payload(uid, at, change)),
+        _one_line(payload if changed is None else payload | {"changed": changed}),
         bool(change.scoped_only),
     )
 
@@ -63,7 +72,8 @@ def erased_payload(
     """It names its record on any feed, or a reader who is behind could not tell what to drop."""
     marks = {"erased": True, "record": {"type": source, "id": record_id}}
     payload = feed.view.payload(uid, at.astimezone(UTC), Change(type)) | marks
-    return _one_line(payload | {"change": "deleted"} if feed.snapshot else payload)
+    has_change = feed.snapshot or any(it.publication and it.name == source for it in feed.sources)
+    return _one_line(payload | {"change": "deleted"} if has_change else payload)
 
 
 def _one_line(payload: object) -> str:

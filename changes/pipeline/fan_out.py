@@ -44,8 +44,9 @@ class Remainder(NamedTuple):
         step, values, after = orjson.loads(write.new_image)
         return cls(write.link, step, tuple(values), after)
 
-    def as_request(self) -> Request:
-        return Request(Operation.FAN_OUT, "", link=self.link, image=orjson.dumps(self[1:]).decode())
+    def as_request(self, cause: Write | None) -> Request:
+        image = orjson.dumps(self[1:]).decode()
+        return Request(Operation.FAN_OUT, "", link=self.link, image=image, cause=cause)
 
 
 class Row(NamedTuple):

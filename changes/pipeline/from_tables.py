@@ -98,7 +98,7 @@ def _not_covered(touches: Sequence[Touch], imaged: Sequence[LoadedWrite]) -> Seq
     def is_covered(touch: Touch) -> bool:
         if not (touch.is_related and (own := last.get(touch.row_id))) or own.answers:
             return False
-        if own.index > touch.index or own.source.feed.snapshot:
+        if own.index > touch.index or own.source.gives_states:
             return own.index < touch.index
         # On other feeds, each transaction gives an event. With no ticket to tell them apart, one
         # ends where another record is written.
@@ -109,8 +109,8 @@ def _not_covered(touches: Sequence[Touch], imaged: Sequence[LoadedWrite]) -> Seq
 
 
 def _operations(source: Source, touches: Sequence[Touch]) -> set[str]:
-    # A snapshot's readers need no event for a related row unless the record then differs.
-    related = Operation.COMPARE if source.feed.snapshot else Operation.UPDATE
+    # Readers of states need no event for a related row unless the record then differs.
+    related = Operation.COMPARE if source.gives_states else Operation.UPDATE
     return {related if touch.is_related else touch.operation for touch in touches}
 
 

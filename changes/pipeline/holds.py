@@ -175,7 +175,8 @@ class Holds:
             if any(row.link for row in rows):
                 asked = {operation for it in writes for operation in it.requests_for_rows(done)}
                 operation = Operation.RELATED if asked == {Operation.RELATED} else Operation.UPDATE
-                changes.requests.append((writes[0].source, Request(operation, key[1]), ids[key]))
+                request = Request(operation, key[1], cause=writes[0].cause)
+                changes.requests.append((writes[0].source, request, ids[key]))
         for key, source in self.given_up.items():
             changes.requests.append((source, Request(Operation.COMPARE, key[1]), ids[key]))
         changes.new = [(self.records[it], self.failed[it]) for it in self.new if it in self.failed]

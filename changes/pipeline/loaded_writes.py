@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from django.db.models import Model
 
 from changes.capture.images import Unreadable
-from changes.capture.outbox import Request, Write
+from changes.capture.outbox import WRITES, Request, Write
 from changes.feeds import Source
 from changes.pipeline.affected_records import Touch
 from changes.pipeline.answers import Answers
@@ -46,6 +46,13 @@ class LoadedWrite:
     def rows(self) -> list[tuple[int, Write]]:
         """Each with its index."""
         return [(it.index, it.write) for it in self.touches] or [(self.index, self.write)]
+
+    @property
+    def cause(self) -> Write:
+        """The outbox row that its events are put down to: a project's write, if there is one."""
+        if self.write.operation in WRITES:
+            return self.write
+        return next((it.write for it in self.touches if it.write.operation in WRITES), self.write)
 
     def requests_for_rows(self, below: int) -> list[str]:
         """The operations that can stand in for those of its `touches` that lie below an index."""

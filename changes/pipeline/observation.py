@@ -83,6 +83,16 @@ def deferring_nothing() -> Iterator[None]:
         _is_deferring.reset(token)
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the queries of a declaration, which are known."""
+    token = _call.set(None)
+    try:
+        yield
+    finally:
+        _call.reset(token)
+
+
 def can_defer(model: Any) -> bool:
     """A model that reads its fields as an instance is made would load them without end."""
     return bool(model.__init__ is Model.__init__ and model.from_db.__func__ is PLAIN_FROM_DB)
@@ -116,7 +126,8 @@ def describe(
 
 def loading(source: Source) -> Call:
     """A block in which the engine reads records for the function."""
-    for model in {it.model for it in captures(source).values() if it.compared is not None}:
+    watched = captures(source).values() if source.needs_instances else ()
+    for model in {it.model for it in watched if it.compared is not None}:
         _defer_columns_of(model)
     if source.feed.snapshot:
         for path in source.select_related:

@@ -11,7 +11,7 @@ from changes.capture.outbox import CHANGES, Operation
 from changes.capture.tables import captures
 from changes.feeds import Source
 from changes.models import RecordState
-from changes.pipeline import answers, visibility
+from changes.pipeline import answers, published, visibility
 from changes.pipeline.answers import Answers
 from changes.pipeline.decisions import NoAnswer, Undeletable, following
 from changes.pipeline.later_writes import LaterWrites
@@ -71,7 +71,8 @@ def _has_question(write: LoadedWrite, last: Latest | None) -> bool:
     if write.record is None:
         return False
     if write.operation == Operation.DELETE:
-        return not (last and last.can_be_deleted)
+        # Readers hold no published record that lacks a latest description.
+        return not last.can_be_deleted if last else not write.source.publication
     if write.is_own:
         return True
     if last and last.is_forgotten:
@@ -85,6 +86,8 @@ def _has_question(write: LoadedWrite, last: Latest | None) -> bool:
 def _ask(write: LoadedWrite, last: Latest | None) -> Answers:
     source, record, at = write.source, _sound(write.record), write.write.time
     assert record is not None, "There is no question without a record."
+    if source.publication and write.operation != Operation.DELETE:
+        return published.ask(source, record, last, at)
     # The old row may have been copied only to show which scopes the record has left.
     previous = _sound(write.previous) if source.takes_previous or source.key != "pk" else None
     if write.operation == Operation.DELETE:
@@ -142,7 +145,8 @@ def _needs_old_image(write: LoadedWrite, last: Latest | None) -> bool:
         write.is_image and write.operation == Operation.UPDATE
     ):
         return False
-    return bool(write.source.feed.scopes) or write.source.key != "pk"
+    source = write.source
+    return not source.publication and (bool(source.feed.scopes) or source.key != "pk")
 
 
 def _from_old_image(write: LoadedWrite, last: Latest | None) -> Latest | None:

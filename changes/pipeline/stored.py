@@ -18,7 +18,7 @@ from changes.pipeline.events import fit_id
 from changes.utils import chunks
 from changes.utils.attempts import attempt
 from changes.utils.prefetch import prefetch as prefetch_lookups
-from changes.utils.rows import fetch_related
+from changes.utils.rows import bare_instance, fetch_related
 
 T = TypeVar("T")
 
@@ -30,6 +30,11 @@ def read(source: Source, wanted: Sequence[Key]) -> Records:
     """Read records with `select_related`. An unreadable value fails only its own record."""
 
     def fetch() -> Records:
+        if not source.needs_instances:
+            names = [it.attname for it in source.model._meta.concrete_fields]
+            rows = keys.having(source.records().order_by(), wanted).values_list(*names)
+            bare = (bare_instance(source.model, names, row) for row in rows)
+            return {keys.row_id_of(source.model, it): it for it in bare}
         # Fetch relations separately: a join would read a shared row once for each record.
         records = list(keys.having(source.records().select_related(None).order_by(), wanted))
         fetch_related(records, source.select_related)
@@ -96,7 +101,7 @@ def _key_chunks(source: Source, field: str) -> Iterator[tuple[list[Key], list[An
 def fetch_relations(source: Source, records: Iterable[object]) -> None:
     """Apply `select_related` and then `prefetch` to records that did not come from a query."""
     with observation.loading(source):
-        if observation.reads_other_rows(source):
+        if source.publication or observation.reads_other_rows(source):
             sound = [record for record in records if isinstance(record, Model)]
             try_reading(lambda: fetch_related(sound, source.select_related))
             prefetch(source, sound)
@@ -111,13 +116,19 @@ def prefetch(source: Source, records: Iterable[object]) -> None:
     further = relations.further_lookups(source, tuple(noticed.names(source, Kind.PREFETCH)))
 
     def fetch(records: list[Model]) -> None:
-        with observation.Call(source, *records):
-            source.prefetch(records)
-            prefetch_lookups(records, further)
+        if source.publication:
+            source.publication.fetch(records)
+        if source.needs_instances:
+            with observation.Call(source, *records):
+                source.prefetch(records)
+                prefetch_lookups(records, further)
 
-    if sound and (source.prefetch_related or further):
+    def is_safe(records: object) -> bool:
+        return not (source.related or source.needs_instances)
+
+    if sound and (source.prefetch_related or further or source.publication):
         is_late = timeouts.after(timeouts.SECONDS)
-        timeouts.call_each(source.feed, iter([sound]), fetch, lambda *ignored: None, is_late)
+        timeouts.call_each(source.feed, iter([sound]), fetch, lambda *_: None, is_late, is_safe)
 
 
 def try_reading(function: Callable[[], T]) -> T | images.Unreadable:

@@ -1,7 +1,7 @@
 """A tombstone is a record's deletion, described while its relations exist and kept until needed."""
 
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from changes.client import exact_json
 from changes.feeds import Change, Source
@@ -21,6 +21,9 @@ class Tombstone(NamedTuple):
     def of(cls, change: Change, scope_keys: str) -> "Tombstone":
         parts = (change.type, change.data, change.subject, change.audience, scope_keys)
         return cls(KNOWN, to_exact_json(parts).decode())
+
+    def data(self) -> dict[str, Any]:
+        return exact_json.loads(self.json)[1] if self.json else {}
 
     def erased(self) -> "Tombstone":
         """Without its data and subject."""

@@ -45,7 +45,7 @@ def is_in_doubt(write: LoadedWrite, given: Answers, later: LaterWrites) -> bool:
     if not (is_mixed or observation.reads_other_rows(source)):
         return False
     it = Check(write, given, later)
-    is_sample = not source.feed.snapshot and _sampled[source] < SAMPLES
+    is_sample = not source.gives_states and _sampled[source] < SAMPLES
     _sampled[source] += is_sample
     if later.has_own(write):
         return it.audience_may_have_changed() or (
@@ -67,11 +67,14 @@ class Check:
     later: LaterWrites
 
     def audience_may_have_changed(self) -> bool:
+        if self.write.source.publication:
+            return self._declared_rows_may_have_changed(for_audience=True)
         trace = self.audience_reads()
         return not trace or bool(trace.columns) or self._may_have_changed(trace.rows)
 
     def content_may_have_changed(self) -> bool:
-        source = self.write.source
+        if not (source := self.write.source).needs_instances:
+            return self._declared_rows_may_have_changed(for_audience=False)
         if not (trace := self._trace(source, is_noting=source.feed.snapshot)):
             return True
         if source.feed.snapshot:
@@ -94,8 +97,8 @@ class Check:
             if (now := attempt(partial(readers, _sliced(source)), ...)) is ...:
                 now = readers(source)
             if not isinstance(now, Readers):
-                # Without a snapshot, None hides the values of its own write, and no more.
-                return source.feed.snapshot or is_mixed
+                # On other feeds, None hides the values of its own write, and no more.
+                return source.gives_states or is_mixed
             is_hidden = now.audience not in (event.audience, PUBLIC)
             return is_hidden or not {*event.scope_keys.split()} <= {*now.scope_keys.split()}
 
@@ -104,6 +107,14 @@ class Check:
     def audience_reads(self) -> Trace | None:
         """What the function reads to decide who gets the event. None if that is not known."""
         return self._trace(_sliced(self.write.source)) or self._trace(self.write.source)
+
+    def _declared_rows_may_have_changed(self, *, for_audience: bool) -> bool:
+        record, publication = self.write.record, self.write.source.publication
+        assert publication
+        assert isinstance(record, Model)
+        return self.later.has_related(self.write) and self._may_have_changed(
+            publication.rows_read(record, for_audience=for_audience)
+        )
 
     def _may_have_changed(self, rows: Iterable[Rows]) -> bool:
         return any(self.later.may_have_changed(self.write, it) for it in rows)

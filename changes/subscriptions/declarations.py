@@ -120,7 +120,7 @@ def parse_scope(feed: Feed, scope: Mapping[str, object] | None) -> tuple[str, st
     if scope is None:
         return "", ""
     name, value = feed.only_scope(scope)
-    if value is None:
+    if value is None or isinstance(value, list):
         raise Refusal(f"The scope {name!r} takes one value.")
     one_line(str(value), "scope's value")
     return name, str(value)

@@ -9,6 +9,7 @@ from django.db import connection, connections, transaction
 from changes.backends import backend
 from changes.client import exact_json
 from changes.client.connections import Lane
+from changes.log import contexts
 from changes.pipeline.environment import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
@@ -55,11 +56,15 @@ class FunctionWorker(Worker):
     def _events(self, batch: Batch) -> list[dict[str, Any]]:
         if isinstance(it := batch.content, Resync):
             event = {"id": it.id, "event_type": it.type, "at": it.timestamp, "subject": {}}
-            return [event | {"data": exact_json.loads(it.data)}]
+            return [event | {"data": exact_json.loads(it.data), "context": {}}]
         try:
-            return list(exact_json.loads(self.reader.view.items(it.events)))
+            events = list(exact_json.loads(self.reader.view.items(it.events)))
         except Exception as error:
             raise unreadable(error) from error
+        known = contexts.of_positions(self.row.feed, [position for position, _ in it.events])
+        for (position, _), event in zip(it.events, events, strict=True):
+            event["context"] = known.get(position) or {}
+        return events
 
 
 def _close_broken_connections() -> None:

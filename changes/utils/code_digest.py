@@ -56,7 +56,8 @@ def code_digest(
 ) -> str:
     """`model` is that of the function's argument. `caller` is the call that declares it."""
     layers = list(syntax.layers(function))
-    code = UsedCode(str(layers[-1].__module__).partition(".")[0] if layers else "")
+    innermost = function if isinstance(function, type) else layers[-1] if layers else None
+    code = UsedCode(str(innermost.__module__).partition(".")[0] if innermost else "")
     code.models += [model] if model else []
     code.add_function(function, caller)
     if caller and not all(isinstance(it, str) for it in prefetch_related):

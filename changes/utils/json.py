@@ -1,5 +1,6 @@
 """JSON for values that may have Django's types."""
 
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -23,3 +24,18 @@ def to_exact_json(data: Any, option: int | None = None) -> bytes:
 def _default(value: Any) -> Any:
     # A shortcut for Decimal, since Django tries four other types first.
     return str(value) if type(value) is Decimal else _django_default(value)
+
+
+def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Sorted, for two objects that were read from JSON."""
+    found = [*old.keys() - new.keys()]
+    for key, value in new.items():
+        before = old.get(key, ...)
+        # To Python, 1, 1.0 and true are equal.
+        if before != value or (type(value) is not str and _spelt(before) != _spelt(value)):
+            found.append(key)
+    return sorted(found)
+
+
+def _spelt(value: Any) -> bytes:
+    return exact_json.dumps(value, orjson.OPT_SORT_KEYS)

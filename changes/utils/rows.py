@@ -31,6 +31,13 @@ class Columns:
         return values
 
 
+def bare_instance(model: type[Model], names: Sequence[str], values: Sequence[Any]) -> Model:
+    """Holds a row's values. Making it runs none of the model's code, and sends no signal."""
+    record = object.__new__(model)
+    vars(record).update(zip(names, values, strict=True))
+    return record
+
+
 def fetch_related(records: Sequence[Model], paths: Iterable[str]) -> None:
     """A cheaper `prefetch_related_objects`. Django's costs more than the write being described."""
     onward: dict[str, list[str]] = defaultdict(list)

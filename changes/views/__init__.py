@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 from urllib.parse import urlencode
 
 from django.http import HttpRequest, HttpResponse
+from django.utils.module_loading import import_string
 from orjson import Fragment
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.schemas.inspectors import DefaultSchema
 from rest_framework.views import APIView
 
 from changes.errors import Refusal
@@ -19,8 +21,9 @@ from changes.log import cursors, reading
 from changes.log.cursors import Cursor
 from changes.log.reading import Expiry, Page
 from changes.utils.times import format_time
-from changes.views import frames, parameters, scope_for
+from changes.views import frames, parameters, scopes
 from changes.views.renderers import IgnoreAccept, JSONRenderer
+from changes.views.scopes import Scopes
 from changes.views.watcher import MAX_WAIT, NextRead, read_context_of
 
 EXPIRED = {
@@ -35,12 +38,17 @@ EXPIRED = {
 
 
 POLL_SECONDS = 10
+FEED_SCHEMA = "changes.views.openapi.FeedSchema"
+# Ends the label of a cursor for several scopes.
+SEVERAL = ".m0"
+SCOPES_CHANGED = "This cursor belongs to another set of scopes."
 
 
 @dataclass(slots=True)
 class Query:
     params: dict[str, str]
     scope: str | None
+    # For several scopes, a digest of their keys.
     scope_key: str | None
     limit: int
     # Zero unless the client asked to wait and the server supports waiting.
@@ -50,12 +58,33 @@ class Query:
     is_woken: bool = False
     # The page is only counted, so a format need not load what it adds to the events.
     is_count_only: bool = False
+    # Each value of the scope's parameter, and the scopes that are read.
+    values: Sequence[str] = ()
+    scopes: Scopes | None = None
+
+    @property
+    def several(self) -> tuple[str, ...] | None:
+        """The scopes' keys, unless there is just one."""
+        return self.scopes.keys if self.scopes and len(self.scopes.keys) != 1 else None
+
+
+class DocumentedIfSpectacular(DefaultSchema):
+    def __get__(self, view: Any, owner: Any) -> Any:
+        usual = super().__get__(view, owner)
+        if not any(it.__module__ == "drf_spectacular.openapi" for it in type(usual).__mro__):
+            return usual
+        # The project's own subclass stays in charge of all else.
+        bases = dict.fromkeys([import_string(FEED_SCHEMA), type(usual)])
+        found = type("FeedSchema", tuple(bases), {})()
+        found.view = view
+        return found
 
 
 class FeedView(APIView):
     feed: Feed = None  # type: ignore[assignment]  # as_view() sets it
     renderer_classes = (JSONRenderer,)
     content_negotiation_class = IgnoreAccept
+    schema = DocumentedIfSpectacular()
     http_method_names = ("get", "head", "options")
 
     cursor_param = "cursor"
@@ -65,8 +94,10 @@ class FeedView(APIView):
     switches: ClassVar[Mapping[str, str]] = {"stream": "sse"}
     cache_control = "no-store"
     resync = "Reload every record you depend on, then resume from next_cursor"
-    # The name and key of the one scope that `Feed.scope_for` allows this request.
-    own_scope: tuple[str, str] | None = None
+    # Whether a reader may repeat a scope's parameter.
+    takes_several_scopes = True
+    # Those that `Feed.scope_for` allows this request.
+    own_scopes: Scopes | None = None
 
     def initialize_request(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Request:
         # Force UTF-8, or a charset in Content-Type would show permission classes other parameters.
@@ -77,7 +108,13 @@ class FeedView(APIView):
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        self.own_scope = scope_for.own_scope(self.feed, self, request)
+        self.own_scopes = scopes.allowed(self.feed, self, request)
+        # A project's checks may look at only one value of a parameter, so ask them about each.
+        for name, value in scopes.repeated(self.feed, request) if self.takes_several_scopes else ():
+            with scopes.asking_only(request, name, value):
+                self.check_permissions(request)
+                if not self.own_scopes and (own := scopes.allowed(self.feed, self, request)):
+                    own.check_allows(Scopes.of(self.feed, name, [self.scope_value(name, value)]))
 
     def check_throttles(self, request: Request) -> None:
         # Skip a read that is counted already: a shared read, or a waiting client's later read.
@@ -103,6 +140,7 @@ class FeedView(APIView):
                 seconds=math.inf if query.is_stream else query.wait,
                 has_more=page.has_more,
                 next_cursor=self.cursor_text(query, page.cursor),
+                several=query.several or (),
             )
         return response
 
@@ -154,64 +192,83 @@ class FeedView(APIView):
         return self.cursor_param, "limit", "wait", *self.switches, *self.feed.scopes
 
     def query_of(self, text: str) -> Query:
-        given = parameters.parse_text(text, self.parameter_names(), self.cursor_param)
+        lists: dict[str, list[str]] = {
+            it: [] for it in self.feed.scopes if self.takes_several_scopes
+        }
+        given = parameters.parse_text(text, self.parameter_names(), self.cursor_param, lists)
         switches = {name for name in self.switches if name in given} - {*self.feed.scopes}
         for name in switches:
             if given[name] != self.switches[name]:
                 raise parameters.invalid(f"The parameter {name} must be {self.switches[name]}.")
-        scopes = [name for name in self.feed.scopes if name in given]
-        if len(scopes) > 1:
-            raise parameters.invalid(f"Choose one scope, not {' and '.join(scopes)}.")
-        scope = scopes[0] if scopes else None
-        key = self.feed.scope_key(scope, self.scope_value(scope, given[scope])) if scope else None
-        if self.own_scope:
-            if scope and (scope, key) != self.own_scope:
-                raise scope_for.not_yours(self.own_scope[0])
-            scope, key = self.own_scope
+        names = [name for name in self.feed.scopes if name in given]
+        if len(names) > 1:
+            raise parameters.invalid(f"Choose one scope, not {' and '.join(names)}.")
+        chosen, values = self.own_scopes, list[str]()
+        for name in names:
+            values = list(dict.fromkeys(lists.get(name) or [given[name]]))
+            chosen = Scopes.of(self.feed, name, [self.scope_value(name, it) for it in values])
+            if self.own_scopes:
+                self.own_scopes.check_allows(chosen)
         wait = parameters.whole_number(given, "wait", most=MAX_WAIT, default=0)
-        return Query(given, scope, key, parameters.limit(given), wait, "stream" in switches)
+        scope, key = (chosen.name, chosen.key) if chosen else (None, None)
+        query = Query(given, scope, key, parameters.limit(given), wait, "stream" in switches)
+        query.values, query.scopes = values, chosen
+        return query
 
     def read(self, query: Query, *, extras: bool = False) -> Page:
         """Read a page. Raises the Refusal that a client would get."""
-        cursor = self.cursor_of(query)
+        has_moved = self._has_other_scopes(query)
+        cursor = None if has_moved else self.cursor_of(query)
         from_now = not cursor and self.cursor_param in query.params
         limit = 0 if from_now else query.limit
         page = reading.read(
             self.feed,
             cursor,
-            scope_key=query.scope_key,
+            scope_key=query.scope_key if query.several is None else query.several,
             limit=limit,
             extras=extras,
             is_woken=query.is_woken,
         )
-        if page.expiry:
+        if page.expiry or has_moved:
             resync = self.resync_body(query, self.cursor_text(query, page.cursor))
-            raise Refusal(self.explain(page.expiry), code="cursor_expired", status=410, **resync)
-        if query.scope in query.params and not page.events:
-            self.check_scope(query.scope, query.params[query.scope])
+            cause = self.explain(page.expiry) if page.expiry else SCOPES_CHANGED
+            raise Refusal(cause, code="cursor_expired", status=410, **resync)
+        for value in () if page.events else query.values:
+            self.check_scope(query.scope or "", value)
         return page
+
+    def _has_other_scopes(self, query: Query) -> bool:
+        """Whether the cursor is this feed's, and a set of scopes has changed since."""
+        text = query.params.get(self.cursor_param)
+        if not (self.feed.scopes and text) or text in (self.now, "snapshot"):
+            return False
+        label = cursors.decode(text)[1]
+        is_set = query.several is not None or (query.scopes and query.scopes.may_change)
+        is_own = label.partition(".k")[0] == self.label(None)
+        return bool(is_set or label.endswith(SEVERAL)) and is_own and label != self._label(query)
+
+    def _label(self, query: Query) -> str:
+        return self.label(query.scope_key) + SEVERAL * (query.several is not None)
 
     def cursor_of(self, query: Query) -> Cursor | None:
         """The query's cursor. None if the query starts at the feed's start or at its head."""
         start = query.params.get(self.cursor_param)
         is_given = start is not None and start != self.now
-        return self.parse_cursor(start, query.scope_key) if start and is_given else None
+        return self.parse_cursor(start, query) if start and is_given else None
 
     def each_item(self, page: Page) -> list[str]:
         return [self.items([event])[1:-1] for event in page.events]
 
     def cursor_text(self, query: Query, cursor: Cursor) -> str:
-        return cursors.encode(cursor, self.label(query.scope_key))
+        return cursors.encode(cursor, self._label(query))
 
-    def parse_cursor(self, text: str, scope_key: str | None) -> Cursor:
+    def parse_cursor(self, text: str, query: Query) -> Cursor:
         cursor, label = (
-            (cursors.SNAPSHOT, self.label(scope_key))
-            if text == "snapshot"
-            else cursors.decode(text)
+            (cursors.SNAPSHOT, self._label(query)) if text == "snapshot" else cursors.decode(text)
         )
         if cursor.place is not None and not self.feed.snapshot:
             raise Refusal("This feed has no snapshot.", code="invalid_cursor")
-        if label == self.label(scope_key):
+        if label == self._label(query):
             return cursor
         if not self.feed.scopes or label.partition(".k")[0] != self.label(None):
             raise cursors.invalid()
@@ -222,18 +279,23 @@ class FeedView(APIView):
         )
 
     def query_string(self, query: Query, cursor: str | None) -> str:
-        pairs = {query.scope: query.params[query.scope]} if query.scope in query.params else {}
+        pairs: dict[str, Any] = {query.scope: query.values} if query.scope else {}
         if cursor:
             pairs[self.cursor_param] = cursor
         pairs["limit"] = str(query.limit)
         if "wait" in query.params:
             pairs["wait"] = query.params["wait"]
-        return urlencode(pairs)
+        return urlencode(pairs, doseq=True)
 
     def explain(self, expiry: Expiry) -> str:
         days = (self.feed.retention or timedelta()) / timedelta(days=1)
         kept = f"the feed's {days:g}-day retention" if days else "the oldest event still kept"
         return EXPIRED[expiry].format(retention=kept)
+
+    @classmethod
+    def has_standard_format(cls) -> bool:
+        methods = ("payload", "items", "body", "resync_body")
+        return all(getattr(cls, it) is getattr(FeedView, it) for it in methods)
 
     # A wire format may override the methods below.
 

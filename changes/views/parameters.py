@@ -29,7 +29,13 @@ def text_of(request: Request) -> str:
         raise invalid(NOT_UTF8) from None
 
 
-def parse_text(query: str, allowed: Collection[str], cursor_param: str = "") -> dict[str, str]:
+def parse_text(
+    query: str,
+    allowed: Collection[str],
+    cursor_param: str = "",
+    lists: Mapping[str, list[str]] | None = None,
+) -> dict[str, str]:
+    """The parameters in `lists` may be repeated, and their values are added to those lists."""
     try:
         pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
     except UnicodeError:
@@ -40,7 +46,9 @@ def parse_text(query: str, allowed: Collection[str], cursor_param: str = "") -> 
             advice = f"Use: {', '.join(allowed)}." if allowed else "Fields go in a JSON body."
             raise invalid(f"Unknown parameter {name[:80]!r}. {advice}")
         code = "invalid_cursor" if name == cursor_param else "invalid_parameter"
-        if name in params:
+        if lists and name in lists:
+            lists[name].append(value)
+        elif name in params:
             raise Refusal(f"The parameter {name} is given more than once.", code=code)
         if not value or value.isspace():
             raise Refusal(f"The parameter {name} is empty.", code=code)

@@ -51,6 +51,12 @@ class NextRead:
     has_more: bool = False
     # The reader's own cursor, which may be ahead of the one in `query_string`.
     next_cursor: str = ""
+    # If `scope_key` stands for several scopes, their keys.
+    several: tuple[str, ...] = ()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [(self.feed, key) for key in (self.scope_key, *self.several)]
 
 
 @dataclass(slots=True)
@@ -90,18 +96,20 @@ class Watcher:
     @contextmanager
     def watch(self, next_read: NextRead) -> Iterator[asyncio.Future[None]]:
         """A future that is done when the reader should read again."""
-        scope = (next_read.feed, next_read.scope_key)
-        woken = asyncio.get_running_loop().create_future()
-        self.waiters[scope][woken] = self.new_waiters[woken] = next_read
+        parts, woken = next_read.parts, asyncio.get_running_loop().create_future()
+        self.new_waiters[woken] = next_read
+        for part in parts:
+            self.waiters[part][woken] = next_read
         if self.task is None or self.task.done():
             self.task = asyncio.create_task(self.run())
         try:
             yield woken
         finally:
             self.new_waiters.pop(woken, None)
-            del self.waiters[scope][woken]
-            if not self.waiters[scope]:
-                del self.waiters[scope]
+            for part in parts:
+                del self.waiters[part][woken]
+                if not self.waiters[part]:
+                    del self.waiters[part]
 
     def count(self, next_read: NextRead) -> int:
         """How many readers wait on the same scope."""

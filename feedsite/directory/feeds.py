@@ -24,6 +24,7 @@ EVENT_FOR_STATE = {
 class DirectoryFeedView(FeedView):
     throttle_scope = "directory reads"
     now = None
+    takes_several_scopes = False
     cache_control = "public, max-age=10"
     resync = "Re-resolve every trust domain you depend on, then resume from next_cursor"
 

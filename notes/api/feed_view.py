@@ -21,6 +21,7 @@ from notes.topics import topic_key
 
 class NotesFeedView(FeedView):
     cursor_param = "since"
+    takes_several_scopes = False
     switches = {**FeedView.switches, "include": "record"}  # noqa: RUF012
     resync = "Read replay_url, skipping each (type, id) you have seen, or resume from next_url"
     # The records of the page that was last read, as JSON, by position.

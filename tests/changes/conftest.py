@@ -30,6 +30,21 @@ def declare(db):
 
 
 @pytest.fixture
+def publish(declare):
+    """The same, with `publish`. The feed has each scope that is named."""
+
+    def publish(model, *fields, snapshot=True, scope_for=None, retention=None, **options):
+        shape = {"scopes": list(options.get("scopes", ())), "scope_for": scope_for}
+        shape |= {"snapshot": snapshot, "retention": retention}
+        feed = Feed(f"feed{len(registry)}", permission_classes=[AllowAny], **shape)
+        feed.publish(model, fields or None, **options)
+        install.after_migrate("default")
+        return feed
+
+    return publish
+
+
+@pytest.fixture
 def in_transaction(monkeypatch):
     """The feed of orders describes saves and deletes by signals."""
     source = replace(orders.sources[0], in_transaction=True)

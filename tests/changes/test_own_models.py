@@ -71,7 +71,7 @@ def test_the_page_works_as_written(project):
         "staff": ["order.created 1", "order.created 2", *later],
         "own": ["order.created 1", *later],
         "left": ["order.created 2", "order.deleted 2"],
-        "refused": [400, 403, 400],
+        "refused": [400, 403, 403],
         "anonymous": 403,
         "admin": [200] * 4,
         "imported": [],

@@ -85,7 +85,7 @@ def test_a_cursor_is_good_for_its_own_scope_alone(ask):
 @pytest.mark.parametrize(
     "scope",
     [
-        *({}, False, 5, {"customer": None}, {"customer": [5, 6]}, {"client": 5}),
+        *({}, False, 5, {"customer": None}, {"customer": [5, [6]]}, {"client": 5}),
         *(
             {"customer": 5, "all": 1},
             {"customer": User(username="5")},

@@ -10,14 +10,16 @@ from changes.utils.sql import LOCK_SECONDS
 # The columns of each of an `Append`'s lists. Those marked ? may be null.
 LISTS = {
     "events": """position:bigint tag:bigint committed_at:bigint record_type uid type audience
-        occurred_at:timestamptz record_id subject scope_keys payload scoped_only:boolean""",
+        occurred_at:timestamptz record_id subject scope_keys payload scoped_only:boolean
+        stays_in xact:bigint? context_at:bigint?""",
+    "contexts": "first:bigint last:bigint text",
     "scope_entries": "key:uuid position:bigint",
     "old_descriptions": "source row_id",
     "descriptions": """source row_id record_id scope_keys state:smallint digest
         tombstone_state:smallint tombstone place:bigint? audience event_copy""",
     "old_snapshot_entries": "key:uuid place:bigint",
     "snapshot_entries": "key:uuid place:bigint",
-    "requests": "source link operation row_key new_image held_by:bigint",
+    "requests": "source link operation row_key new_image held_by:bigint xact:bigint context",
     "holds": """id:bigint source row_id cause:smallint error since:bigint raised_at:bigint?
         retry_at:bigint timeouts:smallint given_up_through:bigint?""",
     "superseded": "held_by:bigint id:bigint",
@@ -61,8 +63,13 @@ BEGIN
     DELETE FROM changes_ticket WHERE feed = the_feed AND commit_order = ANY (ended_tickets);
     IF events != '' THEN
         INSERT INTO changes_event (feed, position, tag, committed_at, record_type, uid, type,
-            audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only)
+            audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only, stays_in,
+            xact, context_at)
         SELECT the_feed, * FROM {_given("events")};
+    END IF;
+    IF contexts != '' THEN
+        INSERT INTO changes_context (feed, first, last, text)
+        SELECT the_feed, * FROM {_given("contexts")};
     END IF;
     IF scope_entries != '' THEN
         INSERT INTO changes_scopeentry (key, position) SELECT * FROM {_given("scope_entries")};
@@ -98,9 +105,9 @@ BEGIN
         FROM {_given("held_writes")} WHERE changes_outbox.id = given.id;
     END IF;
     IF requests != '' THEN
-        INSERT INTO changes_outbox ({COLUMNS}, held_by, ticket)
-        SELECT the_feed, source, link, operation, row_key, '', new_image, '', false, '', {XACT},
-            {CLOCK}, held_by,
+        INSERT INTO changes_outbox ({COLUMNS}, held_by, context, ticket)
+        SELECT the_feed, source, link, operation, row_key, '', new_image, '', false, '', xact,
+            {CLOCK}, held_by, context,
             CASE WHEN held_by = 0 THEN (SELECT changes_take_ticket(the_feed)) ELSE 0 END
         FROM {_given("requests")};
     END IF;

@@ -27,12 +27,18 @@ DESCRIPTIONS = f"""
             WHERE feed = given.feed AND source = given.source AND row_id = wanted LIMIT 1
         ) AS found"""
 # Of a page's `Arguments`. The others are bigint.
-ARGUMENT_TYPES = {"feed": "text", "key": "uuid", "code": "text"}
+ARGUMENT_TYPES = {"feed": "text", "key": "uuid", "keys": "jsonb", "code": "text"}
 SEPARATOR = "\x1f"
 
 
 class Page(PageQuery):
     JOIN_TEXT = "string_agg"
+    STAYS = "%(keys)s ?| string_to_array(stays_in, ' ')"
+
+    def merged(self, table: str, column: str, after: str) -> str:
+        each = f"SELECT {column} FROM {table} WHERE key = wanted::uuid AND {column} > {after}"
+        return f"""SELECT DISTINCT {column} FROM jsonb_array_elements_text(%(keys)s) AS wanted,
+            LATERAL ({each} ORDER BY 1 LIMIT %(limit)s) AS next ORDER BY 1 LIMIT %(limit)s"""
 
     def join(self, table: str, column: str, value: str, alias: str) -> str:
         found = f"SELECT * FROM {table} WHERE feed = %(feed)s AND {only(column, value)}"

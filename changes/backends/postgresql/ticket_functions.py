@@ -10,7 +10,8 @@ WRITE_COLUMNS = {
     "stamp": "text",
     "unsure": "boolean",
     "described": "text",
-    **dict.fromkeys(["written", "ticket", "held_by"], "bigint"),
+    **dict.fromkeys(["written", "ticket", "held_by", "xact"], "bigint"),
+    "context": "text",
 }
 # The setting that holds the open ticket's id. A setting's name cannot contain a hyphen.
 SETTING = "'changes.ticket_' || translate({feed}, '-', '$')"
@@ -114,7 +115,8 @@ def _next_writes(schema: str) -> tuple[str, str]:
     signature = f"""(text, cleared bigint, most bigint, bytes bigint)
         RETURNS TABLE (commit_order bigint, committed_at bigint, bytes_so_far bigint, {typed})
         STABLE {BY_INDEX} SET work_mem = '16MB'"""
-    lengths = " + ".join(f"octet_length({it})" for it in ("old_image", "new_image", "described"))
+    texts = ("old_image", "new_image", "described", "context")
+    lengths = " + ".join(f"octet_length({it})" for it in texts)
     size = f"coalesce({lengths}, 0)"
     # The lateral join reads ticket by ticket, in order, and stops at the limit.
     body = f"""#variable_conflict use_column

@@ -1,13 +1,16 @@
 """Settings are local to a transaction, since a pooler would pass a session's on to others."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
 from django.db import ProgrammingError, connection, transaction
+from django.db.backends.postgresql.psycopg_any import is_psycopg3
 
+from changes.backends.base import Execute
 from changes.backends.postgresql import connections
 from changes.client.connections import SERVER_KEEPALIVES
 from changes.utils.sql import IDLE_SECONDS, literal, quoted_tables, run, run_uncounted
@@ -15,8 +18,12 @@ from changes.utils.sql import IDLE_SECONDS, literal, quoted_tables, run, run_unc
 logger = logging.getLogger(__name__)
 
 CAN_OVERLAP = True
-# The setting that the triggers read.
-UNTRACKED = "changes.untracked"
+# The settings that the triggers read.
+UNTRACKED, CONTEXT = "changes.untracked", "changes.context"
+# Outside a transaction these may commit, which they cannot do after another statement.
+MAY_COMMIT = re.compile(r"\s*(CALL|DO\b.*\b(CALL|COMMIT|ROLLBACK))\b", re.IGNORECASE | re.DOTALL)
+# The attribute of Django's connection that says that its transaction was given a context.
+HAS_CONTEXT = "changes_has_context"
 # If no worker takes over, this frees the rows that a frozen subscription has locked.
 LONGEST_IDLE_SECONDS = 3600
 CANCEL_SECONDS = 2
@@ -149,6 +156,42 @@ def untracked(database: Any) -> Iterator[None]:
             # This fails only in a broken transaction, whose rollback undoes the setting.
             with suppress(database.Database.Error):
                 cursor.execute(f"SET LOCAL {UNTRACKED} = off")
+
+
+def with_context(cursor: Any, text: str, execute: Execute, sql: str, params: Any) -> Any:
+    """The setting travels with the statement, and lasts until its transaction ends."""
+    database, own = cursor.db, cursor.cursor
+    is_alone = database.autocommit and not database.connection.info.transaction_status
+    if getattr(own, "name", None) or (is_alone and MAY_COMMIT.match(sql)):
+        return execute(cursor, sql, params)
+    setattr(database, HAS_CONTEXT, not is_alone)
+    # Not SET LOCAL, of which pg_stat_statements would keep each text as a statement of its own.
+    escaped = text.replace("\\", "\\\\")
+    setting = f"SELECT set_config('{CONTEXT}', E{literal(escaped)}, true);"
+    if _needs_pipeline(cursor, execute):
+        with database.wrap_database_errors, database.connection.pipeline():
+            database.Database.Cursor(database.connection).execute(setting, prepare=False)
+            return execute(cursor, sql, params)
+    has_params = params is not None if is_psycopg3 else bool(params)
+    result = execute(cursor, (setting.replace("%", "%%") if has_params else setting) + sql, params)
+    if is_psycopg3:
+        own.nextset()
+    return result
+
+
+def _needs_pipeline(cursor: Any, execute: Execute) -> bool:
+    """Whether the driver will send the statement in a form that allows no second one."""
+    return is_psycopg3 and bool(
+        execute.__name__ == "executemany"
+        or not isinstance(cursor.cursor, cursor.db.Database.ClientCursor)
+        or cursor.db.connection.pgconn.pipeline_status
+    )
+
+
+def may_keep_context(database: Any) -> bool:
+    if vars(database).get(HAS_CONTEXT) and not database.connection.info.transaction_status:
+        setattr(database, HAS_CONTEXT, False)
+    return bool(vars(database).get(HAS_CONTEXT))
 
 
 def cancel_query(driver: Any) -> None:

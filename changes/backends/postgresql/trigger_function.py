@@ -10,10 +10,11 @@ from typing import Any
 
 from changes.backends.postgresql.dialect import CLOCK, XACT
 from changes.backends.postgresql.ticket_functions import skip_if_replicated
-from changes.backends.postgresql.transactions import UNTRACKED
+from changes.backends.postgresql.transactions import CONTEXT, UNTRACKED
 from changes.capture import outbox
 from changes.capture.keys import SEPARATOR
 from changes.capture.tables import UNFIT, Capture, column_of, quoted
+from changes.context import MOST_BYTES
 from changes.utils.sql import literal
 
 # SECURITY DEFINER lets a role write the table without any right to the outbox. The SET clauses keep
@@ -25,6 +26,8 @@ OPTIONS = """RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
 # The table to copy on TRUNCATE. ONLY skips children, which unlike partitions have a trigger.
 TRUNCATED = """CASE WHEN pg_partition_root(TG_RELID) IS NULL THEN 'ONLY ' ELSE '' END
     || TG_RELID::regclass"""
+# As a subquery, it is read once for a statement.
+CONTEXT_TEXT = f"(SELECT left(coalesce(current_setting('{CONTEXT}', true), ''), {MOST_BYTES}))"
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,9 @@ class Function:
         unsure = "pg_trigger_depth() > 1"
         # As a subquery, the call runs once, and not at all for a statement that wrote no row.
         ticket = f"(SELECT {self.schema}.changes_take_ticket({literal(source.feed.name)}))"
-        return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket)
+        return f"""INSERT INTO {self.schema}.changes_outbox ({outbox.COLUMNS}, ticket, context)
             SELECT {names}, {operation}, {key}, {old}, {new}, '{schema_hash or self.stamp}',
-                {unsure}, '', {XACT}, {CLOCK}, {ticket}"""
+                {unsure}, '', {XACT}, {CLOCK}, {ticket}, {CONTEXT_TEXT}"""
 
     def counts(self, old: str, new: str) -> str:
         if not self.capture.compared:

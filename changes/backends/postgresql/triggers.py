@@ -84,7 +84,7 @@ def is_firing(capture: Capture) -> bool:
 
 
 def can_install() -> bool:
-    return "ticket" in columns("changes_outbox") and tickets.is_installed()
+    return "context" in columns("changes_outbox") and tickets.is_installed()
 
 
 @cached

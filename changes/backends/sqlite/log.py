@@ -8,7 +8,7 @@ from django.db import connection
 from changes.backends.base import DESCRIPTION_COLUMNS, HOLD_COLUMNS, Append
 from changes.backends.page_query import Arguments, PageKind, PageQuery
 from changes.backends.sqlite import dialect, transactions
-from changes.capture.outbox import COLUMNS, has_all
+from changes.capture.outbox import has_all
 from changes.utils.sql import run
 
 DESCRIPTIONS = f"""SELECT row_id, {DESCRIPTION_COLUMNS} FROM changes_description
@@ -24,8 +24,10 @@ REMOVE_WRITES = f"DELETE FROM changes_outbox WHERE {AMONG_IDS}"
 # In order, the statement for each row of an `Append`'s list. {feed} is the feed's name.
 ROW_STATEMENTS = {
     "events": """INSERT INTO changes_event (feed, position, tag, committed_at, record_type, uid,
-            type, audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only)
-        VALUES ('{feed}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+            type, audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only,
+            stays_in, xact, context_at)
+        VALUES ('{feed}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+    "contexts": "INSERT INTO changes_context (feed, first, last, text) VALUES ('{feed}', ?, ?, ?)",
     "scope_entries": "INSERT INTO changes_scopeentry (key, position) VALUES (?, ?)",
     "old_descriptions": """DELETE FROM changes_description
         WHERE feed = '{feed}' AND source = ? AND row_id = ?""",
@@ -37,8 +39,9 @@ ROW_STATEMENTS = {
         VALUES ('{feed}', ?, ?)""",
     "superseded": "DELETE FROM changes_outbox WHERE feed = '{feed}' AND held_by = ? AND id < ?",
     "held_writes": "UPDATE changes_outbox SET held_by = ? WHERE id = ?",
-    "requests": f"""INSERT INTO changes_outbox ({COLUMNS}, held_by)
-        VALUES ('{{feed}}', ?, ?, ?, ?, '', ?, '', false, '', 0, {dialect.CLOCK}, ?)""",
+    "requests": f"""INSERT INTO changes_outbox (feed, source, link, operation, row_key, new_image,
+            held_by, xact, context, written, old_image, stamp, unsure, described)
+        VALUES ('{{feed}}', ?, ?, ?, ?, ?, ?, ?, ?, {dialect.CLOCK}, '', '', false, '')""",
     "holds": f"""REPLACE INTO changes_heldrecord (feed, {HOLD_COLUMNS})
         VALUES ('{{feed}}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
     "rewrites": "REPLACE INTO changes_rewrite (label, token) VALUES (?, ?)",
@@ -54,6 +57,15 @@ TIME = 7
 
 class Page(PageQuery):
     JOIN_TEXT = "group_concat"
+    STAYS = "EXISTS (SELECT 1 FROM json_each(%(keys)s) WHERE instr(stays_in, value))"
+
+    def merged(self, table: str, column: str, after: str) -> str:
+        # There is no lateral join. No scope's rows are needed past where one has a whole page.
+        rows = f"{column} FROM {table} WHERE {column} > {after}"
+        full = f"SELECT {rows} AND key = value ORDER BY 1 LIMIT 1 OFFSET %(limit)s"
+        end = f"SELECT COALESCE(min(({full})), {2**63 - 1}) FROM json_each(%(keys)s)"
+        return f"""SELECT DISTINCT {rows} AND {column} <= ({end})
+            AND key IN (SELECT value FROM json_each(%(keys)s)) ORDER BY 1 LIMIT %(limit)s"""
 
     def join(self, table: str, column: str, value: str, alias: str) -> str:
         # Without the plus, SQLite may search for each row by the whole range of values.

@@ -9,7 +9,7 @@ from changes.capture.outbox import BATCH_BYTES, Batch, Write
 
 # Images are read as bytes, since SQLite may hold text that is not UTF-8.
 FIELDS = """id, source, link, operation, row_key, CAST(old_image AS BLOB), CAST(new_image AS BLOB),
-    stamp, unsure, described, written, ticket, held_by"""
+    stamp, unsure, described, written, ticket, held_by, xact, context"""
 QUEUED = "FROM changes_outbox WHERE feed = %(feed)s AND held_by = 0 AND ticket = 0"
 HAS_BACKLOG = f"EXISTS (SELECT 1 {QUEUED})"
 NEXT_WRITES = f"SELECT {FIELDS} {QUEUED} ORDER BY id LIMIT %(most)s"

@@ -6,10 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from django.db import OperationalError, connection, transaction
 
+from changes.backends.base import Execute
 from changes.guard import is_untracked
 from changes.utils.sql import run, run_uncounted
 
@@ -26,6 +28,15 @@ DROP_IMAGES = """
     CREATE TEMP TRIGGER IF NOT EXISTS changes_untracked BEFORE INSERT ON main.changes_outbox
     WHEN (NEW.old_image != '' OR NEW.new_image != '') AND changes_untracked()
     BEGIN SELECT RAISE(IGNORE); END"""
+# Only the rows that triggers write have a stamp.
+ADD_CONTEXT = """
+    CREATE TEMP TRIGGER IF NOT EXISTS changes_context AFTER INSERT ON main.changes_outbox
+    WHEN NEW.stamp != '' AND changes_context() != ''
+    BEGIN UPDATE changes_outbox SET context = changes_context() WHERE id = NEW.id; END"""
+HAS_CONTEXT = "SELECT 1 FROM pragma_table_info('changes_outbox') WHERE name = 'context'"
+
+# The context of the statement that is running.
+_context = ContextVar("changes_statement_context", default="")
 
 
 @contextmanager
@@ -178,6 +189,31 @@ def untracked(database: Any) -> Iterator[None]:
     with suppress(sqlite3.OperationalError):
         database.connection.execute(DROP_IMAGES)
     yield
+
+
+def with_context(cursor: Any, text: str, execute: Execute, sql: str, params: Any) -> Any:
+    database, driver = cursor.db, cursor.db.connection
+    # Creating a function makes SQLite prepare all its statements again.
+    if vars(database).get("changes_context_of") is not driver:
+        with database.wrap_database_errors:
+            # Before the engine is migrated, the trigger would make writes fail.
+            if not driver.execute(HAS_CONTEXT).fetchall():
+                return execute(cursor, sql, params)
+            with suppress(sqlite3.OperationalError):
+                driver.create_function("changes_context", 0, _context.get)
+        database.changes_context_of = driver
+    # Each time, since a rollback takes the trigger along.
+    with suppress(sqlite3.OperationalError):
+        driver.execute(ADD_CONTEXT)
+    token = _context.set(text)
+    try:
+        return execute(cursor, sql, params)
+    finally:
+        _context.reset(token)
+
+
+def may_keep_context(database: Any) -> bool:
+    return False
 
 
 def cancel_query(driver: Any) -> None:

@@ -17,8 +17,8 @@ from feedsite.ops.database import timeouts
 
 # READ WRITE fails on a standby, even one that a pooler has just switched to.
 MODE = "ISOLATION LEVEL READ COMMITTED READ WRITE"
-# Others, such as VACUUM, cannot share a transaction.
-ORDINARY = re.compile(r"\s*(?:(SELECT)|INSERT|UPDATE|DELETE|WITH)\b")
+# Others, such as VACUUM, cannot share a transaction. A write with a context begins by setting that.
+ORDINARY = re.compile(r"\s*(?:(SELECT)(?! set_config\()|SELECT|INSERT|UPDATE|DELETE|WITH)\b")
 # On top of the server's own limit, for a server that is frozen or cut off.
 SILENCE_SECONDS = 2
 

@@ -1,0 +1,173 @@
+"""Says who makes a write, and why. Its events keep that. docs/history.md explains it.
+
+Its first use wraps two methods of Django's cursor. Until then, a write costs nothing more.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, NamedTuple
+
+import orjson
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.db import DEFAULT_DB_ALIAS
+from django.db.backends.utils import CursorWrapper
+from django.db.models import Model
+from django.http import HttpRequest
+from django.utils.functional import LazyObject, empty
+from django.utils.module_loading import import_string
+
+from changes.backends import backend
+from changes.utils.attempts import attempt
+from changes.utils.json import to_json
+
+MOST_BYTES = 2048
+LONGEST_REQUEST_ID = 200
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+MAY_WRITE = re.compile(
+    r"""(?:\s|\(|--[^\n]*+|/\*.*?\*/)*+ (?:
+        (?:INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|WITH|EXECUTE|CALL|DO)\b
+        # A query may call a function that writes, unless it is the ORM's or the engine's.
+        | SELECT\b (?!.*(?:\ FROM\ "|changes_)) (?=.*\()
+    )""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+
+# Imported by dotted path, since that module imports this one.
+CAPTURES = "changes.capture.triggers.declared"
+
+
+class Current(NamedTuple):
+    values: dict[str, Any]
+    # The values as JSON.
+    text: str
+    # Its user and view are read at each write, since they are not known when it begins.
+    request: HttpRequest | None
+
+
+_current = ContextVar[Current | None]("changes_context", default=None)
+
+
+@contextmanager
+def context(**values: Any) -> Iterator[None]:
+    """Add these values to the context of the writes inside. A model instance stands for its key.
+
+    Raises ValueError if the whole is over 2 KB as JSON, and TypeError if JSON cannot hold a value.
+    """
+    outer = _current.get() or Current({}, "", None)
+    text = to_json(outer.values | {name: _plain(it) for name, it in values.items()})
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"A context has at most {MOST_BYTES} bytes as JSON, not {len(text)}.")
+    _wrap_django()
+    with _using(Current(orjson.loads(text), text.decode(), outer.request)):
+        yield
+
+
+class ContextMiddleware:
+    """Gives a request's writes its user, method, view, request_id and traceparent."""
+
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response, self.is_async = get_response, iscoroutinefunction(get_response)
+        if self.is_async:
+            markcoroutinefunction(self)
+        _wrap_django()
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if self.is_async:
+            return self._call_async(request)
+        with _using(_of_request(request)):
+            return self.get_response(request)
+
+    async def _call_async(self, request: HttpRequest) -> Any:
+        with _using(_of_request(request)):
+            return await self.get_response(request)
+
+
+def current_text(statement: str | None = None) -> str:
+    """The context as JSON, or "". The user is loaded only for a statement on a watched table."""
+    if not (it := _current.get()):
+        return ""
+    if not it.request:
+        return it.text
+    match = it.request.resolver_match
+    values = {"user": _user_of(it.request, statement), "view": match and match.view_name}
+    values |= it.values
+    # A write must not fail for its context.
+    while len(text := to_json(values)) > MOST_BYTES:
+        del values[max(values, key=lambda name: len(to_json({name: values[name]})))]
+    return text.decode()
+
+
+def _plain(value: object) -> object:
+    is_record = isinstance(value, Model) or getattr(value, "is_anonymous", False) is True
+    return getattr(value, "pk", None) if is_record else value
+
+
+def _of_request(request: HttpRequest) -> Current:
+    given = request.META.get("HTTP_X_REQUEST_ID", "")
+    is_usable = 0 < len(given) <= LONGEST_REQUEST_ID and given.isascii() and given.isprintable()
+    values = {"method": str(request.method)[:20]}
+    values["request_id"] = given if is_usable else uuid.uuid4().hex
+    if TRACEPARENT.fullmatch(parent := request.META.get("HTTP_TRACEPARENT", "")):
+        values["traceparent"] = parent
+    outer = _current.get()
+    return Current(outer.values | values if outer else values, "", request)
+
+
+def _user_of(request: HttpRequest, statement: str | None) -> object:
+    user: Any = vars(request).get("user")
+    is_loaded = not (issubclass(type(user), LazyObject) and user._wrapped is empty)
+    if not (is_loaded or statement is None or _names_watched_table(statement)):
+        return None
+    # Loading the user may write, as when it ends a session.
+    with _using(None):
+        key = attempt(lambda: user.pk, None) if user is not None else None
+    return key if isinstance(key, int | None) else str(key)
+
+
+def _names_watched_table(statement: str) -> bool:
+    return any(it.table.strip('"') in statement for it in import_string(CAPTURES)())
+
+
+@contextmanager
+def _using(it: Current | None) -> Iterator[None]:
+    token = _current.set(it)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@cache
+def _wrap_django() -> None:
+    # Wrap the class, not each connection, since async code runs on other threads' connections.
+    for name in ("execute", "executemany"):
+        setattr(CursorWrapper, name, _sending(getattr(CursorWrapper, name)))
+
+
+def _sending(execute: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(execute)
+    def call(cursor: CursorWrapper, sql: Any, params: Any = None, **named: Any) -> Any:
+        database, params = cursor.db, named.pop("param_list", params)
+        if (
+            database.alias == DEFAULT_DB_ALIAS
+            and (_current.get() or backend.transactions.may_keep_context(database))
+            and MAY_WRITE.match(statement := _text_of(sql, cursor))
+        ):
+            text, sql = current_text(statement), statement
+            return backend.transactions.with_context(cursor, text, execute, sql, params)
+        return execute(cursor, sql, params)
+
+    return call
+
+
+def _text_of(sql: Any, cursor: CursorWrapper) -> str:
+    """psycopg also takes bytes, and statements that are composed of objects."""
+    if hasattr(sql, "as_string"):
+        return str(sql.as_string(cursor.cursor))
+    return sql.decode() if isinstance(sql, bytes) else str(sql)

@@ -1,0 +1,1 @@
+"""`Feed.publish`: the engine writes the describe function, so it knows what that reads."""
