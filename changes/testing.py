@@ -20,7 +20,7 @@ MOST_ROUNDS = 100
 
 
 def events(feed: Feed | str, **scope: object) -> list[dict[str, Any]]:
-    """The events so far of a feed, or of a scope's value or values, each as an HTTP reader gets it."""
+    """The events so far of a feed, or of a scope's values, each as an HTTP reader gets it."""
     if isinstance(feed, str):
         if feed not in registry:
             raise no_such_feed(feed, registry)

@@ -38,7 +38,8 @@ class Call:
 
     def __init__(self, source: Source, *records: object, is_traced: bool | None = None) -> None:
         self.source, self.records = source, records
-        self.is_traced = source.feed.snapshot if is_traced is None else is_traced
+        is_unknown = source.feed.snapshot and source.needs_instances
+        self.is_traced = is_unknown if is_traced is None else is_traced
         self.trace: Trace | None = None
 
     def __enter__(self) -> "Call":

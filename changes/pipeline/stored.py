@@ -31,7 +31,8 @@ def read(source: Source, wanted: Sequence[Key]) -> Records:
 
     def fetch() -> Records:
         if not source.needs_instances:
-            names = [it.attname for it in source.model._meta.concrete_fields]
+            every = [it.attname for it in source.model._meta.concrete_fields]
+            names = [*{*keys.columns(source.model), *(source.own_fields or every)}]
             rows = keys.having(source.records().order_by(), wanted).values_list(*names)
             bare = (bare_instance(source.model, names, row) for row in rows)
             return {keys.row_id_of(source.model, it): it for it in bare}

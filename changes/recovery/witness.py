@@ -68,7 +68,7 @@ class Saved:
 
 passed = Pass(0.0, None)
 _memory = Memory(None, "", None, False)
-_noting = threading.Lock()
+_noting, _remembering = threading.Lock(), threading.Lock()
 
 
 def check(*, remember: bool = True) -> None:
@@ -93,7 +93,7 @@ def check(*, remember: bool = True) -> None:
         _settle_lineage(is_vouched_for=_vouches(store, saved))
     passed = max(passed, this, key=lambda one: one.at)
     if remember and store:
-        _remember(store, saved, seen)
+        _remember(store, saved, seen, memory)
 
 
 def has_noted(feed: str, position: int) -> bool:
@@ -121,7 +121,8 @@ def keep_up_to_date(seconds: float | None = UP_TO_DATE_SECONDS) -> None:
         try:
             _memory.store.mark_up_to_date(seconds)
         except Unreachable:
-            _memory = _memory._replace(is_saved=False)
+            with _remembering:
+                _memory = _memory._replace(is_saved=False)
 
 
 def why_takebacks_may_be_lost() -> str:
@@ -204,7 +205,7 @@ def _settle_lineage(*, is_vouched_for: bool) -> None:
         epochs.rotate(by=epochs.SERVER, reason=MOVED, test_events=conf.SERVE_TEST_EVENTS)
 
 
-def _remember(store: Store, saved: Saved, seen: Sighting) -> None:
+def _remember(store: Store, saved: Saved, seen: Sighting, compared: Memory) -> None:
     global _memory
     is_saved, is_outrun = saved.is_known, False
     # A full disk, or a store that is down, must not stop what needs only the database.
@@ -214,7 +215,10 @@ def _remember(store: Store, saved: Saved, seen: Sighting) -> None:
     except OSError as error:
         is_saved = False
         _warn(store, error)
-    _memory = Memory(store, saved.origin, seen, is_saved, is_outrun)
+    with _remembering:
+        # Another thread's sighting may be newer, and this check has not been compared with it.
+        if _memory.sighting is compared.sighting:
+            _memory = Memory(store, saved.origin, seen, is_saved, is_outrun)
 
 
 def _save(store: Store, saved: Saved, seen: Sighting) -> bool:

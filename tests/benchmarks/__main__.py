@@ -22,6 +22,7 @@ SECTIONS = (
     "release",
     "tracking",
     "updates",
+    "publishing",
     "writers",
     "healing",
     "documents",

@@ -113,13 +113,13 @@ print(json.dumps([statistics.median(delays), max(delays)]))
 """
 
 
-def project(bench, url, rows):
+def project(bench, url, rows, feed=FEED):
     made = Project(bench.folder / f"project{next(bench.numbers)}", url, sys.executable)
     made.configure("INSTALLED_APPS += ['taggit']")
     made.add([MODELS, healing.SETTINGS]).run("makemigrations", "shop")
     made.run("migrate")
     made.python(FILL % rows)
-    made.add([FEED, tracking.URLS]).run("migrate")
+    made.add([feed, tracking.URLS]).run("migrate")
     return made
 
 

@@ -59,7 +59,9 @@ DATABASES["default"]["OPTIONS"] = {
 """
 COSTS = """
 import json, statistics, time
+import pghistory
 from django.db import transaction
+from changes.context import context
 from changes.log.numbering import number_all
 from changes.models import OutboxRow
 from shop import feeds, models
@@ -76,7 +78,7 @@ def in_one_transaction(write):
 
 found, values = {}, map(str, range(10**9))
 names = ["Untracked", "Order", "Signalled", "PgHistory", "SimpleHistory"]
-for round in range(%d):
+for round in range(rounds := %d):
     for name in filter(models.__dict__.get, names):
         model = getattr(models, name)
         if not round:
@@ -106,6 +108,18 @@ for round in range(%d):
             if name == "Order" and case.startswith(("save(), ", "update() of 10,000")):
                 later = found.setdefault(f"numbering one event of {case.split(', ')[0]}", {})
                 later.setdefault(name, []).append(numbered / count)
+# Last, since the first context wraps Django's cursor. Each save is a request's only write.
+for round in range(rounds):
+    for name, using in {"Untracked": context, "Order": context, "PgHistory": pghistory.context}.items():
+        if model := getattr(models, name, None):
+            record = model.objects.first()
+            def save():
+                with using(user=5, method="POST", view="orders", request_id=next(values)):
+                    record.status = next(values)
+                    record.save()
+            case = found.setdefault("save() with a context, committed", {})
+            case.setdefault(name, []).append(each(300, save))
+            number_all(feeds.orders)
 if hasattr(models, "PgHistory"):
     assert models.PgHistoryEvent.objects.count() > 10_000
 medians = {c: {n: statistics.median(ms) for n, ms in by.items()} for c, by in found.items()}

@@ -101,17 +101,21 @@ print(json.dumps([int(cursor.fetchone()[0]) / Event.objects.count(), len(record)
 """
 
 
-def measure(bench, name, url, feed, rows, rounds):
-    project = Project(bench.folder / f"project{next(bench.numbers)}", url)
-    project.add([MODELS, SETTINGS]).run("makemigrations", "shop")
-    project.run("migrate")
-    project.python(FILL % (rows, " by the door" * 10))
-    project.add([FEED.format(**FEEDS[feed]), URLS]).run("migrate")
+def project(bench, url, feed, rows):
+    made = Project(bench.folder / f"project{next(bench.numbers)}", url)
+    made.add([MODELS, SETTINGS]).run("makemigrations", "shop")
+    made.run("migrate")
+    made.python(FILL % (rows, " by the door" * 10))
+    made.add([feed, URLS]).run("migrate")
+    return made
+
+
+def measure(project, name, rows, rounds):
     per_record, _ = project.python(STORAGE.format(ALL_TABLES))
     results = [project.python(ROUND % n) for n in range(rounds)]
     written, ours, bare, memory = map(median, zip(*results, strict=True))
     say(
-        f"{name}, {feed}: {rows:,} rows",
+        f"{name}: {rows:,} rows",
         f"written in {written:.1f} s, served in {ours:.1f} s: {rows / ours:,.0f}/s,"
         f" {ours / bare:.1f} times the bare {bare:.2f} s, {memory:.0f} MB",
     )
@@ -123,8 +127,13 @@ def measure(bench, name, url, feed, rows, rounds):
 
 def run(bench):
     rows = bench.scaled(100_000)
+
+    def timed(name, url, feed, rows, rounds):
+        made = project(bench, url, FEED.format(**FEEDS[feed]), rows)
+        return measure(made, f"{name}, {feed}", rows, rounds)
+
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        plain, _ = (measure(bench, name, database(), feed, rows, bench.scaled(3)) for feed in FEEDS)
+        plain, _ = (timed(name, database(), feed, rows, bench.scaled(3)) for feed in FEEDS)
         if name == "PostgreSQL":
-            large = measure(bench, name, database(), "a plain feed", 10 * rows, 1)
+            large = timed(name, database(), "a plain feed", 10 * rows, 1)
             say(f"{name}: ten times the rows", f"{large / plain:.1f} times as long")

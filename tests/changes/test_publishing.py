@@ -83,7 +83,7 @@ def test_a_records_life(publish, snapshot):
 def test_paths_nest_and_follow_their_rows(publish, invoice, snapshot):
     paths = ["customer__name", "lines__quantity", "lines__product__name", "tags"]
     feed = publish(Invoice, *paths, snapshot=snapshot)
-    pen, ink = invoice.lines.order_by("pk")
+    ink = invoice.lines.latest("pk")
     lines = [{"quantity": 1, "product": {"name": name}} for name in ("pen", "ink")]
     tags = sorted(Tag.objects.values_list("pk", flat=True))
     data = {"id": invoice.pk, "customer": {"name": "Ann"}, "lines": lines, "tags": tags}
@@ -291,7 +291,7 @@ def test_changing_track_into_an_equal_publish_tells_readers_nothing(declare, inv
     reader.feed = feed
     assert reader.told("memo") == [("updated", "before the deploy")]
     Invoice.objects.update(memo="after")
-    assert (reader.told("memo"), told(feed)[-1][1]) == ([("updated", "after")], ["memo"])
+    assert (reader.told("memo"), events(feed)[-1]["changed"]) == ([("updated", "after")], ["memo"])
     assert (Epoch.objects.count(), verify()) == (epochs, [])
 
 

@@ -78,3 +78,19 @@ def test_pruning_and_an_operators_rotation_are_not_restores(monkeypatch):
 def test_a_damaged_record_of_the_past_counts_as_a_restore(folder):
     next(folder.glob("*.json")).write_text("{")
     assert epochs_after_checking() == 2
+
+
+def test_a_slow_check_does_not_replace_a_newer_sighting(monkeypatch):
+    def unreachable(store, origin):
+        return witness.Saved(origin)
+
+    def slow(store, origin):
+        monkeypatch.setattr(witness, "_load", unreachable)
+        head = Head.objects.values().get(feed="orders")
+        OrderFactory(), number_all(orders), witness.check()
+        Event.objects.filter(feed="orders", position__gt=head["position"]).delete()
+        Head.objects.filter(feed="orders").update(**head)
+        return unreachable(store, origin)
+
+    monkeypatch.setattr(witness, "_load", slow)
+    assert epochs_after_checking() == 2
