@@ -107,6 +107,11 @@ class Source:
         return not self.publication or self.publication.serializer is not None
 
     @cached_property
+    def is_self_contained(self) -> bool:
+        """Whether describing a record runs neither a project's code nor a query."""
+        return not (self.needs_instances or self.related)
+
+    @cached_property
     def label(self) -> str:
         return concrete(self.model)._meta.label_lower
 

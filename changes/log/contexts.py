@@ -17,7 +17,7 @@ def of_positions(feed: str, positions: Collection[int]) -> dict[int, dict[str, A
         events.filter(position__isnull=False).values_list("position", "xact", "context_at")
     )
     wanted = AmongIntegers(F("last"), tuple({at for *_, at in rows if at}))
-    runs = Context.objects.filter(wanted, feed=feed) if any(at for *_, at in rows) else ()
+    runs = Context.objects.filter(wanted, feed=feed)
     texts = {it.last: it.text for it in runs}
     return {
         position: None if xact is None else _parsed(texts.get(at), xact)

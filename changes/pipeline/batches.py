@@ -188,7 +188,9 @@ class Drafter:
                 current[write.source][write.row_id] = step.decision.latest
 
         def is_safe(write: LoadedWrite) -> bool:
-            return not questions.calls_function(write, current[write.source][write.row_id])
+            return write.source.is_self_contained or not questions.calls_function(
+                write, current[write.source][write.row_id]
+            )
 
         def is_late(write: LoadedWrite, so_far: float) -> bool:
             return self.limit.is_over(write.source, so_far)

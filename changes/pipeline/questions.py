@@ -43,7 +43,9 @@ def describe(
             if write.is_image and _is_excused(write, last, error, later):
                 return last, NoAnswer.SUPERSEDED
             raise
-        is_kept = write.is_image and given.change != "deleted"
+        is_kept = (
+            write.is_image and given.change != "deleted" and not write.source.is_self_contained
+        )
         if is_kept and visibility.is_in_doubt(write, given, later):
             if later.has_own(write):
                 return last, NoAnswer.SUPERSEDED

@@ -125,7 +125,7 @@ def prefetch(source: Source, records: Iterable[object]) -> None:
                 prefetch_lookups(records, further)
 
     def is_safe(records: object) -> bool:
-        return not (source.related or source.needs_instances)
+        return source.is_self_contained
 
     if sound and (source.prefetch_related or further or source.publication):
         is_late = timeouts.after(timeouts.SECONDS)

@@ -28,12 +28,15 @@ def _default(value: Any) -> Any:
 
 def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Sorted, for two objects that were read from JSON."""
-    found = [*old.keys() - new.keys()]
+    found = [key for key, value in new.items() if old.get(key, ...) != value]
+    if old.keys() != new.keys():
+        found += old.keys() - new.keys()
     for key, value in new.items():
-        before = old.get(key, ...)
         # To Python, 1, 1.0 and true are equal.
-        if before != value or (type(value) is not str and _spelt(before) != _spelt(value)):
-            found.append(key)
+        if (kind := type(value)) is not str and key not in found:
+            is_nested = kind is dict or kind is list
+            if kind is not type(old[key]) or (is_nested and _spelt(old[key]) != _spelt(value)):
+                found.append(key)
     return sorted(found)
 
 

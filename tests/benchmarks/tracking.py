@@ -110,7 +110,8 @@ for round in range(rounds := %d):
                 later.setdefault(name, []).append(numbered / count)
 # Last, since the first context wraps Django's cursor. Each save is a request's only write.
 for round in range(rounds):
-    for name, using in {"Untracked": context, "Order": context, "PgHistory": pghistory.context}.items():
+    for name in ("Untracked", "Order", "PgHistory"):
+        using = pghistory.context if name == "PgHistory" else context
         if model := getattr(models, name, None):
             record = model.objects.first()
             def save():
