@@ -16,7 +16,7 @@ test-postgres: .venv/.test
 test-services: .venv/.test
 	$(BIN)/python -m pytest -m services -ra $(ARGS)
 
-test-libraries: .venv/.test .venv/.libraries
+test-libraries: .venv/.test .venv/.libraries .venv/.generator
 	$(BIN)/python -m pytest --numprocesses 2 -m libraries -ra tests/libraries $(ARGS)
 
 lint: .venv/.lint
@@ -33,6 +33,12 @@ soak: .venv/.test
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# In an environment of its own, since it needs an older httpx than the tests do.
+.venv/.generator: | $(BIN)/python
+	$(PYTHON) -m venv .venv/generator
+	.venv/generator/bin/pip install --quiet openapi-python-client==0.29.1
+	@touch $@
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .

@@ -19,7 +19,10 @@ from django.db.models.deletion import Collector
 from django.db.models.options import Options
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
+from django.http import HttpRequest
+from django.utils.functional import SimpleLazyObject
 from granian import Granian
+from rest_framework.request import Request
 from uvicorn.protocols.http.h11_impl import RequestResponseCycle
 
 from tests.shop.models import Customer, Order
@@ -57,6 +60,10 @@ DJANGO = {
     "_result_cache": Order.objects.all(),
     # It shows whether a base manager gives other instances than a row's own.
     "_iterable_class": Order.objects.all(),
+    # Tells whether a request's user has been loaded.
+    "_wrapped": SimpleLazyObject(dict),
+    # DRF's own way from its request to Django's.
+    "_request": Request(HttpRequest()),
     # Background threads give their connection back to the engine's pool in it.
     "_close": BaseDatabaseWrapper,
     # The site's database backends override these.

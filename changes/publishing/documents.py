@@ -88,7 +88,7 @@ class Document:
         built = [dict(zip(names, row, strict=False)) for row in rows]
         for name, member in self.members.items():
             if isinstance(member, Document):
-                found = member._follow({it[name] for it in built} - {None}, seen)
+                found = member.follow({it[name] for it in built} - {None}, seen)
                 if member.is_many:
                     for it in built:
                         it[name] = found.get(it[name], [])
@@ -100,7 +100,7 @@ class Document:
                     it[name] = plain(member, it[name])
         return [it[KEY] for it in built] if self.is_key else built
 
-    def _follow(self, values: set[Any], seen: set[Rows] | None) -> dict[Any, list[Any]]:
+    def follow(self, values: set[Any], seen: set[Rows] | None) -> dict[Any, list[Any]]:
         """By each value of the column that the relation starts from, its rows in order."""
         assert self.step, "The published model is not reached by a relation."
         *links, last = self.step.joins

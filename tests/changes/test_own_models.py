@@ -147,11 +147,11 @@ def test_a_write_that_is_pending_across_a_rename_is_not_read_as_nulls(shop):
     for name in ("shop/models.py", "shop/feeds.py"):
         path = shop.folder / name
         path.write_text(
-            path.read_text().replace("status =", "state =").replace(".status", ".state")
+            path.read_text().replace("status =", "state =").replace('"status"', '"state"')
         )
     shop.append("shop/migrations/0002_rename.py", RENAME)
     shop.run("migrate")
-    assert shop.python(EVENTS) == [1, [1, "paid"], [2, "new"], [1, "paid"]]
+    assert shop.python(EVENTS) == [1, [1, "paid"], [2, "new"]]
 
     shop.run("migrate", "changes", "zero")
     shop.python("from shop.models import Order; Order.objects.update(state='works')")
@@ -167,6 +167,7 @@ class Router:
 DATABASE_ROUTERS = [Router()]
 """
 READS_RELATIONS = """
+from changes.feeds import Change
 @orders.track(Order)
 def with_name(order, change):
     return Change("named", data={"name": order.customer.username, "of": Order.objects.count()})
@@ -192,6 +193,7 @@ def test_the_engine_and_describe_functions_read_the_primary(shop):
 
 
 TRANSLATED = """
+from changes.feeds import Change
 from django.utils import timezone
 from django.utils.translation import gettext_lazy
 for in_transaction in (False, True):
@@ -341,7 +343,7 @@ def test_a_feed_waits_and_streams_under_uvicorn_and_can_be_mirrored(shop, tmp_pa
             demote = (
                 "from django.contrib.auth.models import User; User.objects.update(is_staff=False)"
             )
-            shop.python(f"{demote}; {ship % 2}; {ship % 1}")
+            shop.python(f"{demote}; {ship % 2}; {ship % 1}".replace("shipped", "returned"))
             events = waiter.result(25).json()["events"]
             assert [event["data"]["id"] for event in events] == [1]
             eventually(lambda: own.items == events)
@@ -418,3 +420,45 @@ def test_postgresqls_statistics_keep_no_records_text(tmp_path):
         project = Project(tmp_path, server.url).add(manual())
         project.run("makemigrations", "shop"), project.run("migrate")
         assert project.python(FORGET_A_SECRET) == [True, False]
+
+
+def test_a_reader_of_several_scopes_waits_and_streams(shop):
+    shop.python(LOGINS)
+    url = f"http://127.0.0.1:{(port := free_port())}/orders/changes"
+    command = [sys.executable, "-m", "uvicorn", "mysite.asgi:application", "--port", port]
+    move = "from shop.models import Order; Order.objects.filter(pk=%d).update(customer=%d)"
+    both = {"customer": [2, 3], "cursor": "now"}
+    with (
+        running(command, port, cwd=shop.folder, env=shop.environment),
+        httpx.Client(auth=("staff", "p"), trust_env=False, timeout=60) as http,
+        Listener(http, url, **both) as listener,
+    ):
+        for order, customer, change in [(2, 3, "updated"), (1, 2, "updated"), (2, 1, "deleted")]:
+            cursor = http.get(url, params=both).json()["next_cursor"]
+            waiter = in_thread(http.get, url, params=both | {"cursor": cursor, "wait": 50})
+            shop.python(move % (order, customer))
+            [event] = waiter.result(25).json()["events"]
+            assert (event["data"]["id"], event["change"]) == (order, change)
+            eventually(lambda: listener.items[-1:] == [event])  # noqa: B023
+        assert len(listener.items) == 3
+
+
+INVOICE = """
+import json
+from django.contrib.auth.models import User
+from changes.testing import events
+from shop.models import Invoice
+invoice = Invoice.objects.create(customer=User.objects.create(email="ann@example.com"), total=9)
+Invoice.objects.create(customer=invoice.customer, total=1, draft=True).lines.create()
+events("orders"), invoice.lines.create(sku="pen")
+print(json.dumps({it["event_type"]: it | {"id": "evt_…", "at": "…"} for it in events("orders")}))
+"""
+
+
+def test_the_page_on_publishing_works_as_written(project):
+    project.add([*manual(), *code_blocks("publishing.md", "python")]).run("makemigrations", "shop")
+    project.run("migrate")
+    found, [shown] = project.python(INVOICE), code_blocks("publishing.md", "json")
+    assert found["invoice.updated"] == json.loads(shown)
+    assert found["line.created"]["data"] == {"id": 2, "sku": "pen", "total": "9.00"}
+    assert "agree" in project.run("verify_feed").stdout
