@@ -16,7 +16,7 @@ class ChangesConfig(AppConfig):
         from changes.install.fixtures import refuse_fixture, watch_connections
         from changes.log import erasure  # noqa: F401
         from changes.pipeline import signals  # noqa: F401
-        from changes.subscriptions import failures, models, registration  # noqa: F401
+        from changes.subscriptions import failed_deliveries, models, registration  # noqa: F401
 
         query_caches.exempt(*(it.label for it in apps.get_app_configs() if self._owns(it)))
         watch_connections()

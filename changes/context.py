@@ -4,12 +4,13 @@ Its first use wraps two methods of Django's cursor. Until then, a write costs no
 """
 
 import re
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import orjson
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -24,17 +25,22 @@ from changes.backends import backend
 from changes.utils.attempts import attempt
 from changes.utils.json import to_json
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 MOST_BYTES = 2048
 LONGEST_REQUEST_ID = 200
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+# Django's own queries name each column with its table, or give it an alias.
+OWN_READ = r"""SELECT\b (?: (?=.*\ FROM\ ") (?=.*(?:"\."|\ AS\ ")) | (?=.*changes_) )"""
+START = r"(?:\s|\(|--[^\n]*+|/\*.*?\*/)*+"
+FLAGS = re.IGNORECASE | re.DOTALL | re.VERBOSE
+# A raw query may call a function that writes.
 MAY_WRITE = re.compile(
-    r"""(?:\s|\(|--[^\n]*+|/\*.*?\*/)*+ (?:
-        (?:INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|WITH|EXECUTE|CALL|DO)\b
-        # A query may call a function that writes, unless it is the ORM's or the engine's.
-        | SELECT\b (?!.*(?:\ FROM\ "|changes_)) (?=.*\()
-    )""",
-    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+    rf"""{START} (?: (?:INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|WITH|EXECUTE|CALL|DO)\b
+        | (?!{OWN_READ}) SELECT\b.*\( )""",
+    FLAGS,
 )
+NEVER_WRITES = re.compile(rf"{START} (?:{OWN_READ}|SAVEPOINT|RELEASE|ROLLBACK|COMMIT|END)", FLAGS)
 
 # Imported by dotted path, since that module imports this one.
 CAPTURES = "changes.capture.triggers.declared"
@@ -51,19 +57,36 @@ class Current(NamedTuple):
 _current = ContextVar[Current | None]("changes_context", default=None)
 
 
-@contextmanager
-def context(**values: Any) -> Iterator[None]:
-    """Add these values to the context of the writes inside. A model instance stands for its key.
+class context:
+    """Adds values to the context of the writes inside. A model instance stands for its key.
 
     Raises ValueError if the whole is over 2 KB as JSON, and TypeError if JSON cannot hold a value.
     """
-    outer = _current.get() or Current({}, "", None)
-    text = to_json(outer.values | {name: _plain(it) for name, it in values.items()})
-    if len(text) > MOST_BYTES:
-        raise ValueError(f"A context has at most {MOST_BYTES} bytes as JSON, not {len(text)}.")
-    _wrap_django()
-    with _using(Current(orjson.loads(text), text.decode(), outer.request)):
-        yield
+
+    def __init__(self, **values: Any) -> None:
+        self.values = values
+
+    def __enter__(self) -> None:
+        outer = _current.get() or Current({}, "", None)
+        text = to_json(outer.values | {name: _plain(it) for name, it in self.values.items()})
+        if len(text) > MOST_BYTES:
+            raise ValueError(f"A context has at most {MOST_BYTES} bytes as JSON, not {len(text)}.")
+        _wrap_django()
+        self.token = _current.set(Current(orjson.loads(text), text.decode(), outer.request))
+
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self.token)
+
+    def __call__(self, function: F) -> F:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with context(**self.values):
+                return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with context(**self.values):
+                return await function(*args, **kwargs)
+
+        return cast(F, wraps(function)(call_async if iscoroutinefunction(function) else call))
 
 
 class ContextMiddleware:
@@ -122,12 +145,17 @@ def _of_request(request: HttpRequest) -> Current:
 def _user_of(request: HttpRequest, statement: str | None) -> object:
     user: Any = vars(request).get("user")
     is_loaded = not (issubclass(type(user), LazyObject) and user._wrapped is empty)
-    if not (is_loaded or statement is None or _names_watched_table(statement)):
+    if not is_loaded and (_is_loading(user) or (statement and not _names_watched_table(statement))):
         return None
     # Loading the user may write, as when it ends a session.
     with _using(None):
         key = attempt(lambda: user.pk, None) if user is not None else None
     return key if isinstance(key, int | None) else str(key)
+
+
+def _is_loading(user: object) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_setup")
+    return any(frame.f_locals.get("self") is user for frame in frames)
 
 
 def _names_watched_table(statement: str) -> bool:
@@ -146,21 +174,21 @@ def _using(it: Current | None) -> Iterator[None]:
 @cache
 def _wrap_django() -> None:
     # Wrap the class, not each connection, since async code runs on other threads' connections.
-    for name in ("execute", "executemany"):
+    # These two run after the execute wrappers, which therefore see each statement as it was given.
+    for name in ("_execute", "_executemany"):
         setattr(CursorWrapper, name, _sending(getattr(CursorWrapper, name)))
 
 
 def _sending(execute: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(execute)
-    def call(cursor: CursorWrapper, sql: Any, params: Any = None, **named: Any) -> Any:
-        database, params = cursor.db, named.pop("param_list", params)
-        if (
-            database.alias == DEFAULT_DB_ALIAS
-            and (_current.get() or backend.transactions.may_keep_context(database))
-            and MAY_WRITE.match(statement := _text_of(sql, cursor))
-        ):
-            text, sql = current_text(statement), statement
-            return backend.transactions.with_context(cursor, text, execute, sql, params)
+    def call(cursor: CursorWrapper, sql: Any, params: Any, *ignored: Any) -> Any:
+        if cursor.db.alias == DEFAULT_DB_ALIAS:
+            has_earlier = backend.transactions.prepare_for_context(cursor.db)
+            if has_earlier or _current.get():
+                text = _text_of(sql, cursor)
+                if not NEVER_WRITES.match(text) if has_earlier else MAY_WRITE.match(text):
+                    send = backend.transactions.with_context
+                    return send(cursor, current_text(text), execute, text, params)
         return execute(cursor, sql, params)
 
     return call

@@ -39,6 +39,7 @@ Describe = Callable[..., "Change | None"]
 ScopeFor = Callable[[Any], Mapping[str, object] | None]
 # A path, or a `Prefetch`.
 Lookup = Any
+T = TypeVar("T")
 D = TypeVar("D", bound=Describe)
 S = TypeVar("S", bound=Callable[[list[dict[str, Any]]], object])
 
@@ -328,11 +329,33 @@ class Feed:
         subscribe = import_string(f"{DECLARATIONS}.subscribe")
         return cast(Callable[[S], S], subscribe(self, name, start, scope, batch))
 
+    def on(
+        self,
+        name: str,
+        model: type[models.Model],
+        *,
+        change: str | None = None,
+        changed: Sequence[str] | None = None,
+        becomes: Mapping[str, object] | None = None,
+    ) -> Callable[[T], T]:
+        """Decorate a function or a task that `upkeep` calls for each such write to the model.
+
+        docs/handlers.md explains the options.
+        """
+        on = import_string(f"{DECLARATIONS}.on")
+        return cast(Callable[[T], T], on(self, name, model, change, changed, becomes))
+
     def mirror(
-        self, name: str, destination: object, *, scope: Mapping[str, object] | None = None
+        self,
+        name: str,
+        destination: object,
+        *,
+        scope: Mapping[str, object] | None = None,
+        model: type[models.Model] | None = None,
+        mappings: Mapping[str, Any] | None = None,
     ) -> None:
-        """Have `upkeep` keep a copy of the records at a path, a URL or a `client.Destination`."""
-        import_string(f"{DECLARATIONS}.mirror")(self, name, destination, scope)
+        """Have `upkeep` keep a copy in a model, at a path or URL, or in a `client.Destination`."""
+        import_string(f"{DECLARATIONS}.mirror")(self, name, destination, scope, model, mappings)
 
     def forget(self, model: type[models.Model], key: object) -> int:
         """Erase a deleted or hidden record's text from its events. Returns how many were changed.

@@ -288,6 +288,8 @@ class Event(models.Model):
     scoped_only = models.BooleanField("only for scopes that it left", db_default=False)
     # For such a deletion, the scopes that keep the record. A reader of one of them does not get it.
     stays_in = models.TextField(db_default="")
+    # "created", "updated" or "deleted". Empty in an event from before this column.
+    change = models.CharField(max_length=7, db_default="")
     # The transaction of the write that caused it, which is zero on SQLite. Null if no write did.
     xact = models.BigIntegerField(null=True)
     # The `last` of its `Context`.
@@ -514,6 +516,22 @@ class TakeBack(models.Model):
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.record}"
+
+
+class StateUse(models.Model):
+    """A state that subscriptions' deliveries are noted in. See `changes.recovery.state_uses`."""
+
+    token = models.CharField(max_length=16, primary_key=True)
+    # By the database's clock, in microseconds.
+    seen_at = models.BigIntegerField()
+
+    objects: "models.Manager[StateUse]" = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.token
 
 
 class Confirmation(models.Model):

@@ -8,7 +8,7 @@ from changes.errors import no_such_feed
 from changes.feeds import Feed, registry
 from changes.log import due_work, numbering
 from changes.recovery import identity
-from changes.subscriptions import actions, foreground, registration
+from changes.subscriptions import actions, failed_deliveries, foreground, registration
 from changes.subscriptions.declarations import LARGEST_BATCH, parse_scope
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.models import tables
@@ -46,7 +46,7 @@ def events(feed: Feed | str, **scope: object) -> list[dict[str, Any]]:
 def run_subscriptions(*names: str) -> None:
     """Run those that are named, or all, until each has caught up. A paused one stays paused.
 
-    If a function raises, the others still run, and then its exception is raised here.
+    If a function or a handler raises, the others still run, and then its exception is raised here.
     """
     registration.store_declared()
     # The parallel test runner gives each process a copy of the database.
@@ -54,10 +54,12 @@ def run_subscriptions(*names: str) -> None:
         table.objects.update(identity=identity.present())
     rows = [*map(actions.find, names)] or actions.every()
     rows = [row for row in rows if not (row.paused_because or row.obstacle)]
+    for row in rows:
+        failed_deliveries.retry(row)
     failures: dict[str, Failure] = {}
 
     async def run(worker: Worker) -> bool:
-        if failure := await worker.run():
+        if failure := await worker.run() or worker.first_failure:
             failures[worker.row.pk] = failure
         return worker.has_delivered
 

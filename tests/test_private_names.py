@@ -60,7 +60,11 @@ DJANGO = {
     "_result_cache": Order.objects.all(),
     # It shows whether a base manager gives other instances than a row's own.
     "_iterable_class": Order.objects.all(),
+    # A context is sent from these, after the execute wrappers have seen the statement.
+    "_execute": CursorWrapper,
+    "_executemany": CursorWrapper,
     # Tells whether a request's user has been loaded.
+    "_setup": SimpleLazyObject,
     "_wrapped": SimpleLazyObject(dict),
     # DRF's own way from its request to Django's.
     "_request": Request(HttpRequest()),

@@ -4,15 +4,31 @@ from collections.abc import Collection
 from typing import Any
 
 from django.apps import apps
-from django.db.models import Model, Q
+from django.db.models import Model, Q, QuerySet
+from django.db.models.lookups import Exact
 
 from changes.admin.markup import Link
 from changes.feeds import registry
-from changes.models import Event
+from changes.models import UID_START, UID_START_LENGTH, Event
 from changes.pipeline.answers import record_id_of
 from changes.pipeline.events import fit_id
 
 MOST_CHILDREN = 20
+
+
+def event_link(feed: str, uid: str) -> Link | str:
+    """Only the id, if the event has been pruned."""
+    found = with_uid(uid).filter(feed=feed).values_list("pk", flat=True).first() if uid else None
+    return Link(uid, Event, found) if found else uid
+
+
+def with_uid(uid: str) -> QuerySet[Event]:
+    # By range, since with `=` SQLite skips the index.
+    return Event.objects.filter(Exact(UID_START, uid[:UID_START_LENGTH]), uid__range=(uid, uid))
+
+
+def record_link(site: Any, feed: str, type: str, id: str) -> Link | str:
+    return record_of(site, Event(feed=feed, record_type=type, record_id=id))
 
 
 def record_of(site: Any, event: Event) -> Link | str:

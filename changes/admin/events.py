@@ -5,14 +5,13 @@ import orjson
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
-from django.db.models.lookups import Exact
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
 
 from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
-from changes.admin.event_records import events_of, events_of_children, record_of
+from changes.admin.event_records import events_of, events_of_children, record_of, with_uid
 from changes.admin.forget_page import ForgettingAdmin
 from changes.admin.lists import Rows
 from changes.admin.markup import Link, short, verbatim
@@ -21,7 +20,7 @@ from changes.client import exact_json
 from changes.feeds import registry
 from changes.log import contexts, reading, status
 from changes.log.cursors import MAX_POSITION
-from changes.models import BLOCK, HAS_SUBJECT, UID_START, UID_START_LENGTH, Audience, Event
+from changes.models import BLOCK, HAS_SUBJECT, Audience, Event
 from changes.pipeline.events import fit
 from changes.utils.json import to_exact_json
 
@@ -51,10 +50,8 @@ class EventAdmin(ForgettingAdmin):
     def whole_matches(self, term: Term) -> list[Q]:
         found = []
         for piece in map(fit, term.pieces):
-            # Query uid separately, by range: with the list's order or `=`, SQLite skips the index.
-            starts_alike = Exact(UID_START, piece[:UID_START_LENGTH])
-            by_uid = Event.objects.filter(starts_alike, uid__range=(piece, piece))
-            found += [Q(pk=pk) for pk in by_uid.values_list("pk", flat=True)]
+            # Query uid separately: with the list's order, SQLite skips the index.
+            found += [Q(pk=pk) for pk in with_uid(piece).values_list("pk", flat=True)]
             found += [Q(record_id=piece), Q(HAS_SUBJECT, subject=piece)]
         found += events_of_children(self.admin_site, term.pieces)
         is_number = term.text.isascii() and term.text.isdigit() and len(term.text) < 19

@@ -7,7 +7,7 @@ from django.contrib.admin import ModelAdmin
 from django.contrib.admin.utils import unquote
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied, ValidationError
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.utils.text import capfirst
 
@@ -40,7 +40,7 @@ class HistoryMixin(ModelAdmin):  # type: ignore[type-arg]
         self, request: HttpRequest, object_id: str, extra_context: Any = None
     ) -> HttpResponse:
         if (record := self.get_object(request, unquote(object_id))) is None:
-            raise Http404
+            return super().history_view(request, object_id, extra_context)
         if not self.has_view_or_change_permission(request, record):
             raise PermissionDenied
         source = self._history_source()
@@ -73,7 +73,7 @@ class HistoryMixin(ModelAdmin):  # type: ignore[type-arg]
         wanted = getattr(self.history_feed, "name", self.history_feed)
         for feed in registry.values():
             for source in feed.sources if wanted in (None, feed.name) else ():
-                if concrete(source.model) is concrete(self.model):
+                if issubclass(self.model, concrete(source.model)):
                     return source
         subject = f"The feed {wanted!r} does not have" if wanted else "No feed has"
         raise ImproperlyConfigured(f"{subject} {self.opts.label}, so it has no history.")

@@ -10,13 +10,14 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 
 from changes.admin import subscription_text as wording
+from changes.admin.event_records import event_link, record_link
 from changes.admin.lists import Rows
-from changes.admin.markup import Table
+from changes.admin.markup import Link, Table
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
-from changes.subscriptions import actions, foreground
+from changes.subscriptions import actions, foreground, status
 from changes.subscriptions.declarations import MIRROR
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import BaseSubscription, with_identities
@@ -34,6 +35,9 @@ class RestartForm(forms.Form):
 
 
 def _can_skip(row: BaseSubscription) -> bool:
+    # Failed deliveries have pages of their own.
+    if row.has_failed_deliveries:
+        return False
     try:
         foreground.check_skippable(row)
     except Refusal:
@@ -42,7 +46,7 @@ def _can_skip(row: BaseSubscription) -> bool:
 
 
 class SubscriptionPages(VerbAdmin):
-    fields: ClassVar[Any] = ("feed", "part", "condition", "lag", "dated_error")
+    fields: ClassVar[Any] = ("feed", "part", "condition", "lag", "dated_error", "failing")
 
     def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
         rows = super().rows(request, records, older, term)
@@ -72,6 +76,13 @@ class SubscriptionPages(VerbAdmin):
     def dated_error(self, row: BaseSubscription) -> str:
         return wording.last_error(row)
 
+    @admin.display(description="what fails")
+    def failing(self, row: BaseSubscription) -> list[Link | str]:
+        if not (event := status.failing_event(row)):
+            return list(filter(None, [wording.failed(row)]))
+        record = record_link(self.admin_site, row.feed, event.record_type, event.record_id)
+        return [event_link(row.feed, event.id), record]
+
     def related(self, request: HttpRequest, row: Any) -> Iterable[Table]:
         if skipped := [(time_of(at), *rest) for at, *rest in row.skipped]:
             yield Table("Skipped", ("Time", "By", "Event", "Error"), skipped)
@@ -92,9 +103,7 @@ class SubscriptionPages(VerbAdmin):
 
     def what_is_skipped(self, row: BaseSubscription) -> list[str]:
         how = (
-            "The records of the next page that the destination refuses are left out of the copy."
-            if row.kind == MIRROR
-            else "The events of the batch are tried one at a time, now. Those before the first that"
+            "The events of the batch are tried one at a time, now. Those before the first that"
             " fails are delivered, and that one never is."
         )
         return [how, f"The last error: {wording.last_error(row)}"]
@@ -104,14 +113,14 @@ class SubscriptionPages(VerbAdmin):
             return ["A mirror restarts from the snapshot. Its copy stays until the new is whole."]
         return [
             "From now, the events that it has yet to get are lost to it. Otherwise it gets events"
-            " that it has had again, with no order to resync before them."
+            " that it has had again. Only a function's snapshot has an order to resync before it."
         ]
 
     @Verb("Pause", when=lambda row: not row.paused_because)
     def pause(self, request: HttpRequest, row: BaseSubscription) -> Done:
         """Nothing more is delivered after the batch that is under way. It keeps its place.
 
-        If a new epoch or the feed's retention ends that place meanwhile, it will resync in place
+        If the feed's retention ends that place meanwhile, it will resync in place
         of getting the events that it missed.
         """
         actions.pause(row, f"{request.user.get_username()} paused it.")

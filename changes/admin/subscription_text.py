@@ -1,10 +1,11 @@
 """Describes a subscription's state and lag for the admin's pages."""
 
-from changes.admin.markup import counted, moment
+from changes.admin.markup import Link, counted, moment
+from changes.subscriptions import failed_deliveries
 from changes.subscriptions.actions import OBSTACLES
 from changes.subscriptions.declarations import MIRROR
 from changes.subscriptions.lag import Lag
-from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.models import BaseSubscription, FailedDelivery
 from changes.utils.times import time_of
 
 
@@ -19,16 +20,23 @@ def state(row: BaseSubscription) -> str:
     return f"Paused: {row.paused_because}" if row.paused_because else "Active"
 
 
+def failed(row: BaseSubscription) -> Link | str:
+    if not (count := failed_deliveries.of(row).count() if row.has_failed_deliveries else 0):
+        return ""
+    text = f"{count:,} failed {'delivery' if count == 1 else 'deliveries'}"
+    return Link(text, FailedDelivery, query={"subscription": row.pk})
+
+
 def outlook(row: BaseSubscription) -> list[str]:
     """The subscription's state, and whether a resync is coming."""
     lag = Lag(row)
-    return [state(row), *([f"{_resync(lag)} comes next."] if lag.resync_because else [])]
+    return [state(row), *([f"{_coming(lag)}."] if lag.resync_because else [])]
 
 
 def behind(lag: Lag) -> str:
     """The lag in brief, for a list. It skips the costly count of events."""
     if lag.resync_because:
-        return f"{_resync(lag)} comes next"
+        return _coming(lag)
     if lag.is_in_snapshot:
         return f"In the snapshot, for {lag.seconds:,.0f} s"
     return f"{lag.seconds:,.0f} s behind" if lag.seconds else "None"
@@ -40,17 +48,17 @@ def lag(it: Lag) -> list[str]:
 
 
 def resync(it: Lag) -> list[str]:
-    """Sentences that describe the coming resync. Empty if none comes next."""
+    """Sentences that describe the coming resync. Empty if none is coming."""
     if not it.resync_because:
         return []
     if it.row.kind == MIRROR:
         return ["Its copy will be built anew.", f"The reason: “{it.resync_because}”"]
-    sent = (
-        "An order to resync will be sent in place of the events before it, "
-        f"and then {counted(it.events, 'event')}."
-        if it.events
-        else "Only an order to resync will be sent, in place of the events so far."
-    )
+    if not it.is_resync_next:
+        sent = "It gets the events from before the new epoch, and then an order to resync."
+    elif it.events:
+        sent = f"An order to resync will be sent, and then {counted(it.events, 'event')}."
+    else:
+        sent = "Only an order to resync will be sent."
     return [sent, f"It says: “{it.resync_because}”"]
 
 
@@ -65,5 +73,7 @@ def moment_of(microseconds: int) -> str:
     return moment(time_of(microseconds))
 
 
-def _resync(lag: Lag) -> str:
-    return "A rebuild" if lag.row.kind == MIRROR else "An order to resync"
+def _coming(lag: Lag) -> str:
+    if lag.row.kind == MIRROR:
+        return "A rebuild comes next"
+    return f"An order to resync comes {'next' if lag.is_resync_next else 'after the older events'}"

@@ -104,10 +104,10 @@ class Transactions(Protocol):
         """The triggers ignore the statements inside."""
 
     def with_context(self, cursor: Any, text: str, execute: Execute, sql: str, params: Any) -> Any:
-        """Call a Django cursor's `execute` or `executemany`, so that triggers see the context."""
+        """Call a Django cursor's `_execute` or `_executemany`, so that triggers see the context."""
 
-    def may_keep_context(self, database: Any) -> bool:
-        """Whether an earlier statement's context would apply to the next."""
+    def prepare_for_context(self, database: Any) -> bool:
+        """Called before each statement. Returns whether an earlier one's context would apply."""
 
     def cancel_query(self, driver: Any) -> None:
         """From another thread than the one that runs the query."""

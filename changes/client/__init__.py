@@ -1,5 +1,7 @@
 """Follows a feed, or keeps a copy of it, without Django or the rest of the engine."""
 
+from typing import Any
+
 from changes.client.comparison import Difference, Report, compare
 from changes.client.destinations import destination_of, name_of, open_destination
 from changes.client.destinations.base import Checkpoint, Destination
@@ -34,3 +36,12 @@ __all__ = [
     "name_of",
     "open_destination",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`OpenSearch` is imported on first use, since its driver is optional."""
+    if name != "OpenSearch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from changes.client.destinations.opensearch import OpenSearch
+
+    return OpenSearch

@@ -4,14 +4,12 @@ The two sides are listed in a temporary SQLite file. A record with an event afte
 cursor is not compared: the mirror is about to write it.
 """
 
-import json
 import random
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from decimal import Decimal
 from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -134,7 +132,7 @@ class Comparison:
         # An empty name gives a private temporary file, which goes even if the process is killed.
         self.scratch = sqlite3.connect("")
         self.scratch.executescript(TABLES)
-        self.scratch.create_function("are_equal", 2, _are_equal)
+        self.scratch.create_function("are_equal", 2, mirror.destination.is_equal)
 
     def close(self) -> None:
         self.scratch.close()
@@ -243,14 +241,3 @@ class Comparison:
             for it in records
         )
         self.scratch.executemany(f"REPLACE INTO {table} VALUES (?, ?, ?)", rows)
-
-
-def _are_equal(*texts: str) -> bool:
-    """Compare two JSON texts by value, since PostgreSQL respells numbers such as 1e20."""
-
-    def number(digits: str) -> tuple[Decimal]:
-        # Wrap the number in a tuple, since 1 == True.
-        return (Decimal(digits),)
-
-    one, other = (json.loads(it, parse_int=number, parse_float=number) for it in texts)
-    return bool(one == other)

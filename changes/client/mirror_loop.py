@@ -5,10 +5,10 @@ import random
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from changes.client.destinations.base import Checkpoint, Destination, has
 from changes.client.errors import ClientError, Conflict, Refused
@@ -37,6 +37,16 @@ class Progress:
     rebuild_reason: str = ""
 
 
+class Refusals(Protocol):
+    """Keeps the records that a destination refuses, so that a mirror can go on without them."""
+
+    def add(self, refused: Refused, events: Sequence[Event]) -> None:
+        """Called before the page with these events is stored without the refused records."""
+
+    def remove(self, keys: Collection[Key]) -> None:
+        """Called once these records have been stored or deleted."""
+
+
 class Ahead(NamedTuple):
     cursor: str
     outcome: Page | Exception
@@ -47,21 +57,23 @@ class Mirror:
     """Copies a feed to a destination, a page at a time. The destination has all lasting state."""
 
     def __init__(
-        self, pages: Pages, destination: Destination, format: Format = SNAPSHOT_FEED
+        self,
+        pages: Pages,
+        destination: Destination,
+        format: Format = SNAPSHOT_FEED,
+        refusals: Refusals | None = None,
     ) -> None:
         self.pages, self.destination, self.format = pages, destination, format
+        self.refusals = refusals
         # Both are cached only from one step to the next, while there are more pages.
         self._checkpoint: Checkpoint | None = None
         self._ahead: Ahead | None = None
 
-    def step(self, skip: Collection[Key] = ()) -> Progress:
-        """Store the next page, leaving out the records in `skip`.
-
-        After any error, it can be called again.
-        """
+    def step(self) -> Progress:
+        """Store the next page. After any error, it can be called again."""
         known, self._checkpoint = self._checkpoint, None
         try:
-            return self._step(known or self.load(), skip)
+            return self._step(known or self.load())
         except Conflict as conflict:
             logger.info("%s: %s", self.destination, conflict)
             time.sleep(random.uniform(0, LONGEST_PAUSE))
@@ -78,6 +90,19 @@ class Mirror:
         self._checkpoint = self._ahead = None
         self._begin()
 
+    def put(self, read: Callable[[], Iterable[Record]]) -> bool:
+        """Store the present states that `read` gives. False if it must be tried again."""
+        self._checkpoint = None
+        if not (stored := self.load()) or reason_to_rebuild(stored):
+            return False
+        # Read after the load, so that no record is older than the checkpoint.
+        records = {it.key: it for it in read()}
+        try:
+            self._write(records, Page([], stored.cursor, False), stored.next())
+        except Conflict:
+            return False
+        return True
+
     def load(self) -> Checkpoint | None:
         stored, source = self.destination.load(), self.pages.source
         if stored and stored.source != source:
@@ -87,7 +112,7 @@ class Mirror:
             )
         return stored
 
-    def _step(self, stored: Checkpoint | None, skip: Collection[Key]) -> Progress:
+    def _step(self, stored: Checkpoint | None) -> Progress:
         reason = reason_to_rebuild(stored)
         if stored and not reason:
             try:
@@ -102,12 +127,12 @@ class Mirror:
             stored = self._begin()
         if page.events or page.next_cursor != stored.cursor:
             stored = stored.next(cursor=page.next_cursor)
-            self._store(page, stored, skip)
+            self._write(self._records(page.events), page, stored)
         if page.has_more:
             self._checkpoint = stored
         else:
             if stored.is_rebuilding:
-                stored = self._finish(stored, skip)
+                stored = self._finish(stored)
             self.destination.tidy()
         return Progress(page.events, stored.cursor, page.has_more, stored.is_rebuilding, reason)
 
@@ -117,17 +142,21 @@ class Mirror:
         self.destination.begin_rebuild(checkpoint)
         return checkpoint
 
-    def _finish(self, stored: Checkpoint, skip: Collection[Key]) -> Checkpoint:
-        try:
-            self.destination.finish_rebuild(finished := stored.next(is_rebuilding=False))
-        except Refused as refused:
-            # A user's constraint refuses a record only now, when it reaches the real table.
-            if not (skipped := refused.reasons.keys() & skip):
-                raise
-            deletions = [Record(*key, is_deleted=True) for key in skipped]
-            self.destination.apply(deletions, stored := stored.next())
-            return self._finish(stored, set(skip) - skipped)
-        return finished
+    def _finish(self, stored: Checkpoint) -> Checkpoint:
+        dropped = set[Key]()
+        while True:
+            try:
+                self.destination.finish_rebuild(finished := stored.next(is_rebuilding=False))
+            except Refused as refused:
+                # A user's constraint refuses a record only now, when it reaches the real table.
+                if not self.refusals or dropped.issuperset(refused.reasons):
+                    raise
+                self.refusals.add(refused, [])
+                dropped.update(refused.reasons)
+                deletions = [Record(*key, is_deleted=True) for key in refused.reasons]
+                self.destination.apply(deletions, stored := stored.next())
+            else:
+                return finished
 
     def _read(self, cursor: str) -> Page:
         ahead, self._ahead = self._ahead, None
@@ -137,19 +166,22 @@ class Mirror:
             raise ahead.outcome
         return ahead.outcome
 
-    def _store(self, page: Page, checkpoint: Checkpoint, skip: Collection[Key]) -> None:
-        records = self._records(page.events)
-        left_out = set(skip)
+    def _write(self, records: dict[Key, Record], page: Page, checkpoint: Checkpoint) -> None:
         while True:
-            for key in left_out:
-                records.pop(key, None)
             try:
-                return self._apply(list(records.values()), page, checkpoint)
+                self._apply(list(records.values()), page, checkpoint)
+                break
             except Refused as refused:
-                # Skip refused records that later events rewrite, so a fix at the source works.
-                left_out = refused.reasons.keys() & records.keys()
-                if not (left_out and page.has_more and self._are_written_again(left_out, page)):
+                if not (left_out := refused.reasons.keys() & records.keys()):
                     raise
+                if self.refusals:
+                    self.refusals.add(refused, page.events)
+                # Skip refused records that later events rewrite, so a fix at the source works.
+                elif not (page.has_more and self._are_written_again(left_out, page)):
+                    raise
+                records = {key: it for key, it in records.items() if key not in left_out}
+        if self.refusals:
+            self.refusals.remove(records)
 
     def _apply(self, records: list[Record], page: Page, checkpoint: Checkpoint) -> None:
         if not (page.has_more and self.destination.allows_threads):

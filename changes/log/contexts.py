@@ -1,6 +1,6 @@
 """Reads the contexts that events were stored with."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import orjson
@@ -16,12 +16,17 @@ def of_positions(feed: str, positions: Collection[int]) -> dict[int, dict[str, A
     rows: list[Any] = list(
         events.filter(position__isnull=False).values_list("position", "xact", "context_at")
     )
-    wanted = AmongIntegers(F("last"), tuple({at for *_, at in rows if at}))
+    return of_rows(feed, rows)
+
+
+def of_rows(feed: str, rows: Sequence[Sequence[Any]]) -> dict[int, dict[str, Any] | None]:
+    """The same, for rows that begin with an event's position, xact and context_at."""
+    wanted = AmongIntegers(F("last"), tuple({row[2] for row in rows} - {None}))
     runs = Context.objects.filter(wanted, feed=feed)
     texts = {it.last: it.text for it in runs}
     return {
         position: None if xact is None else _parsed(texts.get(at), xact)
-        for position, xact, at in rows
+        for position, xact, at, *_ in rows
     }
 
 

@@ -43,7 +43,7 @@ from changes.utils.times import time_of
 FORGETTING = "record forgotten"
 LOCK_SECONDS = 30
 
-# Sent with the name of the `feed`, in the transaction that erases a record's events.
+# Sent with the name of the `feed` and the `record`, in the transaction that erases its events.
 forgotten = Signal()
 
 
@@ -169,7 +169,7 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
         count += len(rows)
         remaining = events.filter(position__gt=chunk[-1].position).order_by("position")
     heads.revise(record.feed.name)
-    forgotten.send(None, feed=record.feed.name)
+    forgotten.send(None, feed=record.feed.name, record=record)
     return count
 
 

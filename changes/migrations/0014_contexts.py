@@ -1,4 +1,4 @@
-"""Stores the context of each write, and the scopes that keep a record which has left another."""
+"""Stores each event's context and change, and the scopes that keep a record which has left one."""
 
 from typing import Any
 
@@ -52,6 +52,13 @@ class Migration(migrations.Migration):
         ),
         add_column("changes_outbox", "outboxrow", "context", TEXT, models.TextField(db_default="")),
         add_column("changes_event", "event", "stays_in", TEXT, models.TextField(db_default="")),
+        add_column(
+            "changes_event",
+            "event",
+            "change",
+            "varchar(7) DEFAULT '' NOT NULL",
+            models.CharField(db_default="", max_length=7),
+        ),
         migrations.AddField("event", "xact", models.BigIntegerField(null=True)),
         migrations.AddField("event", "context_at", models.BigIntegerField(null=True)),
         migrations.RunPython(drop_next_writes, drop_next_writes),

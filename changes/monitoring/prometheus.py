@@ -14,6 +14,7 @@ from changes.errors import RetryLater
 from changes.log import liveness, reading
 from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
+from changes.subscriptions import failed_deliveries
 from changes.subscriptions.lag import lags_of
 from changes.subscriptions.status import every as every_subscription
 from changes.utils.times import SECOND
@@ -29,15 +30,16 @@ OF_FEEDS = (
 OF_SUBSCRIPTIONS = (
     ("feedsite_subscription_lag_events", "Events to deliver."),
     ("feedsite_subscription_lag_seconds", "The age of the oldest of those."),
-    ("feedsite_subscription_resync", "1 if a resync comes next."),
+    ("feedsite_subscription_resync", "1 if a resync is coming."),
     ("feedsite_subscription_last_error_seconds", "When it last failed, or 0."),
     ("feedsite_subscription_retry_seconds", "When its retry is due, or 0."),
 )
-# The same, for webhooks alone.
+OF_FAILED = (("feedsite_subscription_failed_deliveries", "Events that are set aside."),)
+# Those of subscriptions, for webhooks alone.
 OF_WEBHOOKS = (
     ("feedsite_webhook_lag_events", "Events to send."),
     ("feedsite_webhook_lag_seconds", "The age of the oldest that the receiver lacks."),
-    ("feedsite_webhook_resync", "1 if an order to resync is sent next."),
+    ("feedsite_webhook_resync", "1 if an order to resync is coming."),
     ("feedsite_webhook_last_error_seconds", "When it last failed, or 0."),
     ("feedsite_webhook_retry_seconds", "When its retry is due, or 0."),
 )
@@ -54,7 +56,7 @@ class Collector(registry.Collector):
 
     def describe(self) -> list[GaugeMetricFamily]:
         """Without this, registering the collector would query the database."""
-        return _families((*OF_FEEDS, *OF_ALL, *OF_SUBSCRIPTIONS, *OF_WEBHOOKS))
+        return _families((*OF_FEEDS, *OF_ALL, *OF_SUBSCRIPTIONS, *OF_FAILED, *OF_WEBHOOKS))
 
     def collect(self) -> list[GaugeMetricFamily]:
         was_connected = connection.connection is not None
@@ -92,14 +94,21 @@ def _of_feeds() -> Iterator[GaugeMetricFamily]:
 def _of_subscriptions() -> Iterator[GaugeMetricFamily]:
     of_all = _families(OF_SUBSCRIPTIONS, "subscription", "kind", "feed", "state")
     of_webhooks = _families(OF_WEBHOOKS, "webhook", "feed", "state")
+    failed, counts = (
+        _families(OF_FAILED, "subscription", "kind", "feed"),
+        failed_deliveries.counts(),
+    )
     for lag in lags_of(every_subscription()):
         row = lag.row
         times = (row.last_error_at / SECOND, row.next_retry / SECOND)
         values = (lag.events, lag.seconds, bool(lag.resync_because), *times)
         _add(of_all, [row.pk, row.kind, row.feed, row.state], *values)
+        if row.has_failed_deliveries:
+            _add(failed, [row.pk, row.kind, row.feed], counts.get(row.pk, 0))
         if row.kind == "webhook":
             _add(of_webhooks, [row.pk, row.feed, row.state], *values)
     yield from of_all
+    yield from failed
     yield from of_webhooks if apps.is_installed("changes.webhooks") else ()
 
 

@@ -236,7 +236,7 @@ def _unannounced(write: LoadedWrite) -> Latest:
 def _marked(source: Source, event: NewEvent, change: str) -> NewEvent:
     """An event that gives a record's state also names the record and its change."""
     if not source.gives_states:
-        return event
+        return event.with_payload(event.payload, change)
     id, start = orjson.dumps(event.record_id).decode(), event.payload[:-1]
     members = f'"record":{{"type":"{source.name}","id":{id}}},"change":"{change}"}}'
-    return event.with_payload(f"{start},{members}" if start != "{" else start + members)
+    return event.with_payload(f"{start},{members}" if start != "{" else start + members, change)

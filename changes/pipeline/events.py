@@ -31,13 +31,14 @@ class NewEvent(NamedTuple):
     payload: str
     scoped_only: bool = False
     stays_in: str = ""
+    change: str = ""
 
     @property
     def is_shown(self) -> bool:
         return self.audience in SHOWN and not self.scoped_only
 
-    def with_payload(self, payload: str) -> "NewEvent":
-        return NewEvent._make((*self[:7], payload, self.scoped_only, self.stays_in))
+    def with_payload(self, payload: str, change: str = "") -> "NewEvent":
+        return NewEvent._make((*self[:7], payload, self.scoped_only, self.stays_in, change))
 
 
 def new_event(

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from django.db.models import OuterRef, Q, Subquery
+from django.db.models import F, OuterRef, Q, Subquery, TextField, Value
+from django.db.models.functions import Coalesce, NullIf
 
 from changes.backends import backend
 from changes.backends.base import DESCRIPTION_COLUMNS
@@ -11,6 +12,7 @@ from changes.feeds import Source
 from changes.models import Description, Event, RecordState, TombstoneState
 from changes.pipeline.tombstones import Tombstone
 from changes.utils import sql
+from changes.utils.among import among
 
 
 class Latest(NamedTuple):
@@ -64,6 +66,27 @@ def save(source: Source, row_id: str, it: Latest) -> None:
     Description.objects.update_or_create(
         values, feed=source.feed.name, source=source.name, row_id=row_id
     )
+
+
+class Shown(NamedTuple):
+    record_id: str
+    place: int
+    audience: str
+    scope_keys: str
+    payload: str
+
+
+def events_of(feed: str, source: str, record_ids: set[str]) -> list[Shown]:
+    """The snapshot's event for each of these records that it has."""
+    event = Event.objects.filter(feed=feed, position=OuterRef("place")).values("payload")
+    payload = Coalesce(NullIf("event_copy", Value("")), Subquery(event), output_field=TextField())
+    rows: Any = Description.objects.filter(feed=feed, source=source, place__isnull=False)
+    rows = rows.annotate(payload=payload).values_list(*Shown._fields)
+    # Only the row id has an index, and most records' ids equal that.
+    found = [*map(Shown._make, rows.filter(among("row_id", record_ids), row_id=F("record_id")))]
+    if rest := record_ids - {it.record_id for it in found}:
+        found += map(Shown._make, rows.filter(among("record_id", rest)))
+    return found
 
 
 def copy_events(feed: str, places: Q) -> None:

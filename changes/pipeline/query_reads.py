@@ -51,7 +51,7 @@ class Trace:
 
     def add(self, sql: str, params: Any, hint: Model | None) -> None:
         """`hint` is the instance that Django has named to the routers for this query."""
-        if not (tables := _tables_in(sql)):
+        if not (tables := tables_in(sql)):
             return
         values = {as_text(it) for it in params or ()}
         owner, steps = self._start(sql, values, hint)
@@ -162,7 +162,7 @@ def _reads(
     is_whole: bool,
 ) -> list[Read]:
     """What a query reads beyond the declaration, if it begins at the end of the path `start`."""
-    left, reads = Counter(_tables_in(sql)), list[Read]()
+    left, reads = Counter(tables_in(sql)), list[Read]()
 
     def follow(path: str, step: Step) -> None:
         onward = relations.canonical(source.model, relations.extend(path, step.name))
@@ -190,7 +190,7 @@ def _reads(
 
 
 @lru_cache(maxsize=CACHED)
-def _tables_in(sql: str) -> list[type[Model]]:
+def tables_in(sql: str) -> list[type[Model]]:
     """The model of each table that the query names, as often as it does."""
     known = _models_by_table()
     names = [name.replace('"', "").lower() for name in TABLE.findall(sql)]
@@ -211,7 +211,7 @@ def _models_by_table() -> dict[str, type[Model]]:
 @lru_cache(maxsize=CACHED)
 def _steps_in(sql: str, model: type[Model]) -> list[Step]:
     """The model's relations by which the query may choose its rows."""
-    tables = set(_tables_in(sql))
+    tables = set(tables_in(sql))
     steps = [
         step
         for step in relations.steps_from(model)
@@ -248,7 +248,7 @@ def _reads_all(sql: str, owner: Any, step: Step) -> bool:
 @lru_cache(maxsize=CACHED)
 def _fields_in(sql: str, fields: tuple[Any, ...], is_reload: bool) -> list[Any]:
     """Those that the query names. Selecting a whole row does not count, as they are deferred."""
-    tables = _tables_in(sql)
+    tables = tables_in(sql)
     for table in () if is_reload else tables:
         sql = sql.replace(", ".join(map(_name, table._meta.local_concrete_fields)), "")
     return [

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS
-from django.db.models import BinaryField, F, ForeignKey, Manager, Model, QuerySet
+from django.db.models import BinaryField, F, Manager, Model, QuerySet
 
 from changes.capture import keys, relations
 from changes.capture.relations import Join, Step
@@ -34,6 +34,8 @@ class Document:
     members: dict[str, Any] = field(default_factory=dict)
     # Its relation was named alone, so each row gives its key in place of a dict.
     is_key: bool = False
+    # For a list, the paths from its rows that its manager and its ordering read.
+    joined: Sequence[str] = ()
 
     def add(self, path: str, where: str) -> Any:
         """Returns the field that the path ends in. `where` names the path in an error."""
@@ -43,7 +45,7 @@ class Document:
         if not (rest or isinstance(inner, Document)) and relations.is_column(self.model, found):
             self.members[name] = found
             return found
-        key = found.target_field if isinstance(found, ForeignKey) else found.related_model._meta.pk
+        key = found.related_model._meta.pk
         if not isinstance(inner, Document):
             step = relations.step_of(self.model, found)
             own = {KEY: key} if inner else {}
@@ -112,6 +114,9 @@ class Document:
             for own, value in pairs.values_list(join.far.attname, following.near.attname):
                 onward[value] += reached.get(own, ())
             reached = _converted(following, onward)
+        if seen is not None:
+            joins = (it for path in self.joined for it in relations.joins(self.model, path))
+            seen.update(Rows(concrete(it.model)) for it in joins)
         ordered = _matching(self._manager.all(), last, reached, seen)
         ordered = ordered.order_by(*_ordering_of(ordered) if self.is_many else (), "pk")
         rows = list(ordered.prefetch_related(None).values_list(*self.columns, last.far.attname))

@@ -1,12 +1,12 @@
 """A published model: its describe function, and the source that is declared for that."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 from rest_framework.serializers import Serializer
 
@@ -15,8 +15,9 @@ from changes.capture.outbox import OPERATIONS
 from changes.feeds import Change, Feed, Source
 from changes.pipeline import observation
 from changes.pipeline.query_reads import Rows
-from changes.publishing import serializers
-from changes.publishing.documents import KEY, Document, plain
+from changes.publishing import lists, serializers
+from changes.publishing.audiences import Audience, text_of
+from changes.publishing.documents import KEY, Document
 from changes.utils.code_digest import code_digest
 from changes.utils.ids import digest
 
@@ -48,34 +49,6 @@ class Reading:
         return values[self.slot]
 
 
-class Path(Reading):
-    """A path in `scopes` or `where`."""
-
-    def __init__(self, model: type[Model], path: object, option: str) -> None:
-        super().__init__(Document(model))
-        self.field = self.document.add(_text(path, option), f"{option}={path!r}")
-        self.depth = len(list(self.document.walk()))
-
-    def values(self, record: Model) -> list[Any]:
-        """Each value at the path's end. A relation to no row gives None."""
-        found = [*self.of(record).values()]
-        for _, document in self.document.walk() if self.depth > 1 else ():
-            if document.is_many:
-                found = [row for rows in found for row in rows or ()]
-            if document.step and not document.is_key:
-                found = [row and next(iter(row.values())) for row in found]
-        return found
-
-    def clean(self, value: object) -> object:
-        """A value of `where`, as `values` would give it."""
-        try:
-            given = value.pk if isinstance(value, Model) else value
-            return None if value is None else plain(self.field, self.field.to_python(given))
-        except ValidationError as error:
-            message = f"where has a wrong value for {self.field}: {' '.join(error.messages)}"
-            raise ImproperlyConfigured(message) from None
-
-
 class Publication:
     def __init__(
         self,
@@ -89,15 +62,11 @@ class Publication:
         self.types = {it: f"{model._meta.model_name}.{it}" for it in OPERATIONS}
         self.data = Reading(Document(model, members={KEY: model._meta.pk}))
         for name in fields or ():
-            self.data.document.add(_text(name, "fields"), f"fields={name!r}")
-        self.scopes = {name: Path(model, path, "scopes") for name, path in scopes.items()}
-        self.where = []
-        for name, wanted in where.items():
-            path = Path(model, name, "where")
-            values = wanted if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
-            self.where.append((path, [path.clean(it) for it in values]))
-        self.audience: list[Reading] = [*self.scopes.values(), *(it for it, _ in self.where)]
-        self.readings = self.audience if serializer else [*self.audience, self.data]
+            self.data.document.add(text_of(name, "fields"), f"fields={name!r}")
+        self.audience = Audience(model, scopes, where)
+        # Empty if every record is shown to all.
+        self.deciding = [Reading(self.audience.document)] * bool(scopes or where)
+        self.readings = self.deciding if serializer else [*self.deciding, self.data]
 
     def describe(self, record: Model, change: str) -> Change | None:
         if (scopes := self._scopes_of(record)) is None:
@@ -109,22 +78,24 @@ class Publication:
         scopes = self._scopes_of(record)
         return None if scopes is None else Change(self.types[change], scopes=scopes)
 
+    def fields(self) -> dict[str, Any]:
+        """By key of `data`: a model's field, a `Document` or a serializer's field."""
+        if not self.serializer:
+            return self.data.document.members
+        return serializers.readable(serializers.instance_of(self.serializer))
+
     def fetch(self, records: Sequence[Model]) -> None:
         for reading in self.readings:
             reading.fetch(records)
 
     def rows_read(self, record: Model, *, for_audience: bool) -> set[Rows]:
         seen = set[Rows]()
-        for reading in self.audience if for_audience else self.readings:
+        for reading in self.deciding if for_audience else self.readings:
             reading.fetch([record], seen)
         return seen
 
     def _scopes_of(self, record: Model) -> dict[str, list[Any]] | None:
-        """None if the record does not match `where`."""
-        for path, wanted in self.where:
-            if not any(value in wanted for value in path.values(record)):
-                return None
-        return {name: path.values(record) for name, path in self.scopes.items()}
+        return self.audience.scopes_of(self.deciding[0].of(record)) if self.deciding else {}
 
     def _serialized(self, record: Model) -> Any:
         # Each part of a batch has a thread of its own, and so builds the serializer's fields once.
@@ -146,16 +117,19 @@ def source_of(
     it = Publication(model, fields, serializer, scopes, where)
     documents = [pair for reading in it.readings for pair in reading.document.walk()]
     fetched = serializers.relations_of(serializer, model) if serializer else []
-    related = [*fetched, *(path for pair in documents for path in _relations(*pair))]
+    _follow_lists(feed, documents)
+    related = [*fetched, *(path for path, _ in documents)]
+    related += [relations.extend(path, way) for path, it in documents for way in it.joined]
+    related += serializers.joined_by_lists(model, fetched)
     code = code_digest(serializer, model) if serializer else None
     shapes = [(path, list(it.members), it.columns, it.is_key) for path, it in documents]
-    wanted = [sorted(map(repr, values)) for _, values in it.where]
+    wanted = [(names, sorted(map(repr, values))) for names, values in it.audience.where]
     return Source(
         feed,
         feed.name_for(model),
         model,
         it.describe,
-        function_digest=digest(code, it.types, shapes, list(scopes), wanted),
+        function_digest=digest(code, it.types, shapes, it.audience.scopes, wanted),
         audience_slice=it.describe_audience,
         prefetch_related=relations.longest(fetched),
         fields=None if serializer else _columns(model, documents),
@@ -180,32 +154,30 @@ def _check(feed: Feed, fields: object, serializer: Any, scopes: object, where: o
         raise ImproperlyConfigured(feed.no_such_scope(name))
 
 
-def _text(path: object, option: str) -> str:
-    if not isinstance(path, str):
-        raise ImproperlyConfigured(f'A path in {option} is a text, such as "customer__email".')
-    return path
-
-
-def _ordering(document: Document) -> Sequence[Any]:
-    return (document.is_many and document.model._meta.ordering) or ()
-
-
-def _relations(path: str, document: Document) -> Iterator[str]:
-    """The document's path, and those of the other rows that a list is ordered by."""
-    yield path
-    for name in _ordering(document):
-        prefixes = relations.with_prefixes([name.lstrip("-")] if isinstance(name, str) else [])
-        found = (relations.canonical(document.model, it) for it in prefixes)
-        yield from (relations.extend(path, it) for it in found if it)
+def _follow_lists(feed: Feed, documents: Sequence[tuple[str, Document]]) -> None:
+    for path, it in documents:
+        if it.is_many:
+            with feed.around():
+                it.joined, unreached = lists.joined_by(it.model)
+            if unreached:
+                raise ImproperlyConfigured(
+                    f"The default manager or the ordering of {path!r} reads"
+                    f" {min(model.__name__ for model in unreached)} in a way that cannot be"
+                    " followed. Publish it with a serializer, on a snapshot feed."
+                )
 
 
 def _columns(model: type[Model], documents: Sequence[tuple[str, Document]]) -> list[str] | None:
     """The source's `fields`: the columns whose changes can show."""
     found = set[str]()
     for path, it in documents:
-        every = [field.attname for field in it.model._meta.concrete_fields]
-        names = every if it.step and (it.is_filtered or _ordering(it)) else it.columns
-        found.update(relations.extend(path, name) for name in names)
+        found.update(relations.extend(path, name) for name in it.columns)
+        if it.is_many and (it.is_filtered or it.model._meta.ordering):
+            for way in ["", *it.joined]:
+                end = relations.end_of(it.model, way) if way else it.model
+                start = relations.extend(path, way) if way else path
+                every = end._meta.concrete_fields if end else ()
+                found.update(relations.extend(start, field.attname) for field in every)
     own = {field.attname for field in model._meta.concrete_fields}
     # A trigger that compares no columns is faster.
     return sorted(found - own - {"pk"} if own <= found else found) or None

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from rest_framework import serializers as drf
+
 from changes.publishing.documents import KEY, Document
+from changes.publishing.publication import Publication
+from changes.publishing.serializers import readable
 
 Schema = dict[str, Any]
 
@@ -29,6 +33,31 @@ TYPES: dict[str, Schema] = {
     "TimeField": STRING | {"format": "time"},
     "UUIDField": STRING | {"format": "uuid"},
 }
+
+
+def of_publication(it: Publication) -> Schema:
+    if not it.serializer:
+        return of_document(it.data.document)
+    return {"type": "object", "properties": _of_serializer_fields(it.fields())}
+
+
+def _of_serializer_fields(fields: dict[str, Any]) -> dict[str, Schema]:
+    return {name: _of_serializer_field(it) for name, it in fields.items()}
+
+
+def _of_serializer_field(field: Any) -> Schema:
+    if isinstance(field, drf.ListSerializer | drf.ListField):
+        return {"type": "array", "items": _of_serializer_field(field.child)}
+    if isinstance(field, drf.Serializer):
+        return {"type": "object", "properties": _of_serializer_fields(readable(field))}
+    # DRF's classes have the names of Django's. Other code or another format may give anything.
+    maker = type(field).to_representation
+    has_own_format = getattr(field, "format", "iso-8601") != "iso-8601" or getattr(
+        field, "localize", 0
+    )
+    if has_own_format or maker.__module__ != "rest_framework.fields":
+        return {}
+    return TYPES.get(maker.__qualname__.partition(".")[0], {})
 
 
 def of_document(document: Document) -> Schema:

@@ -1,6 +1,7 @@
 """Finds the relations that a DRF serializer's fields read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from django.db.models import ForeignKey, Model
@@ -8,6 +9,8 @@ from rest_framework.relations import RelatedField
 from rest_framework.serializers import Serializer
 
 from changes.capture import relations
+from changes.publishing import lists
+from changes.utils.attempts import attempt
 
 
 def instance_of(serializer: Any) -> Any:
@@ -15,19 +18,32 @@ def instance_of(serializer: Any) -> Any:
     return serializer(context={"request": None})
 
 
+def readable(serializer: Any) -> dict[str, Any]:
+    return {name: field for name, field in serializer.fields.items() if not field.write_only}
+
+
 def relations_of(serializer: Any, model: type[Model]) -> list[str]:
     """What a method field reads is not among them. A snapshot feed notices that by itself."""
     return list(_paths(instance_of(serializer), model, ""))
 
 
+def joined_by_lists(model: type[Model], paths: Iterable[str]) -> Iterator[str]:
+    """Those of `lists.joined_by`, for each of these paths that may end in a list."""
+    for path in paths:
+        if end := relations.end_of(model, path):
+            found, _ = attempt(partial(lists.joined_by, end), (list[str](), None))
+            yield from (relations.extend(path, it) for it in found)
+
+
 def _paths(serializer: Any, model: type[Model], start: str) -> Iterator[str]:
-    for field in serializer.fields.values():
-        if field.write_only:
-            continue
+    for field in readable(serializer).values():
+        one = getattr(field, "child_relation", field)
+        names = [it for it in field.source_attrs if it != "all"]
+        names += getattr(one, "slug_field", "").split("__")[:-1]
         path, end = start, model
-        for count, name in enumerate(field.source_attrs, 1):
+        for count, name in enumerate(names, 1):
             step = next((it for it in relations.steps_from(end) if it.name == name), None)
-            if not step or (count == len(field.source_attrs) and _needs_only_key(field, step)):
+            if not step or (count == len(names) and _needs_only_key(field, step)):
                 break
             path, end = relations.extend(path, name), step.joins[-1].model
             yield path

@@ -35,6 +35,8 @@ class Sighting:
     gaps: dict[str, float] = field(default_factory=dict)
     # A journal that is shorter than this has lost entries.
     journal_bytes: int = 0
+    # Names the store. Each sighting takes it over from the one that it replaces.
+    token: str = ""
 
     @classmethod
     def take(cls) -> Self:

@@ -17,8 +17,8 @@ from django.db import transaction
 from changes.backends import backend
 from changes.conf import conf
 from changes.errors import being_restored
-from changes.models import Epoch
-from changes.recovery import epochs, journal, lineage, state, takebacks
+from changes.models import Epoch, new_token
+from changes.recovery import epochs, identity, journal, lineage, state, state_uses, takebacks
 from changes.recovery.journal import Entry
 from changes.recovery.sightings import Sighting
 from changes.recovery.state import Store, Unreachable
@@ -68,6 +68,7 @@ class Saved:
 
 passed = Pass(0.0, None)
 _memory = Memory(None, "", None, False)
+_own_token = new_token()
 _noting, _remembering = threading.Lock(), threading.Lock()
 
 
@@ -89,6 +90,7 @@ def check(*, remember: bool = True) -> None:
     elif (last := saved.sighting) and last.epoch == seen.epoch:
         # Keep these only within one epoch: after a restore, ids may be used again.
         seen.copied, seen.gaps, seen.journal_bytes = last.copied, last.gaps, last.journal_bytes
+    seen.token = (saved.sighting and saved.sighting.token) or new_token()
     if lineage.has_changed():
         _settle_lineage(is_vouched_for=_vouches(store, saved))
     passed = max(passed, this, key=lambda one: one.at)
@@ -99,7 +101,8 @@ def check(*, remember: bool = True) -> None:
 def has_noted(feed: str, position: int) -> bool:
     """Whether a check would notice the loss of this event. True if this process keeps no state."""
     memory = _memory
-    if not memory.sighting or memory.store is not state.store():
+    # A test's rollback would look like a restore.
+    if not memory.sighting or memory.store is not state.store() or identity.is_test_run():
         return True
     return not memory.is_outrun and memory.sighting.positions.get(feed, 0) >= position
 
@@ -109,6 +112,13 @@ def note(feed: str, position: int) -> None:
     with _noting:
         if not has_noted(feed, position):
             check()
+    record_use()
+
+
+def record_use() -> None:
+    """Tell other hosts where this one notes deliveries: in its store, or else only in memory."""
+    if (memory := _memory).sighting and not memory.is_outrun:
+        state_uses.record(memory.sighting.token if memory.is_saved else _own_token)
 
 
 def keep_up_to_date(seconds: float | None = UP_TO_DATE_SECONDS) -> None:
@@ -188,7 +198,8 @@ def _recover(origin: str, sightings: list[Sighting]) -> None:
 def _vouches(store: Store | None, saved: Saved) -> bool:
     """Call it once the saved sighting has been found to hold."""
     with suppress(Unreachable):
-        return bool(store and saved.sighting and store.is_up_to_date())
+        if store and saved.sighting and store.is_up_to_date():
+            return not state_uses.has_others(saved.sighting.token)
     return False
 
 

@@ -1,5 +1,7 @@
 """What operators do to a subscription of any kind, from the admin or a command."""
 
+import logging
+from collections.abc import Iterable
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, transaction
@@ -10,7 +12,8 @@ from changes.errors import Refusal, choose_from
 from changes.feeds import registry
 from changes.log import numbering
 from changes.recovery import identity, takebacks
-from changes.subscriptions.declarations import MIRROR, check_start, declared
+from changes.subscriptions.declarations import FUNCTION, HANDLER, MIRROR, check_start, declared
+from changes.subscriptions.failures import without_quote
 from changes.subscriptions.models import (
     COPIED,
     UNDECLARED,
@@ -23,6 +26,9 @@ from changes.subscriptions.models import (
 )
 from changes.subscriptions.reader import Reader, Resync
 
+logger = logging.getLogger(__name__)
+
+SKIPS_KEPT = 100
 RESTARTED = "It was restarted."
 OBSTACLES = {
     "no feed": "its feed is no longer declared",
@@ -67,23 +73,43 @@ def resume(row: S) -> S:
 def restart(row: S, start: str) -> S:
     """Move the cursor to now, the start or the snapshot. A mirror builds its copy anew."""
     check_runnable(row)
-    if row.kind == MIRROR and start != "snapshot":
-        raise Refusal(f"{row} is a mirror, which can restart only from: snapshot.")
     check_start(registry[row.feed], start)
+    if start not in (valid := starts_of(row)):
+        raise Refusal(f"{row} is a {row.kind}, which can restart only from: {', '.join(valid)}.")
     if start == "now":
         # Number the backlog first, so that earlier writes are not delivered.
         numbering.number_all(registry[row.feed])
     reader = Reader.of(row)
     cursor = reader.start(start)
-    order = Resync.because(RESTARTED, reader, cursor).dumps() if row.kind == MIRROR else ""
+    # A snapshot names no record that was deleted, so a copy must first be dropped.
+    has_copy = start == "snapshot" and row.kind in (FUNCTION, MIRROR)
+    order = Resync.because(RESTARTED, reader, cursor).dumps() if has_copy else ""
     with transaction.atomic():
         check_runnable(row := lock(row))
         return start_anew(row, order, **reader.place(cursor), **row.values_to_start_anew(start))
 
 
+def starts_of(row: BaseSubscription) -> list[str]:
+    """Where it can restart from."""
+    if row.kind == MIRROR:
+        return ["snapshot"]
+    has_snapshot = row.kind != HANDLER and registry[row.feed].snapshot
+    return ["now", "start", *["snapshot"] * has_snapshot]
+
+
+def with_skips(
+    row: BaseSubscription, now: int, operator: str, skips: Iterable[tuple[str, str]]
+) -> list[Any]:
+    """A new value for `skipped`, from pairs of what was skipped and its error."""
+    new = [[now, operator, name, without_quote(error)] for name, error in skips]
+    logger.warning("%r skips %r of the %s %s.", operator, [it[2] for it in new], row.kind, row)
+    return [*new[::-1], *row.skipped][:SKIPS_KEPT]
+
+
 def start_anew(row: S, order: str, **values: Any) -> S:
     """Store a new cursor and any order to resync, and revoke the lease of a running batch."""
-    return change(row, holder="", pending_resync=order, failures=0, retry_at=0, **values)
+    values |= {"failures": 0, "retry_at": 0, "failing_at": None}
+    return change(row, holder="", pending_resync=order, **values)
 
 
 @transaction.atomic

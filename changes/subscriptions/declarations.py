@@ -1,27 +1,35 @@
-"""What `feed.subscribe` and `feed.mirror` declare. A mistake is refused at start-up."""
+"""What `feed.subscribe`, `on` and `mirror` declare. A mistake is refused at start-up."""
 
 import inspect
 import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
 from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Model
+from django.utils.module_loading import import_string
 
 from changes.errors import Refusal
-from changes.feeds import Feed
+from changes.feeds import Feed, Source
+from changes.subscriptions import mappings, matching, tasks
+from changes.subscriptions.matching import Matching
 from changes.utils.ids import digest
 from changes.utils.text import one_line
 
 if TYPE_CHECKING:
     from changes.client import Destination
 
-FUNCTION, MIRROR = "function", "mirror"
+FUNCTION, HANDLER, MIRROR = "function", "handler", "mirror"
 STARTS = ("now", "start", "snapshot")
 LARGEST_BATCH = 10_000
 # Events per mirror page. This is clearly faster than an HTTP reader's 500.
 MIRROR_BATCH = 2000
+HANDLER_BATCH = 2000
+# Imported by dotted path, since that module imports this one.
+MODEL_DESTINATION = "changes.subscriptions.model_destination.ModelDestination"
 WEBHOOK_PREFIX = "whk"
 NOT_PLAIN = "It needs a plain function, with no async and no yield."
 
@@ -43,6 +51,10 @@ class Declaration:
     # The function, or the destination as it was given, which may hold a password.
     target: Any
     destination: "Destination | None" = None
+    matching: Matching | None = None
+    # For a mirror: the only model to copy, and the project's own mappings for OpenSearch.
+    model: type[Model] | None = None
+    own_mappings: Mapping[str, Any] = field(default_factory=dict)
     # Only one thread at a time may use a destination.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -51,10 +63,29 @@ class Declaration:
         return "" if self.destination is None else str(self.destination)
 
     @property
+    def sources(self) -> list[Source]:
+        return matching.sources_of(self.feed, self.model) if self.model else self.feed.sources
+
+    @cached_property
+    def typed_mappings(self) -> dict[str, Any]:
+        """Read only after start-up, when all models have been published."""
+        return mappings.of_sources(self.sources) if _takes_mappings(self.destination) else {}
+
+    def prepared(self, *, is_new: bool = False) -> "Destination":
+        """The mirror's destination, or with `is_new` one that shares no connection with that."""
+        found: Any = self.destination
+        if is_new and not isinstance(self.target, type):
+            found = import_string("changes.client.destination_of")(self.target)
+        if _takes_mappings(found):
+            found.use_mappings(self.typed_mappings, self.own_mappings)
+        return cast("Destination", found)
+
+    @cached_property
     def digest(self) -> str:
         """A digest of what the cursor depends on: not the function, `start` or `batch`."""
         where = (self.feed.name, self.scope, self.scope_value, self.destination_name)
-        return digest(self.name, self.kind, *where)
+        shape = (self.model and self.sources[0].label, self.typed_mappings, dict(self.own_mappings))
+        return digest(self.name, self.kind, *where, *(shape if any(shape) else ()))
 
 
 def subscribe(
@@ -70,36 +101,75 @@ def subscribe(
 
     def register(function: Function) -> Function:
         _check_name(name)
-        # Calling an async or generator function runs none of its body.
-        lazy = (
-            inspect.iscoroutinefunction,
-            inspect.isgeneratorfunction,
-            inspect.isasyncgenfunction,
-        )
-        if not callable(function) or any(is_lazy(function) for is_lazy in lazy):
-            raise _wrong(name, NOT_PLAIN)
+        _check_plain(name, function)
         declared[name] = Declaration(name, FUNCTION, feed, *part, start, batch, function)
         return function
 
     return register
 
 
-def mirror(feed: Feed, name: str, target: Any, scope: Mapping[str, object] | None) -> None:
+def on(feed: Feed, name: str, model: object, *conditions: Any) -> Callable[[Any], Any]:
+    _check_name(name)
+    try:
+        wanted = matching.parse(feed, model, *conditions)
+    except Refusal as refusal:
+        raise _wrong(name, refusal) from None
+
+    def register(target: Any) -> Any:
+        _check_name(name)
+        if not tasks.is_task(target):
+            _check_plain(name, target)
+        start = (name, HANDLER, feed, "", "", "now", HANDLER_BATCH)
+        declared[name] = Declaration(*start, target, matching=wanted)
+        return target
+
+    return register
+
+
+def mirror(
+    feed: Feed,
+    name: str,
+    target: Any,
+    scope: Mapping[str, object] | None,
+    model: type[Model] | None,
+    own_mappings: Mapping[str, Any] | None,
+) -> None:
     # Imported here, since a project with no mirror need not load an HTTP client.
     from changes.client import ClientError, destination_of
 
     _check_name(name)
     try:
-        part, destination = parse_scope(feed, scope), destination_of(target)
+        part = parse_scope(feed, scope)
+        sources = feed.sources if model is None else matching.sources_of(feed, model)
+        if isinstance(target, type) and issubclass(target, Model):
+            destination = import_string(MODEL_DESTINATION).of(name, target, sources)
+            model = sources[0].model
+        else:
+            destination = destination_of(target)
     except (Refusal, ClientError) as error:
         raise _wrong(name, error) from None
     if not feed.snapshot:
         raise _wrong(name, f"A mirror needs a snapshot. Give the feed {feed.name} snapshot=True.")
-    new = Declaration(name, MIRROR, feed, *part, "snapshot", MIRROR_BATCH, target, destination)
+    if own_mappings is not None and not (
+        isinstance(own_mappings, dict) and _takes_mappings(destination)
+    ):
+        raise _wrong(name, "mappings is a dict, and only for OpenSearch.")
     for other in declared.values():
-        if other.target == target:
+        if other.kind == MIRROR and other.target == target:
             raise _wrong(name, f"The mirror {other.name!r} has the same destination.")
-    declared[name] = new
+    start = (name, MIRROR, feed, *part, "snapshot", MIRROR_BATCH, target, destination)
+    declared[name] = Declaration(*start, model=model, own_mappings=own_mappings or {})
+
+
+def _takes_mappings(destination: object) -> bool:
+    return hasattr(destination, "use_mappings")
+
+
+def _check_plain(name: str, function: object) -> None:
+    # Calling an async or generator function runs none of its body.
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if not callable(function) or any(is_lazy(function) for is_lazy in lazy):
+        raise _wrong(name, NOT_PLAIN)
 
 
 def check_start(feed: Feed, start: str) -> None:

@@ -13,10 +13,10 @@ from changes.log.cursors import Cursor
 from changes.log.ends import End
 from changes.models import ScopeEntry
 from changes.recovery import identity, witness
-from changes.subscriptions import leases
+from changes.subscriptions import failed_deliveries, leases
 from changes.subscriptions.declarations import MIRROR
 from changes.subscriptions.leases import Table
-from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.models import BaseSubscription, FailedDelivery
 from changes.utils import sql
 from changes.utils.among import among
 from changes.utils.times import SECOND
@@ -48,14 +48,20 @@ def scan(
         free = leases.allowed(table, accepted).filter(paused="", feed__in=feeds)
         free = free.exclude(claims.is_held(leases.LEASE) | leases.is_waiting(now))
         rows = [it for it in free if it.pk not in busy and (it.pk in names or not names)]
+        # A mirror notices a restore by its own cursor.
+        if any(row.kind != MIRROR for row in rows):
+            witness.record_use()
         for name in {row.feed for row in rows} - heads.keys():
             heads[name] = catch_up(feeds[name])
         # Check the scopes after `catch_up`, which may have numbered events in them.
         scoped = [row.pk for row in rows if row.scope and row.position < heads[row.feed].position]
-        with_entries = _with_entries(table, scoped) if scoped else set()
+        with_work = _with_entries(table, scoped) if scoped else set()
         probe = max(PROBE, PROBE_GAP * sum(row.kind == MIRROR for row in rows))
+        if any(row.has_failed_deliveries for row in rows):
+            failed = FailedDelivery.objects.filter(failed_deliveries.is_due(now))
+            with_work.update(failed.values_list("subscription", flat=True).distinct())
         for row in rows:
-            if row.pk in with_entries or _is_due(row, heads[row.feed], now, probe):
+            if row.pk in with_work or _is_due(row, heads[row.feed], now, probe):
                 found.due.append(row)
             found.heads[row.feed] = heads[row.feed].position
             if row.is_urgent:

@@ -12,7 +12,7 @@ from django.db.models import F
 from django.dispatch import receiver
 
 from changes.log.erasure import forgotten
-from changes.subscriptions.models import tables
+from changes.subscriptions.models import FailedDelivery, tables
 
 MOST_QUOTED = 1000
 
@@ -46,3 +46,7 @@ def _erase_quotes(feed: str, **kwargs: Any) -> None:
         rows.update(erasures=F("erasures") + 1)
         for id, error in list(rows.exclude(last_error="").values_list("pk", "last_error")):
             rows.filter(pk=id).update(last_error=without_quote(error))
+    failed = FailedDelivery.objects.filter(feed=feed)
+    for id, error in list(failed.exclude(error="").values_list("pk", "error")):
+        if without_quote(error) != error:
+            failed.filter(pk=id).update(error=without_quote(error))

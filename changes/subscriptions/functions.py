@@ -1,7 +1,9 @@
 """Calls a project's function, and moves the cursor in the same transaction."""
 
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from django.db import connection, connections, transaction
@@ -13,6 +15,7 @@ from changes.log import contexts
 from changes.pipeline.environment import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
+from changes.subscriptions.leases import Lease
 from changes.subscriptions.reader import Resync
 from changes.subscriptions.workers import Batch, Worker, unreadable
 
@@ -20,43 +23,31 @@ logger = logging.getLogger(__name__)
 
 
 class FunctionWorker(Worker):
+    # How many more events to deliver one at a time, to find the one that fails.
+    singly = 0
+
+    @property
+    def page_size(self) -> int:
+        return 1 if self.singly or self.row.failing_at is not None else super().page_size
+
     async def deliver(self, batch: Batch) -> None:
-        await self.call(self._deliver, batch)
+        events = () if isinstance(batch.content, Resync) else batch.content.events
+        self.singly = max(0, self.singly - 1)
+        try:
+            await self.call(self._deliver, batch)
+        except Failure as failure:
+            if len(events) <= 1:
+                failure.values["failing_at"] = events[0][0] if events else None
+                raise
+            self.singly, self.has_more = len(events), True
 
     def _deliver(self, batch: Batch) -> None:
-        events, before, commits = self._events(batch), dict(vars(self.row)), list[bool]()
-        is_nested = connection.in_atomic_block
-        block = (
-            transaction.atomic() if is_nested else backend.transactions.late_locking(self.row.pk)
-        )
-        try:
-            with project_defaults(), backend.connections.borrowing(Lane.FUNCTION), block:
-                transaction.on_commit(lambda: commits.append(True))
-                result = declared[self.row.pk].target(events)
-                # A decorator can hide an async or generator function from the check at start-up.
-                if isinstance(result, Awaitable | Generator | AsyncGenerator):
-                    raise TypeError(NOT_PLAIN)
-                # Other workers wait for the cursor's row until the commit.
-                with backend.connections.borrowing(Lane.USUAL):
-                    backend.transactions.expect_commit()
-                if not self.lease.succeed(batch.cursor):
-                    logger.warning("%s lost its lease, so its writes are rolled back.", self.row)
-                    transaction.set_rollback(True)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            _close_broken_connections()
-            if commits:
-                logger.exception("An on_commit callback of the function %s failed.", self.row)
-                return
-            # Restore the row's fields: the commit itself may have failed, after the cursor moved.
-            vars(self.row).update(before)
-            raise Failure.of(error) from error
+        call = partial(declared[self.row.pk].target, self._events(batch))
+        run_in_transaction(self.lease, call, partial(self.lease.succeed, batch.cursor))
 
     def _events(self, batch: Batch) -> list[dict[str, Any]]:
         if isinstance(it := batch.content, Resync):
-            event = {"id": it.id, "event_type": it.type, "at": it.timestamp, "subject": {}}
-            return [event | {"data": exact_json.loads(it.data), "context": {}}]
+            return [it.as_event()]
         try:
             events = list(exact_json.loads(self.reader.view.items(it.events)))
         except Exception as error:
@@ -65,6 +56,43 @@ class FunctionWorker(Worker):
         for (position, _), event in zip(it.events, events, strict=True):
             event["context"] = known.get(position) or {}
         return events
+
+
+def run_in_transaction(
+    lease: Lease, call: Callable[[], object], finish: Callable[[], bool]
+) -> None:
+    """Commit what a project's `call` writes if `finish` returns True. Raises a Failure."""
+    row, before, commits = lease.row, dict(vars(lease.row)), list[bool]()
+    try:
+        with project_defaults(), backend.connections.borrowing(Lane.FUNCTION), late_locking(row.pk):
+            transaction.on_commit(lambda: commits.append(True))
+            # A decorator can hide an async or generator function from the check at start-up.
+            if isinstance(call(), Awaitable | Generator | AsyncGenerator):
+                raise TypeError(NOT_PLAIN)
+            # Other workers wait for the cursor's row until the commit.
+            with backend.connections.borrowing(Lane.USUAL):
+                backend.transactions.expect_commit()
+            if not finish():
+                logger.warning(
+                    "%s lost its lease or its event, so its writes are rolled back.", row
+                )
+                transaction.set_rollback(True)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        _close_broken_connections()
+        if commits:
+            logger.exception("An on_commit callback of the %s %s failed.", row.kind, row)
+            return
+        # Restore the row's fields: the commit itself may have failed, after the cursor moved.
+        vars(row).update(before)
+        raise Failure.of(error) from error
+
+
+def late_locking(name: str) -> AbstractContextManager[Any]:
+    """A transaction that the subscription's next worker can end."""
+    is_nested = connection.in_atomic_block
+    return transaction.atomic() if is_nested else backend.transactions.late_locking(name)
 
 
 def _close_broken_connections() -> None:

@@ -13,6 +13,7 @@ from changes.log.reading import Expiry, Page
 from changes.log.status import MOST_COUNTED, backlog_of, count, served, unread
 from changes.models import Description, Event, SnapshotEntry
 from changes.recovery import epochs
+from changes.subscriptions.declarations import HANDLER, MIRROR
 from changes.subscriptions.models import BaseSubscription
 from changes.subscriptions.reader import Resync, snapshot_at
 from changes.utils import sql
@@ -46,15 +47,22 @@ class Lag:
 
     @cached_property
     def resync_because(self) -> str:
-        """The reason for the order to resync that comes next. Empty if none does."""
-        if self.feed and self._page and self._page.expiry:
-            return str(self.feed.view(feed=self.feed).explain(self._page.expiry))
+        """The reason for the order to resync that is coming. Empty if none is."""
+        if self.feed and self._expiry:
+            return str(self.feed.view(feed=self.feed).explain(self._expiry))
         return self.order.message if self.order else ""
 
     @cached_property
+    def is_resync_next(self) -> bool:
+        """False if events from before a new epoch come first."""
+        if not (self._expiry and self._page and not self._page.expiry and self.cursor):
+            return bool(self.resync_because)
+        return self.cursor.place is not None or (self._oldest_commit() or 0) >= self._epoch_began
+
+    @cached_property
     def is_in_snapshot(self) -> bool:
-        """Whether records of the snapshot come before the subscription's next event."""
-        if self._page and self._page.expiry:
+        """Whether records of the snapshot are to be delivered."""
+        if self._expiry:
             return self.row.resyncs_with_snapshot
         return bool(self.cursor and self.cursor.place is not None)
 
@@ -64,7 +72,7 @@ class Lag:
         if not self._page:
             return 0
         total = count(self._records(self._page)) if self.is_in_snapshot else 0
-        if not self._page.expiry and self._oldest is not None:
+        if (not self._page.expiry or self.row.kind == HANDLER) and self._oldest is not None:
             total += count(self._unread(self._page))
         if self._page.backlog and self.backlog:
             total += self.backlog.writes
@@ -90,18 +98,36 @@ class Lag:
         if not self._page:
             return None
         waiting = self.backlog.committed_at if self.backlog and self._page.backlog else None
-        if self._page.expiry is Expiry.EPOCH:
-            began = microseconds_of(epochs.current(self.row.feed).started_at)
-            return min(began, waiting or began)
+        if self._expiry is Expiry.EPOCH:
+            return min(self._epoch_began, waiting or self._epoch_began)
         return waiting
+
+    @cached_property
+    def _epoch_began(self) -> int:
+        return microseconds_of(epochs.current(self.row.feed).started_at)
+
+    @cached_property
+    def _expiry(self) -> Expiry | None:
+        return self._page_as_stored.expiry if self._page_as_stored else None
 
     @cached_property
     def _page(self) -> Page | None:
         """A page with the first event after the cursor, or after the snapshot being read."""
+        page = self._page_as_stored
+        # Only a mirror leaves out the events from before a new epoch.
+        if page and page.expiry is Expiry.EPOCH and self.row.kind != MIRROR:
+            return self._peek(epoch=page.epoch)
+        return page
+
+    @cached_property
+    def _page_as_stored(self) -> Page | None:
+        return self._peek()
+
+    def _peek(self, **changes: Any) -> Page | None:
         if not (self.feed and self.cursor):
             return None
         key = self.row.scope_key.hex if self.row.scope_key else None
-        return reading.peek(self.feed, self.cursor._replace(place=None), key, limit=1)
+        return reading.peek(self.feed, self.cursor._replace(place=None, **changes), key, limit=1)
 
     @cached_property
     def _oldest(self) -> int | None:
@@ -118,7 +144,7 @@ class Lag:
     def _records(self, page: Page) -> QuerySet[Any]:
         """What is left of the snapshot."""
         assert self.cursor
-        cursor = snapshot_at(page.end) if page.expiry else self.cursor
+        cursor = snapshot_at(page.end) if self._expiry else self.cursor
         left = {"place__gt": cursor.place, "place__lte": cursor.position}
         records = Description.objects.filter(feed=self.row.feed, **left)
         if self.row.scope_key:

@@ -29,7 +29,7 @@ RENEW_SECONDS, STALL_SECONDS = 1.0, 60.0
 RETRY_SECONDS = 0.05
 LONGEST_BACKOFF, LONGEST_RETRY_AFTER = 600 * SECOND, DAY
 PAUSE_AFTER = 3 * DAY
-SUCCESS = {"pending_resync": "", "failures": 0, "retry_at": 0}
+SUCCESS = {"pending_resync": "", "failures": 0, "retry_at": 0, "failing_at": None}
 
 Table = type[BaseSubscription]
 
@@ -42,6 +42,11 @@ def allowed(table: Table, accepted: list[str] | None = None) -> QuerySet[Any]:
 
 def is_waiting(now: int) -> Q:
     return Q(retry_at__gt=now, held_at__lt=now + LEASE)
+
+
+def backoff(failures: int) -> int:
+    """How long to wait after a failure that follows this many."""
+    return round(min(2 ** min(failures, 10) * SECOND, LONGEST_BACKOFF) * random.uniform(0.8, 1))
 
 
 class Lease:
@@ -98,7 +103,7 @@ class Lease:
 
     def _note_stall(self, now: int) -> None:
         self._own_row().filter(failures=0).update(failures=1, failing_since=now, last_error="")
-        error = {"last_error": STALLED, "last_error_at": now, "retry_at": 0}
+        error = {"last_error": STALLED, "last_error_at": now, "retry_at": 0, "failing_at": None}
         if self._own_row().exclude(last_error=STALLED).update(**error):
             logger.warning("The %s %s is stalled. %s", self.row.kind, self.row, STALLED)
 
@@ -115,15 +120,14 @@ class Lease:
         erasures = self._own_row().select_for_update().values_list("erasures", flat=True).first()
         error = str(failure) if erasures == it.erasures else without_quote(str(failure))
         since = it.failing_since if it.failures else self.now
-        backoff = min(2 ** min(it.failures, 10) * SECOND, LONGEST_BACKOFF) * random.uniform(0.8, 1)
-        delay = max(backoff, min(failure.retry_after * SECOND, LONGEST_RETRY_AFTER))
+        delay = max(backoff(it.failures), min(failure.retry_after * SECOND, LONGEST_RETRY_AFTER))
         self.write(
             failures=it.failures + 1,
             failing_since=since,
             retry_at=self.now + round(delay),
             last_error=error,
             last_error_at=self.now,
-            **failure.values,
+            **{"failing_at": None, **failure.values},
         )
         if not self.is_held:
             return
@@ -147,7 +151,7 @@ class Lease:
         params = [orjson.dumps(v).decode() if isinstance(v, list) else v for v in values.values()]
         columns = [it._meta.get_field(name).column for name in values]
         rows = sql.run(
-            f"UPDATE {it._meta.db_table} SET {', '.join(f'{name} = %s' for name in columns)},"
+            f"UPDATE {it._meta.db_table} SET {''.join(f'{name} = %s, ' for name in columns)}"
             f" held_at = {backend.dialect.CLOCK}"
             " WHERE id = %s AND holder = %s AND cursor = %s"
             f" RETURNING held_at, erasures, {', '.join(it.reloaded)}",

@@ -51,15 +51,16 @@ def check(
     if repair:
         actions.check_not_a_copy(row)
     feed, pages, problems = registry[row.feed], LogPages(row), list[str]()
-    for record in _stale_records(feed, pages.reader.query.scope_key, advance):
+    sources = list(filter(rewrites.has_table, declared[row.pk].sources))
+    for record in _stale_records(feed, sources, pages.reader.query.scope_key, advance):
         on_difference(record)
         problems.append(record.problem)
     noticing.save_and_follow(feed)
     if repair and problems:
-        for source in filter(rewrites.has_table, feed.sources):
+        for source in sources:
             repairs.repair(source, advance)
     try:
-        with closing(client.destination_of(declared[row.pk].target)) as destination:
+        with closing(declared[row.pk].prepared(is_new=True)) as destination:
             mirror = client.Mirror(pages, destination)
             report = client.compare(mirror, repair=repair, on_difference=on_difference)
             if repair and problems:
@@ -70,13 +71,15 @@ def check(
     return Report(replace(report, differences=differences), problems.count("undescribed"))
 
 
-def _stale_records(feed: Feed, scope_key: str | None, advance: Advance) -> Iterator[Stale]:
+def _stale_records(
+    feed: Feed, sources: list[Source], scope_key: str | None, advance: Advance
+) -> Iterator[Stale]:
     """Of the whole feed, or those that are in a scope or should be."""
     if reason := deploys.why_outdated(Head.objects.get(feed=feed.name), feed):
         raise Refusal(f"This code cannot check the records of {feed.name}. {reason}")
     numbering.try_number(feed)
     with backend.transactions.snapshot():
-        for source in filter(rewrites.has_table, feed.sources):
+        for source in sources:
             held = HeldRecord.objects.filter(feed=feed.name, source=source.name)
             for row_id in held.values_list("row_id", flat=True).iterator():
                 yield Stale(source.name, row_id, "undescribed")

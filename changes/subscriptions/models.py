@@ -13,7 +13,8 @@ from django.utils import timezone
 from changes.feeds import registry
 from changes.models import Claimable, Primary
 from changes.recovery import identity
-from changes.subscriptions.declarations import FUNCTION, MIRROR, declared
+from changes.subscriptions import tasks
+from changes.subscriptions.declarations import FUNCTION, HANDLER, MIRROR, declared
 from changes.utils.fields import UncheckedJSONField
 
 COPIED = (
@@ -65,6 +66,9 @@ class BaseSubscription(Claimable):
     failing_since = models.BigIntegerField(default=0)
     retry_at = models.BigIntegerField(default=0)
 
+    # The position, or place in the snapshot, of the one event that fails. Null if none is known to.
+    failing_at = models.BigIntegerField(null=True)
+
     last_error = models.TextField(blank=True)
     # Zero if it is not known.
     last_error_at = models.BigIntegerField(default=0, db_default=0)
@@ -109,6 +113,11 @@ class BaseSubscription(Claimable):
     @property
     def resyncs_with_snapshot(self) -> bool:
         return registry[self.feed].snapshot
+
+    @property
+    def has_failed_deliveries(self) -> bool:
+        """Whether an event that fails is set aside, so that the others can go on."""
+        return self.kind in (HANDLER, MIRROR)
 
     def values_to_start_anew(self, start: str = "") -> dict[str, Any]:
         """The fields to store with the new cursor at a resync, or at a restart from `start`."""
@@ -156,10 +165,11 @@ class BaseSubscription(Claimable):
 
 
 class Subscription(BaseSubscription):
-    """A function or a mirror. `migrate` stores it, from its declaration."""
+    """A function, a handler or a mirror. `migrate` stores it, from its declaration."""
 
     workers: ClassVar[dict[str, str]] = {
         FUNCTION: "changes.subscriptions.functions.FunctionWorker",
+        HANDLER: "changes.subscriptions.handlers.HandlerWorker",
         MIRROR: "changes.subscriptions.mirrors.MirrorWorker",
     }
     pause_takeback = "subscription paused"
@@ -194,12 +204,88 @@ class Subscription(BaseSubscription):
         if self.kind == MIRROR or self.obstacle:
             return self.destination
         function = declared[self.pk].target
+        if tasks.is_task(function):
+            return tasks.name_of(function)
         named = function if hasattr(function, "__qualname__") else type(function)
         return f"{named.__module__}.{named.__qualname__}"
 
     @property
     def batch_size(self) -> int:
         return declared[self.pk].batch
+
+    @property
+    def resyncs_with_snapshot(self) -> bool:
+        return self.kind != HANDLER and super().resyncs_with_snapshot
+
+
+class FailedDelivery(models.Model):
+    """An event that a handler raised on or has yet to get, or a record that a mirror refused."""
+
+    subscription = models.ForeignKey(Subscription, models.CASCADE, db_index=False)
+    feed = models.CharField(max_length=40)
+    # As in `Event`. The type is empty for an order to resync.
+    record_type = models.CharField(max_length=150)
+    record_id = models.TextField()
+    # For a mirror, the name of the record's source.
+    source = models.TextField()
+    event_uid = models.CharField(max_length=40)
+    # For a handler, the event as JSON, so that it outlives pruning.
+    event = models.TextField()
+    error = models.TextField()
+    failures = models.IntegerField()
+    since = models.BigIntegerField()
+    # Null while it waits behind an earlier event of its record.
+    retry_at = models.BigIntegerField(null=True)
+
+    objects: ClassVar["models.Manager[FailedDelivery]"] = Primary()
+
+    class Meta:
+        default_permissions = ("view", "change")
+        verbose_name_plural = "failed deliveries"
+        indexes = (
+            models.Index(fields=["subscription", "record_id"], name="failed_record"),
+            models.Index(fields=["retry_at"], name="failed_due"),
+        )
+
+    def __str__(self) -> str:
+        return self.event_uid or f"{self.record_type} {self.record_id}"
+
+    @property
+    def is_resync(self) -> bool:
+        return not self.record_type
+
+
+class ModelCopy(models.Model):
+    """The checkpoint of a mirror whose destination is a model."""
+
+    label = models.CharField(max_length=200, primary_key=True)
+    checkpoint = models.TextField()
+    # See `changes.subscriptions.model_destination`.
+    sample = UncheckedJSONField(default=list)
+
+    objects: ClassVar["models.Manager[ModelCopy]"] = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class StagedPage(models.Model):
+    """Records that a rebuild has read, and has yet to write to a model's table."""
+
+    label = models.CharField(max_length=200)
+    # JSON pairs of id and data. A deletion has only its id.
+    records = models.TextField()
+
+    objects: ClassVar["models.Manager[StagedPage]"] = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"A page for {self.label}"
 
 
 def tables() -> list[type[BaseSubscription]]:

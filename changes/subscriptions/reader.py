@@ -82,6 +82,10 @@ class Resync(NamedTuple):
     def loads(cls, text: str) -> "Resync":
         return cls(*orjson.loads(text))
 
+    def as_event(self) -> dict[str, Any]:
+        event = {"id": self.id, "event_type": self.type, "at": self.timestamp, "subject": {}}
+        return event | {"data": orjson.loads(self.data), "context": {}}
+
     def dumps(self) -> str:
         return to_json(tuple(self)).decode()
 

@@ -11,12 +11,12 @@ from django.dispatch import receiver
 from changes import install
 from changes.log import numbering
 from changes.recovery import identity
-from changes.subscriptions import actions
+from changes.subscriptions import actions, failed_deliveries
 from changes.subscriptions.declarations import MIRROR, Declaration, declared
 from changes.subscriptions.models import Subscription, tables
 from changes.subscriptions.reader import Reader, Resync
 
-CHANGED = "The subscription's feed or scope has changed."
+CHANGED = "The subscription's feed, scope, model or mappings have changed."
 
 
 @receiver(install.feeds_installed)
@@ -54,10 +54,12 @@ def _change(it: Declaration) -> None:
     reader = Reader.of(new := _first_row(it, ""))
     fields = ("kind", "feed", "scope", "scope_value", "scope_key", "destination", "declaration")
     values = {name: getattr(new, name) for name in (*fields, "cursor", "position", "started_at")}
-    anew = reader.start("snapshot" if it.feed.snapshot else "now")
+    anew = reader.start("snapshot" if new.resyncs_with_snapshot else "now")
     with transaction.atomic():
         if (row := actions.lock(new)).declaration == it.digest:
             return
+        if row.kind != it.kind:
+            failed_deliveries.of(row).delete()
         # A new destination gets no order to resync, which would overwrite any copy already there.
         if row.kind == it.kind and (it.kind != MIRROR or row.destination == new.destination):
             order = Resync.because(CHANGED, reader, anew).dumps()

@@ -1,14 +1,38 @@
 """A subscription's state, as the commands print it. The output never holds a secret."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from changes.feeds import registry
 from changes.log import reading
-from changes.subscriptions import actions, registration
+from changes.models import Description, Event
+from changes.subscriptions import actions, failed_deliveries, registration
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.lag import Lag
-from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.models import BaseSubscription, FailedDelivery
 from changes.utils.times import format_time, time_of
+
+MOST_LISTED = 10
+
+
+class Named(NamedTuple):
+    # Empty for a record of the snapshot whose event has been pruned.
+    id: str
+    record_type: str
+    record_id: str
+
+
+def event_at(feed: str, at: int) -> Named | None:
+    """By its position, or its place in the snapshot."""
+    events = Event.objects.filter(feed=feed, position=at)
+    if found := events.values_list("uid", "record_type", "record_id").first():
+        return Named(*found)
+    described = Description.objects.filter(feed=feed, place=at).first()
+    return Named("", described.source.partition("#")[0], described.record_id) if described else None
+
+
+def failing_event(row: BaseSubscription) -> Named | None:
+    is_known = row.failures and row.failing_at is not None
+    return event_at(row.feed, row.failing_at or 0) if is_known else None
 
 
 def every() -> list[BaseSubscription]:
@@ -25,7 +49,7 @@ def show(row: BaseSubscription) -> dict[str, Any]:
     if row.cursor and row.feed in registry:
         # Number the backlog, so that the lag counts only events that are for this subscription.
         reading.catch_up(registry[row.feed])
-    lag = Lag(row)
+    lag, failed = Lag(row), failed_deliveries.of(row)
     return {
         "name": row.pk,
         "kind": row.kind,
@@ -39,6 +63,9 @@ def show(row: BaseSubscription) -> dict[str, Any]:
         "lag_seconds": lag.seconds,
         "resync_because": lag.resync_because or None,
         "failures": row.failures,
+        "failing_event": (event := failing_event(row)) and event._asdict(),
+        "failed_deliveries": failed.count(),
+        "oldest_failed_deliveries": [*map(_failed, failed.order_by("pk")[:MOST_LISTED])],
         "last_error": row.last_error or None,
         "last_error_at": time_text(row.last_error_at),
         "retry_at": time_text(row.next_retry),
@@ -46,6 +73,15 @@ def show(row: BaseSubscription) -> dict[str, Any]:
             {"at": time_text(at), "by": by, "event": event, "error": error}
             for at, by, event, error in row.skipped
         ],
+    }
+
+
+def _failed(it: FailedDelivery) -> dict[str, Any]:
+    return {
+        "event": Named(it.event_uid, it.record_type, it.record_id)._asdict(),
+        "failures": it.failures,
+        "error": it.error or None,
+        "retry_at": time_text(it.retry_at or 0),
     }
 
 

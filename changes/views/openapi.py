@@ -1,6 +1,7 @@
 """Documents a feed's view, in a project that uses drf-spectacular."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from drf_spectacular.openapi import AutoSchema
@@ -84,9 +85,17 @@ class FeedSchema(AutoSchema):
         own = {"data": data, "record": _record(STRING | {"enum": [source.name]}), "change": CHANGE}
         return self._named(f"{name} event", _object(EVENT | own, {"changed": CHANGED}))
 
+    def _is_taken(self, component: Any) -> bool:
+        with suppress(KeyError):
+            return bool(self.registry[component].schema != component.schema)
+        return False
+
     def _named(self, words: str, schema: Schema) -> Schema:
         name = "".join(it[:1].upper() + it[1:] for it in re.split(r"[ _-]", words))
-        component = Component(name, ResolvedComponent.SCHEMA, _in_dialect(schema), words)
+        schema = _in_dialect(schema)
+        # Two feeds or models may have names that differ only in a hyphen or an app.
+        while self._is_taken(component := Component(name, Component.SCHEMA, schema, words)):
+            name += "2"
         self.registry.register_on_missing(component)
         return dict(component.ref)
 

@@ -34,6 +34,8 @@ class Message(NamedTuple):
     last: int | None
     # Whether its sequence must be stored before it is sent.
     may_vary: bool = False
+    # How many events it has.
+    size: int = 1
 
     def sequence(self, webhook: Webhook) -> int:
         """The message's sequence, which rises with each message and is the same on a retry."""
@@ -86,7 +88,7 @@ def _batch(webhook: Webhook, reader: Reader, page: Page) -> Message:
     cursor = reader.text(page.cursor_after(last))
     id = _id(webhook, cursor, [at for at, _ in events])
     timestamp = format_time(time_of(webhook.started_at if page.tags is None else last))
-    return Message(id, BATCH, timestamp, reader.view.items(events), cursor, last, may_vary=True)
+    return Message(id, BATCH, timestamp, reader.view.items(events), cursor, last, True, len(events))
 
 
 def _id(webhook: Webhook, *parts: object) -> str:

@@ -27,10 +27,12 @@ class WebhookWorker(Worker):
     blocks = False
     # The sequence of the last message sent.
     sequence = 0
+    # The size of a batch, once the receiver has found a larger one too large.
+    halved = 0
 
     @property
     def page_size(self) -> int:
-        return int(self.row.batch or DEFAULT_LIMIT)
+        return self.halved or int(self.row.batch or DEFAULT_LIMIT)
 
     async def deliver(self, batch: Batch) -> None:
         page = await self.call(self.messages_of, batch)
@@ -43,7 +45,11 @@ class WebhookWorker(Worker):
                 # The rest of the page may hold text that has just been forgotten.
                 self.row.erasures, self.has_more = self.lease.erasures, True
                 return
-            await self.call(self.record, message, await self.post(message), batch, following)
+            outcome = await self.post(message)
+            if outcome.status == 413 and message.size > 1:
+                self.halved, self.has_more = message.size // 2, True
+                return
+            await self.call(self.record, message, outcome, batch, following)
 
     async def post(self, message: Message) -> Outcome:
         if (loop := asyncio.get_running_loop()) not in _senders:
@@ -78,8 +84,13 @@ class WebhookWorker(Worker):
         attempts = [attempt, *self.row.attempts][:ATTEMPTS_KEPT]
         if not is_taken:
             pause = "The receiver answered 410." * (outcome.status == 410)
-            wait = outcome.retry_after
-            raise Failure(str(outcome), at=at, retry_after=wait, pause=pause, attempts=attempts)
+            values = {
+                "attempts": attempts,
+                "failing_at": message.last if message.size == 1 else None,
+            }
+            raise Failure(
+                str(outcome), at=at, retry_after=outcome.retry_after, pause=pause, **values
+            )
         is_last = isinstance(batch.content, Resync) or message.last == batch.content.events[-1][0]
         # A batch that is retried may end before its page does.
         self.has_more |= not is_last and bool(self.row.batch)

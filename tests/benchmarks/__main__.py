@@ -32,6 +32,7 @@ SECTIONS = (
     "copies",
     "destinations",
     "subscriptions",
+    "handlers",
     "many_feeds",
     "bundles",
     "bulk",

@@ -35,6 +35,8 @@ class Base(models.Model):
 class Order(Base): pass
 class Untracked(Base): pass
 class Synced(Base): pass
+class Report(Base): pass
+class BareReport(Base): pass
 """
 SETTINGS = """# mysite/settings.py
 DEBUG = False
@@ -47,15 +49,12 @@ ROWS = """INSERT INTO shop_{} (customer, status, total, note)
     FROM generate_series(1, %s) AS n"""
 FEED = """# shop/feeds.py
 from rest_framework.permissions import AllowAny
-from changes.feeds import Change, Feed
-from shop.models import Order
+from changes.feeds import Feed
+from shop.models import Order, Report
 
 orders = Feed("orders", snapshot=True, permission_classes=[AllowAny])
-
-@orders.track(Order)
-def describe(order, change):
-    return Change(f"order.{{change}}", {{name: getattr(order, name) for name in {fields!r}}})
-
+orders.publish(Order, {fields!r})
+orders.mirror("report", Report)
 orders.mirror("table", {table!r})
 """
 DOCUMENTS = f"""# shop/documents.py
@@ -80,7 +79,7 @@ from changes.log.numbering import number_all
 from changes.management.commands import subscription
 from shop import feeds
 from shop.documents import OrderDocument
-from shop.models import Order, Untracked
+from shop.models import BareReport, Order, Report, Untracked
 
 search = get_connection()
 
@@ -124,6 +123,14 @@ def bare():
 with psycopg.connect({target!r}) as target:
     target.execute("DROP TABLE IF EXISTS bare, records, records__mirror, records__rebuild")
 print(json.dumps({{"ours": timed(lambda: mirror("table")), "a bare read and COPY": timed(bare)}}))
+"""
+FILL_MODEL = f"""
+from django.db import connection
+connection.cursor().execute("TRUNCATE shop_report, shop_barereport")
+rows = list(Untracked.objects.values(*{FIELDS!r}))
+bare = lambda: BareReport.objects.bulk_create((BareReport(**it) for it in rows), 2000)
+print(json.dumps({{"ours": timed(lambda: mirror("report")), "bulk_create": timed(bare)}}))
+assert Report.objects.count() == len(rows)
 """
 FILL_INDEX = """
 unrefreshed = {"index": "bench-bare", "body": {"settings": {"refresh_interval": "-1"}}}
@@ -199,7 +206,7 @@ def run(bench):
     # PGSync needs logical replication, so all get such a server.
     server = enter(cluster(durable=True, settings=["wal_level=logical"]))
     source, target = enter(new_database(server.url)), enter(new_database(server.url))
-    search = enter(opensearch("-Xms1g -Xmx1g")) if installed() else ""
+    search = enter(opensearch("-Xms1g -Xmx1g", "100mb")) if installed() else ""
     packages = ["./changes[postgresql,opensearch]", "django-opensearch-dsl==0.8.0"]
     python = bench.environment("ours", *packages) / "python"
     project = Project(bench.folder / "project", source, python)
@@ -221,6 +228,7 @@ def run(bench):
         report(f"Filling a table with {count:,} rows", [project.python(code) for _ in range(3)])
         with psycopg.connect(target) as copy:
             assert copy.execute("SELECT count(*) FROM records").fetchone() == (count,)
+        report("Filling a model's table", [project.python(PRELUDE + FILL_MODEL) for _ in range(3)])
         if search:
             indexes(bench, project, db, search, count)
         else:

@@ -34,7 +34,7 @@ from shop.models import Order
 committed = {}
 for _ in range(%d):
     time.sleep(random.uniform(0, %f))
-    id = Order.objects.create(customer=1).pk
+    id = Order.objects.create(customer=1, %s).pk
     committed[id] = time.time()
 print(json.dumps(committed))
 """
@@ -60,8 +60,8 @@ def idle(bench, process):
     return f"{(cpu_seconds(process) - before) / seconds:.1%} of a core"
 
 
-def latency(project, count, longest_gap):
-    committed = project.python(WRITE % (count, longest_gap))
+def latency(project, count, longest_gap, values=""):
+    committed = project.python(WRITE % (count, longest_gap, values))
 
     def arrivals():
         file = project.folder / "arrived"

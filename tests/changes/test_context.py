@@ -271,3 +271,45 @@ def test_functions_blocks_and_composed_statements_keep_it_too(feed):
         assert len(list(Issue.objects.iterator())) == 1
         run(f"DO $$ BEGIN {update}; COMMIT; END $$")
     assert contexts(feed, issue.pk) == [{}, *[{"job": "raw"}] * 3, {}]
+
+
+@committing
+def test_a_rollback_ends_no_open_read(feed):
+    Issue.objects.bulk_create(Issue() for _ in range(30))
+    connection.close()
+    with context(job="loop"):
+        for issue in Issue.objects.iterator(chunk_size=5):
+            with transaction.atomic():
+                Issue.objects.filter(pk=issue.pk).update(title="1")
+                transaction.set_rollback(not Issue.objects.filter(title="").count() % 29)
+    assert contexts(feed, issue.pk) == [{}]
+
+
+def test_execute_wrappers_see_the_statement_as_it_was_given(feed):
+    seen = []
+    with connection.execute_wrapper(lambda run, *it: seen.append(it[0]) or run(*it)), context(a=1):
+        Issue.objects.update(title="1")
+    assert [it.split()[0] for it in seen] == ["UPDATE"]
+
+
+def test_it_decorates_plain_and_async_functions(feed):
+    @context(job="b")
+    async def create():
+        return await Issue.objects.acreate()
+
+    plain, awaited = context(job="a")(Issue.objects.create)(), async_to_sync(create)()
+    assert contexts(feed, plain.pk) + contexts(feed, awaited.pk) == [{"job": "a"}, {"job": "b"}]
+
+
+def test_a_user_whose_loading_writes_is_loaded_once(feed):
+    user = SimpleLazyObject(lambda: Issue.objects.create() and User(7))
+    assert (serve(lambda: user.pk, user), Issue.objects.count()) == (7, 1)
+
+
+@postgres_only
+def test_no_statement_gets_an_earlier_context_of_its_transaction(feed):
+    with context(user="ann"):
+        issue = Issue.objects.create()
+    with context(user="bob"):
+        run("SET LOCAL lock_timeout = 0; UPDATE shop_issue SET title = '1'")
+    assert contexts(feed, issue.pk) == [{"user": "ann"}, {"user": "bob"}]

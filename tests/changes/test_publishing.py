@@ -1,11 +1,13 @@
 """`publish`, with fields and with a serializer."""
 
 import base64
+from datetime import UTC, datetime
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
-from django.db.models import F
+from django.db.models import F, Manager
+from django.db.models.functions import Lower
 from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
 from hypothesis import given
@@ -27,6 +29,7 @@ from tests.shop.models import (
     Book,
     Comment,
     Customer,
+    Escalation,
     Invoice,
     Issue,
     Line,
@@ -347,3 +350,72 @@ def test_publish_gives_what_the_equal_function_gives(declare, publish):
             check({name: value})
     given(st.fixed_dictionaries(drawn))(check)()
     assert (len(published.copy), verify()) == (1, [])
+
+
+def test_paths_through_one_list_are_about_the_same_row(publish, invoice):
+    pen, ink = Product.objects.order_by("pk")
+    Line.objects.filter(product=ink).update(quantity=0)
+    feed = publish(Invoice, "memo", where={"lines__quantity": 1}, scopes={"of": "lines__product"})
+    assert [len(events(feed, of=it)) for it in (pen, ink)] == [1, 0]
+    both = publish(Invoice, "memo", where={"lines__quantity": 1, "lines__product": ink})
+    assert events(both) == []
+
+
+def test_a_key_to_another_column_stands_for_the_primary_key(publish):
+    mine, theirs = Ticket.objects.create(pk=1, code="2"), Ticket.objects.create(pk=2, code="1")
+    Escalation.objects.create(ticket=mine)
+    options = {"scopes": {"of": "ticket"}, "where": {"ticket": mine}}
+    feed = publish(Escalation, "ticket", "ticket__code", **options)
+    assert (events(feed, of=theirs), len(events(feed, of=mine))) == ([], 1)
+    assert last(feed)["ticket"] == {"id": 1, "code": "2"}
+
+
+def test_a_scope_may_end_in_a_list_and_a_time_may_be_naive(publish):
+    Specimen.objects.create(json=["a", "b"], datetime=datetime(2020, 1, 1, tzinfo=UTC), shouted="a")
+    where = {"datetime": "2020-01-01 00:00", "shouted": "a"}
+    assert len(events(publish(Specimen, "small", scopes={"of": "json"}, where=where), of="b")) == 1
+
+
+class InStock(Manager):
+    def get_queryset(self):
+        return super().get_queryset().exclude(product__name="gone")
+
+
+@pytest.mark.parametrize("ordering", [["product__name"], [Lower("product__name")]], ids=str)
+def test_the_rows_that_a_lists_manager_and_ordering_read_are_followed(
+    publish, invoice, monkeypatch, ordering
+):
+    (manager := InStock()).model = Line
+    monkeypatch.setattr(Line._meta, "default_manager", manager)
+    monkeypatch.setattr(Line._meta, "ordering", ordering)
+    feed = publish(Invoice, "lines__id", "lines__product__id")
+    pen, ink = Line.objects.order_by("pk").values_list("pk", flat=True)
+    for old, new, expected in [("ink", "quill", [pen, ink]), ("pen", "gone", [ink])]:
+        Product.objects.filter(name=old).update(name=new)
+        assert [it["id"] for it in last(feed)["lines"]] == expected
+
+
+def test_a_manager_that_cannot_be_followed_is_refused(publish, monkeypatch):
+    class Sold(Manager):
+        def get_queryset(self):
+            return super().get_queryset().filter(quantity__in=Issue.objects.values("views"))
+
+    (manager := Sold()).model = Line
+    monkeypatch.setattr(Line._meta, "default_manager", manager)
+    with pytest.raises(ImproperlyConfigured, match="'lines' reads Issue"):
+        publish(Invoice, "lines")
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        LineSerializer(source="lines.all", many=True),
+        serializers.SlugRelatedField("product__name", source="lines", many=True, read_only=True),
+    ],
+    ids=["all", "slug"],
+)
+def test_a_serializers_relations_are_followed_on_any_feed(publish, invoice, field):
+    serializer = type("It", (serializers.Serializer,), {"items": field})
+    feed = publish(Invoice, serializer=serializer, snapshot=False)
+    Product.objects.update(name="nib")
+    assert "nib" in str(last(feed))

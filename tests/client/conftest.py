@@ -13,6 +13,8 @@ from tests.support.environment import POSTGRES_URL
 from tests.support.opensearch import opensearch
 from tests.support.sources import Source
 
+MARKS = {"opensearch": pytest.mark.services, "model": pytest.mark.django_db(transaction=True)}
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -46,14 +48,14 @@ def peer():
 def pytest_generate_tests(metafunc):
     """A test with a `store` runs on each kind, or on those that its `stores` marker names.
 
-    No kind depends on the suite's own database, so each belongs to one of the runs.
+    Only a model depends on the suite's own database, so each other kind belongs to one of the runs.
     """
     if "store" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("stores")
         here = ["postgresql"] if POSTGRES_URL else ["sqlite", "own"]
         kinds = [
-            pytest.param(kind, marks=[pytest.mark.services] * (kind == "opensearch"))
-            for kind in [*here, "opensearch"]
+            pytest.param(kind, marks=MARKS.get(kind, ()))
+            for kind in [*here, "model", "opensearch"]
             if not marker or kind in marker.args
         ]
         elsewhere = pytest.mark.skip(reason="belongs to the run on the other database")
@@ -77,6 +79,8 @@ def store(request, tmp_path):
     if request.param == "opensearch":
         with closing(stores.OpenSearchStore(request.getfixturevalue("opensearch_url"))) as store:
             yield store
+    elif request.param == "model":
+        yield stores.ModelStore()
     elif request.param == "postgresql":
         yield stores.PostgreSQLStore(request.getfixturevalue("postgresql_url"))
     else:

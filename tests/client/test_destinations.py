@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
+from django.db import connections
 
 import feedsite.client
 from changes.client import ClientError, Conflict, Record, Refused, Unavailable, http_pages
@@ -18,10 +19,11 @@ from tests.support.environment import ROOT, clean_environment
 from tests.support.mirrors import board
 from tests.support.services import Relay
 from tests.support.sources import served
-from tests.support.stores import OpenSearchStore
+from tests.support.stores import OpenSearchStore, SetAside
 from tests.support.waiting import eventually, free_port
 
-built_in = pytest.mark.stores("sqlite", "postgresql", "opensearch")
+built_in = pytest.mark.stores("sqlite", "postgresql", "opensearch", "model")
+any_data = pytest.mark.stores("sqlite", "postgresql", "opensearch", "own")
 on_a_server = pytest.mark.stores("postgresql", "opensearch")
 
 
@@ -123,6 +125,7 @@ def test_two_workers_under_writes_and_epochs(source, store, worker):
         while not stop.wait(0.002):
             with suppress(*expected):
                 mirror.step()
+        connections.close_all()
 
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(work, worker()) for _ in range(2)]
@@ -162,20 +165,19 @@ def test_a_refused_record_is_named_until_it_is_mended(source, store, mirror, is_
 
 @built_in
 @pytest.mark.parametrize("is_rebuilding", [False, True])
-def test_a_refused_record_can_be_skipped(source, store, mirror, is_rebuilding):
+def test_a_refused_record_can_be_set_aside(source, store, mirror, is_rebuilding):
     store.refuse_text()
     if is_rebuilding:
         mirror.rebuild()
     source.put(8)
     expected = source.records
     source.put("bad", n="text")
-    with pytest.raises(Refused) as refused:
-        mirror.catch_up()
-    mirror.step(skip=refused.value.reasons.keys())
+    mirror.refusals = SetAside()
     mirror.catch_up()
-    assert store.seen() == expected
+    assert (store.seen(), mirror.refusals.keys) == (expected, {("t", "bad")})
 
 
+@any_data
 @pytest.mark.parametrize("is_rebuilding", [False, True])
 def test_odd_values_arrive_exactly_or_are_refused(source, store, mirror, is_rebuilding, request):
     kind = request.node.callspec.params["store"]
@@ -189,12 +191,9 @@ def test_odd_values_arrive_exactly_or_are_refused(source, store, mirror, is_rebu
     if is_rebuilding:
         mirror.rebuild()
     bad = {"postgresql": {"nul", "a\0b", long}, "opensearch": {long}}.get(kind, set())
-    skipped = set()
-    for _ in range(3):
-        try:
-            mirror.step(skip=skipped)
-        except Refused as refused:
-            skipped |= refused.reasons.keys()
+    mirror.refusals = SetAside()
+    mirror.catch_up()
+    skipped = set(mirror.refusals.keys)
     assert {id for _, id in skipped} == bad
     assert store.seen() == {key: it for key, it in source.records.items() if key not in skipped}
     source.delete(*bad)
@@ -246,7 +245,7 @@ def test_a_server_that_is_down_or_slow_and_no_password_shows(source, store, work
         mirror.destination.close()
 
 
-@built_in
+@pytest.mark.stores("sqlite", "postgresql", "opensearch")
 def test_the_command_through_kills_and_then_check_and_repair(source, store):
     source.limit, dice = 5, random.Random(1)
     with served(source) as url:
@@ -295,6 +294,7 @@ def test_once_outlasts_an_outage_but_not_for_ever(source, store, monkeypatch, ou
     assert (store.seen(), len(pauses)) == ((source.records, 2) if outages == 2 else ({}, 6))
 
 
+@any_data
 def test_a_withdrawal_drops_its_notes_reports(shared_node, store):
     def report(note):
         body = {"revision": note["revision"], "outcome": "flag", "evidence": "Because."}

@@ -7,7 +7,9 @@ from itertools import count
 import opensearchpy
 import pytest
 
+import changes.client
 from changes.client import ClientError, Conflict, Refused, Unavailable, compare
+from tests.support.stores import SetAside
 
 pytestmark = pytest.mark.stores("opensearch")
 
@@ -246,3 +248,54 @@ def test_other_programs_indexes_stay_and_their_documents_are_extra(source, store
     store.call("PUT", f"/{store.name}/_doc/stray", {})
     assert compare(mirror, repair=True).differences == 1
     assert (store.seen(), len(store.indexes())) == (source.records, 2)
+
+
+def test_a_request_that_is_too_large_is_halved_and_one_record_is_refused(source, store, mirror):
+    source.limit, mirror.refusals = 20, SetAside()
+    (
+        source.put(*range(5), text="x" * 300_000),
+        source.put("huge", text="x" * 2**20),
+        source.delete(6),
+    )
+    mirror.catch_up()
+    assert mirror.refusals.keys == {("t", "huge")}
+    assert store.seen().keys() == source.records.keys() - mirror.refusals.keys
+
+
+def pipeline(store, *processors):
+    store.call("PUT", f"/_ingest/pipeline/{store.name}", {"processors": processors})
+    return store.name
+
+
+def test_a_pipeline_may_drop_or_fail_a_record(source, store, worker):
+    drop, fail = {"if": "ctx.at == 0 || ctx.n == 1"}, {"if": "ctx.at == 1", "message": "no"}
+    store.template(settings={"default_pipeline": pipeline(store, {"drop": drop}, {"fail": fail})})
+    (mirror := worker()).refusals = SetAside()
+    assert not all(mirror.step().has_more for _ in range(5))
+    source.put(2, n=1), mirror.catch_up()
+    assert ({id for _, id in store.seen()}, mirror.refusals.keys) == (set("3456"), {("t", "1")})
+    assert mirror.step().rebuild_reason == ""
+
+
+@pytest.mark.parametrize("processor", ["uppercase", "drop"])
+def test_a_final_pipeline_works_or_is_named(source, store, worker, processor):
+    options = {"field": "text"} if processor == "uppercase" else {}
+    store.template(settings={"final_pipeline": pipeline(store, {processor: options})})
+    with pytest.raises(ClientError, match="final_pipeline"):
+        worker().step()
+    pipeline(store, {"set": {"field": "seen", "value": True}})
+    worker().catch_up()
+    assert store.seen() == {key: it | {"seen": True} for key, it in source.records.items()}
+
+
+def test_a_users_alias_moves_with_a_rebuild(source, store, mirror):
+    alias, only = f"my{store.name}", {"filter": {"term": {"at": 3}}}
+    store.call("PUT", f"/{store.indexes()[0]}/_alias/{alias}", only)
+    mirror.rebuild(), mirror.catch_up()
+    assert store.call("GET", f"/{alias}/_count")["count"] == 1
+
+
+def test_it_takes_a_projects_own_client(source, store, worker):
+    client = opensearchpy.OpenSearch(store.url)
+    worker(destination := changes.client.OpenSearch(client, store.name)).catch_up()
+    assert (store.seen(), str(destination).endswith(f"/{store.name}")) == (source.records, True)

@@ -158,3 +158,15 @@ def test_a_rebuilds_table_that_is_emptied_is_filled_again(source, store, mirror)
     store.run(f"DELETE FROM {store.rebuild}")
     mirror.catch_up()
     assert store.seen() == source.records
+
+
+@pytest.mark.stores("postgresql")
+def test_a_roles_statement_timeout_does_not_end_a_copy(source, store, mirror, worker):
+    store.run(
+        f"""CREATE FUNCTION {store.table}() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_sleep(0.7); RETURN NULL; END';
+        CREATE TRIGGER slow BEFORE INSERT ON {store.table} EXECUTE FUNCTION {store.table}()"""
+    )
+    source.restore(1, 2)
+    worker(f"{store.target}&options=-cstatement_timeout%3D500").catch_up()
+    assert store.seen() == source.records

@@ -8,7 +8,7 @@ from django.core.management import CommandError, call_command
 from redis import Redis
 
 from changes.backends import backend
-from changes.models import Epoch, Event, TakeBack
+from changes.models import Epoch, Event, Head, TakeBack
 from changes.recovery import identity, journal, state, witness
 from changes.subscriptions.failover import Adopter
 from changes.subscriptions.models import Subscription
@@ -121,6 +121,21 @@ def test_a_moved_database_starts_an_epoch_unless_the_state_vouches_for_it(
     if not has_state:
         store.delete(f"{journal.origin()}.json")
     assert epochs() == expected
+
+
+def test_a_state_does_not_vouch_for_what_another_host_has_delivered(feed, settings, tmp_path, move):
+    subscribe(feed)
+    settings.CHANGES_STATE_DIR = tmp_path / "ours"
+    watch()
+    head = Head.objects.values().get(feed=feed.name)
+    settings.CHANGES_STATE_DIR = tmp_path / "theirs"
+    restart(), watch(), order(1), run_subscriptions(), restart(), move()
+    (
+        Event.objects.filter(feed=feed.name).delete(),
+        Head.objects.filter(feed=feed.name).update(**head),
+    )
+    settings.CHANGES_STATE_DIR = tmp_path / "ours"
+    assert epochs() == 2
 
 
 def test_with_no_state_a_function_is_told_of_a_move(feed, settings, move):

@@ -114,6 +114,33 @@ class Ticket(models.Model):
         ]
 
 
+class Escalation(models.Model):
+    ticket = models.ForeignKey(Ticket, models.CASCADE, to_field="code")
+
+
+class Report(models.Model):
+    """A mirror's destination for invoices."""
+
+    id = models.BigIntegerField(primary_key=True)
+    memo = models.CharField(max_length=20, unique=True)
+    customer_name = models.TextField()
+    lines = models.JSONField(default=list)
+    remark = models.TextField(default="")
+    copied_at = models.DateTimeField(auto_now=True)
+
+
+class Copy(models.Model):
+    """A destination for the records of `tests.support.sources`."""
+
+    id = models.TextField(primary_key=True)
+    at = models.IntegerField(null=True)
+    epoch = models.IntegerField(null=True)
+    n = models.IntegerField(null=True)
+    one = models.IntegerField(null=True)
+    state = models.TextField(null=True)  # noqa: DJ001
+    text = models.TextField(null=True)  # noqa: DJ001
+
+
 class Seat(models.Model):
     pk = models.CompositePrimaryKey("row", "number")
     row = models.CharField(max_length=5)

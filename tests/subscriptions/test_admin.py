@@ -6,6 +6,7 @@ from django.test.utils import CaptureQueriesContext
 
 from changes.errors import Refusal
 from changes.log import cursors
+from changes.monitoring.prometheus import Collector
 from changes.subscriptions import foreground
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.models import Subscription
@@ -13,7 +14,6 @@ from changes.testing import events, run_subscriptions
 from changes.webhooks import actions
 from changes.webhooks.admin import WebhookAdmin
 from changes.webhooks.models import Webhook
-from feedsite.ops.metrics import Subscriptions
 from tests.admin.forms import Form, list_url, listed, page_url, verb_url, words
 from tests.factories import StaffFactory
 from tests.subscriptions.conftest import command, order, stored, subscribe
@@ -101,11 +101,11 @@ def test_the_status_page_and_the_metrics(kinds, admin_client):
     page = admin_client.get("/admin/")
     assert "2 subscriptions failing or stopped" in words(page)
     assert [page_url(it) in page.text for it in kinds] == [False, True, True]
-    families = {it.name: it.samples for it in Subscriptions().collect()}
+    families = {it.name: it.samples for it in Collector(may_fail=True).collect()}
     lags = families["feedsite_subscription_lag_events"]
     assert [(it.labels["kind"], it.labels["state"], it.value) for it in lags] == [
         ("mirror", "active", 3),
-        ("function", "failing", 3),
+        ("function", "failing", 2),
         ("webhook", "paused", 3),
     ]
     assert len(families["feedsite_webhook_lag_events"]) == 1

@@ -115,7 +115,7 @@ def test_a_new_scope_or_feed_is_a_resync_and_only_the_migrated_code_runs(feed):
     declared["it"] = new
     run_subscriptions()
     assert consumer.totals == ["feed.resync", 2]
-    assert "scope has changed" in consumer.events[0]["data"]["message"]
+    assert "scope, model or mappings have changed" in consumer.events[0]["data"]["message"]
 
     declared.clear()
     consumer = subscribe(orders)

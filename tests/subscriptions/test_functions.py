@@ -83,6 +83,7 @@ def test_events_come_in_order_in_batches_and_as_an_http_reader_gets_them(db):
     consumer = subscribe(feed, batch=2)
     order(1, 2, 3, 4, 5), run_subscriptions(), run_subscriptions()
     page = feed.as_view()(APIRequestFactory().get("/")).render().content.decode()
+    assert [it.pop("context").keys() - {"transaction"} for it in consumer.events] == [set()] * 5
     assert consumer.events == exact_json.loads(page)["events"] == testing.events(feed)
     assert consumer.totals == [10**30 + n for n in range(1, 6)]
     assert [*map(len, consumer.batches)] == [2, 2, 1]
@@ -113,10 +114,11 @@ def test_a_failure_undoes_the_batch_and_backs_off(feed):
         fails()
         row = stored("it")
         assert 0.75 * longest < (row.retry_at - row.last_error_at) / SECOND <= longest
-    assert (noted(), other.totals) == ([], [1, 2, 3])
+    assert (noted(), other.totals) == (["1"], [1, 2, 3])
     it = listed("it")
-    assert (it["state"], it["lag_events"], it["failures"]) == ("failing", 3, 3)
+    assert (it["state"], it["lag_events"], it["failures"]) == ("failing", 2, 3)
     assert it["last_error"] == "ValueError: 'Bad total 2'"
+    assert it["failing_event"]["id"] == testing.events(feed)[1]["id"]
     consumer.action = note
     run_subscriptions()
     assert (noted(), listed("it")["state"]) == (["1", "2", "3"], "active")
@@ -145,7 +147,7 @@ def test_skip_passes_exactly_the_one_event_that_fails(feed, caplog):
     assert (noted(), answer["skipped_now"], answer["lag_events"]) == (["1", "2"], [third], 2)
     [record] = listed("it")["skipped"]
     assert (record["event"], record["error"]) == (third, "ValueError")
-    assert ("command line" in record["by"], f"skipped ['{third}']" in caplog.text) == (True, True)
+    assert ("command line" in record["by"], f"skips ['{third}']" in caplog.text) == (True, True)
     command("resume", "it"), fails(), command("skip", "it"), run_subscriptions()
     assert (noted(), len(listed("it")["skipped"])) == (["1", "2", "4"], 2)
 
@@ -155,7 +157,7 @@ def test_skip_passes_nothing_that_works_by_then(feed):
     order(1, 2, 3), fails()
     consumer.action = note
     answer = command("skip", "it")
-    assert (answer["skipped_now"], answer["state"], noted()) == ([], "active", ["1", "2"])
+    assert (answer["skipped_now"], answer["state"], noted()) == ([], "active", ["1", "2", "3"])
 
 
 def test_skip_names_a_record_of_the_snapshot_and_refuses_an_order_to_resync(feed):
@@ -172,12 +174,12 @@ def test_skip_names_a_record_of_the_snapshot_and_refuses_an_order_to_resync(feed
 def test_after_a_410_it_gets_one_resync_and_then_the_snapshot_or_the_head(feed):
     with_snapshot, without = subscribe(feed), subscribe(orders, "plain")
     order(1), run_subscriptions(), order(2).delete(), order(3), rotate()
-    assert (listed("it")["lag_events"], "epoch" in listed("it")["resync_because"]) == (2, True)
+    assert (listed("it")["lag_events"], "epoch" in listed("it")["resync_because"]) == (5, True)
     run_subscriptions(), order(4), run_subscriptions()
-    assert with_snapshot.totals == [1, "feed.resync", 1, 3, 4]
-    assert without.totals[-2:] == ["feed.resync", 4]
-    [resync] = with_snapshot.batches[1]
-    assert resync.keys() == {"id", "event_type", "at", "subject", "data"}
+    assert with_snapshot.totals == [1, 2, 2, 3, "feed.resync", 1, 3, 4]
+    assert without.totals[-3:] == [3, "feed.resync", 4]
+    [resync] = with_snapshot.batches[2]
+    assert resync.keys() == {"id", "event_type", "at", "subject", "data", "context"}
     assert resync["data"]["code"] == "cursor_expired"
 
 
@@ -202,12 +204,15 @@ def test_a_resync_is_retried_unchanged_and_retention_gives_one_too(feed, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("start", "expected"), [("now", [9]), ("start", [1, 1, 2, 9]), ("snapshot", [2, 9])]
+    ("start", "expected"),
+    [("now", [9]), ("start", [1, 1, 2, 9]), ("snapshot", ["feed.resync", 2, 9])],
 )
 def test_restart(feed, start, expected):
     consumer = subscribe(feed)
     order(1).delete(), run_subscriptions(), order(2), consumer.batches.clear()
-    assert command("restart", "it", "--from", start)["lag_events"] == len(expected) - 1
+    assert command("restart", "it", "--from", start)["lag_events"] == len(expected) - 1 - (
+        start == "snapshot"
+    )
     order(9), run_subscriptions()
     assert consumer.totals == expected
 
@@ -265,7 +270,7 @@ def test_after_a_commit_that_fails_or_a_callback_that_does(feed, caplog):
     subscribe(feed, action=action), order(1, 2, 3)
     with pytest.raises(IntegrityError):
         run_subscriptions()
-    assert (noted(), stored("it").state) == ([], "failing")
+    assert (noted(), stored("it").state) == (["1"], "failing")
     assert len(command("skip", "it")["skipped_now"]) == 1
     run_subscriptions()
     assert (noted(), stored("it").state) == (["1", "3"], "active")
@@ -300,3 +305,17 @@ def test_outside_a_test_run_a_copy_of_the_database_stays_paused(feed, settings, 
     settings.SECRET_KEY = "staging"
     order(1), run_subscriptions()
     assert (it.totals, listed("it")["state"]) == ([], "paused")
+
+
+def test_the_events_before_one_that_fails_are_handled_twice_at_most(feed):
+    calls = []
+    subscribe(feed, action=lambda it: (calls.extend(totals([it])), fail_at(3)(it)))
+    order(1, 2, 3, 4), fails(), fails(), fails()
+    assert calls == [1, 2, 3, 1, 2, 3, 3, 3]
+
+
+def test_an_event_from_before_an_epoch_can_be_skipped_and_the_resync_still_comes(feed):
+    consumer = subscribe(orders, action=fail_at(2))
+    order(1, 2, 3), rotate(), order(4), fails()
+    command("skip", "it"), run_subscriptions()
+    assert consumer.totals == [1, 3, "feed.resync", 4]

@@ -9,12 +9,15 @@ import pytest
 from django.core import mail
 from django.core.management import CommandError, call_command
 
+from changes import testing
 from changes.client import ClientError, Refused
 from changes.guard import untracked
 from changes.models import HeldRecord
 from changes.recovery import journal
-from changes.subscriptions import due, foreground, leases
+from changes.subscriptions import due, failed_deliveries, foreground, leases
 from changes.subscriptions.declarations import declared
+from changes.subscriptions.failures import Failure
+from changes.subscriptions.mirrors import MirrorWorker
 from changes.subscriptions.models import Subscription
 from changes.testing import run_subscriptions
 from tests.admin.forms import list_url, page_url
@@ -138,22 +141,55 @@ def test_check_names_what_differs_and_repair_mends_it(copy, feed, settings):
         command("check", "it")
 
 
-def test_a_refused_record_is_named_until_it_is_skipped(copy):
-    run_subscriptions()
-    copy.sql(
-        "CREATE TRIGGER picky BEFORE INSERT ON records WHEN json_extract(new.data, '$.total') = 13"
-        " BEGIN SELECT raise(ABORT, 'unlucky'); END"
-    )
-    first, second, _ = order(13), order(13), order(4)
+PICKY = (
+    "CREATE TRIGGER picky BEFORE INSERT ON records WHEN json_extract(new.data, '$.total') = 13"
+    " BEGIN SELECT raise(ABORT, 'unlucky'); END"
+)
+
+
+def refused():
     with pytest.raises(Refused):
         run_subscriptions()
-    assert f"shop.order:{first.pk}" in listed("copy")["last_error"]
-    # One at a time would not do: a page is stored whole.
-    assert command("skip", "copy")["skipped_now"] == [
-        f"shop.order {it.pk}" for it in (first, second)
-    ]
-    assert (copy.totals, listed("copy")["state"]) == ([1, 2, 4], "active")
-    assert len(listed("copy")["skipped"]) == 2
+    return [int(it["event"]["record_id"]) for it in listed("copy")["oldest_failed_deliveries"]]
+
+
+@pytest.mark.parametrize("is_rebuilding", [False, True])
+def test_a_refused_record_costs_no_other_and_its_next_state_replaces_it(copy, is_rebuilding):
+    run_subscriptions(), copy.sql(PICKY)
+    mended, deleted, skipped, kept = (order(13) for _ in range(4))
+    order(4), Order.objects.filter(total=1).delete()
+    if is_rebuilding:
+        command("restart", "copy", "--from", "snapshot")
+    assert sorted(refused()) == [mended.pk, deleted.pk, skipped.pk, kept.pk]
+    assert (copy.totals, listed("copy")["state"]) == ([2, 4], "active")
+    assert "unlucky" in listed("copy")["oldest_failed_deliveries"][0]["error"]
+    Order.objects.filter(pk=mended.pk).update(total=14), deleted.delete()
+    assert (refused(), copy.totals) == ([skipped.pk, kept.pk], [2, 4, 14])
+    assert command("skip", "copy")["skipped_now"] == [f"shop.order {skipped.pk}"]
+    copy.sql("DROP TRIGGER picky")
+    assert (command("retry", "copy")["failed_deliveries"], copy.totals) == (0, [2, 4, 13, 14])
+
+
+def test_past_the_most_failed_deliveries_it_stops_until_the_source_is_mended(copy, monkeypatch):
+    monkeypatch.setattr(failed_deliveries, "MOST", 2)
+    run_subscriptions(), copy.sql(PICKY), order(13, 13, 13)
+    for total in (4, 5):
+        with pytest.raises(Failure, match="over 2 failed deliveries"):
+            run_subscriptions()
+        order(total)
+    assert (copy.totals, listed("copy")["state"]) == ([1, 2], "failing")
+    Order.objects.filter(total=13).update(total=14), testing.events("sales"), run_subscriptions()
+    assert (copy.totals, listed("copy")["state"]) == ([1, 2, 4, 5, 14, 14, 14], "active")
+
+
+def test_a_retry_never_undoes_a_newer_state(copy, monkeypatch):
+    run_subscriptions(), copy.sql(PICKY), order(13), refused()
+    with monkeypatch.context() as patch:
+        # As if it were killed after storing the page.
+        patch.setattr(MirrorWorker, "remove", lambda *args: None)
+        Order.objects.filter(total=13).update(total=14), refused()
+    copy.sql("DROP TRIGGER picky"), run_subscriptions()
+    assert (copy.totals, listed("copy")["failed_deliveries"]) == ([1, 2, 14], 0)
 
 
 def test_restart_builds_it_anew(copy):
@@ -178,7 +214,7 @@ def test_a_new_scope_rebuilds_its_copy_but_another_feeds_copy_is_not_taken_over(
     redeclare(copy.path)
     with pytest.raises(ClientError, match="Use another destination"):
         run_subscriptions()
-    with pytest.raises(CommandError, match="no event is the cause"):
+    with pytest.raises(CommandError, match="no failed delivery"):
         command("skip", "copy")
     assert copy.totals == [3]
 

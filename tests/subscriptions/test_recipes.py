@@ -89,9 +89,7 @@ kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
 @orders.subscribe("count", batch=10)
 def count(events):
     for index, event in enumerate(events):
-        OrderReport.objects.create(
-            id=OrderReport.objects.count(), status=event["record"]["id"], changed_at=event["at"]
-        )
+        OrderReport.objects.create(id=OrderReport.objects.count(), status=event["record"]["id"])
         if (moment, index) == ("midway", 5):
             kill()
     if moment == "before":
@@ -130,6 +128,7 @@ def test_the_search_index_works_as_written(project):
         assert json.loads(project.run("subscription", "check", "search").stdout)["records"] == 2
 
 
+PAID = {"status": "paid", "customer": {"email": ""}}
 README_ORDERS = "order(3), run(), Order.objects.update(status='paid'), Order(pk=3).delete(), run()"
 
 
@@ -145,23 +144,24 @@ def follow_the_readme(project, destination):
     assert json.loads(project.run("subscription", "check", "search").stdout)["records"] == 2
 
 
-def test_the_readmes_ten_lines_keep_a_file_in_step(project):
+def test_the_readmes_lines_keep_a_file_in_step(project):
     follow_the_readme(project, "orders.db")
-    assert copied(project.folder / "orders.db") == [{"id": n, "status": "paid"} for n in (1, 2)]
+    assert copied(project.folder / "orders.db") == [{"id": n} | PAID for n in (1, 2)]
 
 
 @pytest.mark.services
-def test_the_readmes_ten_lines_keep_a_search_index_in_step(project):
+def test_the_readmes_lines_keep_a_search_index_in_step(project):
     with opensearch() as url, closing(OpenSearchStore(url)) as index:
         follow_the_readme(project, index.target)
-        assert index.seen() == {("shop.order", str(n)): {"id": n, "status": "paid"} for n in (1, 2)}
+        assert index.seen() == {("shop.order", str(n)): {"id": n} | PAID for n in (1, 2)}
 
 
 FAILS_HALFWAY = """# shop/feeds.py
 whole = publish
 async def publish(events):
-    await whole(events[:2] if os.environ.get("FAIL") else events)
-    assert not os.environ.get("FAIL")
+    events[0]["data"]["text"] = "x" * 2**20 * (events[0]["data"]["id"] == 1)
+    await whole([it for it in events if it["data"]["id"] < 3 or not os.environ.get("FAIL")])
+    assert events[-1]["data"]["id"] < 3 or not os.environ.get("FAIL")
 """
 
 
@@ -200,7 +200,8 @@ def test_nats_gets_each_cloud_event_once_though_a_batch_is_sent_twice(project, t
         project.run(*once)
         messages = asyncio.run(stream())
     events = [json.loads(message.data) for message in messages]
-    assert [(it["specversion"], it["type"], it["data"]["id"]) for it in events] == [
-        ("1.0", "order.created", n) for n in (1, 2, 3)
+    assert [(it["specversion"], it["type"], it["data"]["record"]["id"]) for it in events] == [
+        ("1.0", "order.created", n) for n in "123"
     ]
+    assert ["data" in it["data"] for it in events] == [False, True, True]
     assert [it["id"] for it in events] == [it.headers["Nats-Msg-Id"] for it in messages]

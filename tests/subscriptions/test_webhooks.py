@@ -5,8 +5,10 @@ from itertools import pairwise
 
 import pytest
 from django.core.management import CommandError
+from django.db.models import F
 
 from changes import testing
+from changes.models import Event, Head
 from changes.subscriptions import foreground
 from changes.subscriptions.failures import Failure
 from changes.testing import run_subscriptions
@@ -14,7 +16,7 @@ from changes.webhooks.models import Webhook
 from changes.webhooks.worker import WebhookWorker
 from tests.admin.forms import Form, page_url, verb_url
 from tests.shop.models import Order
-from tests.subscriptions.conftest import command, order, rotate, totals
+from tests.subscriptions.conftest import command, listed, order, rotate, totals
 from tests.webhooks.conftest import URL
 from tests.webhooks.conftest import command as webhook
 from tests.webhooks.test_delivery import is_chain, verified
@@ -75,15 +77,15 @@ def test_a_batch_whose_worker_died_before_the_answer_is_sent_again_unchanged(add
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ([], [1, 2, 3, "resync", 2, 3, 4]),
-        (["--batch", "2"], [[1, 2], [3], "resync", [2, 3], [4]]),
+        ([], [1, 2, 3, 1, "resync", 2, 3, 4]),
+        (["--batch", "2"], [[1, 2], [3], [1], "resync", [2, 3], [4]]),
     ],
 )
 def test_the_snapshot_comes_first_and_after_each_resync(add, options, expected):
     first, _ = order(1), order(2)
     it, plain = add("--from", "snapshot", *options), add()
     order(3), send(), first.delete(), rotate(), send(), order(4), send()
-    assert (got(it.attempts), got(plain.attempts)) == (expected, [3, "resync", 4])
+    assert (got(it.attempts), got(plain.attempts)) == (expected, [3, 1, "resync", 4])
     assert (is_sound(it.attempts), is_chain(it.taken)) == (True, True)
     assert it.taken[0]["type"] == ("feed.batch" if options else "order.created")
 
@@ -138,6 +140,8 @@ def test_an_order_to_resync_is_never_skipped(add, admin_client, monkeypatch, epo
     it = add()
     it.script = [500] * 3
     order(1, 2), send()
+    # Its events are gone, so that the order comes next.
+    Event.objects.all().delete(), Head.objects.update(pruned=F("position"), pruned_tag=F("tag"))
     if epoch_starts == "during the skip":
         monkeypatch.setattr(foreground, "check_skippable", lambda row: rotate())
     else:
@@ -176,3 +180,13 @@ def test_the_rest_of_a_page_is_read_again_after_a_record_is_forgotten(feed, add,
     run_subscriptions()
     # It learns of that when it stores the next success.
     assert [item["data"].get("total") for item in it.items()] == [1, 2, None, None]
+
+
+def test_a_batch_that_is_too_large_is_halved_and_one_event_is_named(add, feed):
+    it = add("--batch", "5")
+    it.script = [413, 204, 413, 413]
+    order(1, 2, 3, 4, 5), send()
+    assert got(it.attempts) == [[1, 2, 3, 4, 5], [1, 2], [3, 4], [3]]
+    assert listed(it.added["id"])["failing_event"]["id"] == testing.events(feed)[2]["id"]
+    send()
+    assert (got(it.taken), is_chain(it.taken)) == ([[1, 2], [3], [4, 5]], True)

@@ -20,7 +20,7 @@ from tests.support.waiting import eventually, free_port
 # OpenSearch refuses to run as root.
 OWNER = "nobody" if os.geteuid() == 0 else None
 # Each one slows the start.
-MODULES = ("reindex", "transport-netty4")
+MODULES = ("ingest-common", "lang-painless", "reindex", "transport-netty4")
 # For a short life, a quick start counts for more than the best compiled code.
 SHORT_LIVED = "-Xms256m -Xmx256m -XX:TieredStopAtLevel=1"
 SETTINGS = """
@@ -28,6 +28,7 @@ discovery.type: single-node
 network.host: 127.0.0.1
 http.port: {port}
 transport.port: {transport}
+http.max_content_length: {most}
 path.repo: {folder}/snapshots
 cluster.routing.allocation.disk.threshold_enabled: false
 """
@@ -39,7 +40,7 @@ def installed():
 
 
 @contextmanager
-def opensearch(java_options=SHORT_LIVED):
+def opensearch(java_options=SHORT_LIVED, largest_request="1mb"):
     """Yields its URL. With OPENSEARCH_URL set, that server is used instead."""
     if url := os.environ.get("OPENSEARCH_URL"):
         yield url
@@ -53,7 +54,9 @@ def opensearch(java_options=SHORT_LIVED):
             shutil.copytree(original / part, folder / part)
         for part in ("plugins", "logs", "tmp"):
             (folder / part).mkdir()
-        settings = SETTINGS.format(port=port, transport=free_port(), folder=folder)
+        settings = SETTINGS.format(
+            port=port, transport=free_port(), folder=folder, most=largest_request
+        )
         (folder / "config/opensearch.yml").write_text(settings)
         environment = os.environ | {
             "OPENSEARCH_HOME": name,

@@ -11,6 +11,10 @@ from urllib.parse import quote
 import httpx
 import psycopg
 
+from changes.subscriptions.model_destination import ModelDestination
+from changes.subscriptions.model_rows import Rows
+from changes.subscriptions.models import ModelCopy
+from tests.shop.models import Copy
 from tests.support.docs import code_blocks
 from tests.support.mirrors import rows
 
@@ -163,6 +167,51 @@ class OpenSearchStore:
     def close(self):
         self.destroy()
         self.http.close()
+
+
+class ModelStore:
+    def __init__(self):
+        self.target = ModelDestination("copy", Rows(Copy), "t")
+
+    def seen(self):
+        found = {("t", row.pop("id")): row for row in Copy.objects.values()}
+        return {key: {k: v for k, v in row.items() if v is not None} for key, row in found.items()}
+
+    def empty(self):
+        Copy.objects.all().delete()
+
+    drop = empty
+
+    def destroy(self):
+        self.empty(), ModelCopy.objects.all().delete()
+
+    def remove(self, id):
+        Copy.objects.filter(pk=id).delete()
+
+    def write(self, id, data):
+        Copy(id=id, **data).save()
+
+    def back_up(self):
+        self.backup = list(Copy.objects.all())
+
+    def restore(self):
+        self.empty(), Copy.objects.bulk_create(self.backup)
+
+    def refuse_text(self):
+        """Its field does already."""
+
+
+class SetAside:
+    """A mirror's `refusals`."""
+
+    def __init__(self):
+        self.keys = set()
+
+    def add(self, refused, events):
+        self.keys.update(refused.reasons)
+
+    def remove(self, keys):
+        self.keys.difference_update(keys)
 
 
 class OwnStore:

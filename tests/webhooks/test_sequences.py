@@ -39,19 +39,25 @@ def test_it_rises_across_resyncs_and_is_the_same_on_each_retry(webhook, alice, c
         Webhook.objects.update(sequence=sql.clock() + DAY)
     assert (unanswered := send(500)) == send(500)
     rotate()
+    assert send() == unanswered
     assert send(500) == (resync := send())
     alice.post(), alice.post()
     assert rises(unanswered, resync, send(), send())
 
 
 def test_an_order_to_resync_that_a_restore_brings_back_gives_way_to_a_new_one(webhook, alice):
-    rotate(), send(500)
+    send(), rotate(), send(500)
     backup = Webhook.objects.get()
     resync = send()
     alice.post()
     event = send()
     backup.save(), rotate()
-    assert rises(resync, event, send())
+    again, new = send(), send()
+    assert (again["data"], new["type"], rises(resync, event, new)) == (
+        event["data"],
+        "feed.resync",
+        True,
+    )
 
 
 def test_an_order_to_resync_that_release_0_2_stored_is_sent(webhook):

@@ -8,13 +8,13 @@ from changes.admin.markup import moment
 from changes.admin.subscriptions import status_section
 from changes.log import pruning
 from changes.models import Event, Head
+from changes.monitoring.prometheus import Collector
 from changes.recovery import epochs
 from changes.subscriptions.actions import pause
 from changes.utils.times import SECOND, format_time, time_of
 from changes.webhooks import actions
 from changes.webhooks.messages import Outcome
 from changes.webhooks.models import Webhook
-from feedsite.ops.metrics import Subscriptions
 from notes.feeds import feed
 from tests.admin.forms import Form, list_url, page_url, verb_url, words
 from tests.factories import StaffFactory
@@ -27,7 +27,7 @@ ONLY_A_RESYNC = "Only an order to resync will be sent"
 def metrics():
     return {
         it.name.removeprefix("feedsite_webhook_"): it.samples[0].value
-        for it in Subscriptions().collect()
+        for it in Collector(may_fail=True).collect()
         if "webhook" in it.name
     }
 

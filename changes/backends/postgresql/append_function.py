@@ -11,7 +11,7 @@ from changes.utils.sql import LOCK_SECONDS
 LISTS = {
     "events": """position:bigint tag:bigint committed_at:bigint record_type uid type audience
         occurred_at:timestamptz record_id subject scope_keys payload scoped_only:boolean
-        stays_in xact:bigint? context_at:bigint?""",
+        stays_in change xact:bigint? context_at:bigint?""",
     "contexts": "first:bigint last:bigint text",
     "scope_entries": "key:uuid position:bigint",
     "old_descriptions": "source row_id",
@@ -64,7 +64,7 @@ BEGIN
     IF events != '' THEN
         INSERT INTO changes_event (feed, position, tag, committed_at, record_type, uid, type,
             audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only, stays_in,
-            xact, context_at)
+            change, xact, context_at)
         SELECT the_feed, * FROM {_given("events")};
     END IF;
     IF contexts != '' THEN

@@ -182,13 +182,13 @@ def with_context(cursor: Any, text: str, execute: Execute, sql: str, params: Any
 def _needs_pipeline(cursor: Any, execute: Execute) -> bool:
     """Whether the driver will send the statement in a form that allows no second one."""
     return is_psycopg3 and bool(
-        execute.__name__ == "executemany"
+        execute.__name__ == "_executemany"
         or not isinstance(cursor.cursor, cursor.db.Database.ClientCursor)
         or cursor.db.connection.pgconn.pipeline_status
     )
 
 
-def may_keep_context(database: Any) -> bool:
+def prepare_for_context(database: Any) -> bool:
     if vars(database).get(HAS_CONTEXT) and not database.connection.info.transaction_status:
         setattr(database, HAS_CONTEXT, False)
     return bool(vars(database).get(HAS_CONTEXT))

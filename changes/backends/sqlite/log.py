@@ -25,8 +25,8 @@ REMOVE_WRITES = f"DELETE FROM changes_outbox WHERE {AMONG_IDS}"
 ROW_STATEMENTS = {
     "events": """INSERT INTO changes_event (feed, position, tag, committed_at, record_type, uid,
             type, audience, occurred_at, record_id, subject, scope_keys, payload, scoped_only,
-            stays_in, xact, context_at)
-        VALUES ('{feed}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+            stays_in, change, xact, context_at)
+        VALUES ('{feed}', ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
     "contexts": "INSERT INTO changes_context (feed, first, last, text) VALUES ('{feed}', ?, ?, ?)",
     "scope_entries": "INSERT INTO changes_scopeentry (key, position) VALUES (?, ?)",
     "old_descriptions": """DELETE FROM changes_description

@@ -30,10 +30,13 @@ DROP_IMAGES = """
     BEGIN SELECT RAISE(IGNORE); END"""
 # Only the rows that triggers write have a stamp.
 ADD_CONTEXT = """
-    CREATE TEMP TRIGGER IF NOT EXISTS changes_context AFTER INSERT ON main.changes_outbox
+    CREATE TEMP TRIGGER changes_context AFTER INSERT ON main.changes_outbox
     WHEN NEW.stamp != '' AND changes_context() != ''
     BEGIN UPDATE changes_outbox SET context = changes_context() WHERE id = NEW.id; END"""
 HAS_CONTEXT = "SELECT 1 FROM pragma_table_info('changes_outbox') WHERE name = 'context'"
+HAS_TRIGGER = "SELECT 1 FROM sqlite_temp_master WHERE name = 'changes_context'"
+# The attribute of Django's connection that names the driver's connection which has that trigger.
+PREPARED = "changes_prepared_for_context"
 
 # The context of the statement that is running.
 _context = ContextVar("changes_statement_context", default="")
@@ -192,19 +195,9 @@ def untracked(database: Any) -> Iterator[None]:
 
 
 def with_context(cursor: Any, text: str, execute: Execute, sql: str, params: Any) -> Any:
-    database, driver = cursor.db, cursor.db.connection
-    # Creating a function makes SQLite prepare all its statements again.
-    if vars(database).get("changes_context_of") is not driver:
-        with database.wrap_database_errors:
-            # Before the engine is migrated, the trigger would make writes fail.
-            if not driver.execute(HAS_CONTEXT).fetchall():
-                return execute(cursor, sql, params)
-            with suppress(sqlite3.OperationalError):
-                driver.create_function("changes_context", 0, _context.get)
-        database.changes_context_of = driver
-    # Each time, since a rollback takes the trigger along.
-    with suppress(sqlite3.OperationalError):
-        driver.execute(ADD_CONTEXT)
+    # Inside a transaction, it is needed each time, since a rollback takes the trigger along.
+    if vars(cursor.db).get(PREPARED) is not cursor.db.connection:
+        _add_context_trigger(cursor.db.connection)
     token = _context.set(text)
     try:
         return execute(cursor, sql, params)
@@ -212,7 +205,25 @@ def with_context(cursor: Any, text: str, execute: Execute, sql: str, params: Any
         _context.reset(token)
 
 
-def may_keep_context(database: Any) -> bool:
+def prepare_for_context(database: Any) -> bool:
+    """Outside a transaction if it can, since rolling a new trigger back would end open reads."""
+    driver = database.connection
+    if driver and vars(database).get(PREPARED) is not driver and not driver.in_transaction:
+        setattr(database, PREPARED, _add_context_trigger(driver) and driver)
+    return False
+
+
+def _add_context_trigger(driver: sqlite3.Connection) -> bool:
+    with suppress(sqlite3.Error):
+        # Before the engine is migrated, the trigger would make writes fail.
+        if not driver.execute(HAS_CONTEXT).fetchall():
+            return False
+        if not driver.execute(HAS_TRIGGER).fetchall():
+            # SQLite refuses to replace a function while a query is being read.
+            with suppress(sqlite3.OperationalError):
+                driver.create_function("changes_context", 0, _context.get)
+            driver.execute(ADD_CONTEXT)
+        return True
     return False
 
 

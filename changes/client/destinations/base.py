@@ -2,6 +2,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from decimal import Decimal
 from typing import Any, Self
 
 from changes.client.errors import ClientError, Conflict
@@ -85,6 +86,18 @@ class Destination(ABC):
     def find(self, type: str, field: str, values: Collection[str]) -> Iterable[str]:
         """The ids of the records of `type` whose `field` has one of `values`."""
         return [it.id for it in self.records() if it.type == type and has(it.data, field, values)]
+
+    def is_equal(self, stored: str, given: str) -> bool:
+        """Whether data from `records` is what storing the feed's would give. Both are JSON."""
+
+        def number(digits: str) -> tuple[Decimal]:
+            # By value, since PostgreSQL respells 1e20, and in a tuple, since 1 == True.
+            return (Decimal(digits),)
+
+        one, other = (
+            json.loads(it, parse_int=number, parse_float=number) for it in (stored, given)
+        )
+        return bool(one == other)
 
     def tidy(self) -> None:  # noqa: B027
         """Called whenever the copy has caught up."""

@@ -30,9 +30,10 @@ MOST_REASONS = 100
 # How many connections a process opens to one database, however many copies it keeps there.
 MOST_CONNECTIONS = 5
 LOCK_SECONDS = 30
-# A worker that is frozen in a transaction must not hold up the others for ever.
+# A worker that is frozen in a transaction must not hold up the others for ever. A statement that
+# ends a rebuild takes as long as the copy is large, whatever limit the role has.
 LIMITS = f"""SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; {SERVER_KEEPALIVES};
-    SET LOCAL idle_in_transaction_session_timeout = '60s'"""
+    SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '60s'"""
 WRITING = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {LIMITS}"
 READING = f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; {LIMITS}"
 # The caller may take any time over the records.

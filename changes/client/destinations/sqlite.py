@@ -77,6 +77,7 @@ class SQLite(Destination):
             checkpoint.must_follow(self._stored(file))
             delete = f"DELETE FROM {table} WHERE type = ? AND id = ?"
             put = f"INSERT INTO {table} (type, id, data) VALUES (?, ?, ?) {UPSERT}"
+            reasons = {}
             for record in records:
                 try:
                     if record.is_deleted or record.is_redacted:
@@ -84,7 +85,12 @@ class SQLite(Destination):
                     if not record.is_deleted:
                         file.execute(put, (record.type, record.id, record.json))
                 except (sqlite3.IntegrityError, sqlite3.DataError) as error:
-                    raise Refused({record.key: str(error)}) from None
+                    reasons[record.key] = str(error)
+                    # A user's trigger may have rolled the transaction back.
+                    if not file.in_transaction:
+                        break
+            if reasons:
+                raise Refused(reasons)
             _store(file, checkpoint)
 
     def begin_rebuild(self, checkpoint: Checkpoint) -> None:
@@ -109,11 +115,16 @@ class SQLite(Destination):
                 if not file.in_transaction:
                     raise
                 # A user's constraint failed. Write row by row, to learn which row it refuses.
+                reasons = {}
                 for key in file.execute("SELECT type, id FROM rebuild"):
                     try:
                         file.execute(f"{put} type = ? AND id = ? {UPSERT}", key)
                     except sqlite3.IntegrityError as error:
-                        raise Refused({key: str(error)}) from None
+                        reasons[key] = str(error)
+                        if not file.in_transaction:
+                            break
+                if reasons:
+                    raise Refused(reasons) from None
             file.execute("DELETE FROM rebuild")
             file.execute("UPDATE mirror SET has_traces = 1")
             _store(file, checkpoint)

@@ -11,15 +11,23 @@ from changes.management.base import Command as BaseCommand
 from changes.management.base import add_verbs, operator_name
 from changes.management.progress import progress
 from changes.management.stop_event import stop_on_signals
-from changes.subscriptions import actions, foreground, mirror_check, runner, status
+from changes.subscriptions import (
+    actions,
+    failed_deliveries,
+    foreground,
+    mirror_check,
+    runner,
+    status,
+)
 from changes.subscriptions.declarations import STARTS
 from changes.subscriptions.models import COPIED, Subscription
 
 VERBS = {
-    "list": ("print each function, mirror and webhook with its state, lag and last error",),
+    "list": ("print each subscription with its state, lag and last error",),
     "pause": ("stop it, and keep its place", "name"),
     "resume": ("go on from there, at once, even in a copy of the database", "name"),
-    "skip": ("go past the one event that fails, and record that", "name"),
+    "retry": ("try its failed deliveries, or the event that fails, again now", "name"),
+    "skip": ("go past the event that fails or the oldest failed delivery, and record that", "name"),
     "restart": ("begin anew from now, from the start or from the snapshot", "name"),
     "run": ("run subscriptions without the rest of upkeep",),
     "check": ("compare a mirror's copy with the tables, and exit 1 if they differ", "name"),
@@ -29,7 +37,7 @@ MOST_NAMED = 1000
 
 
 class Command(BaseCommand):
-    help = "Manage functions, mirrors and webhooks. Each verb prints one JSON object."
+    help = "Manage functions, handlers, mirrors and webhooks. Each verb prints one JSON object."
     is_background = True
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -37,6 +45,7 @@ class Command(BaseCommand):
         verbs["restart"].add_argument("--from", choices=STARTS, required=True)
         verbs["run"].add_argument("names", metavar="NAME", nargs="*", help="default: all")
         verbs["run"].add_argument("--once", action="store_true", help="end when each has caught up")
+        verbs["skip"].add_argument("--all", action="store_true", help="every failed delivery")
         verbs["check"].add_argument("--repair", action="store_true", help="mend what differs")
 
     def handle(self, *, verb: str, **given: Any) -> None:
@@ -55,7 +64,9 @@ class Command(BaseCommand):
 
     def run(self, names: list[str], once: bool) -> None:
         for name in names:
-            actions.check_runnable(actions.find(name))
+            actions.check_runnable(row := actions.find(name))
+            if once and row.has_failed_deliveries:
+                failed_deliveries.retry(row)
         is_done = True
         backend.connections.release()
         with stop_on_signals() as stop, upkeep.watching_for_restores():
@@ -65,7 +76,8 @@ class Command(BaseCommand):
                 runner.run(stop, names)
         rows = [row for row in status.every() if row.pk in names or not names]
         self.print({"subscriptions": [*map(status.show, rows)]})
-        if once and (failing := [row.pk for row in rows if row.state == "failing"]):
+        failed = failed_deliveries.counts()
+        if once and (failing := [it.pk for it in rows if it.state == "failing" or it.pk in failed]):
             raise CommandError(f"Failing: {', '.join(failing)}.")
         copies = [row.pk for row in rows if row.is_in_a_copy and not (row.paused or row.obstacle)]
         if once and copies:
@@ -102,8 +114,11 @@ def act(verb: str, given: dict[str, Any]) -> dict[str, Any]:
             return status.show(actions.resume(row))
         case "restart":
             return status.show(actions.restart(row, given["from"]))
+        case "retry":
+            foreground.retry(row)
+            return status.show(actions.find(row.pk))
         case "skip":
-            skipped = foreground.skip(row, operator_name())
+            skipped = foreground.skip(row, operator_name(), every=given["all"])
             return status.show(actions.find(row.pk)) | {"skipped_now": skipped}
     if not isinstance(row, Subscription):
         raise Refusal(f"{row} is a webhook. Run: webhook remove {row}")

@@ -19,29 +19,20 @@ from typing import Any, NamedTuple
 import opensearchpy
 from opensearchpy import helpers
 
-from changes.client import exact_json
 from changes.client.destinations import name_of
 from changes.client.destinations.base import Checkpoint, Destination, has
-from changes.client.destinations.opensearch import bulk, failures
+from changes.client.destinations.opensearch import bulk, clients, failures, mappings
 from changes.client.destinations.opensearch.bulk import STATE
 from changes.client.errors import ClientError, Conflict, Refused, Unavailable
 from changes.client.records import Key, Record
-from changes.client.transport import basic_authorization
-from changes.client.urls import DEFAULT_PORTS, URL
 
 ONLY_RECORDS = {"bool": {"must_not": {"ids": {"values": [STATE]}}}}
-TIMEOUT_SECONDS = 60
 # How long searches of an index that has been replaced may go on before it is deleted.
 SEARCH_SECONDS = 5
 # Another program's write raises a document's version by one, which must not block ours.
 VERSION_STEP = 2**20
 CREATED, REFRESH = "index.creation_date", "index.refresh_interval"
 NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
-
-
-class Serializer(opensearchpy.JSONSerializer):
-    def loads(self, s: str) -> Any:
-        return exact_json.loads(s)
 
 
 @dataclass(frozen=True)
@@ -76,34 +67,33 @@ class Index(NamedTuple):
     is_retired: bool
     history: str
     refresh_interval: str | None
+    final_pipeline: str | None
+    # Those that are not the mirror's own, each with its filter and routing.
+    aliases: dict[str, Any]
 
 
 class OpenSearch(Destination):
     allows_threads = True
 
-    def __init__(self, text: str) -> None:
-        self.name = name_of(text)
-        try:
-            url = URL(text.partition("+")[2])
-        except ValueError:
-            raise ClientError(f"{self} has a bad host or port.") from None
-        prefix, _, self.alias = url.path.rstrip("/").rpartition("/")
-        if url.pairs or not NAME.fullmatch(self.alias):
+    def __init__(self, client: str | opensearchpy.OpenSearch, name: str = "") -> None:
+        """It takes a whole URL, or a client of the project's own and the alias's name."""
+        self.has_own_client = isinstance(client, str)
+        if isinstance(client, str):
+            self.name = name_of(client)
+            self.client, self.alias = clients.of_url(client)
+        else:
+            self.client, self.alias, self.name = client, name, clients.name_of(client, name)
+        if not NAME.fullmatch(self.alias):
             raise ClientError(
                 f"{self} must end with an alias's name, of lowercase letters, digits, - _ and dots."
             )
-        port = "" if re.search(r":\d+$", url.host) else f":{DEFAULT_PORTS[url.scheme]}"
-        # Pass the login as a header, since the driver logs the address.
-        self.client = opensearchpy.OpenSearch(
-            f"{url.scheme}://{url.host}{port}{prefix}",
-            headers={"authorization": basic_authorization(url.login)} if url.login else None,
-            serializer=Serializer(),
-            timeout=TIMEOUT_SECONDS,
-            max_retries=0,
-            pool_maxsize=bulk.PARALLEL_BULKS,
-        )
         self._loaded: Loaded | None = None
         self._writer = self._unrefreshed = ""
+        self.use_mappings({}, {})
+
+    def use_mappings(self, typed: mappings.Json, own: mappings.Json) -> None:
+        """For the next rebuild. An index template overrides `typed`, and `own` overrides both."""
+        self._typed, self._own = typed, own
 
     def __str__(self) -> str:
         return self.name
@@ -117,12 +107,15 @@ class OpenSearch(Destination):
         documents = bulk.by_id(records)
         with self._requests():
             loaded = self._take_over(checkpoint)
-            if (sample := documents.get(loaded.state.sample or "")) and sample.is_deleted:
-                loaded = self._replace_sample(loaded, documents)
-            version = loaded.state.version + VERSION_STEP
-            if documents:
+            version, batch = loaded.state.version + VERSION_STEP, documents
+            while batch:
+                if (sample := batch.get(loaded.state.sample or "")) and sample.is_deleted:
+                    loaded = self._replace_sample(loaded, documents)
                 self._unrefreshed = loaded.index
-                self._bulk(loaded, documents, version)
+                # A pipeline that drops a document would leave its earlier state in the index.
+                dropped = self._bulk(loaded, batch, version)
+                batch = {id: batch[id]._replace(is_deleted=True) for id in dropped}
+                documents |= batch
             kept = next((id for id, it in documents.items() if not it.is_deleted), None)
             self._save(loaded, checkpoint, version=version, sample=loaded.state.sample or kept)
 
@@ -130,16 +123,33 @@ class OpenSearch(Destination):
         with self._requests():
             self._drop([it.name for it in self._all_indexes() if not it.is_live])
             name, writer = f"{self.alias}-{checkpoint.build}", self._new_writer()
-            mappings = {"properties": {STATE: {"type": "object", "enabled": False}}}
-            self.client.indices.create(
-                index=name, body={"mappings": mappings, "aliases": {writer: {}}}
-            )
+            own = mappings.completed(self._own, self._typed)
+            own["properties"] = own.get("properties", {}) | {
+                STATE: {"type": "object", "enabled": False}
+            }
+            self.client.indices.create(index=name, body={"mappings": own, "aliases": {writer: {}}})
+            if self._typed:
+                [present] = self.client.indices.get_mapping(index=name).values()
+                if lacking := mappings.lacking(self._typed, present["mappings"]):
+                    self.client.indices.put_mapping(index=name, body={"properties": lacking})
             if not (index := next((it for it in self._indexes() if it.name == name), None)):
                 raise Conflict("Another worker has begun a rebuild.")
             self.client.indices.put_settings(index=name, body={"refresh_interval": "-1"})
             self._writer = writer
             state = State("", index.history, index.refresh_interval)
-            self._save(Loaded(name, checkpoint, state, {}), checkpoint)
+            try:
+                saved = self._save(Loaded(name, checkpoint, state, {}), checkpoint)
+                is_kept = not index.final_pipeline or self._get(name) == saved
+            except (opensearchpy.TransportError, KeyError, TypeError, ClientError) as error:
+                if not index.final_pipeline or isinstance(error, opensearchpy.ConnectionError):
+                    raise
+                is_kept = False
+            if not is_kept:
+                self._drop([name])
+                raise ClientError(
+                    f"The final_pipeline of {self} refuses or alters the mirror's own document."
+                    f" Give its processors the condition ctx._id != '{STATE}'."
+                )
 
     def finish_rebuild(self, checkpoint: Checkpoint) -> None:
         with self._requests():
@@ -150,14 +160,15 @@ class OpenSearch(Destination):
             self._refresh(index)
             if not self._has_sample(loaded):
                 raise Conflict("The new index has been emptied.")
-            others = [it.name for it in self._all_indexes() if it.name != index]
+            replaced = [it for it in self._all_indexes() if it.name != index]
+            others = [it.name for it in replaced]
             self._change_aliases(
                 # Fails the whole change if this rebuild has been given up.
                 {"remove": {"index": index, "alias": self._writer, "must_exist": True}},
                 {"add": {"index": index, "alias": writer}},
                 {"add": {"index": index, "alias": self.alias, "filter": ONLY_RECORDS}},
                 # Not `remove_index`: searches would fail until the deletion had ended.
-                *(action for name in others for action in self._retiring(name)),
+                *(action for it in replaced for action in self._retiring(it, index)),
             )
             self._writer = writer
             self._await_searches(others)
@@ -187,7 +198,8 @@ class OpenSearch(Destination):
             with suppress(opensearchpy.OpenSearchException, Unavailable):
                 self._refresh(self._unrefreshed)
         self._loaded, self._unrefreshed = None, ""
-        self.client.close()
+        if self.has_own_client:
+            self.client.close()
 
     @contextmanager
     def _requests(self) -> Iterator[None]:
@@ -218,7 +230,10 @@ class OpenSearch(Destination):
             if re.fullmatch(rf"{re.escape(self.alias)}-[0-9a-f]{{12}}", name):
                 history = f"{settings['index.uuid']} {settings.get('index.history.uuid')}"
                 is_retired = f"{name}-retired" in aliases and not is_live
-                indexes.append(Index(name, is_live, is_retired, history, settings.get(REFRESH)))
+                ours = rf"{re.escape(self.alias)}(-writer-.*)?|{re.escape(name)}-retired"
+                others = {key: it for key, it in aliases.items() if not re.fullmatch(ours, key)}
+                rest = (settings.get(REFRESH), settings.get("index.final_pipeline"), others)
+                indexes.append(Index(name, is_live, is_retired, history, *rest))
             elif is_live or name == self.alias:
                 raise ClientError(
                     f"{self} is the index {name!r}, which no mirror made. Use another name."
@@ -297,8 +312,11 @@ class OpenSearch(Destination):
     def _no_writers(self, index: str) -> dict[str, Any]:
         return {"remove": {"index": index, "alias": f"{self.alias}-writer-*"}}
 
-    def _retiring(self, index: str) -> list[dict[str, Any]]:
+    def _retiring(self, old: Index, new: str) -> list[dict[str, Any]]:
+        index, moved = old.name, old.aliases if old.is_live else {}
         return [
+            *({"remove": {"index": index, "alias": name}} for name in moved),
+            *({"add": {"index": new, "alias": name, **it}} for name, it in moved.items()),
             self._no_writers(index),
             {"remove": {"index": index, "alias": self.alias}},
             {"add": {"index": index, "alias": f"{index}-retired"}},
@@ -341,15 +359,18 @@ class OpenSearch(Destination):
         sample = next((it["_id"] for it in found["hits"]["hits"]), None)
         return self._save(loaded, loaded.checkpoint, sample=sample)
 
-    def _bulk(self, loaded: Loaded, documents: dict[str, Record], version: int) -> None:
+    def _bulk(self, loaded: Loaded, documents: dict[str, Record], version: int) -> list[str]:
+        """Returns the ids of the documents that a pipeline dropped."""
         results = bulk.write(self.client, self._writer, documents, version)
-        reasons: dict[Key, str] = {}
+        reasons, dropped = dict[Key, str](), []
         for (id, record), result in zip(documents.items(), results, strict=True):
             if "error" in result:
                 failure = failures.of_answer(self.name, result["status"], result["error"])
-                if result["status"] not in (400, 409) or isinstance(failure, Unavailable):
+                if not failures.is_of_document(result["status"], result["error"]):
                     raise failure
                 reasons[record.key] = failures.reason(result["error"])
+            elif result.get("result") == "noop" and not record.is_deleted:
+                dropped.append(id)
             elif result["status"] == 201 and id == loaded.state.sample:
                 # The sample was missing, so the index was emptied after the load.
                 self._save(loaded, loaded.checkpoint, history="")
@@ -358,6 +379,7 @@ class OpenSearch(Destination):
             # Saving raises Conflict if another worker's versions caused the refusals.
             self._save(loaded, loaded.checkpoint)
             raise Refused(reasons)
+        return dropped
 
     def _refresh(self, index: str) -> None:
         if self.client.indices.refresh(index=index)["_shards"]["failed"]:

@@ -17,6 +17,7 @@ from changes.client.records import Record
 STATE = "feedsite_mirror"
 LONGEST_ID = 512
 PARALLEL_BULKS, SMALLEST_BULK = 4, 500
+ANSWERED = "items.*.status,items.*.result,items.*.error"
 
 Result = dict[str, Any]
 
@@ -61,11 +62,20 @@ def _send(
     if all(it.is_deleted for _, it in part):
         # Add an update: require_alias ignores deletions, which would create an index of that name.
         lines.append(b'{"update":{"_id":"%s"}}\n{"doc":{}}\n' % STATE.encode())
-    answer = client.bulk(
-        index=alias,
-        body=b"".join(lines),
-        params={"require_alias": "true", "filter_path": "items.*.status,items.*.error"},
-    )
+    try:
+        answer = client.bulk(
+            index=alias,
+            body=b"".join(lines),
+            params={"require_alias": "true", "filter_path": ANSWERED},
+        )
+    except opensearchpy.TransportError as error:
+        if error.status_code != 413:
+            raise
+        if not (half := len(part) // 2):
+            return [{"status": 413, "error": {"reason": "It is larger than a request may be"}}]
+        return [
+            it for some in (part[:half], part[half:]) for it in _send(client, alias, version, some)
+        ]
     if len(answer.get("items", ())) != len(lines):
         raise Unavailable("OpenSearch did not answer for every document.")
     return [result for item in answer["items"][: len(part)] for result in item.values()]

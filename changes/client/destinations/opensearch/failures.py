@@ -29,6 +29,12 @@ def of_answer(name: str, status: int, cause: dict[str, Any]) -> ClientError:
     return ClientError(text)
 
 
+def is_of_document(status: int, cause: dict[str, Any]) -> bool:
+    """Whether a bulk item's error is due to its document. A pipeline's `fail` answers 500."""
+    kind = cause.get("type")
+    return kind not in OUTAGES and (status in (400, 409, 413) or kind == "fail_processor_exception")
+
+
 def reason(cause: dict[str, Any]) -> str:
     """An error's reason, without the record's data that a mapping error quotes."""
     return str(cause.get("reason") or cause.get("type")).partition(" Preview of field's value")[0]

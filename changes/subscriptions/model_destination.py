@@ -1,0 +1,257 @@
+"""A copy in one of the project's models. The record's id is the row's primary key.
+
+The checkpoint is in the default database, and commits with the rows or after them. A rebuild keeps
+its pages there too, and then writes them to the table in one transaction.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from django import db
+from django.core.exceptions import ValidationError
+from django.db import connections, router, transaction
+from django.db.models import Model, QuerySet
+
+from changes.client import (
+    Checkpoint,
+    Conflict,
+    Destination,
+    Record,
+    Refused,
+    Unavailable,
+    exact_json,
+)
+from changes.errors import Refusal
+from changes.feeds import Source, concrete
+from changes.subscriptions.functions import late_locking
+from changes.subscriptions.model_rows import Rows
+from changes.subscriptions.models import ModelCopy, StagedPage
+from changes.utils.chunks import chunks
+from changes.utils.ids import digest
+from changes.utils.json import to_exact_json
+from changes.utils.query_caches import uncached
+
+ROWS_AT_ONCE = 2000
+# What a record's values can cause, in the conversion, the driver or the database.
+OF_A_RECORD = (
+    *(ValidationError, ArithmeticError, AttributeError, TypeError, ValueError),
+    *(db.DataError, db.IntegrityError),
+)
+
+Write = Callable[[Sequence[Record]], None]
+
+
+class ModelDestination(Destination):
+    def __init__(self, subscription: str, rows: Rows, type: str) -> None:
+        self.subscription, self.rows, self.type = subscription, rows, type
+        self.model, self.label = rows.model, rows.model._meta.label
+
+    @classmethod
+    def of(cls, subscription: str, model: type[Model], sources: Sequence[Source]) -> Self:
+        if len(sources) != 1:
+            raise Refusal(
+                "A model holds one source's records. Publish that first, and name it as model=."
+            )
+        if concrete(model) is concrete(sources[0].model):
+            raise Refusal(f"{model.__name__} cannot be a copy of itself.")
+        if model._meta.abstract or concrete(model)._meta.parents or not model._meta.pk.column:
+            raise Refusal(f"{model.__name__} needs one table, and one column as its primary key.")
+        return cls(subscription, Rows.of(model, sources[0]), sources[0].name)
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def table(self) -> QuerySet[Any]:
+        return uncached(self.model._base_manager.using(router.db_for_write(self.model)).order_by())
+
+    def load(self) -> Checkpoint | None:
+        with _outages():
+            # Read again if it looks changed, since another worker may have committed in between.
+            for _ in range(2):
+                stored = self._stored(ModelCopy.objects.filter(pk=self.label).first())
+                if not stored or stored.is_intact:
+                    break
+            return stored
+
+    def apply(self, records: Sequence[Record], checkpoint: Checkpoint) -> None:
+        if not checkpoint.is_rebuilding:
+            return self._commit(checkpoint, lambda write: write(records), records[-1:])
+        pairs = [[it.id] if it.is_deleted else [it.id, it.data] for it in records]
+        with self._locked(checkpoint) as copy:
+            StagedPage.objects.create(label=self.label, records=exact_json.dumps(pairs).decode())
+            copy.update(checkpoint=checkpoint.to_json())
+
+    def begin_rebuild(self, checkpoint: Checkpoint) -> None:
+        with _outages(), late_locking(self.subscription):
+            values = {"checkpoint": checkpoint.to_json(), "sample": []}
+            ModelCopy.objects.bulk_create(
+                [ModelCopy(self.label, **values)],
+                update_conflicts=True,
+                update_fields=list(values),
+                unique_fields=["label"],
+            )
+            self._pages.delete()
+
+    def finish_rebuild(self, checkpoint: Checkpoint) -> None:
+        def write_all(write: Write) -> None:
+            # Deletions first, since one may free a value that a unique index needs.
+            after, is_wanted = None, "SELECT 1 FROM staged WHERE id = ?"
+            keys = self.table.order_by("pk").values_list("pk", flat=True)
+            while some := list(
+                (keys if after is None else keys.filter(pk__gt=after))[:ROWS_AT_ONCE]
+            ):
+                gone = [
+                    it for it in map(str, some) if not staged.execute(is_wanted, [it]).fetchone()
+                ]
+                write([Record(self.type, id, is_deleted=True) for id in gone])
+                after = some[-1]
+            for records in chunks(self._read(staged), ROWS_AT_ONCE):
+                write(records)
+            self._pages.delete()
+
+        with _outages(), closing(self._staged()) as staged:
+            self._commit(checkpoint, write_all, ())
+
+    def records(self) -> Iterator[Record]:
+        with _outages():
+            if (stored := self.load()) and stored.is_rebuilding:
+                with closing(self._staged()) as staged:
+                    yield from self._read(staged)
+                return
+            rows, after = self.table.order_by("pk").values_list("pk", *self.rows.names), None
+            while some := list(
+                (rows if after is None else rows.filter(pk__gt=after))[:ROWS_AT_ONCE]
+            ):
+                yield from (Record(self.type, str(it[0]), self._data(it[1:])) for it in some)
+                after = some[-1][0]
+
+    def is_equal(self, stored: str, given: str) -> bool:
+        try:
+            return self.rows.is_equal(exact_json.loads(stored), exact_json.loads(given))
+        except OF_A_RECORD:
+            return False
+
+    @property
+    def _pages(self) -> QuerySet[StagedPage]:
+        return StagedPage.objects.filter(label=self.label)
+
+    def _data(self, row: tuple[Any, ...]) -> Any:
+        return exact_json.loads(to_exact_json(self.rows.data(row)))
+
+    def _staged(self) -> sqlite3.Connection:
+        """Each record's last state, in a temporary file, so that memory does not grow."""
+        staged = sqlite3.connect("")
+        staged.execute("CREATE TABLE staged (id TEXT PRIMARY KEY, data)")
+        for id in list(self._pages.order_by("pk").values_list("pk", flat=True)):
+            for text in self._pages.filter(pk=id).values_list("records", flat=True):
+                pairs = exact_json.loads(text)
+                rows = ((it[0], exact_json.dumps(it[1])) for it in pairs if len(it) > 1)
+                staged.executemany("REPLACE INTO staged VALUES (?, ?)", rows)
+                staged.executemany(
+                    "DELETE FROM staged WHERE id = ?", (it for it in pairs if len(it) == 1)
+                )
+        return staged
+
+    def _read(self, staged: sqlite3.Connection) -> Iterator[Record]:
+        rows = staged.execute("SELECT id, data FROM staged")
+        while some := rows.fetchmany(ROWS_AT_ONCE):
+            datas = exact_json.loads(b"[%s]" % b",".join([data for _, data in some]))
+            yield from (Record(self.type, id, it) for (id, _), it in zip(some, datas, strict=True))
+
+    def _stored(self, copy: ModelCopy | None) -> Checkpoint | None:
+        if not copy:
+            return None
+        is_intact = all(self._digest(id) == expected for id, expected in copy.sample)
+        return replace(Checkpoint.from_json(copy.checkpoint), is_intact=is_intact)
+
+    def _digest(self, id: str) -> str:
+        """Of a sample row, which differs if the table has been emptied or restored."""
+        rows = self.table.filter(pk=id).values_list("pk", *self.rows.names)
+        return digest([self._data(it[1:]) for it in rows])
+
+    @contextmanager
+    def _locked(self, checkpoint: Checkpoint) -> Iterator[QuerySet[ModelCopy]]:
+        with _outages(), late_locking(self.subscription):
+            copy = ModelCopy.objects.filter(pk=self.label)
+            if not copy.update(label=self.label):
+                raise Conflict("The copy has been dropped.")
+            checkpoint.must_follow(self._stored(copy.get()))
+            yield copy
+
+    def _commit(
+        self, checkpoint: Checkpoint, action: Callable[[Write], None], last: Iterable[Record]
+    ) -> None:
+        """Run `action` with whole batches or, if a record is refused, with one at a time."""
+        reasons: dict[tuple[str, str], str] = {}
+
+        def write_each(records: Sequence[Record]) -> None:
+            try:
+                with transaction.atomic(self.table.db):
+                    self._write(records)
+                    if any(it.is_relation for it in self.rows.fields):
+                        connections[self.table.db].check_constraints([self.model._meta.db_table])
+            except OF_A_RECORD as error:
+                if half := len(records) // 2:
+                    write_each(records[:half])
+                    write_each(records[half:])
+                else:
+                    reasons[records[0].key] = _cause(error)
+
+        def attempt(write: Write) -> None:
+            with self._locked(checkpoint) as copy, transaction.atomic(self.table.db):
+                action(write)
+                if reasons:
+                    raise Refused(reasons)
+                first = self.table.order_by("pk").values_list("pk", flat=True)[:1]
+                ids = [*map(str, first), *(it.id for it in last if self._is_key(it.id))]
+                sample = [[id, self._digest(id)] for id in ids]
+                copy.update(checkpoint=checkpoint.to_json(), sample=sample)
+
+        try:
+            attempt(self._write)
+        except OF_A_RECORD:
+            attempt(write_each)
+
+    def _write(self, records: Sequence[Record]) -> None:
+        key, values = self.rows.key, self.rows.values
+        if gone := [it.id for it in records if it.is_deleted and self._is_key(it.id)]:
+            self.table.filter(pk__in=gone).delete()
+        rows = [
+            self.model(pk=key.to_python(it.id), **values(it.data))
+            for it in records
+            if not it.is_deleted
+        ]
+        stamps = [it for it in self.model._meta.concrete_fields if getattr(it, "auto_now", False)]
+        if updated := [it.name for it in (*self.rows.fields, *stamps)]:
+            self.table.bulk_create(
+                rows, update_conflicts=True, update_fields=updated, unique_fields=[key.name]
+            )
+        else:
+            self.table.bulk_create(rows, ignore_conflicts=True)
+
+    def _is_key(self, id: str) -> bool:
+        try:
+            return "\0" not in id and self.rows.key.to_python(id) is not None
+        except ValidationError:
+            return False
+
+
+@contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except (db.OperationalError, db.InterfaceError) as error:
+        raise Unavailable(f"Cannot use the database: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """Without the value, which a database gives on later lines and a field in its message."""
+    if isinstance(error, db.Error):
+        return str(error).partition("\n")[0]
+    return (
+        f"A value does not fit its field ({getattr(error, 'code', None) or type(error).__name__})"
+    )

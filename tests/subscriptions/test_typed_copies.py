@@ -1,0 +1,162 @@
+"""A model as a mirror's destination, and OpenSearch mappings. tests/client has what all share."""
+
+from contextlib import closing
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError
+from rest_framework import serializers
+from rest_framework.permissions import AllowAny
+
+from changes.client import Refused
+from changes.feeds import Feed
+from changes.subscriptions import mappings
+from changes.subscriptions.declarations import declared
+from changes.testing import run_subscriptions
+from tests.shop.models import Customer, Invoice, Issue, Product, Report, Specimen, Tag
+from tests.subscriptions.conftest import command, listed, migrate, rotate
+from tests.support.opensearch import opensearch
+from tests.support.project import manual
+from tests.support.stores import OpenSearchStore
+
+
+@pytest.fixture
+def shop(db):
+    feed = Feed("shop", snapshot=True, permission_classes=[AllowAny])
+    feed.publish(Invoice, ["memo", "customer__name", "lines__quantity"])
+    feed.publish(Tag, ["name"])
+    return feed
+
+
+def invoice(memo):
+    return Invoice.objects.create(customer=Customer.objects.get_or_create(name="Ann")[0], memo=memo)
+
+
+def reported(*fields):
+    return list(Report.objects.order_by("memo").values_list("memo", *fields))
+
+
+def test_fields_are_filled_from_keys_and_the_others_are_left_alone(shop):
+    first, gone = invoice("a"), invoice("b")
+    shop.mirror("report", Report, model=Invoice), migrate(), run_subscriptions()
+    Report.objects.update(remark="mine"), Tag.objects.create(pk=10**6)
+    first.lines.create(product=Product.objects.create()), gone.delete()
+    Customer.objects.update(name="Bo")
+    for fault in (int, rotate):
+        fault(), run_subscriptions()
+        assert reported("customer_name", "lines", "remark") == [
+            ("a", "Bo", [{"quantity": 1}], "mine")
+        ]
+    assert command("check", "report")["differences"] == 0
+
+
+def test_check_finds_a_wrong_row_and_repair_mends_it(shop):
+    for memo in "abcd":
+        invoice(memo)
+    shop.mirror("report", Report, model=Invoice), migrate(), run_subscriptions()
+    Report.objects.filter(memo="b").update(customer_name="wrong")
+    Report.objects.filter(memo="c").delete()
+    with pytest.raises(CommandError, match="differs"):
+        command("check", "report")
+    assert command("check", "report", "--repair")["differences"] == 2
+    assert reported("customer_name") == [(memo, "Ann") for memo in "abcd"]
+
+
+@pytest.mark.parametrize("is_rebuilding", [False, True])
+def test_a_row_that_a_constraint_refuses_costs_no_other(shop, is_rebuilding):
+    shop.mirror("report", Report, model=Invoice), migrate()
+    if not is_rebuilding:
+        run_subscriptions()
+    _, twin, _ = map(invoice, ("private", "private", "z"))
+    with pytest.raises(Refused):
+        run_subscriptions()
+    [failed] = listed("report")["oldest_failed_deliveries"]
+    assert (reported(), "private" in failed["error"]) == ([("private",), ("z",)], False)
+    Invoice.objects.filter(pk=twin.pk).update(memo="y")
+    command("retry", "report")
+    assert (len(reported()), listed("report")["failed_deliveries"]) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("destination", "options", "message"),
+    [
+        (Report, {}, "name it as model="),
+        (Report, {"model": Issue}, "no model Issue.*Invoice, Tag"),
+        (Report, {"model": Tag}, "No key of the data fills Report.memo.*id, name"),
+        (Tag, {"model": Tag}, "copy of itself"),
+        (Report, {"model": Invoice, "mappings": {}}, "only for OpenSearch"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(shop, destination, options, message):
+    with pytest.raises(ImproperlyConfigured, match=message):
+        shop.mirror("report", destination, **options)
+
+
+ELSEWHERE = """
+DATABASES["reports"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": BASE_DIR / "reports.db"}
+class Router:
+    def db_for_write(self, model, **hints):
+        return "reports" if model._meta.model_name == "report" else None
+    db_for_read = db_for_write
+    def allow_migrate(self, db, app_label, model_name=None, **hints):
+        return (db == "reports") == (model_name == "report")
+DATABASE_ROUTERS = [Router()]
+"""
+REPORT = """# shop/models.py
+class Report(models.Model):
+    status = models.TextField()
+"""
+USE = """
+import json
+from django.contrib.auth.models import User
+from changes.testing import run_subscriptions
+from shop.models import Order, Report
+Order.objects.create(customer=User.objects.create()), run_subscriptions()
+Report.objects.all().delete(), Order.objects.update(status="paid"), run_subscriptions()
+print(json.dumps(list(Report.objects.using("reports").values_list())))
+"""
+
+
+def test_the_model_may_be_in_another_database(project):
+    mirror = "# shop/feeds.py\nfrom shop.models import Report\norders.mirror('report', Report)"
+    project.add([*manual(), REPORT, mirror]).configure(ELSEWHERE)
+    project.run("makemigrations", "shop"), project.run("migrate")
+    project.run("migrate", "--database", "reports")
+    assert project.python(USE) == [[1, "paid"]]
+    project.run("subscription", "check", "report")
+
+
+def types(mapping):
+    return {name: it.get("type") or types(it) for name, it in mapping["properties"].items()}
+
+
+def test_a_serializer_gives_the_mappings_of_its_fields(db):
+    names = ["decimal", "datetime", "uuid", "boolean", "email", "big"]
+    meta = type("Meta", (), {"model": Specimen, "fields": ["id", "json", *names]})
+    feed = Feed("typed", permission_classes=[AllowAny])
+    feed.publish(Specimen, ["json", *names])
+    feed.publish(Specimen, serializer=type("It", (serializers.ModelSerializer,), {"Meta": meta}))
+    kinds = ["long", "double", "date", "keyword", "boolean", "text", "long"]
+    for source in feed.sources:
+        assert types(mappings.of_sources([source])) == dict(zip(["id", *names], kinds, strict=True))
+
+
+@pytest.mark.services
+def test_mappings_follow_types_then_a_template_then_the_declaration(db):
+    feed = Feed("typed", snapshot=True, permission_classes=[AllowAny])
+    feed.publish(Specimen, ["decimal", "text", "slug", "team__id"])
+    Specimen.objects.bulk_create(Specimen(decimal=it, text="running") for it in (9, 100))
+
+    def found(query):
+        return index.call("GET", f"/{index.name}/_count?q={query}")["count"]
+
+    with opensearch() as url, closing(OpenSearchStore(url)) as index:
+        index.template(mappings={"properties": {"slug": {"type": "keyword"}}})
+        feed.mirror("search", index.target), migrate(), run_subscriptions()
+        assert (found("decimal:>=20"), found("text:run")) == (1, 0)
+        declared.clear()
+        own = {"properties": {"text": {"analyzer": "english"}}}
+        feed.mirror("search", index.target, mappings=own), migrate(), run_subscriptions()
+        assert (found("decimal:>=20"), found("text:run")) == (1, 2)
+        [it] = index.call("GET", f"/{index.name}/_mapping").values()
+        assert types(it["mappings"]).items() >= {"slug": "keyword", "decimal": "double"}.items()
