@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from changes.log import due_work
+from changes.recovery import state_uses, witness
 from feedsite import config
 from feedsite.web.caches import fallback
 from tests.support import fork_server
@@ -49,6 +50,13 @@ def pytest_runtest_call():
             (thread := due_work._threads.popitem()[1]).cancel()
             thread.join(30)
         due_work._paused_until.clear()
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_remembered(monkeypatch):
+    """To the restore check, an earlier test's rollback would look like a restore."""
+    monkeypatch.setattr(witness, "_memory", witness.Memory(None, "", None, False))
+    monkeypatch.setattr(state_uses, "_recorded", ("", 0.0))
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ def test_a_failover_that_loses_only_the_event_just_delivered_starts_an_epoch(fee
     assert (consumer.totals, epochs()) == ([1], 2)
 
 
-def test_an_event_that_is_lost_before_it_is_noted_is_not_delivered(feed, store, monkeypatch):
+def test_an_event_that_is_lost_before_it_is_noted_is_not_delivered(feed, store, move, monkeypatch):
     def restore_and_note(*args, note=witness.note):
         Event.objects.update(tag=1), note(*args)
 

@@ -20,7 +20,7 @@ from tests.support.waiting import eventually, free_port
 # OpenSearch refuses to run as root.
 OWNER = "nobody" if os.geteuid() == 0 else None
 # Each one slows the start.
-MODULES = ("ingest-common", "lang-painless", "reindex", "transport-netty4")
+MODULES = ("analysis-common", "ingest-common", "lang-painless", "reindex", "transport-netty4")
 # For a short life, a quick start counts for more than the best compiled code.
 SHORT_LIVED = "-Xms256m -Xmx256m -XX:TieredStopAtLevel=1"
 SETTINGS = """

@@ -21,6 +21,7 @@ from tests.factories import StaffFactory
 from tests.support.api import identities
 from tests.webhooks.conftest import URL, answer, command
 
+OLDER_FIRST = "It gets the events from before the new epoch, and then an order to resync."
 ONLY_A_RESYNC = "Only an order to resync will be sent"
 
 
@@ -65,7 +66,6 @@ def paused(webhook, alice):
 @pytest.mark.parametrize(
     ("expire", "cause"),
     [
-        (rotate, "another epoch"),
         (outlive, "retention"),
         (prune, "oldest event still kept"),
         (go_back, "past the head"),
@@ -95,15 +95,16 @@ def test_a_resume_page_from_before_a_rotation_asks_again(paused, admin_client):
     assert "6 events, for" in words(admin_client.get(page_url(paused)))
     assert (metrics()["lag_events"], metrics()["resync"]) == (6, 0)
     rotate()
-    assert (ONLY_A_RESYNC in form.submit(), Webhook.objects.get().state) == (True, "paused")
+    assert (OLDER_FIRST in form.submit(), Webhook.objects.get().state) == (True, "paused")
+    assert (metrics()["lag_events"], metrics()["resync"]) == (6, 1)
     assert metrics()["lag_seconds"] > 0
 
 
 def test_an_order_to_resync_counts_until_it_is_taken(webhook, alice, admin_client):
-    rotate(), answer(webhook, Outcome(500))
+    answer(webhook, Outcome(204)), rotate(), answer(webhook, Outcome(500))
     assert (metrics()["resync"], metrics()["lag_seconds"] > 0) == (1, True)
     alice.post(), identities()
-    assert "before it, and then 1 event." in words(admin_client.get(page_url(webhook)))
+    assert "will be sent, and then 1 event." in words(admin_client.get(page_url(webhook)))
     answer(webhook, Outcome(204))
     [listed] = command("list")["webhooks"]
     assert (listed["resync_because"], listed["lag_events"]) == (None, 1)
