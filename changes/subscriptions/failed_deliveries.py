@@ -51,12 +51,11 @@ def note_failure(it: FailedDelivery, now: int, error: str) -> None:
     FailedDelivery.objects.filter(pk=it.pk).update(error=error, event_uid=it.event_uid, **values)
 
 
-def remove(it: FailedDelivery) -> bool:
-    """Delete it, and make its record's next event due. False if it has gone or been erased."""
-    if not FailedDelivery.objects.filter(pk=it.pk, event=it.event).delete()[0]:
-        return False
-    _make_first_due(it)
-    return True
+def remove(it: FailedDelivery) -> None:
+    """Delete it, and make its record's next event due."""
+    FailedDelivery.objects.filter(pk=it.pk).delete()
+    first = _of_its_record(it).order_by("pk").values("pk")[:1]
+    FailedDelivery.objects.filter(pk__in=first, retry_at=None).update(retry_at=0)
 
 
 @transaction.atomic
@@ -75,7 +74,9 @@ def discard(row: BaseSubscription, ids: Collection[int], operator: str) -> list[
     if any(it.is_resync for it in chosen):
         raise Refusal(NEVER_DISCARDED)
     names = [it.event_uid if it.event else f"{it.source} {it.record_id}" for it in chosen]
-    errors = [it.error for it in chosen if remove(it)]
+    errors = [it.error for it in chosen]
+    for it in chosen:
+        remove(it)
     skipped = actions.with_skips(row, sql.clock(), operator, zip(names, errors, strict=True))
     actions.change(row, retry_at=0, skipped=skipped)
     return names
@@ -84,11 +85,6 @@ def discard(row: BaseSubscription, ids: Collection[int], operator: str) -> list[
 def _of_its_record(it: FailedDelivery) -> QuerySet[FailedDelivery]:
     same = {"record_id": it.record_id, "record_type": it.record_type, "source": it.source}
     return FailedDelivery.objects.filter(subscription_id=it.subscription_id, **same)
-
-
-def _make_first_due(it: FailedDelivery) -> None:
-    first = _of_its_record(it).order_by("pk").values("pk")[:1]
-    FailedDelivery.objects.filter(pk__in=first, retry_at=None).update(retry_at=0)
 
 
 @receiver(forgotten)

@@ -73,14 +73,12 @@ def run_in_transaction(
             with backend.connections.borrowing(Lane.USUAL):
                 backend.transactions.expect_commit()
             if not finish():
-                logger.warning(
-                    "%s lost its lease or its event, so its writes are rolled back.", row
-                )
+                logger.warning("%s lost its lease, so its writes are rolled back.", row)
                 transaction.set_rollback(True)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        _close_broken_connections()
+        close_broken_connections()
         if commits:
             logger.exception("An on_commit callback of the %s %s failed.", row.kind, row)
             return
@@ -95,7 +93,7 @@ def late_locking(name: str) -> AbstractContextManager[Any]:
     return transaction.atomic() if is_nested else backend.transactions.late_locking(name)
 
 
-def _close_broken_connections() -> None:
+def close_broken_connections() -> None:
     """Close unusable connections to any database, as Django does after each request."""
     for it in connections.all(initialized_only=True):
         if it.connection and it.errors_occurred and not it.in_atomic_block and not it.is_usable():

@@ -38,9 +38,13 @@ class HandlerWorker(RetryingWorker):
 
     def redeliver(self, due: Sequence[FailedDelivery]) -> None:
         [it] = due
-        if failure := self._handle(
-            it.event, lambda: self.lease.write() and failed_deliveries.remove(it)
-        ):
+
+        def finish() -> bool:
+            if is_held := self.lease.write():
+                failed_deliveries.remove(it)
+            return is_held
+
+        if failure := self._handle(it.event, finish):
             with self.changing_failures():
                 failed_deliveries.note_failure(it, self.lease.now, self.text_of(failure))
 

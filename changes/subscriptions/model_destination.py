@@ -26,7 +26,7 @@ from changes.client import (
 )
 from changes.errors import Refusal
 from changes.feeds import Source, concrete
-from changes.subscriptions.functions import late_locking
+from changes.subscriptions.functions import close_broken_connections, late_locking
 from changes.subscriptions.model_rows import Rows
 from changes.subscriptions.models import ModelCopy, StagedPage
 from changes.utils.chunks import chunks
@@ -245,6 +245,7 @@ def _outages() -> Iterator[None]:
     try:
         yield
     except (db.OperationalError, db.InterfaceError) as error:
+        close_broken_connections()
         raise Unavailable(f"Cannot use the database: {_cause(error)}") from error
 
 

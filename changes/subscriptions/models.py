@@ -221,7 +221,10 @@ class Subscription(BaseSubscription):
 class FailedDelivery(models.Model):
     """An event that a handler raised on or has yet to get, or a record that a mirror refused."""
 
-    subscription = models.ForeignKey(Subscription, models.CASCADE, db_index=False)
+    # A constraint would keep `pg_restore --clean` of an older dump from dropping the subscriptions.
+    subscription = models.ForeignKey(
+        Subscription, models.CASCADE, db_index=False, db_constraint=False
+    )
     feed = models.CharField(max_length=40)
     # As in `Event`. The type is empty for an order to resync.
     record_type = models.CharField(max_length=150)

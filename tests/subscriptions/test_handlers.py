@@ -17,7 +17,6 @@ from changes.models import Event
 from changes.monitoring.prometheus import Collector
 from changes.subscriptions import failed_deliveries, leases
 from changes.subscriptions.failures import Failure
-from changes.subscriptions.handlers import HandlerWorker
 from changes.subscriptions.models import FailedDelivery
 from changes.testing import events, run_subscriptions
 from tests.admin.forms import Form, list_url, page_url, verb_url, words
@@ -244,12 +243,17 @@ def test_forget_erases_them_but_for_the_deletion(shop, monkeypatch, is_in_flight
     ]
 
 
-def test_a_discard_just_before_a_retry_undoes_the_handlers_writes(shop, monkeypatch):
-    handler, real = Handler(shop, bad=["bad"]), HandlerWorker.redeliver
-    write("bad"), fails(), handler.bad.clear()
-    monkeypatch.setattr(HandlerWorker, "redeliver", lambda *it: (command("skip", "it"), real(*it)))
-    run_subscriptions()
-    assert (len(handler.events), handled()) == (1, [])
+def test_a_handler_may_forget_its_record_on_a_retry(shop):
+    is_mended = []
+
+    @shop.on("it", Issue, change="deleted")
+    def forget(event):
+        assert is_mended
+        shop.forget(Issue, event["record"]["id"])
+
+    migrate(), write("secret"), Issue.objects.all().delete(), fails(AssertionError)
+    is_mended.append(True), run_subscriptions()
+    assert ("secret" in str(events(shop)), FailedDelivery.objects.count()) == (False, 0)
 
 
 def test_the_runner_retries_by_itself(shop, start_runner, monkeypatch):
