@@ -173,6 +173,7 @@ class Runner:
 
     async def run_worker(self, row: BaseSubscription, at_once: bool, waits: bool) -> bool:
         """Run one subscription. True if it delivered. With `waits`, wait for another's lease."""
+        has_delivered = False
         try:
             kind = worker_class(row)
             if kind.blocks and row.pk not in self.threads:
@@ -184,6 +185,11 @@ class Runner:
             self.leases[row.pk], worker = lease, kind(lease, call)
             try:
                 await worker.run()
+                has_delivered = worker.has_delivered
+                # While events keep coming, reading again costs less than a scan and a new lease.
+                while worker.has_delivered and row.is_urgent and not (waits or self.stop.is_set()):
+                    worker.has_more, worker.has_delivered = True, False
+                    await worker.run()
             except RetryLater as error:
                 await self.back_off(error)
             del self.leases[row.pk]
@@ -192,7 +198,7 @@ class Runner:
             self.leases.pop(row.pk, None)
             await self.back_off(error)
             return False
-        return worker.has_delivered
+        return has_delivered
 
     async def back_off(self, error: Exception) -> None:
         self.was_interrupted = True

@@ -2,6 +2,7 @@
 
 import time
 
+from tests.benchmarks import healing
 from tests.benchmarks.bench import say
 from tests.benchmarks.subscriptions import idle, latency, upkeep
 from tests.support.project import Project
@@ -30,7 +31,6 @@ feeds[0].subscribe("timed")(timed)
 for n in range(1, {SUBSCRIPTIONS}):
     feeds[n % {FEEDS}].subscribe(f"function{{n}}")(lambda events: None)
 """
-ENGINE = "INSTALLED_APPS += ['changes']; CHANGES_STATE_DIR = BASE_DIR / 'state'"
 FLUSH = """
 import json, time
 from django.core.management import call_command
@@ -65,7 +65,7 @@ def untracked(folder, database_url):
 
 
 def track(project):
-    project.configure(ENGINE)
+    project.add([healing.SETTINGS])
     project.append("shop/feeds.py", DECLARATIONS)
     project.run("migrate")
 
