@@ -18,10 +18,10 @@ import orjson
 
 from changes.client import exact_json
 from changes.client.destinations.base import Checkpoint
-from changes.client.errors import Conflict, Unavailable
+from changes.client.errors import Conflict, Refused, Unavailable
 from changes.client.mirror_loop import Mirror, reason_to_rebuild
 from changes.client.pages import Expired
-from changes.client.records import Cascade, Record
+from changes.client.records import Cascade, Key, Record
 
 ATTEMPTS = 3
 # A rebuild that stores nothing for this long is assumed to have no worker.
@@ -127,6 +127,7 @@ def _finished_copy(mirror: Mirror, repair: bool) -> Checkpoint | None:
 class Comparison:
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
+        self.refused: dict[Key, str] = {}
         # The table `source` has the feed's state as of this cursor.
         self.cursor = mirror.format.start
         # An empty name gives a private temporary file, which goes even if the process is killed.
@@ -173,6 +174,8 @@ class Comparison:
             self.mirror.catch_up()
         elif starts:
             self.mirror.destination.tidy()
+        if self.refused:
+            raise Refused(self.refused)
 
     def _repair_batch(self, start: int, build: str) -> bool:
         for _ in range(REPAIR_ATTEMPTS):
@@ -189,11 +192,15 @@ class Comparison:
             records = [
                 Record(type, id, data and exact_json.loads(data), not data, is_redacted=True)
                 for type, id, data in rows
+                if (type, id) not in self.refused
             ]
             try:
                 self.mirror.destination.apply(records, stored.next())
             except Conflict:
                 time.sleep(random.uniform(0, 0.05))
+            except Refused as refused:
+                # Mend the others first.
+                self.refused |= refused.reasons
             else:
                 return True
         raise Unavailable("The mirror writes too often for a repair. Pause it, and try again.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import orjson
 from django.db import connection
+from django.dispatch import Signal
 
 from changes.backends import backend
 from changes.capture import noticed
@@ -28,6 +29,9 @@ from changes.utils.garbage import collecting_rarely
 
 # A batch begins no further part after so long, and a part describes no further write.
 SECONDS = 0.5
+
+# Sent with a snapshot `feed` and a lock `timeout`, before held writes are dropped.
+dropping_writes = Signal()
 
 
 class Outcome(NamedTuple):
@@ -65,8 +69,8 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
                 if (lost := drafter.limit.lost) is not None:
                     # The allowance for slow writes begins anew with the next backlog.
                     draft.slow_seconds = orjson.dumps(lost if has_more else {}).decode()
-                # An audit's request and new reads are stored before the writes leave the outbox.
-                if draft.wants_audit or noticed.has_unsaved(feed):
+                # What follows from these is stored before the writes leave the outbox.
+                if draft.wants_audit or draft.holds.drops_writes or noticed.has_unsaved(feed):
                     appender.is_interrupted = True
                 appender.add(draft)
                 if appender.is_interrupted:
@@ -74,6 +78,8 @@ def run(feed: Feed, read: Callable[[], Batch], *, seconds_each: float, timeout: 
         if draft.wants_audit:
             with backend.transactions.short(timeout):
                 Audit.request(feed.name)
+        if draft.holds.drops_writes:
+            dropping_writes.send(None, feed=feed, timeout=timeout)
         has_noticed = noticing.save(feed)
         appender.finish()
     if has_noticed:

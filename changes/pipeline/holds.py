@@ -11,6 +11,7 @@ from typing import Any
 
 from django.db.models import F, Min, OuterRef, Subquery
 
+from changes.capture import outbox
 from changes.capture.outbox import Batch, Operation, Request
 from changes.feeds import Feed, Source
 from changes.models import Cause, Head, HeldRecord
@@ -65,6 +66,9 @@ class HoldChanges:
     # The records that are held for the first time, with why.
     new: list[tuple[HeldRecord, BaseException]] = field(default_factory=list)
 
+    # Whether some held writes will now never give an event.
+    drops_writes: bool = False
+
     def log(self) -> None:
         for first, error in self.new[:1]:
             message = "The feed %s holds %s, which could not be described."
@@ -91,6 +95,7 @@ class Holds:
         self.kept = defaultdict[Key, list[LoadedWrite]](list)
         # A record's held writes with an outbox id below this are no longer needed.
         self.superseded: dict[Key, int] = {}
+        self.drops_writes = False
 
     def look_up(self, writes: Sequence[LoadedWrite]) -> None:
         """Find out which of these writes' records were held before the batch."""
@@ -123,6 +128,7 @@ class Holds:
         self.touched.add(key)
         record.since, record.raised_at = self.now, None
         if self.feed.snapshot:
+            self.drops_writes |= key in self.blocked or self._follows_unread(write, record)
             record.given_up_through, record.timeouts = None, 0
             self.blocked.discard(key)
             self.failed.pop(key, None)
@@ -132,7 +138,7 @@ class Holds:
         """The record has left the snapshot. A request to compare it replaces its held writes."""
         self.records[key := _key(write)].given_up_through = write.write.id
         self.touched.add(key)
-        self.given_up[key] = write.source
+        self.given_up[key], self.drops_writes = write.source, True
         self._supersede(write)
 
     def fail(self, write: LoadedWrite, error: BaseException) -> bool:
@@ -180,6 +186,7 @@ class Holds:
         for key, source in self.given_up.items():
             changes.requests.append((source, Request(Operation.COMPARE, key[1]), ids[key]))
         changes.new = [(self.records[it], self.failed[it]) for it in self.new if it in self.failed]
+        changes.drops_writes = self.drops_writes
         self._begin_draft()
         return changes
 
@@ -206,6 +213,12 @@ class Holds:
         delay = min(max((self.now - record.since) // 4, SHORTEST_DELAY), HeldRecord.LONGEST_DELAY)
         until_overdue = (record.raised_at or 0) + GIVE_UP_AFTER - self.now
         return self.now + (min(delay, until_overdue) if until_overdue > 0 else delay)
+
+    def _follows_unread(self, write: LoadedWrite, record: HeldRecord) -> bool:
+        """A slow record's retry may read only its newest write."""
+        if not self.is_retry or record.cause == Cause.RAISED or _key(write) in self.superseded:
+            return False
+        return any(it.id < write.rows[0][1].id for it in outbox.held(self.feed.name, record.pk, 1))
 
     def _supersede(self, write: LoadedWrite) -> None:
         self.kept.pop(key := _key(write), None)

@@ -42,14 +42,16 @@ def of_publication(it: Publication) -> Schema:
 
 
 def _of_serializer_fields(fields: dict[str, Any]) -> dict[str, Schema]:
-    return {name: _of_serializer_field(it) for name, it in fields.items()}
+    return {name: of_serializer_field(it) for name, it in fields.items()}
 
 
-def _of_serializer_field(field: Any) -> Schema:
+def of_serializer_field(field: Any) -> Schema:
     if isinstance(field, drf.ListSerializer | drf.ListField):
-        return {"type": "array", "items": _of_serializer_field(field.child)}
+        return {"type": "array", "items": of_serializer_field(field.child)}
     if isinstance(field, drf.Serializer):
         return {"type": "object", "properties": _of_serializer_fields(readable(field))}
+    if isinstance(field, drf.RelatedField | drf.ManyRelatedField):
+        return {"description": "A relation's key or keys."}
     # DRF's classes have the names of Django's. Other code or another format may give anything.
     maker = type(field).to_representation
     has_own_format = getattr(field, "format", "iso-8601") != "iso-8601" or getattr(

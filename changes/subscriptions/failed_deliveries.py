@@ -10,16 +10,23 @@ from django.db import DEFAULT_DB_ALIAS, transaction
 from django.db.models import Count, Q, QuerySet
 from django.dispatch import receiver
 
+from changes.backends import backend
 from changes.client import exact_json
 from changes.errors import Refusal
+from changes.feeds import Feed
+from changes.log import cursors
+from changes.log.driver import dropping_writes
 from changes.log.erasure import Record, forgotten
 from changes.subscriptions import actions, leases
+from changes.subscriptions.declarations import HANDLER, declared
 from changes.subscriptions.failures import without_quote
-from changes.subscriptions.models import BaseSubscription, FailedDelivery
+from changes.subscriptions.models import BaseSubscription, FailedDelivery, Subscription
+from changes.subscriptions.reader import Reader, Resync
 from changes.utils import sql
 
 # With more than these, a subscription stops.
 MOST = 1000
+DROPPED = "Some writes could not be described, and were dropped. The log names their records."
 NEVER_DISCARDED = "An order to resync is never skipped. Mend the handler, and retry."
 
 
@@ -85,6 +92,19 @@ def discard(row: BaseSubscription, ids: Collection[int], operator: str) -> list[
 def _of_its_record(it: FailedDelivery) -> QuerySet[FailedDelivery]:
     same = {"record_id": it.record_id, "record_type": it.record_type, "source": it.source}
     return FailedDelivery.objects.filter(subscription_id=it.subscription_id, **same)
+
+
+@receiver(dropping_writes)
+def _order_resync(feed: Feed, timeout: float, **kwargs: Any) -> None:
+    """A copy needs only the later state, but a handler has missed those writes."""
+    if not any(it.kind == HANDLER and it.feed is feed for it in declared.values()):
+        return
+    with backend.transactions.short(timeout):
+        for row in Subscription.objects.filter(feed=feed.name, kind=HANDLER).order_by("pk"):
+            if not of(row := actions.lock(row)).filter(record_type="", failures=0).exists():
+                order = Resync.because(DROPPED, Reader.of(row), cursors.decode(row.cursor)[0])
+                event = exact_json.dumps(order.as_event()).decode()
+                add(row, sql.clock(), "", record_type="", event_uid=order.id, event=event)
 
 
 @receiver(forgotten)

@@ -48,6 +48,8 @@ def _common(one: Mapping, other: Mapping) -> Mapping:
     """A mapping that takes the values of both. None can take both an object and a plain value."""
     if one == other or not (one and other):
         return one or other
+    if {one.get("type"), other.get("type")} == {"long", "double"}:
+        return {"type": "double"}
     if "properties" not in one or "properties" not in other:
         return one if "properties" in one or "properties" in other else KEYWORD
     first, second = one["properties"], other["properties"]

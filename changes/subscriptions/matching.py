@@ -11,6 +11,8 @@ from changes.capture.outbox import OPERATIONS
 from changes.client import exact_json
 from changes.errors import Refusal, choose_from
 from changes.feeds import Feed, Source, concrete
+from changes.publishing import schemas
+from changes.publishing.documents import Document
 from changes.utils.attempts import attempt
 from changes.utils.json import to_exact_json
 
@@ -72,9 +74,20 @@ def _fields_of(source: Source) -> Mapping[str, Any]:
     return source.publication.fields() if source.publication else {}
 
 
+def _schema_of(field: Any) -> dict[str, Any]:
+    if isinstance(field, Document):
+        return schemas.of_document(field)
+    is_models = hasattr(field, "to_python")
+    return schemas.of_field(field) if is_models else schemas.of_serializer_field(field)
+
+
 def _test(key: str, field: Any, value: object) -> Test:
     """It compares by value, so that Decimal(9) finds "9.00"."""
     value = value.pk if isinstance(value, Model) else value
+    kind = _schema_of(field).get("type")
+    is_nested = kind in ("object", "array")
+    if value is not None and kind and is_nested != isinstance(value, dict | list):
+        raise Refusal(f"{key} cannot become {value!r}, since its value is one {kind}.")
     if value is not None and hasattr(field, "to_python"):
         if (wanted := attempt(partial(field.to_python, value), None)) is None:
             raise Refusal(f"{key} cannot become {value!r}.")

@@ -8,12 +8,13 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import permutations
 from typing import Any, Self
 
 from django import db
 from django.core.exceptions import ValidationError
 from django.db import connections, router, transaction
-from django.db.models import Model, QuerySet
+from django.db.models import DO_NOTHING, Model, QuerySet
 
 from changes.client import (
     Checkpoint,
@@ -26,6 +27,7 @@ from changes.client import (
 )
 from changes.errors import Refusal
 from changes.feeds import Source, concrete
+from changes.subscriptions.declarations import declared
 from changes.subscriptions.functions import close_broken_connections, late_locking
 from changes.subscriptions.model_rows import Rows
 from changes.subscriptions.models import ModelCopy, StagedPage
@@ -59,6 +61,14 @@ class ModelDestination(Destination):
             raise Refusal(f"{model.__name__} cannot be a copy of itself.")
         if model._meta.abstract or concrete(model)._meta.parents or not model._meta.pk.column:
             raise Refusal(f"{model.__name__} needs one table, and one column as its primary key.")
+        copies = [it.target for it in declared.values() if isinstance(it.destination, cls)]
+        for one, other in permutations([model, *copies], 2):
+            for it in list[Any](one._meta.concrete_fields):
+                if it.related_model is other and it.remote_field.on_delete is not DO_NOTHING:
+                    raise Refusal(
+                        f"{it} leads to another mirror's table, whose deletions would change this"
+                        " one. Give it on_delete=DO_NOTHING and db_constraint=False."
+                    )
         return cls(subscription, Rows.of(model, sources[0]), sources[0].name)
 
     def __str__(self) -> str:
@@ -170,7 +180,7 @@ class ModelDestination(Destination):
 
     def _digest(self, id: str) -> str:
         """Of a sample row, which differs if the table has been emptied or restored."""
-        rows = self.table.filter(pk=id).values_list("pk", *self.rows.names)
+        rows = self.table.filter(pk=self.rows.key.to_python(id)).values_list("pk", *self.rows.names)
         return digest([self._data(it[1:]) for it in rows])
 
     @contextmanager
@@ -192,8 +202,7 @@ class ModelDestination(Destination):
             try:
                 with transaction.atomic(self.table.db):
                     self._write(records)
-                    if any(it.is_relation for it in self.rows.fields):
-                        connections[self.table.db].check_constraints([self.model._meta.db_table])
+                    connections[self.table.db].check_constraints([self.model._meta.db_table])
             except OF_A_RECORD as error:
                 if half := len(records) // 2:
                     write_each(records[:half])
@@ -218,18 +227,39 @@ class ModelDestination(Destination):
 
     def _write(self, records: Sequence[Record]) -> None:
         key, values = self.rows.key, self.rows.values
-        if gone := [it.id for it in records if it.is_deleted and self._is_key(it.id)]:
+        if gone := [
+            key.to_python(it.id) for it in records if it.is_deleted and self._is_key(it.id)
+        ]:
             self.table.filter(pk__in=gone).delete()
-        rows = [
-            self.model(pk=key.to_python(it.id), **values(it.data))
-            for it in records
-            if not it.is_deleted
+        given = {key.to_python(it.id): values(it.data) for it in records if not it.is_deleted}
+        rows = [self.model(pk=pk, **it) for pk, it in given.items()]
+        try:
+            self._upsert(rows)
+        except db.OperationalError as error:
+            # PostgreSQL's class 54 is for a value that is too large, as for an index.
+            if not str(getattr(error.__cause__, "sqlstate", "")).startswith("54"):
+                raise
+            raise db.DataError(*error.args) from error
+        # `bulk_create` has given these the present time.
+        for name in self.rows.stamped:
+            stamps = [
+                self.model(pk=pk, **{name: it[name]}) for pk, it in given.items() if name in it
+            ]
+            self.table.bulk_update(stamps, [name], batch_size=200)
+
+    def _upsert(self, rows: list[Model]) -> None:
+        every, filled = self.model._meta.concrete_fields, self.rows.fields
+        updated = [
+            it.name
+            for it in every
+            if getattr(it, "auto_now", False) or (it in filled and it.name not in self.rows.stamped)
         ]
-        stamps = [it for it in self.model._meta.concrete_fields if getattr(it, "auto_now", False)]
-        if updated := [it.name for it in (*self.rows.fields, *stamps)]:
-            self.table.bulk_create(
-                rows, update_conflicts=True, update_fields=updated, unique_fields=[key.name]
-            )
+        if updated:
+            options: dict[str, Any] = {
+                "update_fields": updated,
+                "unique_fields": [self.rows.key.name],
+            }
+            self.table.bulk_create(rows, update_conflicts=True, **options)
         else:
             self.table.bulk_create(rows, ignore_conflicts=True)
 

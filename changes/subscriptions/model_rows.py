@@ -22,6 +22,11 @@ class Rows:
         self.model, self.key = model, model._meta.pk
         self.fields = _fillable(model) if fields is None else fields
         self.names = [it.attname for it in self.fields]
+        self.stamped = [
+            it.name
+            for it in self.fields
+            if getattr(it, "auto_now", False) or getattr(it, "auto_now_add", False)
+        ]
         self.converters = [_converter(it) for it in self.fields]
 
     @classmethod
@@ -65,7 +70,7 @@ class Rows:
 
     def is_equal(self, stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
         there, wanted = self.values(stored), self.values(given)
-        for field in self.fields:
+        for field in (it for it in self.fields if it.name not in self.stamped):
             if field.attname not in wanted and not (
                 callable(field.default) or field.has_db_default()
             ):
@@ -74,10 +79,8 @@ class Rows:
 
 
 def _fillable(model: type[models.Model]) -> list[Any]:
-    def is_automatic(field: Any) -> bool:
-        return any(getattr(field, it, False) for it in ("generated", "auto_now", "auto_now_add"))
-
-    return [it for it in model._meta.concrete_fields if not (it.primary_key or is_automatic(it))]
+    every: Any = model._meta.concrete_fields
+    return [it for it in every if not (it.primary_key or it.generated)]
 
 
 def _keys(schema: schemas.Schema, start: str = "") -> Iterator[tuple[str, bool]]:

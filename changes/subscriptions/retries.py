@@ -8,6 +8,7 @@ from django.db import transaction
 
 from changes.backends import backend
 from changes.subscriptions import failed_deliveries
+from changes.subscriptions.declarations import HANDLER
 from changes.subscriptions.failures import Failure, without_quote
 from changes.subscriptions.models import FailedDelivery
 from changes.subscriptions.workers import Worker
@@ -44,6 +45,9 @@ class RetryingWorker(Worker):
                 await self.advance()
         except LeaseLost:
             return
+        # Reading the page may have numbered writes, and so added an order to resync.
+        if not (self.has_more or self.failed) and self.row.kind == HANDLER:
+            has_due = await self.call(failed_deliveries.of(self.row).exists)
         if not self.has_more:
             self.next_retries = 0
         self.has_more |= has_due or self.failed > failed_deliveries.MOST

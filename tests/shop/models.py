@@ -129,6 +129,16 @@ class Report(models.Model):
     copied_at = models.DateTimeField(auto_now=True)
 
 
+class Stamp(models.Model):
+    """A mirror's destination for specimens."""
+
+    specimen = models.OneToOneField(
+        "Specimen", models.DO_NOTHING, primary_key=True, related_name="+"
+    )
+    datetime = models.DateTimeField(auto_now_add=True)
+    text = models.TextField(db_index=True, blank=True)
+
+
 class Copy(models.Model):
     """A destination for the records of `tests.support.sources`."""
 

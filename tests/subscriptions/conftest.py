@@ -1,6 +1,7 @@
 import io
 import json
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -31,6 +32,8 @@ def migrate():
 
 def rotate():
     epochs.rotate(by="test", reason="a drill")
+    # SQLite's clock counts milliseconds, so the next write could seem to be from before this.
+    time.sleep(0.002)
 
 
 def command(*arguments):

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError
+from rest_framework import serializers
 from rest_framework.permissions import AllowAny
 
 from changes.context import context
@@ -124,6 +125,7 @@ def test_no_baseline_repair_or_snapshot_calls_it(shop):
         (Issue, {"changed": "title"}, "takes a list"),
         (Issue, {"becomes": {"titel": "a"}}, "no key 'titel'.*title"),
         (Issue, {"becomes": {"views": "many"}}, "cannot become"),
+        (Issue, {"becomes": {"title": ["a", "b"]}}, "one string"),
         (Issue, {"change": "deleted", "changed": ["title"]}, "no event is deleted"),
         (Order, {"changed": ["total"]}, "published, and not tracked"),
     ],
@@ -241,6 +243,29 @@ def test_forget_erases_them_but_for_the_deletion(shop, monkeypatch, is_in_flight
     assert [(it["change"], it["data"], it["erased"]) for it in handler.events] == [
         ("deleted", {}, True)
     ]
+
+
+class Choosy(serializers.Serializer):
+    title = serializers.SerializerMethodField()
+
+    def get_title(self, issue):
+        assert issue.title != "paid"
+        return issue.title
+
+
+@pytest.mark.parametrize("ending", ["a later write", "a write back", "giving up"])
+def test_a_held_write_that_is_dropped_gives_a_resync(db, ending):
+    feed = Feed("shop", snapshot=True, permission_classes=[AllowAny])
+    feed.publish(Issue, serializer=Choosy)
+    Handler(feed, becomes={"title": "paid"})
+    write("new", 1), write("paid", 1), run_subscriptions()
+    assert handled() == []
+    if ending == "giving up":
+        verify("--give-up")
+    else:
+        write("shipped" if ending == "a later write" else "new", 1)
+    run_subscriptions()
+    assert handled() == ["feed.resync"]
 
 
 def test_a_handler_may_forget_its_record_on_a_retry(shop):

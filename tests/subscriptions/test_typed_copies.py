@@ -1,20 +1,25 @@
 """A model as a mirror's destination, and OpenSearch mappings. tests/client has what all share."""
 
+import secrets
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError
+from django.db import connection
 from rest_framework import serializers
 from rest_framework.permissions import AllowAny
 
 from changes.client import Refused
 from changes.feeds import Feed
+from changes.guard import untracked
 from changes.subscriptions import mappings
 from changes.subscriptions.declarations import declared
 from changes.testing import run_subscriptions
-from tests.shop.models import Customer, Invoice, Issue, Product, Report, Specimen, Tag
-from tests.subscriptions.conftest import command, listed, migrate, rotate
+from changes.utils.sql import run
+from tests.shop.models import Customer, Invoice, Issue, Product, Report, Specimen, Stamp, Tag
+from tests.subscriptions.conftest import command, committing, listed, migrate, rotate
 from tests.support.opensearch import opensearch
 from tests.support.project import manual
 from tests.support.stores import OpenSearchStore
@@ -90,6 +95,45 @@ def test_a_row_that_a_constraint_refuses_costs_no_other(shop, is_rebuilding):
 def test_a_wrong_declaration_is_refused(shop, destination, options, message):
     with pytest.raises(ImproperlyConfigured, match=message):
         shop.mirror("report", destination, **options)
+
+
+@pytest.fixture
+def stamps(db):
+    feed = Feed("stamps", snapshot=True, permission_classes=[AllowAny])
+    feed.publish(Specimen, ["datetime", "text"])
+    feed.mirror("stamps", Stamp), migrate(), run_subscriptions()
+
+
+def test_a_published_time_fills_an_automatic_field(stamps):
+    (
+        Specimen.objects.create(datetime=(then := datetime(2020, 1, 1, tzinfo=UTC))),
+        run_subscriptions(),
+    )
+    assert (Stamp.objects.get().datetime, command("check", "stamps")["differences"]) == (then, 0)
+
+
+@committing
+def test_a_key_to_a_row_that_has_gone_or_a_value_too_long_for_an_index_stops_nothing(stamps):
+    now, long = datetime.now(UTC), secrets.token_hex(5000) * (connection.vendor == "postgresql")
+    gone, _, kept = (Specimen.objects.create(datetime=now, text=it) for it in ("", long, "kept"))
+    with untracked():
+        run("DELETE FROM shop_specimen WHERE id = %s", [gone.pk])
+    with pytest.raises(Refused):
+        run_subscriptions()
+    assert Stamp.objects.get(text="kept").pk == kept.pk
+    assert listed("stamps")["failed_deliveries"] == 1 + bool(long)
+
+
+def test_repair_mends_the_others_though_one_record_is_refused(shop):
+    for memo in "abc":
+        invoice(memo)
+    shop.mirror("report", Report, model=Invoice), migrate(), run_subscriptions(), invoice("a")
+    with pytest.raises(Refused):
+        run_subscriptions()
+    Report.objects.filter(memo="b").update(customer_name="wrong")
+    with pytest.raises(CommandError, match="refused"):
+        command("check", "report", "--repair")
+    assert reported("customer_name") == [(memo, "Ann") for memo in "abc"]
 
 
 ELSEWHERE = """
