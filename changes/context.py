@@ -195,7 +195,7 @@ def _sending(execute: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _text_of(sql: Any, cursor: CursorWrapper) -> str:
-    """psycopg also takes bytes, and statements that are composed of objects."""
+    """A driver may also take bytes, and statements that are composed of objects."""
     if hasattr(sql, "as_string"):
         return str(sql.as_string(cursor.cursor))
     return sql.decode() if isinstance(sql, bytes) else str(sql)

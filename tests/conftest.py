@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
+from changes.conf import conf
 from changes.log import due_work
 from changes.recovery import state_uses, witness
 from feedsite import config
@@ -55,6 +56,8 @@ def pytest_runtest_call():
 @pytest.fixture(autouse=True)
 def nothing_is_remembered(monkeypatch):
     """To the restore check, an earlier test's rollback would look like a restore."""
+    for sighting in conf.STATE_DIR.glob("*.json"):
+        sighting.unlink()
     monkeypatch.setattr(witness, "_memory", witness.Memory(None, "", None, False))
     monkeypatch.setattr(state_uses, "_recorded", ("", 0.0))
 

@@ -64,7 +64,13 @@ def _install_in_clones(creation: Any) -> None:
         connect(worker_id)
         install.after_migrate(DEFAULT_DB_ALIAS, plan=[])
 
-    creation.setup_worker_connection = connect_and_install
+    @wraps(clone := creation.clone_test_db)
+    def close_and_clone(*args: Any, **kwargs: Any) -> None:
+        # Django copies a SQLite file without its write-ahead log, which closing empties.
+        creation.connection.close()
+        clone(*args, **kwargs)
+
+    creation.setup_worker_connection, creation.clone_test_db = connect_and_install, close_and_clone
 
 
 def _allow_serialized_rollback(creation: Any) -> None:

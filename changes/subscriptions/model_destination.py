@@ -4,11 +4,11 @@ The checkpoint is in the default database, and commits with the rows or after th
 its pages there too, and then writes them to the table in one transaction.
 """
 
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import permutations
+from operator import itemgetter
 from typing import Any, Self
 
 from django import db
@@ -25,13 +25,14 @@ from changes.client import (
     Unavailable,
     exact_json,
 )
+from changes.client.last_states import LastStates
 from changes.errors import Refusal
 from changes.feeds import Source, concrete
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.functions import close_broken_connections, late_locking
 from changes.subscriptions.model_rows import Rows
 from changes.subscriptions.models import ModelCopy, StagedPage
-from changes.utils.chunks import chunks
+from changes.utils.chunks import chunks, in_chunks
 from changes.utils.ids import digest
 from changes.utils.json import to_exact_json
 from changes.utils.query_caches import uncached
@@ -109,16 +110,9 @@ class ModelDestination(Destination):
     def finish_rebuild(self, checkpoint: Checkpoint) -> None:
         def write_all(write: Write) -> None:
             # Deletions first, since one may free a value that a unique index needs.
-            after, is_wanted = None, "SELECT 1 FROM staged WHERE id = ?"
-            keys = self.table.order_by("pk").values_list("pk", flat=True)
-            while some := list(
-                (keys if after is None else keys.filter(pk__gt=after))[:ROWS_AT_ONCE]
-            ):
-                gone = [
-                    it for it in map(str, some) if not staged.execute(is_wanted, [it]).fetchone()
-                ]
+            for rows in self._in_chunks():
+                gone = [id for (key,) in rows if (id := str(key)) not in staged]
                 write([Record(self.type, id, is_deleted=True) for id in gone])
-                after = some[-1]
             for records in chunks(self._read(staged), ROWS_AT_ONCE):
                 write(records)
             self._pages.delete()
@@ -132,12 +126,8 @@ class ModelDestination(Destination):
                 with closing(self._staged()) as staged:
                     yield from self._read(staged)
                 return
-            rows, after = self.table.order_by("pk").values_list("pk", *self.rows.names), None
-            while some := list(
-                (rows if after is None else rows.filter(pk__gt=after))[:ROWS_AT_ONCE]
-            ):
-                yield from (Record(self.type, str(it[0]), self._data(it[1:])) for it in some)
-                after = some[-1][0]
+            for rows in self._in_chunks(*self.rows.names):
+                yield from (Record(self.type, str(it[0]), self._data(it[1:])) for it in rows)
 
     def is_equal(self, stored: str, given: str) -> bool:
         try:
@@ -152,25 +142,19 @@ class ModelDestination(Destination):
     def _data(self, row: tuple[Any, ...]) -> Any:
         return exact_json.loads(to_exact_json(self.rows.data(row)))
 
-    def _staged(self) -> sqlite3.Connection:
-        """Each record's last state, in a temporary file, so that memory does not grow."""
-        staged = sqlite3.connect("")
-        staged.execute("CREATE TABLE staged (id TEXT PRIMARY KEY, data)")
+    def _staged(self) -> LastStates:
+        staged = LastStates()
         for id in list(self._pages.order_by("pk").values_list("pk", flat=True)):
             for text in self._pages.filter(pk=id).values_list("records", flat=True):
-                pairs = exact_json.loads(text)
-                rows = ((it[0], exact_json.dumps(it[1])) for it in pairs if len(it) > 1)
-                staged.executemany("REPLACE INTO staged VALUES (?, ?)", rows)
-                staged.executemany(
-                    "DELETE FROM staged WHERE id = ?", (it for it in pairs if len(it) == 1)
-                )
+                staged.add(exact_json.loads(text))
         return staged
 
-    def _read(self, staged: sqlite3.Connection) -> Iterator[Record]:
-        rows = staged.execute("SELECT id, data FROM staged")
-        while some := rows.fetchmany(ROWS_AT_ONCE):
-            datas = exact_json.loads(b"[%s]" % b",".join([data for _, data in some]))
-            yield from (Record(self.type, id, it) for (id, _), it in zip(some, datas, strict=True))
+    def _read(self, staged: LastStates) -> Iterator[Record]:
+        return (Record(self.type, id, data) for id, data in staged)
+
+    def _in_chunks(self, *names: str) -> Iterator[list[Any]]:
+        """The table's rows, each beginning with its key."""
+        return in_chunks(self.table.values_list("pk", *names), itemgetter(0))
 
     def _stored(self, copy: ModelCopy | None) -> Checkpoint | None:
         if not copy:

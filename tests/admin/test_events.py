@@ -12,7 +12,7 @@ from changes.feeds import Change, registry
 from changes.log import numbering
 from changes.models import Event, HeldRecord
 from changes.recovery import epochs
-from changes.subscriptions.models import Subscription
+from changes.subscriptions.models import FailedDelivery, Subscription
 from changes.webhooks.models import Webhook
 from feedsite.ops import demo
 from notes.models import Report
@@ -92,6 +92,7 @@ def test_an_event_is_found_by_its_ids_shown_as_served_and_linked_to_its_record(a
 def test_every_record_opens_and_none_can_be_edited_added_or_deleted(admin_client, model):
     Webhook.objects.create(id="whk", position=0, attempts=[[0, "note", "HTTP 500", 3]])
     Subscription.objects.create(id="it", position=0)
+    FailedDelivery.objects.create(subscription_id="it", failures=1, since=0)
     HeldRecord.objects.create(id=5, cause=0, since=0, retry_at=0, timeouts=0)
     listing = reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")
     with CaptureQueriesContext(connection) as queries:

@@ -17,6 +17,7 @@ from changes.subscriptions.models import Subscription
 from changes.testing import events, run_subscriptions
 from changes.utils import sql
 from changes.utils.times import SECOND
+from tests.shop.models import Order
 from tests.subscriptions.conftest import command, committing, listed, order, subscribe
 from tests.support.api import postgres_only
 from tests.support.databases import another_connection
@@ -104,7 +105,7 @@ def test_metrics_need_the_token_and_have_all_that_the_manual_alerts_on(feed, cli
     settings.CHANGES_METRICS_TOKEN = "t0ken"
     for wrong in ("", "Bearer t0ke", "Basic t0ken", "Bearer t\xf6ken"):
         assert client.get("/changes/metrics", headers={"Authorization": wrong}).status_code == 401
-    subscribe(feed), order(1), liveness.record()
+    feed.on("handler", Order)(print), subscribe(feed), order(1), liveness.record()
     text = client.get("/changes/metrics", headers={"Authorization": "Bearer t0ken"}).text
     values = {
         (it.name, *it.labels.values()): it.value

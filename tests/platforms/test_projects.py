@@ -25,6 +25,7 @@ class Other(Whole):
     pass
 """
 SECOND_FEED = """# shop/feeds.py
+from changes.feeds import Change
 orders = Feed("second", permission_classes=[IsAuthenticated])
 orders.track(Order)(lambda order, change: Change(change))
 """
