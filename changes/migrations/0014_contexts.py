@@ -29,6 +29,8 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        # `pg_restore --clean` of an older dump leaves it behind.
+        migrations.RunSQL("DROP TABLE IF EXISTS changes_context", migrations.RunSQL.noop),
         migrations.CreateModel(
             name="Context",
             fields=[

@@ -12,6 +12,11 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        # `pg_restore --clean` of an older dump leaves these behind.
+        *(
+            migrations.RunSQL(f"DROP TABLE IF EXISTS changes_{name}", migrations.RunSQL.noop)
+            for name in ("modelcopy", "stagedpage", "stateuse", "faileddelivery")
+        ),
         migrations.CreateModel(
             name="ModelCopy",
             fields=[

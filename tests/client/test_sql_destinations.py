@@ -117,9 +117,10 @@ def test_a_nul_character_is_named_as_the_cause(source, store, mirror):
 
 
 def waits_for_a_lock(store):
+    """How many sessions wait for one that is using the table."""
     return store.run(
-        "SELECT count(*) FROM pg_stat_activity"
-        f" WHERE wait_event_type = 'Lock' AND query ~ '{store.table}'"
+        "SELECT count(*) FROM pg_stat_activity WHERE pg_blocking_pids(pid) && ARRAY("
+        f"SELECT pid FROM pg_stat_activity WHERE query ~ '{store.table}')"
     )[0][0]
 
 
