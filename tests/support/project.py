@@ -2,18 +2,27 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import dj_database_url
 
 from tests.support import fork_server
 from tests.support.docs import code_blocks
 from tests.support.environment import ROOT, clean_environment
+from tests.support.waiting import eventually
 
 # `.ci/floors` names one that has the oldest versions of the engine's libraries.
 PYTHON = os.environ.get("PROJECT_PYTHON", sys.executable)
+
+
+def handles_sigterm(pid):
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(caught, 16) >> signal.SIGTERM - 1 & 1
 
 
 class Project:
@@ -47,9 +56,11 @@ class Project:
         ):
             try:
                 yield process
+                # Until Django has loaded the command, SIGTERM would just kill it.
+                eventually(lambda: process.poll() is not None or handles_sigterm(process.pid))
             finally:
                 process.terminate()
-        assert process.returncode in (0, -9), self.log
+        assert process.returncode in (0, -9), (process.returncode, self.log)
 
     @property
     def log(self):

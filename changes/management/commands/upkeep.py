@@ -14,7 +14,7 @@ class Command(BaseCommand):
     def handle(self, **options: Any) -> None:
         with on_signals(sys.exit):
             upkeep.prepare()
-        backend.connections.release()
-        with stop_on_signals(upkeep.start()) as stop:
-            stop.wait()
-            upkeep.finish()
+            backend.connections.release()
+            with stop_on_signals(upkeep.start()) as stop:
+                stop.wait()
+                upkeep.finish()
