@@ -1,6 +1,7 @@
 """Handlers that are tasks: Celery with two workers on Redis, and django-tasks-db."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -74,7 +75,9 @@ def working(project, *command):
 
 def made(project):
     lines = (project.folder / "work").read_text().splitlines()
-    return sorted(int(line.split("'")[-2]) for line in lines if "'shop.order'" in line)
+    # A queue on PostgreSQL may reorder the record's keys.
+    found = (re.search(r"'id': '(\d+)'", line) for line in lines if "'shop.order'" in line)
+    return sorted(int(it[1]) for it in found)
 
 
 def test_celery_gets_each_event_though_the_broker_was_down_and_upkeep_is_killed(project, tmp_path):
