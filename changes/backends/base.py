@@ -80,8 +80,12 @@ class Transactions(Protocol):
     def unserialized(self) -> Block:
         """For a lone statement on the outbox. Under SERIALIZABLE it could make writers fail."""
 
-    def late_locking(self, name: str) -> Block:
-        """A transaction that delays nobody before its first write, however long it lasts."""
+    def late_locking(self, name: str, holder: str | None) -> Block:
+        """A transaction that delays nobody before its first write, however long it lasts.
+
+        If `holder` loses that subscription's lease, the transaction either fails to begin or is
+        found by the next holder's `end_late_locking`.
+        """
 
     def end_late_locking(self, name: str) -> None:
         """Roll back any other connection's `late_locking` transaction of that name, if it can."""

@@ -2,20 +2,18 @@
 
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from django.db import connection, connections, transaction
+from django.db import connections, transaction
 
 from changes.backends import backend
 from changes.client import exact_json
 from changes.client.connections import Lane
 from changes.log import contexts
-from changes.pipeline.environment import project_defaults
 from changes.subscriptions.declarations import NOT_PLAIN, declared
 from changes.subscriptions.failures import Failure
-from changes.subscriptions.leases import Lease
+from changes.subscriptions.leases import Lease, late_locking
 from changes.subscriptions.reader import Resync
 from changes.subscriptions.workers import Batch, Worker, unreadable
 
@@ -64,7 +62,7 @@ def run_in_transaction(
     """Commit what a project's `call` writes if `finish` returns True. Raises a Failure."""
     row, before, commits = lease.row, dict(vars(lease.row)), list[bool]()
     try:
-        with project_defaults(), backend.connections.borrowing(Lane.FUNCTION), late_locking(row.pk):
+        with lease.running_project_code(), late_locking(row.pk):
             transaction.on_commit(lambda: commits.append(True))
             # A decorator can hide an async or generator function from the check at start-up.
             if isinstance(call(), Awaitable | Generator | AsyncGenerator):
@@ -85,12 +83,6 @@ def run_in_transaction(
         # Restore the row's fields: the commit itself may have failed, after the cursor moved.
         vars(row).update(before)
         raise Failure.of(error) from error
-
-
-def late_locking(name: str) -> AbstractContextManager[Any]:
-    """A transaction that the subscription's next worker can end."""
-    is_nested = connection.in_atomic_block
-    return transaction.atomic() if is_nested else backend.transactions.late_locking(name)
 
 
 def close_broken_connections() -> None:

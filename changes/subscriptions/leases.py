@@ -4,16 +4,20 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 import orjson
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import Q, QuerySet
 
 from changes import claims
 from changes.backends import backend
+from changes.client.connections import Lane
 from changes.log import cursors
+from changes.pipeline.environment import project_defaults
 from changes.recovery import identity
 from changes.subscriptions import actions
 from changes.subscriptions.failures import Failure, without_quote
@@ -32,6 +36,8 @@ PAUSE_AFTER = 3 * DAY
 SUCCESS = {"pending_resync": "", "failures": 0, "retry_at": 0, "failing_at": None}
 
 Table = type[BaseSubscription]
+
+_holder = ContextVar[str | None]("holder", default=None)
 
 
 def allowed(table: Table, accepted: list[str] | None = None) -> QuerySet[Any]:
@@ -77,6 +83,16 @@ class Lease:
             backend.transactions.end_late_locking(id)
         row = table.objects.filter(pk=id, holder=holder).first()
         return cls(row, even_if_paused) if row else None
+
+    @contextmanager
+    def running_project_code(self) -> Iterator[None]:
+        """Surrounds a call of a function or a destination, either of which may use the database."""
+        token = _holder.set(self.row.holder)
+        try:
+            with project_defaults(), backend.connections.borrowing(Lane.FUNCTION):
+                yield
+        finally:
+            _holder.reset(token)
 
     def _own_row(self) -> QuerySet[Any]:
         rows: QuerySet[Any] = type(self.row).objects
@@ -165,6 +181,13 @@ class Lease:
                 setattr(it, name, orjson.loads(value) if is_json else value)
         self.is_held = bool(rows) and (self.even_if_paused or not it.paused)
         return bool(rows)
+
+
+def late_locking(name: str) -> AbstractContextManager[Any]:
+    """A transaction that locks no row for longer than its worker holds the lease."""
+    if connection.in_atomic_block:
+        return transaction.atomic()
+    return backend.transactions.late_locking(name, _holder.get())
 
 
 async def wait_for(take: Callable[[], Awaitable[Lease | None]]) -> Lease | None:

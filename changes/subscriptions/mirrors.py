@@ -20,7 +20,6 @@ from changes.errors import Refusal, RetryLater
 from changes.log import reading
 from changes.log.status import served
 from changes.pipeline import latest
-from changes.pipeline.environment import project_defaults
 from changes.recovery import identity, journal
 from changes.subscriptions import actions, failed_deliveries, leases
 from changes.subscriptions.declarations import declared
@@ -168,12 +167,7 @@ class MirrorWorker(RetryingWorker):
     @contextmanager
     def _using_destination(self) -> Iterator[None]:
         try:
-            # A project's own destination may use the database.
-            with (
-                self.declaration.lock,
-                project_defaults(),
-                backend.connections.borrowing(Lane.FUNCTION),
-            ):
+            with self.declaration.lock, self.lease.running_project_code():
                 yield
         except (RetryLater, LeaseLost, KeyboardInterrupt):
             raise

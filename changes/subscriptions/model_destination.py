@@ -29,7 +29,8 @@ from changes.client.last_states import LastStates
 from changes.errors import Refusal
 from changes.feeds import Source, concrete
 from changes.subscriptions.declarations import declared
-from changes.subscriptions.functions import close_broken_connections, late_locking
+from changes.subscriptions.functions import close_broken_connections
+from changes.subscriptions.leases import late_locking
 from changes.subscriptions.model_rows import Rows
 from changes.subscriptions.models import ModelCopy, StagedPage
 from changes.utils.chunks import chunks, in_chunks

@@ -2,11 +2,17 @@
 
 import threading
 
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
+from rest_framework.permissions import AllowAny
 
 from changes.backends.postgresql.connections import pool
 from changes.backends.sqlite import transactions
-from tests.subscriptions.conftest import committing, order, stored, subscribe
+from changes.feeds import Feed
+from changes.subscriptions import runner
+from changes.subscriptions.mirrors import LogPages
+from changes.testing import run_subscriptions
+from tests.shop.models import Customer, Invoice, Report
+from tests.subscriptions.conftest import committing, migrate, order, stored, subscribe
 from tests.subscriptions.test_functions import note, noted
 from tests.support.api import postgres_only, sqlite_only
 from tests.support.databases import another_connection
@@ -53,6 +59,44 @@ def test_a_function_that_began_late_is_still_in_one_transaction(feed, start_runn
     subscribe(feed, action=fail_once), start_runner(), order(1)
     eventually(lambda: committed)
     assert (noted(), committed) == (["1"], [True])
+
+
+def take_over():
+    with another_connection() as other:
+        other.execute("UPDATE changes_subscription SET holder = 'other'")
+
+
+@postgres_only
+def test_a_function_that_lost_its_lease_before_its_first_query_locks_nothing(feed, start_runner):
+    """The new holder has ended all transactions that it could see, and does not look again."""
+
+    def write_late(event):
+        take_over()
+        try:
+            outcomes.append(note(event))
+        except OperationalError as error:
+            outcomes.append(error)
+            raise
+
+    outcomes = []
+    subscribe(feed, action=write_late), order(1), start_runner()
+    eventually(lambda: outcomes)
+    assert "has lost its lease" in str(outcomes[0])
+
+
+@postgres_only
+def test_a_mirror_that_lost_its_lease_does_not_write_to_its_model(monkeypatch):
+    def read_late(pages, cursor):
+        take_over()
+        return read(pages, cursor)
+
+    feed, read = Feed("shop", snapshot=True, permission_classes=[AllowAny]), LogPages.read
+    feed.publish(Invoice, ["memo", "customer__name", "lines__quantity"])
+    feed.mirror("report", Report), migrate(), run_subscriptions()
+    Invoice.objects.create(customer=Customer.objects.create(), memo="a")
+    monkeypatch.setattr(LogPages, "read", read_late)
+    runner.run_once(threading.Event())
+    assert (stored("report").holder, Report.objects.count()) == ("other", 0)
 
 
 @sqlite_only

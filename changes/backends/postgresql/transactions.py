@@ -39,6 +39,10 @@ END_LATE_LOCKING = f"""
         AND (locktype, mode, objsubid) = ('advisory', 'ShareLock', 2)
         AND (classid, objid) = ({SUBSCRIPTIONS}, hashtext(%(name)s)::oid)
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+REQUIRE_LEASE = """BEGIN
+    IF NOT EXISTS (SELECT FROM changes_subscription WHERE id = {name} AND holder = {holder}) THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'This worker has lost its lease.';
+    END IF; END"""
 
 
 def short(timeout: float) -> AbstractContextManager[None]:
@@ -95,11 +99,15 @@ def _is_serializable_by_default() -> bool:
     return run_uncounted("SHOW default_transaction_isolation") == [("serializable",)]
 
 
-def late_locking(name: str) -> AbstractContextManager[None]:
+def late_locking(name: str, holder: str | None) -> AbstractContextManager[None]:
     # At a higher level, a renewal of the lease would make the cursor's move fail.
     start = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {SERVER_KEEPALIVES};
         SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_IDLE_SECONDS}s';
         SELECT pg_advisory_xact_lock_shared({SUBSCRIPTIONS}::integer, hashtext({literal(name)}))"""
+    if holder:
+        check = REQUIRE_LEASE.format(name=literal(name), holder=literal(holder))
+        # The rollback frees the table's lock, for which a migration would have to wait.
+        start += f"; SAVEPOINT lease; DO {literal(check)}; ROLLBACK TO lease; RELEASE lease"
     return connections.atomic_from_first_query(lambda: run(start))
 
 

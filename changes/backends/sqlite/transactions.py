@@ -94,7 +94,7 @@ def unserialized() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def late_locking(name: str) -> Iterator[None]:
+def late_locking(name: str, holder: str | None) -> Iterator[None]:
     turn = ExitStack()
     with turn, connection.execute_wrapper(BeginAtFirstWrite(turn)), transaction.atomic():
         # The project's own callbacks come next, and may take long.
