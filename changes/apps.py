@@ -1,6 +1,5 @@
 from django.apps import AppConfig, apps
 from django.db.models.signals import post_migrate, pre_migrate, pre_save
-from django.http import HttpRequest
 from django.utils.module_loading import autodiscover_modules
 
 from changes.utils import query_caches
@@ -27,9 +26,3 @@ class ChangesConfig(AppConfig):
 
     def _owns(self, app: AppConfig) -> bool:
         return app.name.partition(".")[0] == self.name
-
-    def status_section(self, request: HttpRequest) -> str:
-        """HTML for the admin's status page."""
-        from changes.admin.subscriptions import status_section
-
-        return status_section(request)

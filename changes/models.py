@@ -217,6 +217,15 @@ class Rewrite(models.Model):
         return self.label in (label, self.label_of(label, feed))
 
 
+class Status(Head):
+    """Gives the status page an entry on the admin's home."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ()
+        verbose_name_plural = "status"
+
+
 class Audit(models.Model):
     """A snapshot feed's audits. See `changes.log.audits`."""
 

@@ -14,7 +14,7 @@ from changes.errors import RetryLater
 from changes.install import table_check
 from changes.log import audits, ends, liveness, pruning, rewrites
 from changes.recovery import epochs, witness
-from changes.subscriptions import runner
+from changes.subscriptions import check_requests, runner
 from changes.utils.threads import as_job, in_background
 
 # Two threads, since the first may be waiting for a database that has gone.
@@ -79,6 +79,8 @@ def start() -> threading.Event:
     scheduler.every(60, pruning.prune_all)
     if audits.is_needed():
         scheduler.always(audits.run)
+    if check_requests.is_needed():
+        scheduler.every(1, check_requests.carry_out)
     if runner.is_needed():
         scheduler.always(runner.run)
     return scheduler.start()

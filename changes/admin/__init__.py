@@ -1,4 +1,4 @@
-from changes.admin import epochs, events, failed, held, subscriptions  # noqa: F401
+from changes.admin import dashboard, epochs, events, failed, held, subscriptions  # noqa: F401
 from changes.admin.history import HistoryMixin
 
 __all__ = ["HistoryMixin"]

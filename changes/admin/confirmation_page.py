@@ -17,7 +17,7 @@ from django.urls import reverse
 
 from changes.admin.markup import Link, Table, copyable, many, moment
 from changes.admin.records import FILTERS
-from changes.admin.verb_declaration import Done, Part, Verb, paragraphs
+from changes.admin.verb_declaration import Done, Live, Part, RecordForm, Verb, paragraphs
 from changes.errors import Refusal
 from changes.models import Confirmation
 from changes.utils.ids import digest
@@ -46,6 +46,8 @@ class Confirming:
             self.verb.form(request.POST, request.FILES) if self.is_sent else self.verb.form()
         )
         self.load()
+        if isinstance(self.form, RecordForm) and self.records:
+            self.form.fit(self.records[0])
 
     def load(self) -> None:
         records = self.admin.get_queryset(self.request)
@@ -219,4 +221,5 @@ class Confirming:
 
 def _rows(preview: list[Part]) -> set[str]:
     tables = [part for part in preview if isinstance(part, Table)]
-    return {digest(row) for table in tables for row in (table.footer, *table.rows)}
+    rows = [row for table in tables for row in ([table.footer], *table.rows)]
+    return {digest(*(it for it in row if not isinstance(it, Live))) for row in rows}

@@ -14,6 +14,7 @@ from changes.admin import subscription_text as wording
 from changes.admin.event_records import event_link, record_link
 from changes.admin.markup import Link, many, short, verbatim
 from changes.admin.search_terms import Term
+from changes.admin.subscription_pages import outcome
 from changes.admin.verb_declaration import Done, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.client import exact_json
@@ -29,6 +30,10 @@ class SubscriptionFilter(admin.SimpleListFilter):
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         return queryset.filter(subscription=self.value()) if self.value() else queryset
+
+
+def _can_retry(it: FailedDelivery) -> bool:
+    return it.retry_at is not None and it.subscription.state in ("active", "failing")
 
 
 @admin.register(FailedDelivery)
@@ -84,6 +89,8 @@ class FailedDeliveryAdmin(VerbAdmin):
     def due(self, it: FailedDelivery) -> str:
         if it.retry_at is None:
             return "After its record's earlier event"
+        if it.subscription.paused or it.subscription.obstacle:
+            return "When its subscription runs again"
         return wording.moment_of(it.retry_at) if it.retry_at else "Now"
 
     def content(self, it: FailedDelivery) -> str:
@@ -91,11 +98,11 @@ class FailedDeliveryAdmin(VerbAdmin):
             return "A retry sends the record as it is then."
         return verbatim(exact_json.dumps(exact_json.loads(it.event), orjson.OPT_INDENT_2).decode())
 
-    @Verb("Retry", when=lambda it: it.retry_at is not None, many=True, atomic=False)
+    @Verb("Retry", when=_can_retry, many=True, atomic=False)
     def retry(self, request: HttpRequest, records: list[FailedDelivery]) -> Done:
-        """upkeep tries each again at once, unless its subscription is paused."""
+        """upkeep tries each again at once."""
         count = sum(failed_deliveries.retry(row, ids) for row, ids in _by_subscription(records))
-        return Done(f"{many(count, 'event')} will be retried in a moment.")
+        return outcome(f"{many(count, 'event')} will be retried.")
 
     @Verb("Discard", when=lambda it: not it.is_resync, many=True, atomic=False)
     def discard(self, request: HttpRequest, records: list[FailedDelivery]) -> Done:

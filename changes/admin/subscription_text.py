@@ -1,50 +1,116 @@
-"""Describes a subscription's state and lag for the admin's pages."""
+"""Describes a subscription's state, lag and checks for the admin's pages."""
 
-from changes.admin.markup import Link, counted, moment
-from changes.subscriptions import failed_deliveries
+from django.utils.text import Truncator
+
+from changes.admin.markup import Link, counted, many, moment, warning
+from changes.log import liveness
 from changes.subscriptions.actions import OBSTACLES
+from changes.subscriptions.check_results import Checks
 from changes.subscriptions.declarations import MIRROR
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import BaseSubscription, FailedDelivery
 from changes.utils.times import time_of
 
+# A list counts no more of each subscription's events, so that it stays quick.
+MOST_IN_LISTS = 1000
+# The most webhooks on a page that is not paged.
+MOST_LISTED = 200
+UNATTENDED = "Nothing is running it."
+NO_UPKEEP = "No upkeep is running, so this waits until one is."
 
-def state(row: BaseSubscription) -> str:
-    if row.obstacle:
+
+def state(lag: Lag) -> str:
+    if (row := lag.row).obstacle:
         return f"It does not run, since {OBSTACLES[row.obstacle]}."
-    if row.state == "failing" and row.is_stalled:
+    if row.paused_because:
+        return f"Paused: {row.paused_because}"
+    if lag.is_unattended:
+        failing = f" It has been failing since {moment_of(row.failing_since)}."
+        return UNATTENDED + failing * bool(row.failures)
+    if row.is_stalled:
         return "Stalled. Resume gives up the batch that is running, and tries it again."
-    if row.state == "failing":
+    if row.failures:
         since, retry = moment_of(row.failing_since), moment_of(row.retry_at)
         return f"Failing since {since}. The next try is due at {retry}."
-    return f"Paused: {row.paused_because}" if row.paused_because else "Active"
+    return "Active"
 
 
-def failed(row: BaseSubscription) -> Link | str:
-    if not (count := failed_deliveries.of(row).count() if row.has_failed_deliveries else 0):
-        return ""
-    text = f"{count:,} failed {'delivery' if count == 1 else 'deliveries'}"
-    return Link(text, FailedDelivery, query={"subscription": row.pk})
+def marked_state(lag: Lag) -> str:
+    """The state, as a warning unless the subscription is running well."""
+    return warning(state(lag)) if lag.row.state != "active" or lag.is_unattended else state(lag)
 
 
-def outlook(row: BaseSubscription) -> list[str]:
-    """The subscription's state, and whether a resync is coming."""
-    lag = Lag(row)
-    return [state(row), *([f"{_coming(lag)}."] if lag.resync_because else [])]
+def if_no_upkeep() -> list[str]:
+    """A sentence for the outcome of a verb that leaves its work to `upkeep`."""
+    return [] if liveness.is_running() else [NO_UPKEEP]
+
+
+def failed_deliveries(count: int) -> str:
+    return f"{count:,} failed {'delivery' if count == 1 else 'deliveries'}"
+
+
+def failed(row: BaseSubscription, count: int) -> Link | str:
+    query = {"subscription": row.pk}
+    return Link(failed_deliveries(count), FailedDelivery, query=query) if count else ""
 
 
 def behind(lag: Lag) -> str:
-    """The lag in brief, for a list. It skips the costly count of events."""
+    """The lag in brief."""
     if lag.resync_because:
         return _coming(lag)
-    if lag.is_in_snapshot:
-        return f"In the snapshot, for {lag.seconds:,.0f} s"
-    return f"{lag.seconds:,.0f} s behind" if lag.seconds else "None"
+    if not lag.is_behind:
+        return "None"
+    events = f"{many(lag.events, 'event')}{' or more' * (lag.events >= lag.most)} behind"
+    return f"{events}{', in the snapshot' * lag.is_in_snapshot}, for {_duration(lag.seconds)}"
 
 
 def lag(it: Lag) -> list[str]:
-    plain = f"{counted(it.events, 'event')}, for {it.seconds:,.0f} s" if it.events else "None"
-    return resync(it) or [plain]
+    return resync(it) or [behind(it)]
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:,.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def checks(it: Checks) -> list[str]:
+    """The last check's result, and what has become of any request for another."""
+    said = [_last_check(it)] if it.last or not it.error else []
+    if it.error:
+        said.append(warning(f"{moment_of(it.failed_at)}: {Truncator(it.error).chars(300)}"))
+    if it.requested and it.is_under_way:
+        said.append(f"A {it.requested} is under way.")
+    elif it.requested and liveness.is_running():
+        said.append(f"A {it.requested} is waiting for upkeep.")
+    elif it.requested:
+        said.append(warning(f"A {it.requested} is waiting, and nothing is running it."))
+    return said
+
+
+def _last_check(it: Checks) -> str:
+    if not (last := it.last):
+        return "Never checked"
+    at = moment_of(it.ended_at)
+    records = many(last.records, "record")
+    if not last.differences:
+        said = [f"No differences in {records}."]
+    elif last.is_repaired:
+        mended = last.differences - last.undescribed
+        said = [f"Repaired {many(mended, 'difference')} in {records}."]
+    else:
+        said = [f"{many(last.differences, 'difference')} in {records}."]
+    if last.undescribed:
+        said.append(f"The feed's function fails for {last.undescribed:,}, which no repair mends.")
+    if last.pending:
+        said.append(f"Left out {last.pending:,} whose events it had yet to get.")
+    if it.is_of_an_earlier_copy:
+        said.append("A rebuild has begun since.")
+    elif last.rebuild_reason:
+        said.append(f"The copy was {'rebuilt' if last.is_repaired else 'due for a rebuild'}.")
+    text = f"{at}: {' '.join(said)}"
+    return warning(text) if it.wrong else text
 
 
 def resync(it: Lag) -> list[str]:

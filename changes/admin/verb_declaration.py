@@ -9,10 +9,37 @@ from django import forms
 from django.db.models import Model
 
 from changes.admin.markup import Link, Table
+from changes.errors import Refusal
 
 F = TypeVar("F", bound=Callable[..., "Done"])
 # One part of a preview. A string or a link is shown as a paragraph.
 Part = str | Link | Table
+
+
+class Live(str):
+    """A preview's cell that changes by itself, as a lag does. That needs no new confirmation."""
+
+    __slots__ = ()
+
+
+class RecordForm(forms.Form):
+    """A verb's form whose choices depend on the record."""
+
+    def fit(self, record: Any) -> None:
+        raise NotImplementedError
+
+
+def unless_refused(check: Callable[[Any], object]) -> Callable[[Any], bool]:
+    """A verb's `when`, from the check that its action makes."""
+
+    def when(record: Any) -> bool:
+        try:
+            check(record)
+        except Refusal:
+            return False
+        return True
+
+    return when
 
 
 @dataclass(frozen=True)

@@ -19,5 +19,9 @@ def last_seen() -> int:
     return Claim.objects.filter(name=NAME).values_list("held_at", flat=True).first() or 0
 
 
+def is_running() -> bool:
+    return is_recent(last_seen())
+
+
 def is_recent(seen: int) -> bool:
     return abs(sql.clock() - seen) < 3 * SECONDS * SECOND

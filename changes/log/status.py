@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from changes.capture import noticed
 from changes.client import exact_json
 from changes.feeds import Feed
 from changes.log import noticing, outages, reading
+from changes.log.cursors import MAX_POSITION
 from changes.models import Audience, Event, Head, HeldRecord, OutboxRow, Rewrite, ScopeEntry
 from changes.pipeline import deploys
 from changes.recovery import positions
@@ -103,16 +105,13 @@ def feed_status(feed: Feed) -> FeedStatus:
 def hourly_activity(feed: Feed) -> list[tuple[datetime, int]]:
     """Events numbered in each of the last 24 hours."""
     now = sql.clock() // HOUR * HOUR
-    hours = []
-    for start in range(now - 23 * HOUR, now + 1, HOUR):
-        events = Event.objects.filter(feed=feed.name, position__gte=start).order_by("position")
-        hours.append(
-            (
-                time_of(start),
-                count(events.filter(position__lt=start + HOUR) if start < now else events),
-            )
-        )
-    return hours
+    starts = range(now - 23 * HOUR, now + 1, HOUR)
+    # One statement, since the status page asks this of every feed.
+    one = f"""(SELECT count(*) FROM (SELECT 1 FROM changes_event WHERE feed = %s
+        AND position >= %s AND position < %s ORDER BY position LIMIT {MOST_COUNTED}) AS events)"""
+    spans = [(feed.name, it, it + HOUR if it < now else MAX_POSITION) for it in starts]
+    [counts] = sql.run(f"SELECT {', '.join([one] * len(spans))}", list(chain(*spans)))
+    return list(zip(map(time_of, starts), counts, strict=True))
 
 
 def recent_public(feed: Feed, most: int) -> list[dict[str, Any]]:

@@ -11,10 +11,9 @@ from changes.errors import RetryLater
 from changes.feeds import Feed, registry
 from changes.log import backlog, ends, outages, reading
 from changes.subscriptions import actions
-from changes.subscriptions.lag import Lag, lags_of
-from changes.subscriptions.models import UNMIGRATED, BaseSubscription
+from changes.subscriptions.lag import lags_of
+from changes.subscriptions.models import BaseSubscription
 from changes.utils import sql
-from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +30,8 @@ def find() -> list[str]:
             subscriptions = actions.every()
         for feed in registry.values():
             found += _of_feed(feed)
-        now = sql.clock()
-        found += [_neglect(it.row) for it in lags_of(subscriptions) if _is_neglected(it, now)]
+        lags = lags_of(subscriptions)
+        found += [_neglect(it.row) for it in lags if it.unattended_seconds > NEGLECT_SECONDS]
     except RetryLater as refusal:
         found.append(refusal.message)
     except (Error, ImproperlyConfigured) as error:
@@ -53,14 +52,6 @@ def _of_feed(feed: Feed) -> Iterator[str]:
     except backlog.Stuck as refusal:
         yield refusal.message
     yield from map(str, outages.outages_of(feed))
-
-
-def _is_neglected(lag: Lag, now: int) -> bool:
-    """Whether it has had work for a while, and no worker has had it. Back-off does not count."""
-    if (row := lag.row).paused or row.obstacle not in ("", UNMIGRATED):
-        return False
-    idle = now - max(row.held_at, row.retry_at)
-    return idle > NEGLECT_SECONDS * SECOND and lag.seconds > NEGLECT_SECONDS
 
 
 def _neglect(row: BaseSubscription) -> str:

@@ -14,7 +14,7 @@ from changes.errors import RetryLater
 from changes.log import liveness, reading
 from changes.log.status import backlog_of, held_in, repairs_of
 from changes.models import Epoch
-from changes.subscriptions import failed_deliveries
+from changes.subscriptions import check_results, failed_deliveries
 from changes.subscriptions.lag import lags_of
 from changes.subscriptions.status import every as every_subscription
 from changes.utils.times import SECOND
@@ -35,6 +35,13 @@ OF_SUBSCRIPTIONS = (
     ("feedsite_subscription_retry_seconds", "When its retry is due, or 0."),
 )
 OF_FAILED = (("feedsite_subscription_failed_deliveries", "Events that are set aside."),)
+OF_UNATTENDED = (
+    ("feedsite_subscription_unattended_seconds", "How long nothing has run the work that it has."),
+)
+OF_CHECKS = (
+    ("feedsite_mirror_checked_seconds", "When its last check ended."),
+    ("feedsite_mirror_differences", "Records that its last check left wrong."),
+)
 # Those of subscriptions, for webhooks alone.
 OF_WEBHOOKS = (
     ("feedsite_webhook_lag_events", "Events to send."),
@@ -56,7 +63,8 @@ class Collector(registry.Collector):
 
     def describe(self) -> list[GaugeMetricFamily]:
         """Without this, registering the collector would query the database."""
-        return _families((*OF_FEEDS, *OF_ALL, *OF_SUBSCRIPTIONS, *OF_FAILED, *OF_WEBHOOKS))
+        of_subscriptions = (*OF_SUBSCRIPTIONS, *OF_FAILED, *OF_UNATTENDED, *OF_CHECKS, *OF_WEBHOOKS)
+        return _families((*OF_FEEDS, *OF_ALL, *of_subscriptions))
 
     def collect(self) -> list[GaugeMetricFamily]:
         was_connected = connection.connection is not None
@@ -98,17 +106,23 @@ def _of_subscriptions() -> Iterator[GaugeMetricFamily]:
         _families(OF_FAILED, "subscription", "kind", "feed"),
         failed_deliveries.counts(),
     )
-    for lag in lags_of(every_subscription()):
+    unattended = _families(OF_UNATTENDED, "subscription", "kind", "feed")
+    checked, rows = _families(OF_CHECKS, "subscription", "feed"), every_subscription()
+    checks = check_results.of_all(rows)
+    for lag in lags_of(rows):
         row = lag.row
         times = (row.last_error_at / SECOND, row.next_retry / SECOND)
         values = (lag.events, lag.seconds, bool(lag.resync_because), *times)
         _add(of_all, [row.pk, row.kind, row.feed, row.state], *values)
+        _add(unattended, [row.pk, row.kind, row.feed], lag.unattended_seconds)
+        if (check := checks.get(row.pk)) and check.last:
+            _add(checked, [row.pk, row.feed], check.ended_at / SECOND, check.wrong)
         if row.has_failed_deliveries:
             _add(failed, [row.pk, row.kind, row.feed], counts.get(row.pk, 0))
         if row.kind == "webhook":
             _add(of_webhooks, [row.pk, row.feed, row.state], *values)
     yield from of_all
-    yield from failed
+    yield from (*failed, *unattended, *checked)
     yield from of_webhooks if apps.is_installed("changes.webhooks") else ()
 
 

@@ -12,7 +12,7 @@ from django.db.models import F
 from django.dispatch import receiver
 
 from changes.log.erasure import forgotten
-from changes.subscriptions.models import FailedDelivery, tables
+from changes.subscriptions.models import FailedDelivery, MirrorCheck, tables
 
 MOST_QUOTED = 1000
 
@@ -47,6 +47,7 @@ def _erase_quotes(feed: str, **kwargs: Any) -> None:
         for id, error in list(rows.exclude(last_error="").values_list("pk", "last_error")):
             rows.filter(pk=id).update(last_error=without_quote(error))
     failed = FailedDelivery.objects.filter(feed=feed)
-    for id, error in list(failed.exclude(error="").values_list("pk", "error")):
-        if without_quote(error) != error:
-            failed.filter(pk=id).update(error=without_quote(error))
+    for quoting in (failed, MirrorCheck.objects.filter(subscription__feed=feed)):
+        for id, error in list(quoting.exclude(error="").values_list("pk", "error")):
+            if without_quote(error) != error:
+                quoting.filter(pk=id).update(error=without_quote(error))

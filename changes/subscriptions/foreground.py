@@ -71,6 +71,7 @@ def check_skippable(row: BaseSubscription) -> None:
         raise Refusal(f"{row} has no failed delivery, so it has nothing to skip.")
     if not row.failures:
         raise Refusal(f"{row} is not failing, so it has nothing to skip.")
+    row.check_resumable()
     if row.is_stalled:
         raise Refusal(f"{row} hangs, and only an event that fails can be skipped.")
     if Lag(row).is_resync_next:

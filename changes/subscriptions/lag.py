@@ -8,13 +8,14 @@ from typing import Any
 from django.db.models import QuerySet
 
 from changes.feeds import Feed, registry
-from changes.log import backlog, cursors, reading
+from changes.log import backlog, cursors, liveness, reading
 from changes.log.reading import Expiry, Page
 from changes.log.status import MOST_COUNTED, backlog_of, count, served, unread
 from changes.models import Description, Event, SnapshotEntry
 from changes.recovery import epochs
 from changes.subscriptions.declarations import HANDLER, MIRROR
-from changes.subscriptions.models import BaseSubscription
+from changes.subscriptions.leases import LEASE
+from changes.subscriptions.models import UNMIGRATED, BaseSubscription
 from changes.subscriptions.reader import Resync, snapshot_at
 from changes.utils import sql
 from changes.utils.times import SECOND, microseconds_of
@@ -39,7 +40,11 @@ class Backlog:
 class Lag:
     """A subscription's lag, with each part computed on first use. Only `events` may be costly."""
 
-    def __init__(self, row: BaseSubscription, shared: Backlog | None = None) -> None:
+    def __init__(
+        self, row: BaseSubscription, shared: Backlog | None = None, most: int = MOST_COUNTED
+    ) -> None:
+        # Counts stop here.
+        self.most = most
         self.row, self.feed = row, registry.get(row.feed)
         self.backlog = shared or (Backlog(self.feed) if self.feed else None)
         self.order = Resync.loads(row.pending_resync) if row.pending_resync else None
@@ -59,6 +64,33 @@ class Lag:
             return bool(self.resync_because)
         return self.cursor.place is not None or (self._oldest_commit() or 0) >= self._epoch_began
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self.resync_because or self.is_in_snapshot or self._waiting_since is not None)
+
+    @cached_property
+    def unattended_seconds(self) -> float:
+        """How long it has had work, and no worker has had it. Pauses and back-off do not count."""
+        if self.row.paused or self.row.obstacle not in ("", UNMIGRATED) or not self.seconds:
+            return 0
+        return max(0, min(self.seconds, round(self._idle / SECOND, 3)))
+
+    @cached_property
+    def is_unattended(self) -> bool:
+        """Whether nothing is running its work. A runner would take it within a lease's time."""
+        if not self.unattended_seconds or self._idle <= LEASE:
+            return False
+        return self.seconds * SECOND > LEASE or not liveness.is_running()
+
+    @cached_property
+    def _idle(self) -> int:
+        return sql.clock() - max(self.row.held_at, self.row.retry_at)
+
+    @property
+    def next_position(self) -> int | None:
+        """That of the event that is to be delivered next, if it is known."""
+        return None if self.is_resync_next or self.is_in_snapshot else self._oldest
+
     @cached_property
     def is_in_snapshot(self) -> bool:
         """Whether records of the snapshot are to be delivered."""
@@ -68,28 +100,39 @@ class Lag:
 
     @cached_property
     def events(self) -> int:
-        """How many events are still to be delivered, up to `MOST_COUNTED`."""
+        """How many events are still to be delivered, up to `most`."""
         if not self._page:
             return 0
-        total = count(self._records(self._page)) if self.is_in_snapshot else 0
-        if (not self._page.expiry or self.row.kind == HANDLER) and self._oldest is not None:
-            total += count(self._unread(self._page))
-        if self._page.backlog and self.backlog:
-            total += self.backlog.writes
-        return min(total, MOST_COUNTED)
+        total = count(self._records(self._page)[: self.most]) if self.is_in_snapshot else 0
+        return min(total + self._later_events(self._page), self.most)
+
+    @cached_property
+    def events_before_a_new_epoch(self) -> int:
+        """How many it would still get, ahead of the order to resync, if an epoch began now."""
+        if self.row.kind == MIRROR or not (self._page and self.cursor) or self._page.expiry:
+            return 0
+        return min(self._later_events(self._page), self.most) if self.cursor.place is None else 0
+
+    def _later_events(self, page: Page) -> int:
+        total = self.backlog.writes if page.backlog and self.backlog else 0
+        if (not page.expiry or self.row.kind == HANDLER) and self._oldest is not None:
+            total += count(self._unread(page)[: self.most])
+        return total
 
     @cached_property
     def seconds(self) -> float:
         """The age of the oldest commit, snapshot or order to resync that is not delivered."""
-        oldest: int | None
-        if self.order:
-            oldest = microseconds_of(datetime.fromisoformat(self.order.timestamp))
-        elif self.cursor and self.cursor.place is not None:
-            oldest = self.row.started_at
-        else:
-            # Report the age for an expired cursor too, so that an alert lasts while it is behind.
-            oldest = self._oldest_commit()
+        oldest = self._waiting_since
         return 0 if oldest is None else round(max(0, sql.clock() - oldest) / SECOND, 3)
+
+    @cached_property
+    def _waiting_since(self) -> int | None:
+        if self.order:
+            return microseconds_of(datetime.fromisoformat(self.order.timestamp))
+        if self.cursor and self.cursor.place is not None:
+            return self.row.started_at
+        # Report the age for an expired cursor too, so that an alert lasts while it is behind.
+        return self._oldest_commit()
 
     def _oldest_commit(self) -> int | None:
         if self._oldest is not None:
@@ -149,11 +192,11 @@ class Lag:
         records = Description.objects.filter(feed=self.row.feed, **left)
         if self.row.scope_key:
             entries = SnapshotEntry.objects.filter(key=self.row.scope_key, **left)
-            records = records.filter(place__in=entries.values("place")[:MOST_COUNTED])
+            records = records.filter(place__in=entries.values("place")[: self.most])
         return records.filter(audience__in=served(page.serves_test_events))
 
 
-def lags_of(rows: Iterable[BaseSubscription]) -> list[Lag]:
+def lags_of(rows: Iterable[BaseSubscription], most: int = MOST_COUNTED) -> list[Lag]:
     """They look at each feed's backlog only once."""
     backlogs = {name: Backlog(feed) for name, feed in registry.items()}
-    return [Lag(row, backlogs.get(row.feed)) for row in rows]
+    return [Lag(row, backlogs.get(row.feed), most) for row in rows]

@@ -1,8 +1,9 @@
 """Compares a mirror's copy with its feed, and the feed with the tables."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import asdict, replace
 from typing import NamedTuple
 from uuid import UUID
 
@@ -14,12 +15,15 @@ from changes.log import noticing, numbering, repairs, rewrites, verification
 from changes.log.repairs import Fault, Finding
 from changes.models import Head, HeldRecord
 from changes.pipeline import deploys, latest
-from changes.subscriptions import actions
+from changes.subscriptions import actions, check_results
+from changes.subscriptions.check_results import Result
 from changes.subscriptions.declarations import MIRROR, declared
 from changes.subscriptions.mirrors import LogPages
 from changes.subscriptions.models import BaseSubscription
 from changes.utils.attempts import attempt
 from changes.utils.chunks import Advance
+
+MOST_NAMED = 1000
 
 
 class Stale(NamedTuple):
@@ -31,44 +35,55 @@ class Stale(NamedTuple):
     problem: str
 
 
-class Report(NamedTuple):
-    comparison: client.Report
-    # How many of its differences no repair can mend, since the function fails for those records.
-    undescribed: int
-
-
-def check(
-    row: BaseSubscription,
-    *,
-    repair: bool,
-    on_difference: Callable[[client.Difference | Stale], object],
-    advance: Advance = lambda count: None,
-) -> Report:
-    """This needs no lease, so the mirror may be running."""
+def check_possible(row: BaseSubscription, *, repair: bool) -> None:
+    """Raises a Refusal that says why it cannot be checked, or repaired."""
     if row.kind != MIRROR:
         raise Refusal(f"{row} is a {row.kind}. Only a mirror has a copy to check.")
     actions.check_runnable(row)
     if repair:
         actions.check_not_a_copy(row)
-    feed, pages, problems = registry[row.feed], LogPages(row), list[str]()
-    sources = list(filter(rewrites.has_table, declared[row.pk].sources))
+
+
+def check(row: BaseSubscription, *, repair: bool, advance: Advance = lambda count: None) -> Result:
+    """Store the result or the error too. This needs no lease, so the mirror may be running."""
+    check_possible(row, repair=repair)
+    stored = check_results.Attempt(row, repair=repair)
+    try:
+        result = _compare(row, repair, advance)
+    except Exception as error:
+        stored.fail(error)
+        if isinstance(error, client.ClientError):
+            raise Refusal(str(error)) from None
+        raise
+    stored.succeed(result)
+    return result
+
+
+def _compare(row: BaseSubscription, repair: bool, advance: Advance) -> Result:
+    feed, pages, problems = registry[row.feed], LogPages(row), Counter[str]()
+    it, differing = declared[row.pk], list[list[str]]()
+
+    def note(difference: client.Difference | Stale) -> None:
+        if len(differing) < MOST_NAMED:
+            differing.append(list(difference))
+
+    sources = list(filter(rewrites.has_table, it.sources))
     for record in _stale_records(feed, sources, pages.reader.query.scope_key, advance):
-        on_difference(record)
-        problems.append(record.problem)
+        note(record)
+        problems[record.problem] += 1
     noticing.save_and_follow(feed)
     if repair and problems:
         for source in sources:
             repairs.repair(source, advance)
-    try:
-        with closing(declared[row.pk].prepared(is_new=True)) as destination:
-            mirror = client.Mirror(pages, destination)
-            report = client.compare(mirror, repair=repair, on_difference=on_difference)
-            if repair and problems:
-                mirror.catch_up()
-    except client.ClientError as error:
-        raise Refusal(str(error)) from None
-    differences = report.differences + len(problems)
-    return Report(replace(report, differences=differences), problems.count("undescribed"))
+    destination = it.prepared(is_new=True)
+    # A project's own instance is shared with this process's worker.
+    with it.lock if destination is it.target else nullcontext(), closing(destination):
+        mirror = client.Mirror(pages, destination)
+        report = client.compare(mirror, repair=repair, on_difference=note)
+        if repair and problems:
+            mirror.catch_up()
+    report = replace(report, differences=report.differences + problems.total())
+    return Result(**asdict(report), undescribed=problems["undescribed"], differing=differing)
 
 
 def _stale_records(

@@ -258,6 +258,31 @@ class FailedDelivery(models.Model):
         return not self.record_type
 
 
+class MirrorCheck(Claimable):
+    """A mirror's requested check or repair, and its last one. See `check_results`."""
+
+    subscription = models.OneToOneField(
+        Subscription, models.CASCADE, primary_key=True, db_constraint=False
+    )
+    # Null unless one is waiting or under way.
+    requested_at = models.BigIntegerField(null=True)
+    wants_repair = models.BooleanField(default=False)
+    # A `check_results.Result`, and when that check ended.
+    result = UncheckedJSONField(null=True)
+    ended_at = models.BigIntegerField(default=0)
+    # Why a later one did not finish, and when. See `changes.subscriptions.failures`.
+    error = models.TextField(blank=True)
+    failed_at = models.BigIntegerField(default=0)
+
+    objects: ClassVar["models.Manager[MirrorCheck]"] = Primary()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.pk)
+
+
 class ModelCopy(models.Model):
     """The checkpoint of a mirror whose destination is a model."""
 

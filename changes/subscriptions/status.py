@@ -1,12 +1,13 @@
 """A subscription's state, as the commands print it. The output never holds a secret."""
 
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from changes.feeds import registry
 from changes.log import reading
 from changes.models import Description, Event
-from changes.subscriptions import actions, failed_deliveries, registration
-from changes.subscriptions.declarations import declared
+from changes.subscriptions import actions, check_results, failed_deliveries, registration
+from changes.subscriptions.declarations import MIRROR, declared
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import BaseSubscription, FailedDelivery
 from changes.utils.times import format_time, time_of
@@ -38,11 +39,35 @@ def failing_event(row: BaseSubscription) -> Named | None:
 def every() -> list[BaseSubscription]:
     """All subscriptions, including declared ones that `migrate` has not stored yet."""
     rows = actions.every()
+    return [*not_stored(rows), *rows]
+
+
+def not_stored(rows: list[BaseSubscription]) -> list[BaseSubscription]:
+    """An unsaved row for each declaration that is not among `rows`."""
     names = {row.pk for row in rows}
     new = [registration.as_row(it) for it in declared.values() if it.name not in names]
     for row in new:
         row.identity = row.accepted_identities[0]
-    return [*new, *rows]
+    return [*new]
+
+
+def of_feeds(feed: str = "") -> list[BaseSubscription]:
+    """The subscriptions of one declared feed, or of all."""
+    return [it for it in actions.every() if it.feed in registry and feed in ("", it.feed)]
+
+
+def after_a_new_epoch(lag: Lag) -> str:
+    """What the subscription would get if its feed's epoch were rotated now."""
+    row, count = lag.row, lag.events_before_a_new_epoch
+    if row.kind == MIRROR:
+        gets = "a rebuild from the snapshot. Its copy stays until the new one is whole"
+    else:
+        older = f"the {count:,}{' or more' * (count >= lag.most)} event{'s' * (count != 1)}"
+        gets = f"{older} that it is behind by, then " * bool(count) + "an order to resync"
+        gets += ", then the whole snapshot" if row.resyncs_with_snapshot else ", and no snapshot"
+    return (
+        f"{'Once it runs again, it' if row.obstacle or row.paused_because else 'It'} gets {gets}."
+    )
 
 
 def show(row: BaseSubscription) -> dict[str, Any]:
@@ -61,6 +86,8 @@ def show(row: BaseSubscription) -> dict[str, Any]:
         "cursor": row.cursor or None,
         "lag_events": lag.events,
         "lag_seconds": lag.seconds,
+        "is_unattended": lag.is_unattended,
+        "unattended_seconds": lag.unattended_seconds,
         "resync_because": lag.resync_because or None,
         "failures": row.failures,
         "failing_event": (event := failing_event(row)) and event._asdict(),
@@ -69,10 +96,28 @@ def show(row: BaseSubscription) -> dict[str, Any]:
         "last_error": row.last_error or None,
         "last_error_at": time_text(row.last_error_at),
         "retry_at": time_text(row.next_retry),
+        **_checks(row),
         "skipped": [
             {"at": time_text(at), "by": by, "event": event, "error": error}
             for at, by, event, error in row.skipped
         ],
+    }
+
+
+def show_result(result: check_results.Result) -> dict[str, Any]:
+    keys = ("type", "id", "problem")
+    return asdict(result) | {
+        "differing": [dict(zip(keys, it, strict=True)) for it in result.differing]
+    }
+
+
+def _checks(row: BaseSubscription) -> dict[str, Any]:
+    if not (it := check_results.of(row)):
+        return {}
+    return {
+        "requested": it.requested or None,
+        "last_check": it.last and {"at": time_text(it.ended_at), **show_result(it.last)},
+        "check_error": it.error or None,
     }
 
 

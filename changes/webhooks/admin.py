@@ -1,5 +1,6 @@
+import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from django import forms
 from django.contrib import admin
@@ -7,9 +8,9 @@ from django.http import HttpRequest
 from django.utils.functional import lazy
 
 from changes.admin import subscription_text as wording
-from changes.admin.markup import Table, many, short
+from changes.admin.markup import Table, many, short, warning
 from changes.admin.subscription_pages import STARTS, SubscriptionPages
-from changes.admin.verb_declaration import Done, Verb
+from changes.admin.verb_declaration import Done, Verb, unless_refused
 from changes.feeds import registry
 from changes.subscriptions.declarations import LARGEST_BATCH
 from changes.utils import sql
@@ -21,7 +22,7 @@ SECRET = "Signing secret"
 
 
 def _scope_help() -> str:
-    rules = map(actions.scope_rule, registry.values())
+    rules = [actions.scope_rule(feed) for feed in registry.values() if feed.scopes]
     return " ".join(["For part of the feed.", *rules])
 
 
@@ -42,10 +43,25 @@ class WebhookForm(forms.Form):
         help_text="The most events in one feed.batch message. Leave it empty to send them singly.",
     )
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Offer only what some feed has. admin.js then hides what the chosen feed lacks."""
+        super().__init__(*args, **kwargs)
+        scoped = [name for name, feed in registry.items() if feed.scopes]
+        whole = [name for name, feed in registry.items() if feed.snapshot]
+        starts = {it: label for it, label in STARTS.items() if whole or it != "snapshot"}
+        if whole and len(whole) < len(registry):
+            starts["snapshot"] += f" (only {short(', '.join(whole))})"
+        start = cast(forms.ChoiceField, self.fields["start"])
+        start.choices, start.help_text = list(starts.items()), start.help_text if whole else ""
+        offers = {"#id_scope": scoped, "#id_start [value=snapshot]": whole}
+        self.fields["feed"].widget.attrs["data-offers"] = json.dumps(offers)
+        if not scoped:
+            del self.fields["scope"]
+
 
 @admin.register(Webhook)
 class WebhookAdmin(SubscriptionPages):
-    list_display = ("receiver", "feed", "part", "condition", "behind", "error")
+    list_display = ("receiver", "condition", "behind", "error", "feed", "part")
     search_fields = ("url", "feed")
     search_help_text = "An id, or part of a URL or feed."
     fields = ("id", "url", *SubscriptionPages.fields, "messages", "old_secrets")
@@ -59,6 +75,8 @@ class WebhookAdmin(SubscriptionPages):
         return [size, *["The snapshot follows each order to resync."] * webhook.wants_snapshot]
 
     def old_secrets(self, webhook: Webhook) -> list[str]:
+        if not webhook.secret:
+            return [warning("A restore has lost its secret. Roll the secret, and then resume it.")]
         ends = signatures.old_secret_ends(webhook, sql.clock())
         return [f"One signs until {wording.moment_of(end)}." for end in ends]
 
@@ -66,6 +84,10 @@ class WebhookAdmin(SubscriptionPages):
         rows = [(time_of(at), *rest, f"{took} ms") for at, *rest, took in webhook.attempts]
         yield Table("Recent attempts", ("Time", "Type", "Outcome", "Took"), rows)
         yield from super().related(request, webhook)
+
+    def allowed(self, request: HttpRequest) -> dict[str, Verb]:
+        verbs = super().allowed(request).items()
+        return {name: verb for name, verb in verbs if registry or name != "create"}
 
     def caption(self, webhook: Webhook) -> str:
         return webhook.url
@@ -82,7 +104,7 @@ class WebhookAdmin(SubscriptionPages):
         webhook = actions.add(feed, url, start=start or "now", **options)
         return Done(f"Added the webhook {webhook}.", webhook, (SECRET, webhook.secret))
 
-    @Verb("Roll secret", when=lambda webhook: True)
+    @Verb("Roll secret", when=unless_refused(lambda it: signatures.check_rollable(it, sql.clock())))
     def roll_secret(self, request: HttpRequest, webhook: Webhook) -> Done:
         """The next page shows a new secret, once.
 

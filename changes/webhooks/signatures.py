@@ -27,19 +27,23 @@ def old_secret_ends(webhook: Webhook, now: int) -> list[int]:
     return [rolled_at + OVERLAP for _, rolled_at in _old_secrets(webhook, now)]
 
 
-def rolled(webhook: Webhook, now: int) -> dict[str, Any]:
-    """The values of the webhook's secret fields after a roll."""
+def check_rollable(webhook: Webhook, now: int) -> None:
     if len(old := _old_secrets(webhook, now)) >= MOST_OLD_SECRETS:
         first_end = format_time(time_of(min(old_secret_ends(webhook, now))))
         raise Refusal(
             f"{len(old)} old secrets of {webhook} still sign, which is the most that can. "
             f"Roll it again after {first_end}."
         )
+
+
+def rolled(webhook: Webhook, now: int) -> dict[str, Any]:
+    """The values of the webhook's secret fields after a roll."""
+    check_rollable(webhook, now)
     return {
         "secret": new_secret(),
         "old_secret": webhook.secret,
         "rolled_at": now,
-        "older_secrets": old,
+        "older_secrets": _old_secrets(webhook, now),
     }
 
 

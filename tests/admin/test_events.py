@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from changes.feeds import Change, registry
 from changes.log import numbering
-from changes.models import Event, HeldRecord
+from changes.models import Event, HeldRecord, Status
 from changes.recovery import epochs
 from changes.subscriptions.models import FailedDelivery, Subscription
 from changes.webhooks.models import Webhook
@@ -25,6 +25,7 @@ pytestmark = pytest.mark.django_db
 
 EVENTS = "/admin/changes/event/"
 OURS = [model for model in admin.site._registry if model._meta.app_label not in ("auth", "taggit")]
+OURS.remove(Status)
 
 
 @pytest.fixture(autouse=True)
@@ -194,7 +195,7 @@ def test_the_status_page_shows_heads_backlog_and_activity(admin_client, monkeypa
     panel = admin_client.get("/admin/").context["panels"][0]
     assert (panel["status"].backlog, panel["status"].oldest.type) == (1, "note")
     assert panel["status"].head == Event.objects.get(record_id="y").position
-    assert [count for _, count in panel["hours"] if count][0] == 3  # noqa: RUF015
+    assert [count for _, _, count, _ in panel["bars"] if count][0] == 3  # noqa: RUF015
 
 
 def test_staff_without_permissions_see_no_events(client):

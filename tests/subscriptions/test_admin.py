@@ -1,5 +1,7 @@
 """One list, one section of the status page and one set of metrics for the three kinds."""
 
+import re
+
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -42,7 +44,7 @@ def test_the_list_has_each_kind_that_the_user_may_see(kinds, admin_client, clien
     assert "Pause" not in words(client.get(page_url(kinds[0])))
 
 
-def test_webhooks_go_on_to_further_pages_and_no_list_counts_events(
+def test_webhooks_go_on_to_further_pages_and_lists_count_few_events(
     kinds, admin_client, monkeypatch
 ):
     monkeypatch.setattr(WebhookAdmin, "list_per_page", 1)
@@ -51,7 +53,10 @@ def test_webhooks_go_on_to_further_pages_and_no_list_counts_events(
         assert listed(admin_client, Subscription) == [*kinds[:2], newer]
         assert listed(admin_client, Subscription, before=newer.pk) == kinds[2:]
         assert listed(admin_client, Webhook) == [newer]
-    assert not [it for it in queries if "COUNT(" in it["sql"]]
+    counts = [it["sql"] for it in queries if "COUNT(" in it["sql"]]
+    assert {re.search(r"LIMIT (\d+)\) subquery$", it)[1] for it in counts if "_event" in it} == {
+        "1000"
+    }
 
 
 def test_each_kind_has_the_same_verbs(kinds, admin_client):
@@ -99,8 +104,9 @@ def test_skip_does_nothing_once_another_event_is_the_one_that_fails(feed, admin_
 def test_the_status_page_and_the_metrics(kinds, admin_client):
     command("pause", kinds[2].pk)
     page = admin_client.get("/admin/")
-    assert "2 subscriptions failing or stopped" in words(page)
-    assert [page_url(it) in page.text for it in kinds] == [False, True, True]
+    assert "The function my_function is failing. The webhook" in words(page)
+    assert "is behind, and is paused." in words(page)
+    assert [page_url(it) in page.text for it in kinds] == [True, True, True]
     families = {it.name: it.samples for it in Collector(may_fail=True).collect()}
     lags = families["feedsite_subscription_lag_events"]
     assert [(it.labels["kind"], it.labels["state"], it.value) for it in lags] == [

@@ -5,7 +5,6 @@ from datetime import timedelta
 import pytest
 
 from changes.admin.markup import moment
-from changes.admin.subscriptions import status_section
 from changes.log import pruning
 from changes.models import Event, Head
 from changes.monitoring.prometheus import Collector
@@ -92,7 +91,7 @@ def test_each_says_that_only_a_resync_will_be_sent(
 def test_a_resume_page_from_before_a_rotation_asks_again(paused, admin_client):
     form = Form(admin_client, verb_url(paused, "resume"))
     assert "from where it stopped" in form.text
-    assert "6 events, for" in words(admin_client.get(page_url(paused)))
+    assert "6 events behind, for" in words(admin_client.get(page_url(paused)))
     assert (metrics()["lag_events"], metrics()["resync"]) == (6, 0)
     rotate()
     assert (OLDER_FIRST in form.submit(), Webhook.objects.get().state) == (True, "paused")
@@ -128,22 +127,21 @@ def test_a_retry_and_an_error_have_their_dates(webhook, admin_client):
     assert (metrics()["last_error_seconds"], metrics()["retry_seconds"]) == (failed.timestamp(), 0)
 
 
-def test_the_status_pages_section_has_those_that_are_not_active(webhook, rf, admin_user):
-    request = rf.get("/")
-    request.user = admin_user
-    assert status_section(request) == ""
+def test_the_status_page_has_those_that_are_not_active(webhook, admin_client, client):
     gone, copied, _ = (actions.add("notes", f"{URL}/{n}", start="start") for n in range(3))
     answer(webhook, Outcome(error="<b>No</b>")), answer(gone, Outcome(410))
     Webhook.objects.filter(pk=copied.pk).update(identity="another")
 
-    section = status_section(request)
-    assert "3 subscriptions failing or stopped" in section
+    page = admin_client.get("/admin/").text
+    assert (page.count(" is failing."), page.count("is behind, and is paused.")) == (1, 2)
     for part in (page_url(webhook), "&lt;b&gt;No", "answered 410", "is a copy"):
-        assert part in section
+        assert part in page
     rotate()
-    assert (section.count("resync"), status_section(request).count("resync")) == (0, 3)
-    request.user = StaffFactory(permissions=["view_event"])
-    assert status_section(request) == ""
+    coming = "An order to resync comes"
+    assert (page.count(coming), admin_client.get("/admin/").text.count(coming)) == (0, 4)
+    client.force_login(StaffFactory(permissions=["view_event"]))
+    text = words(client.get("/admin/"))
+    assert ("never-sent" in text, "Everything shown here is in step" in text) == (False, True)
 
 
 @pytest.mark.parametrize("url", ["/admin/", "/admin/changes/event/status/"])

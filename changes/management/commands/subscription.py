@@ -1,5 +1,4 @@
 import json
-from dataclasses import asdict
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
@@ -33,7 +32,6 @@ VERBS = {
     "check": ("compare a mirror's copy with the tables, and exit 1 if they differ", "name"),
     "remove": ("delete the place of one that is no longer declared", "name"),
 }
-MOST_NAMED = 1000
 
 
 class Command(BaseCommand):
@@ -86,18 +84,10 @@ class Command(BaseCommand):
             raise CommandError("It ended before each had caught up.")
 
     def compare(self, name: str, repair: bool) -> None:
-        named: list[dict[str, str]] = []
-
-        def note(difference: Any) -> None:
-            if len(named) < MOST_NAMED:
-                named.append(difference._asdict())
-
         with progress(f"Checking {name}") as advance:
-            report, undescribed = mirror_check.check(
-                actions.find(name), repair=repair, on_difference=note, advance=advance
-            )
-        self.print({"name": name, **asdict(report), "differing": named})
-        if undescribed:
+            report = mirror_check.check(actions.find(name), repair=repair, advance=advance)
+        self.print({"name": name, **status.show_result(report)})
+        if report.undescribed:
             raise CommandError("The function fails for some records. verify_feed says why.")
         if report.differences and not repair:
             raise CommandError("The copy differs from the tables. --repair mends it.")

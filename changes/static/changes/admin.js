@@ -21,3 +21,30 @@ addEventListener("pageshow", () => {
   delete form.dataset.sent;
   history.replaceState(null, "", form.getAttribute("action"));
 });
+
+// On a narrow screen, admin.css shows each row as a card, with its cells under their headings.
+addEventListener("DOMContentLoaded", () => {
+  for (const table of document.querySelectorAll("#result_list, .listing table")) {
+    const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.trim());
+    for (const cell of table.querySelectorAll(":scope > tbody > tr > *")) {
+      cell.dataset.label = headings[cell.cellIndex];
+      cell.classList.toggle("blank", cell.textContent.trim() === "-");
+    }
+    table.classList.add("cards");
+  }
+});
+
+// `data-offers` maps a selector to the choices with which that field or option can be used.
+addEventListener("pageshow", () => {
+  for (const select of document.querySelectorAll("[data-offers]")) {
+    select.onchange = () => {
+      for (const [selector, choices] of Object.entries(JSON.parse(select.dataset.offers))) {
+        const offer = select.form.querySelector(selector);
+        if (!offer) continue;
+        offer.disabled = !choices.includes(select.value);
+        if (offer.disabled && offer.selected) offer.parentElement.selectedIndex = 0;
+      }
+    };
+    select.onchange();
+  }
+});
