@@ -43,8 +43,7 @@ def dashboard(request: HttpRequest) -> dict[str, Any]:
     for panel in panels:
         verdict.add_feed(panel["status"])
     table = subscriptions_table(request, verdict)
-    if not upkeep["is_running"] and (table or verdict.delays):
-        verdict.remarks.insert(0, "No upkeep is running.")
+    verdict.lacks_upkeep = not upkeep["is_running"] and bool(table or verdict.delays)
     latest = Epoch.objects.order_by("-id")[:EPOCHS_SHOWN]
     return {
         "panels": panels,

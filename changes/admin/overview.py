@@ -33,10 +33,11 @@ class Verdict:
     remarks: list[str] = field(default_factory=list)
     # Whether the page leaves out some feeds or subscriptions.
     is_partial: bool = False
+    lacks_upkeep: bool = False
 
     @property
     def level(self) -> str:
-        return "bad" if self.faults else "unsettled" if self.delays or self.remarks else "good"
+        return "bad" if self.faults else "unsettled" if self.reasons else "good"
 
     @property
     def headline(self) -> str:
@@ -45,11 +46,11 @@ class Verdict:
         if self.delays:
             return "Catching up."
         subject = "Everything shown here" if self.is_partial else "Everything"
-        return f"{subject} is in step{', for now' * bool(self.remarks)}."
+        return f"{subject} is in step{', for now' * bool(self.reasons)}."
 
     @property
     def reasons(self) -> list[str]:
-        said = [*self.faults, *self.remarks, *self.delays]
+        said = ["No upkeep is running."] * self.lacks_upkeep + [*self.faults, *self.remarks, *self.delays]
         rest = len(said) - MOST_REASONS
         return [*said[:MOST_REASONS], f"And {rest:,} more, below."] if rest > 1 else said
 

@@ -16,7 +16,7 @@ MOST_IN_LISTS = 1000
 # The most webhooks on a page that is not paged.
 MOST_LISTED = 200
 UNATTENDED = "Nothing is running it."
-NO_UPKEEP = "No upkeep is running, so this waits until one is."
+NO_UPKEEP = "No upkeep is running, so this may have to wait."
 
 
 def state(lag: Lag) -> str:

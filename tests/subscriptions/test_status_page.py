@@ -12,7 +12,7 @@ from django.test.utils import CaptureQueriesContext
 from rest_framework.permissions import AllowAny
 
 from changes.admin import subscription_text
-from changes.client import SQLite
+from changes.client.destinations.sqlite import SQLite
 from changes.errors import Refusal
 from changes.feeds import Feed, registry
 from changes.log import erasure, liveness
@@ -110,7 +110,7 @@ def test_page_command_health_and_metrics_agree_that_nothing_is_running_it(feed, 
     for text in (read(list_url(Subscription)), read(stored("it")), read()):
         assert ("3 events behind" in text, "Nothing is running it." in text) == (True, True)
         assert "Active" not in text
-    assert "Not everything is in step. The function it is behind, and nothing is running" in read()
+    assert "Not everything is in step. No upkeep is running. The function it is behind" in read()
     assert (listed("it")["lag_events"], listed("it")["is_unattended"]) == (3, True)
     liveness.record()
     assert ("Catching up." in read(), listed("it")["is_unattended"]) == (True, False)
@@ -126,7 +126,7 @@ def test_page_command_health_and_metrics_agree_that_nothing_is_running_it(feed, 
 
 def test_a_declaration_that_migrate_has_not_seen_is_not_in_step(feed, read):
     feed.subscribe("new")(print)
-    assert "Not everything is in step. The function new is behind, and does not run." in read()
+    assert re.search("Not everything is in step.* new is behind, and does not run.", read())
 
 
 def test_each_kind_names_the_event_and_record_that_fail(feed, admin_client):
@@ -144,7 +144,7 @@ def test_each_kind_names_the_event_and_record_that_fail(feed, admin_client):
     for url in [*urls, *(verb_url(it, "skip") for it in skippable)]:
         text = admin_client.get(url).text
         assert (event in text, record in text) == (True, True), url
-        assert ("No one event is known" in text) == (batched.pk in url)
+        assert ("No one event is known" in text) == (url in (page_url(batched), verb_url(batched, "skip")))
     status = admin_client.get(STATUS).text
     assert (status.count(event), "The handler handler has 1 failed delivery" in status) == (3, True)
 
@@ -157,10 +157,11 @@ def test_a_mirror_that_cannot_be_reached_names_what_waits(mirror, feed, admin_cl
     assert link_to(events(feed)[-1]) in admin_client.get(page_url(mirror)).text
 
 
+@committing
 def test_check_and_repair_wait_for_upkeep_and_leave_their_results(mirror, read, do, offers):
     damage(mirror)
     assert "Never checked" in read()
-    assert "No upkeep is running, so this waits" in do(mirror, "check_copy")
+    assert "No upkeep is running, so this may have to wait" in do(mirror, "check_copy")
     assert "A check is waiting, and nothing is running it." in read()
     assert not offers(mirror) & {"check_copy", "repair"}
     with pytest.raises(Refusal, match="requested already"):
@@ -197,7 +198,7 @@ def test_a_failed_repair_keeps_the_last_result_and_forgets_its_quote(mirror, rea
     assert "A repair could not finish: '<b>a name</b>'" in read(mirror)
     assert ("had 1 difference" in read(), listed("copy")["requested"]) == (True, None)
     key = (last := Order.objects.latest("pk")).pk
-    last.delete(), erasure.forget("shop.order", str(key))
+    last.delete(), erasure.forget(registry["sales"], Order, key)
     assert MirrorCheck.objects.get().error == "A repair could not finish"
 
 
@@ -284,7 +285,9 @@ def test_no_verb_is_offered_that_would_be_refused(feed, offers, read, monkeypatc
     Webhook.objects.update(secret="")
     assert not offers(webhook) & {"resume", "skip"}
     assert "Roll the secret, and then resume it." in read(webhook)
-    monkeypatch.setattr(signatures, "MOST_OLD_SECRETS", 0)
+    for _ in range(signatures.MOST_OLD_SECRETS + 1):
+        assert "roll_secret" in offers(webhook)
+        actions.roll_secret(webhook.pk)
     assert "roll_secret" not in offers(webhook)
 
     with pytest.raises(ValueError, match="Bad total 1"):
@@ -299,6 +302,7 @@ def test_no_verb_is_offered_that_would_be_refused(feed, offers, read, monkeypatc
     assert offers(stored("function")) == {"pause", "resume", "restart"}
 
 
+@committing
 def test_a_long_list_keeps_the_troubled_webhooks_and_says_that_it_is_cut(feed, read, monkeypatch):
     monkeypatch.setattr(subscription_text, "MOST_LISTED", 1)
     actions.add("sales", f"{URL}/first"), liveness.record()
