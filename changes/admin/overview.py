@@ -25,6 +25,8 @@ MOST_REASONS = 8
 
 @dataclass
 class Verdict:
+    """The answer to "is everything in step?", and its reasons."""
+
     # What is out of step, and will stay so unless something changes.
     faults: list[str] = field(default_factory=list)
     # What is behind, and is being worked on.

@@ -1,5 +1,8 @@
 """Describes a subscription's state, lag and checks for the admin's pages."""
 
+import re
+
+from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from changes.admin.markup import Link, counted, many, moment, warning
@@ -36,8 +39,11 @@ def state(lag: Lag) -> str:
 
 
 def marked_state(lag: Lag) -> str:
-    """The state, as a warning unless the subscription is running well."""
-    return warning(state(lag)) if lag.row.state != "active" or lag.is_unattended else state(lag)
+    """The state, with its first words as a warning unless the subscription is running well."""
+    text = state(lag)
+    if not (start := re.match(r"Failing|[^.,:]*[.,:]", text)):
+        return text
+    return format_html("{}{}", warning(start[0]), text[start.end() :])
 
 
 def if_no_upkeep() -> list[str]:

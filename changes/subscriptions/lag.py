@@ -37,16 +37,33 @@ class Backlog:
         return found[1] if found else None
 
 
+class Shared:
+    """What several lags have in common, each part read once."""
+
+    @cached_property
+    def backlogs(self) -> dict[str, Backlog]:
+        return {name: Backlog(feed) for name, feed in registry.items()}
+
+    @cached_property
+    def now(self) -> int:
+        return sql.clock()
+
+    @cached_property
+    def has_upkeep(self) -> bool:
+        return liveness.is_running()
+
+
 class Lag:
     """A subscription's lag, with each part computed on first use. Only `events` may be costly."""
 
     def __init__(
-        self, row: BaseSubscription, shared: Backlog | None = None, most: int = MOST_COUNTED
+        self, row: BaseSubscription, shared: Shared | None = None, most: int = MOST_COUNTED
     ) -> None:
         # Counts stop here.
         self.most = most
         self.row, self.feed = row, registry.get(row.feed)
-        self.backlog = shared or (Backlog(self.feed) if self.feed else None)
+        self.shared = shared or Shared()
+        self.backlog = self.shared.backlogs.get(row.feed)
         self.order = Resync.loads(row.pending_resync) if row.pending_resync else None
         self.cursor = cursors.decode(row.cursor)[0] if self.feed and row.cursor else None
 
@@ -80,11 +97,11 @@ class Lag:
         """Whether nothing is running its work. A runner would take it within a lease's time."""
         if not self.unattended_seconds or self._idle <= LEASE:
             return False
-        return self.seconds * SECOND > LEASE or not liveness.is_running()
+        return self.seconds * SECOND > LEASE or not self.shared.has_upkeep
 
     @cached_property
     def _idle(self) -> int:
-        return sql.clock() - max(self.row.held_at, self.row.retry_at)
+        return self.shared.now - max(self.row.held_at, self.row.retry_at)
 
     @property
     def next_position(self) -> int | None:
@@ -123,7 +140,7 @@ class Lag:
     def seconds(self) -> float:
         """The age of the oldest commit, snapshot or order to resync that is not delivered."""
         oldest = self._waiting_since
-        return 0 if oldest is None else round(max(0, sql.clock() - oldest) / SECOND, 3)
+        return 0 if oldest is None else round(max(0, self.shared.now - oldest) / SECOND, 3)
 
     @cached_property
     def _waiting_since(self) -> int | None:
@@ -197,6 +214,5 @@ class Lag:
 
 
 def lags_of(rows: Iterable[BaseSubscription], most: int = MOST_COUNTED) -> list[Lag]:
-    """They look at each feed's backlog only once."""
-    backlogs = {name: Backlog(feed) for name, feed in registry.items()}
-    return [Lag(row, backlogs.get(row.feed), most) for row in rows]
+    shared = Shared()
+    return [Lag(row, shared, most) for row in rows]

@@ -1,17 +1,19 @@
 """The admin says whether each copy is in step, and offers only what it would do."""
 
+import io
 import re
 import sqlite3
 from contextlib import closing
 
 import pytest
-from django.core.management import CommandError
+from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 from rest_framework.permissions import AllowAny
 
 from changes.admin import subscription_text
+from changes.client import Refused
 from changes.client.destinations.sqlite import SQLite
 from changes.errors import Refusal
 from changes.feeds import Feed, registry
@@ -149,6 +151,20 @@ def test_each_kind_names_the_event_and_record_that_fail(feed, admin_client):
     assert (status.count(event), "The handler handler has 1 failed delivery" in status) == (3, True)
 
 
+def test_a_mirror_names_the_record_that_it_was_refused(mirror, feed, admin_client, monkeypatch):
+    def refuse(self, records, checkpoint):
+        if records:
+            raise Refused({it.key: "too long" for it in records})
+        apply(self, records, checkpoint)
+
+    apply, record = SQLite.apply, f"shop.order {order(4).pk}"
+    monkeypatch.setattr(SQLite, "apply", refuse)
+    with pytest.raises(Refused):
+        run_subscriptions()
+    text = admin_client.get(page_url(mirror)).text
+    assert (link_to(events(feed)[-1]) in text, record in text) == (True, True)
+
+
 def test_a_mirror_that_cannot_be_reached_names_what_waits(mirror, feed, admin_client, monkeypatch):
     order(4)
     monkeypatch.setattr(SQLite, "apply", lambda *arguments: 1 / 0)
@@ -248,6 +264,13 @@ def test_rotation_says_what_each_gets_and_each_gets_that(mirror, feed, admin_cli
     run_subscriptions("function", "handler")
     assert consumer.totals == [4, 5, 6, "feed.resync", 1, 2, 3, 4, 5, 6]
     assert [it["event_type"] for it in handled] == [*["order.created"] * 3, "feed.resync"]
+
+
+def test_the_command_says_so_too_before_it_asks(mirror, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("no"))
+    with pytest.raises(CommandError, match="Not confirmed"):
+        call_command("rotate_epoch", "--reason", "a drill")
+    assert "The mirror copy: It gets a rebuild" in capsys.readouterr().err
 
 
 def test_restart_offers_each_start_that_works_and_no_other(mirror, feed, admin_client, do):
