@@ -61,6 +61,7 @@ class Lease:
     def __init__(self, row: BaseSubscription, even_if_paused: bool) -> None:
         self.row: Any = row
         self.is_held, self.even_if_paused = True, even_if_paused
+        self.has_call_failed = False
         # The database's clock at the last write.
         self.now = row.held_at
         # `erasures` at the last write. `row.erasures` is from when the worker's page was read.
@@ -79,18 +80,21 @@ class Lease:
             free = free.filter(paused="")
         if not (holder := claims.take(free, LEASE)):
             return None
-        if table.has_transactions:
-            backend.transactions.end_late_locking(id)
+        _end_transactions(table, id)
         row = table.objects.filter(pk=id, holder=holder).first()
         return cls(row, even_if_paused) if row else None
 
     @contextmanager
     def running_project_code(self) -> Iterator[None]:
         """Surrounds a call of a function or a destination, either of which may use the database."""
-        token = _holder.set(self.row.holder)
+        # A call that lost its connection may have left its transaction open on the server.
+        if self.has_call_failed and self.write():
+            _end_transactions(type(self.row), self.row.pk)
+        self.has_call_failed, token = True, _holder.set(self.row.holder)
         try:
             with project_defaults(), backend.connections.borrowing(Lane.FUNCTION):
                 yield
+            self.has_call_failed = False
         finally:
             _holder.reset(token)
 
@@ -181,6 +185,11 @@ class Lease:
                 setattr(it, name, orjson.loads(value) if is_json else value)
         self.is_held = bool(rows) and (self.even_if_paused or not it.paused)
         return bool(rows)
+
+
+def _end_transactions(table: Table, id: str) -> None:
+    if table.has_transactions:
+        backend.transactions.end_late_locking(id)
 
 
 def late_locking(name: str) -> AbstractContextManager[Any]:

@@ -133,6 +133,17 @@ def test_a_takeover_frees_the_rows_that_a_lost_function_had_locked(shop, project
     assert "Ended the transaction of a worker that had lost tally0" in project.log
 
 
+def test_a_function_frees_the_rows_that_its_own_lost_connection_had_locked(shop, project, relay):
+    """A failed batch is tried again one event at a time, with no new lease."""
+    shop.open()
+    with project.upkeep(RELAY=str(relay.port)):
+        shop.order(), eventually(lambda: shop.tallies() == [1])
+        relay.last_words = b'UPDATE "shop_tally"'
+        shop.db.execute("INSERT INTO shop_order VALUES (DEFAULT), (DEFAULT)")
+        eventually(lambda: shop.tallies() == [3], 20)
+    assert "Ended the transaction of a worker that had lost tally0" in project.log
+
+
 def test_a_takeover_frees_a_copy_that_a_lost_worker_had_locked(shop, project, relay):
     store = PostgreSQLStore(project.database_url)
     address = urlsplit(store.target)

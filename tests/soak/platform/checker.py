@@ -3,7 +3,6 @@
 import time
 
 import psycopg
-from psycopg.errors import LockNotAvailable
 
 from tests.soak.platform.hosts import CONNECTIONS
 from tests.soak.platform.site import connect, query
@@ -11,9 +10,6 @@ from tests.support.waiting import eventually, in_thread
 
 SECONDS = 60
 COPY = "SELECT id::int, (data->>'total')::int FROM orders ORDER BY 1"
-
-OPEN_TRANSACTIONS = """SELECT pid, application_name, state, (now() - xact_start)::text,
-    pg_blocking_pids(pid), left(query, 120) FROM pg_stat_activity WHERE xact_start IS NOT NULL"""
 
 
 class Checker:
@@ -64,11 +60,7 @@ class Checker:
         # One at a time, or this could deadlock with the function.
         with connect(self.site.url) as db:
             for id in db.execute("SELECT id FROM shop_report").fetchall():
-                try:
-                    db.execute("UPDATE shop_report SET total = total WHERE id = %s", id)
-                except LockNotAvailable as error:
-                    error.add_note("\n".join(map(str, db.execute(OPEN_TRANSACTIONS))))
-                    raise
+                db.execute("UPDATE shop_report SET total = total WHERE id = %s", id)
 
     def _problem(self):
         self.count_connections()

@@ -2,7 +2,7 @@ import random
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from tests.soak.platform.checker import Checker
 from tests.soak.platform.faults import Faults
@@ -28,6 +28,8 @@ def soak(database, seed, count=None):
         except Exception:
             problems.append(traceback.format_exc())
             print(site.logs()[-20_000:])
+            with suppress(Exception):
+                print(site.waits())
         return problems, (
             f"{dealt.total()} faults in {time.monotonic() - began:.0f} s "
             f"{dict(sorted(dealt.items()))}; {checker.checks} checks, the slowest "

@@ -1,6 +1,7 @@
 """The servers, the two hosts, and an application that writes."""
 
 import random
+import signal
 import tempfile
 import threading
 import time
@@ -21,6 +22,10 @@ WRITES = [
     "UPDATE shop_order SET total = %(total)s WHERE id BETWEEN %(id)s AND %(id)s + 3",
     "DELETE FROM shop_order WHERE id = %(id)s AND total < %(total)s",
 ]
+OPEN_TRANSACTIONS = """SELECT pid, application_name, state, (now() - xact_start)::text,
+    pg_blocking_pids(pid), left(query, 120),
+    ARRAY(SELECT mode FROM pg_locks l WHERE l.pid = a.pid AND locktype = 'advisory')
+    FROM pg_stat_activity a WHERE xact_start IS NOT NULL"""
 
 
 def connect(url):
@@ -77,6 +82,14 @@ class Site:
         """Without the frames of tracebacks."""
         lines = (self.folder / "log").read_text(errors="replace").splitlines()
         return "\n".join(line for line in lines if line and not line.startswith((" ", "Traceback")))
+
+    def waits(self):
+        """The server's open transactions, and where each thread of each `upkeep` is."""
+        start = (self.folder / "log").stat().st_size
+        for host in self.hosts:
+            host.process.send_signal(signal.SIGUSR1), time.sleep(0.5)
+        stacks = (self.folder / "log").read_bytes()[start:].decode(errors="replace")
+        return "\n".join([*map(str, query(self.url, OPEN_TRANSACTIONS)), stacks])
 
     def _write(self, dice):
         while not self.is_over.wait(0.05):

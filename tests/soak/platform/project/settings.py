@@ -1,7 +1,9 @@
 """The project under test."""
 
+import faulthandler
 import json
 import os
+import signal
 
 SOAK = json.loads(os.environ["SOAK"])
 
@@ -18,3 +20,5 @@ LOGGING = {
     "handlers": {"log": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["log"], "level": "WARNING"},
 }
+
+faulthandler.register(signal.SIGUSR1)
