@@ -1,33 +1,38 @@
 """What the public pages read: lists of notes, topics and threads, each a page at a time."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import orjson
 from django.db.models import QuerySet
 
 from changes.utils import sql
-from notes import paging
-from notes.models import LINKS, Note, Report
+from notes import derived, paging
+from notes.models import LINKS, PUBLISHED, Note, Report
 
 R = TypeVar("R", Note, Report)
 
-# A note's corrections by its own author are looked for among this many derived notes.
-DERIVED_SEARCHED = 50
-
-_NEXT_TOPIC = """(
-    SELECT id FROM notes_note WHERE NOT is_withdrawn AND topic_key > {}
-    ORDER BY topic_key, created_at, id LIMIT 1
+# A pair of a topic's key, which has 32 characters, and its name.
+_NEXT_NAME = """(
+    SELECT topic_key || lower(trim(topic)) FROM notes_note
+    WHERE NOT is_withdrawn AND topic_key > '' AND lower(trim(topic)) > {}
+    ORDER BY lower(trim(topic)) LIMIT 1
 )"""
-# One index probe for each topic. DISTINCT would read every note.
-_FIRST_OF_EACH_TOPIC = f"""
-    WITH RECURSIVE firsts (id, number) AS (
-        SELECT {_NEXT_TOPIC.format("%s")}, 1
+# One index probe for each name, where DISTINCT would read every note. A topic with several
+# spellings is listed under its oldest note's.
+_TOPICS = f"""
+    WITH RECURSIVE names (pair, number) AS (
+        SELECT {_NEXT_NAME.format("%s")}, 1
         UNION ALL
-        SELECT {_NEXT_TOPIC.format("previous.topic_key")}, number + 1
-        FROM firsts JOIN notes_note previous ON previous.id = firsts.id WHERE number < %s
+        SELECT {_NEXT_NAME.format("substr(pair, 33)")}, number + 1
+        FROM names WHERE number < %s AND pair IS NOT NULL
     )
-    SELECT id FROM firsts WHERE id IS NOT NULL
+    SELECT substr(pair, 33), (
+        SELECT CASE WHEN lower(trim(topic)) = substr(pair, 33) THEN id END FROM notes_note
+        WHERE NOT is_withdrawn AND topic_key >= substr(pair, 1, 32)
+        ORDER BY topic_key, created_at, id LIMIT 1
+    )
+    FROM names WHERE pair IS NOT NULL ORDER BY number
 """
 
 
@@ -56,12 +61,12 @@ def newest(size: int, topic_key: str = "", after: Note | None = None) -> Page[No
     return _page(paging.notes(_headlines(), size + 1, matching=matching, after=after), size)
 
 
-def topics(size: int, after_key: str = "") -> Page[Note]:
-    """The oldest published note of each topic, in the order of the topics' keys."""
-    keys = [key for (key,) in sql.run(_FIRST_OF_EACH_TOPIC, [after_key, size + 1])]
-    # One that has just been withdrawn keeps its place, with an empty topic.
-    firsts = Note.objects.filter(pk__in=keys).only("topic", "topic_key")
-    return _page(firsts.order_by("topic_key"), size)
+def topics(size: int, after: str = "") -> tuple[list[Note], str]:
+    """The oldest published note of each topic, by name, and the next page's `after`, if any."""
+    rows = sql.run(_TOPICS, [after, size + 1])
+    keys = [key for _, key in rows[:size]]
+    found = Note.objects.filter(PUBLISHED).only("topic", "topic_key").in_bulk(keys)
+    return [found[key] for key in keys if key in found], rows[size - 1][0] if rows[size:] else ""
 
 
 def with_links() -> QuerySet[Note]:
@@ -84,30 +89,25 @@ def links_of(note: Note) -> list[tuple[str, str, Note | None]]:
 
 def derived_from(notes: list[Note], size: int) -> dict[Note, Page[Note]]:
     """For each, its author's own corrections and then other people's, newest first."""
-    authors = {note.pk: note.account_id for note in notes}
-    matching = [("derived_from", paging.EachKey())]
-    newest = paging.notes(Note.objects.all(), DERIVED_SEARCHED, matching=matching)
-    columns = ("derived_from", "pk", "created_at", "account")
-    rows = paging.for_each(list(authors), newest.values_list(*columns))
-    rows.sort(key=lambda row: (row[3] == authors[row[0]], row[2], row[1]), reverse=True)
-    return _pages(_headlines(), notes, rows, size)
+    found = derived.find(notes)
+    shown = _headlines().in_bulk([it.key for each in found.values() for it in each[:size]])
+    return {
+        note: Page(
+            [shown[it.key] for it in found[note.pk][:size]],
+            # The thread lists only those that are derived directly.
+            any(it.is_direct for it in found[note.pk][size:]),
+        )
+        for note in notes
+    }
 
 
 def reports_on(
     notes: list[Note], size: int, after: Report | None = None
 ) -> dict[Note, Page[Report]]:
     first = paging.reports(paging.EachKey(), size + 1, after).values_list("note", "pk")
-    rows = sorted(paging.for_each([note.pk for note in notes], first))
-    return _pages(Report.objects.select_related("account"), notes, rows, size)
-
-
-def _pages(
-    records: QuerySet[R], notes: list[Note], rows: list[Any], size: int
-) -> dict[Note, Page[R]]:
-    """Loads every page with one query. A row starts with the keys of its note and its record."""
     keys: dict[int, list[int]] = {note.pk: [] for note in notes}
-    for note_key, key, *_ in rows:
-        if len(keys[note_key]) <= size:
-            keys[note_key].append(key)
-    found = records.in_bulk([key for each in keys.values() for key in each])
+    for note_key, key in sorted(paging.for_each(list(keys), first)):
+        keys[note_key].append(key)
+    reports = Report.objects.select_related("account")
+    found = reports.in_bulk([key for each in keys.values() for key in each])
     return {note: _page([found[key] for key in keys[note.pk]], size) for note in notes}

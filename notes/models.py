@@ -1,11 +1,13 @@
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Lower, Trim
 
 # Ours are a prefix and 26 characters; imported ones may be any slug.
 ID_PATTERN = r"[\w-][\w.~:@-]{0,199}"
 LINKS = ("derived_from", "request")
 
 PUBLISHED = Q(is_withdrawn=False)
+DERIVED = Q(derived_from__isnull=False)
 NOT_ERASED = Q(is_erased=False)
 OPEN_FLAG = Q(outcome="flag", is_erased=False, dismissed_at__isnull=True)
 RETRYABLE = ~Q(idempotency_key="")
@@ -97,6 +99,21 @@ class Note(models.Model):
                     name=f"note_linked_{link}",
                 )
                 for link in LINKS
+            ),
+            models.Index(
+                fields=["derived_from", "account", "created_at", "id"],
+                condition=DERIVED,
+                name="note_correction",
+            ),
+            models.Index(
+                fields=["derived_from", "created_at", "id"],
+                condition=DERIVED & Q(is_withdrawn=True),
+                name="note_derived_withdrawn",
+            ),
+            models.Index(
+                Lower(Trim("topic")),
+                condition=PUBLISHED & Q(topic_key__gt=""),
+                name="note_topic_name",
             ),
         )
 

@@ -8,7 +8,11 @@ from django.db.models import Expression, F, Field, Func, Lookup, Q, QuerySet
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 
 from changes.utils import sql
+from changes.utils.chunks import chunks
 from notes.models import Note, Report
+
+# SQLite's limit on the parts of a union.
+MOST_UNITED = 500
 
 
 class LeadingColumn(Lookup):
@@ -33,16 +37,17 @@ class EachKey(Expression):
         return "%s", [EachKey]
 
 
-def for_each(keys: Sequence[int], query: QuerySet[Any, Any]) -> list[Any]:
-    """The raw rows that a `values_list` query gives for each key, in no certain order.
+def for_each(keys: Sequence[int], *queries: QuerySet[Any, Any]) -> list[Any]:
+    """The raw rows that `values_list` queries give for each key, in no certain order.
 
-    It is built once and sent once. The ORM takes longer to build it than the database to run it.
+    They are built once and sent together, since building takes longer than running them.
     """
-    if not keys:
-        return []
-    part, params = query.query.sql_with_params()
-    whole = " UNION ALL ".join([f"SELECT * FROM ({part}) AS part"] * len(keys))
-    return sql.run(whole, [key if it is EachKey else it for key in keys for it in params])
+    built, rows = [it.query.sql_with_params() for it in queries], []
+    for chunk in chunks([(key, *it) for key in keys for it in built], MOST_UNITED):
+        whole = " UNION ALL ".join(f"SELECT * FROM ({part}) AS part" for _, part, _ in chunk)
+        params = [key if it is EachKey else it for key, _, own in chunk for it in own]
+        rows += sql.run(whole, params)
+    return rows
 
 
 def notes(

@@ -57,10 +57,11 @@ class Notes(LivePage):
 
 class Topics(LivePage):
     def get(self, request: Request) -> HttpResponse:
-        page = browsing.topics(TOPICS_SHOWN, after := self.parameter("after"))
-        firsts = [note for note in page.items if note.topic]
-        firsts.sort(key=lambda note: legible.topic_of(note).strip().casefold())
-        return pages.render("topics.html", page=page, firsts=firsts, after=after)
+        firsts, last = browsing.topics(TOPICS_SHOWN, after := self.parameter("after"))
+        if not (after or last):
+            # SQLite's own order ignores case only in ASCII.
+            firsts.sort(key=lambda note: legible.topic_of(note).strip().casefold())
+        return pages.render("topics.html", firsts=firsts, after=after, last=last)
 
 
 class Thread(LivePage):

@@ -101,7 +101,7 @@ class AccountAdmin(VerbAdmin):
 
     @Verb("Erase label", when=lambda account: account.label, preview=to_erase_label)
     def erase_label(self, request: HttpRequest, account: Account) -> Done:
-        """The label is erased for good, and its notes and reports show no author."""
+        """The label is erased for good, and pages show the account's id in its place."""
         accounts.erase_label(account)
         return Done(f"Erased the label of {account}.")
 

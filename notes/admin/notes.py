@@ -17,6 +17,8 @@ from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of
 from notes.models import NOT_ERASED, OPEN_FLAG, PUBLISHED, Account, Note, Report, Withdrawal
 from notes.topics import topic_key
 
+CONTENT = ("title", "topic", "kind", "text", "its_context", "its_sources", "its_links", "account")
+
 
 class NotesByAuthor(ByAuthor):
     condition = PUBLISHED
@@ -35,15 +37,27 @@ class Flagged(admin.SimpleListFilter):
         return queryset.filter(pk__in=flagged) if self.value() else queryset
 
 
+class State(admin.SimpleListFilter):
+    title = parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("published", "Published"), ("withdrawn", "Withdrawn")]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Note]) -> QuerySet[Note]:
+        # The withdrawals have an index in the list's order, which `is_withdrawn` lacks.
+        conditions = {"published": PUBLISHED, "withdrawn": Q(withdrawal__isnull=False)}
+        return queryset.filter(conditions.get(self.value() or "", Q()))
+
+
 @admin.register(Note)
 class NoteAdmin(PostAdmin):
     list_display = ("heading", "author", "topic", "kind", "created_at")
-    list_filter = (NotesByAuthor, Flagged)
+    list_filter = (NotesByAuthor, Flagged, State)
     search_fields = ("title", "account__label")
     search_help_text = "A note's id or URL, a topic, an account's id, or part of a title or label."
     fields = (
-        *("uid", "state", "title", "topic", "kind", "text", "its_context", "its_sources"),
-        *("its_links", "account", "created_at", "origin", "revision", "standing_reports", "events"),
+        *("uid", "state", *CONTENT),
+        *("created_at", "origin", "revision", "standing_reports", "events"),
     )
 
     def whole_matches(self, term: Term) -> list[Q]:

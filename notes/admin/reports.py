@@ -7,7 +7,7 @@ from django.http import HttpRequest
 
 from changes.admin.filters import RelatedFilter
 from changes.admin.lists import Rows
-from changes.admin.markup import Link, events_link, many, moment, short, verbatim
+from changes.admin.markup import Link, Table, events_link, many, moment, short, verbatim
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Part, Verb
 from notes import moderation
@@ -83,6 +83,12 @@ class ReportAdmin(PostAdmin):
     def events(self, report: Report) -> Link:
         return events_link(report.uid)
 
+    def related(self, request: HttpRequest, report: Report) -> Iterable[Table | None]:
+        if not report.note.is_withdrawn:
+            other: Any = self.admin_site.get_model_admin(Note)
+            rows = [(other.label(it), other.cell(request, report.note, it)) for it in notes.CONTENT]
+            yield Table("The note", ("Part", "Content"), rows)
+
     def to_erase(self, reports: list[Report]) -> Iterable[Part]:
         return previews.of_reports("To be erased", _queryset_of(reports))
 
@@ -128,16 +134,7 @@ class FlagAdmin(ReportAdmin):
     list_select_related = ("account", "note__account")
     search_fields = (*ReportAdmin.search_fields, "note__account__label")
     list_filter = ()
-    fields = (
-        "note",
-        "notes_text",
-        "notes_author",
-        "verdict",
-        "text",
-        "its_context",
-        "account",
-        "flagged_at",
-    )
+    fields = ("note", "verdict", "text", "its_context", "account", "flagged_at")
     ordering = ("-created_at", "-pk")
     order_in_words = "newest first"
     # Each is joined to its note and two accounts.
@@ -182,14 +179,6 @@ class FlagAdmin(ReportAdmin):
 
     def flagged_at(self, flag: Flag) -> Any:
         return flag.created_at
-
-    @admin.display(description="note's text")
-    def notes_text(self, flag: Flag) -> str:
-        return verbatim(flag.note.body)
-
-    @admin.display(description="note's author")
-    def notes_author(self, flag: Flag) -> Account | None:
-        return flag.note.account
 
     def to_withdraw(self, flags: list[Flag]) -> Iterable[Part]:
         return previews.of_withdrawal(flag.note for flag in flags)

@@ -147,6 +147,19 @@ def test_the_home_page_and_reference_load_from_this_node_alone(page, shared_node
     assert [url for url in requested if not url.startswith((shared_node.url, "data:"))] == []
 
 
+def test_on_a_phone_the_home_page_keeps_each_name_in_one_piece(page, shared_node):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto("/")
+    lines = page.locator("#directory td").evaluate_all(
+        """cells => cells.map(cell => {
+            const range = new Range();
+            range.selectNodeContents(cell);
+            return range.getClientRects().length;
+        })"""
+    )
+    assert (set(lines), page.evaluate("document.documentElement.scrollWidth")) == ({1}, 360)
+
+
 def test_the_home_page_follows_the_stream_also_across_an_epoch(page, shared_node):
     errors, auth = [], shared_node.register(MARKUP)
     page.on("console", lambda message: errors.append(message.text))

@@ -119,13 +119,28 @@ def test_older_is_offered_only_while_there_is_more_to_list_or_search(
     assert len(pages) == (3 if term else 2)
 
 
-def test_a_notes_page_shows_all_that_the_api_serves(admin_client, alice):
+def test_the_pages_of_a_note_and_of_its_flag_show_all_that_the_api_serves(admin_client, alice):
     sources = [f"https://example.com/{n}/{'x' * 300}" for n in range(20)]
     link = {"origin": "https://example.org/abuse-in-a-link", "revision": "more abuse"}
-    page = words(
-        admin_client.get(page_url(stored(Note, alice.post(sources=sources, request=link))))
-    )
-    assert all(text in page for text in [*sources, *link.values()])
+    texts = {"body": "<b>ody", "title": "a title", "topic": "a topic"}
+    note = alice.post(**texts, context={"a": "context"}, sources=sources, request=link)
+    for record in (stored(Note, note), flag(note), Report.objects.get()):
+        page = words(admin_client.get(page_url(record)))
+        assert all(it in page for it in [*sources, *link.values(), *texts.values(), '"context"'])
+
+
+def test_withdrawn_notes_can_be_left_out_or_listed_alone(admin_client, alice):
+    kept, gone = alice.post(), alice.post()
+    alice.withdraw(gone)
+    assert listed(admin_client, Note, state="published") == [stored(Note, kept)]
+    assert listed(admin_client, Note, state="withdrawn") == [stored(Note, gone)]
+
+
+def test_erase_label_says_what_pages_then_show(admin_client, alice):
+    note, form = alice.post(), Form(admin_client, verb_url(Account.objects.get(), "erase_label"))
+    assert "pages show the account's id in its place" in form.text
+    form.submit()
+    assert f">{alice.id}<" in get(f"/threads/{note['id']}").text
 
 
 def test_a_flag_that_the_page_did_not_show_is_not_dismissed(admin_client, alice):

@@ -155,7 +155,7 @@ def test_postgresql_keeps_no_samples_of_users_text(alice):
     with connection.cursor() as cursor:
         cursor.execute("ANALYZE notes_note, notes_report, notes_account")
         cursor.execute(
-            "SELECT string_agg(pg_stats::text, '') FROM pg_stats WHERE tablename ~ '^notes'"
+            "SELECT string_agg(pg_stats::text, '') FROM pg_stats WHERE tablename ~ '^note'"
         )
         [(samples,)] = cursor.fetchall()
     assert ("note_" in samples, "secret" in samples, "alice" in samples) == (True, False, False)

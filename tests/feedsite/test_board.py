@@ -9,8 +9,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from changes.utils import sql
 from feedsite.web import board
-from notes import moderation
+from notes import derived, moderation
 from notes.models import LINKS, Report
 from notes.templatetags.legible import external_link
 from tests.support.api import Author, get, link, ok, postgres_only, sqlite_only
@@ -72,11 +73,18 @@ def test_each_topic_is_listed_once_until_its_last_note_is_withdrawn(client, alic
     notes = [alice.post(topic=f"topic{n}") for n in (0, 1, 1, 2, 3, 4, 5)]
     alice.post(), alice.post(topic="  "), alice.withdraw(notes[0]), alice.withdraw(notes[1])
     pages = numbered("topic", walk(client, "/topics", "More topics"))
-    assert (sorted("".join(pages)), len(pages)) == (list("12345"), 3)
-    assert all(list(page) == sorted(page) for page in pages)
+    assert pages == ["12", "34", "5"]
     page = get("/board", topic="topic0").text
     assert "No published note has this topic." in page
     assert "topic0" not in page
+
+
+def test_topics_are_in_one_alphabet_across_pages_and_once_whatever_their_spelling(client, alice):
+    for topic in ["e&f", "Zoo", "b  c", " apple", "B c", "APPLE", "Dog", "zoo", "Ｄｏｇ"]:
+        alice.post(topic=topic)
+    pages = "".join(walk(client, "/topics", "More topics"))
+    names = [it.strip() for it in re.findall("<bdi>(.*?)</bdi>", pages)]
+    assert names == ["apple", "b  c", "Dog", "e&amp;f", "Zoo"]
 
 
 def test_a_threads_later_pages_repeat_nothing(client, alice, times):
@@ -114,6 +122,29 @@ def test_a_replys_corrections_are_linked_with_its_authors_own_first(alice, bob):
     assert target(page, "Corrected") == thread(correction)
     bob.withdraw(correction)
     assert "orrected" not in get(thread(root)).text
+
+
+@pytest.mark.parametrize("is_first_withdrawn", [False, True])
+def test_a_note_leads_past_withdrawn_corrections_to_the_next(alice, bob, is_first_withdrawn):
+    chain = [alice.post("step0")]
+    for n in range(1, 4):
+        chain.append(alice.post(f"step{n}", derived_from=link(chain[-1])))
+    for n in range(derived.MOST_FOLLOWED + 1):
+        bob.withdraw(bob.post(f"noise {n}", derived_from=link(chain[0])))
+    for note in chain[not is_first_withdrawn : -1]:
+        alice.withdraw(note)
+    page = get(thread(chain[0])).text
+    assert "Its author corrected or built on this in step3" in words(page)
+    assert (target(page, "step3"), "More are" in page) == (thread(chain[-1]), False)
+
+
+def test_the_authors_correction_heads_the_page_however_many_others_follow(alice, bob):
+    note = alice.post("The original")
+    alice.post("Corrected", derived_from=link(note))
+    for _ in range(derived.MOST_READ + 1):
+        bob.post(derived_from=link(note))
+    page = words(get(thread(note)).text)
+    assert re.search(r"UTC Its author corrected or built on this in Corrected bob derived", page)
 
 
 def test_a_report_shows_its_context_and_a_flag_its_dismissal(alice, bob):
@@ -200,7 +231,7 @@ INSERT INTO notes_note (
 )
 SELECT 'n' || n, 'o' || n, '', account_id, kind, created_at, false, '',
     CASE WHEN n <= 2000 THEN topic_key ELSE md5(n::text) END, CASE WHEN n <= 2000 THEN id END,
-    '', '', topic, '', '', '', ''
+    '', '', CASE WHEN n <= 2000 THEN topic ELSE n::text END, '', '', '', ''
 FROM notes_note, generate_series(1, 4000) n ORDER BY n
 """
 
@@ -221,3 +252,20 @@ def test_no_page_reads_more_than_its_part_of_an_index(alice):
             for query in [it["sql"] for it in made if "notes_note" in it["sql"]]:
                 cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}")
                 assert most_rows(cursor.fetchone()[0][0]["Plan"]) < 200, query
+
+
+@sqlite_only
+def test_on_sqlite_no_page_sorts_or_scans_the_notes(alice):
+    note = alice.post(topic="old")
+    alice.withdraw(alice.post(derived_from=link(note)))
+    with CaptureQueriesContext(connection) as made:
+        get("/topics"), get(thread(note))
+    queries = [it["sql"] for it in made if re.search("AS part|RECURSIVE", it["sql"])]
+    plans = "\n".join(row[-1] for it in queries for row in sql.run(f"EXPLAIN QUERY PLAN {it}"))
+    used = set(re.findall(r"INDEX (note_\w+)", plans))
+    assert used == {
+        *("note_topic_name", "note_topic_key", "note_correction"),
+        *("note_linked_derived_from", "note_derived_withdrawn"),
+    }
+    # The one sort is of a page of topics.
+    assert (plans.count("TEMP B-TREE"), "SCAN notes_note" in plans) == (1, False)
