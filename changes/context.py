@@ -1,4 +1,4 @@
-"""Says who makes a write, and why. Its events keep that. docs/history.md explains it.
+"""Says who makes a write, and why. Its events keep that. docs/engine/history.md explains it.
 
 Its first use wraps two methods of Django's cursor. Until then, a write costs nothing more.
 """

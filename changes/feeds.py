@@ -247,7 +247,7 @@ class Feed:
     ) -> None:
         """Give an event for each change to these fields, or to what a DRF serializer gives.
 
-        docs/publishing.md explains the options.
+        docs/engine/publishing.md explains the options.
         """
         _check_model(model)
         source_of = import_string(PUBLISH)
@@ -269,7 +269,7 @@ class Feed:
     ) -> Callable[[D], D]:
         """Decorate the function that describes a "created", "updated" or "deleted" record.
 
-        docs/feed-reference.md explains the options.
+        docs/engine/feed-reference.md explains the options.
         """
         lists = {"fields": fields, "related": related}
         lists |= {"select_related": select_related, "prefetch_related": prefetch_related}
@@ -324,7 +324,7 @@ class Feed:
     ) -> Callable[[S], S]:
         """Decorate a function that `upkeep` calls with each batch of this feed's events.
 
-        docs/subscriptions.md explains the options.
+        docs/engine/subscriptions.md explains the options.
         """
         subscribe = import_string(f"{DECLARATIONS}.subscribe")
         return cast(Callable[[S], S], subscribe(self, name, start, scope, batch))
@@ -340,7 +340,7 @@ class Feed:
     ) -> Callable[[T], T]:
         """Decorate a function or a task that `upkeep` calls for each such write to the model.
 
-        docs/handlers.md explains the options.
+        docs/engine/handlers.md explains the options.
         """
         on = import_string(f"{DECLARATIONS}.on")
         return cast(Callable[[T], T], on(self, name, model, change, changed, becomes))

@@ -1,4 +1,4 @@
-"""Every variable read here is described in docs/settings.md."""
+"""Every variable read here is described in docs/site/settings.md."""
 
 import hashlib
 import os

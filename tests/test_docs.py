@@ -26,15 +26,15 @@ EVENT_TYPES = {"binding.updated"} | {
     for state in model.State.values
 }
 MUST_NAME = {
-    "settings.md": found(r'read\(\s*"([A-Z_]+)"', "feedsite"),
-    "commands.md": {name for name, app in get_commands().items() if app.startswith(SOURCE)},
-    "feed-reference.md": found(r'id="(changes\.\w+)"', "changes"),
-    "running-a-directory.md": set(VERBS),
-    "directory-feed.md": EVENT_TYPES,
-    "notes-feed.md": found(r'_change\("(\w+)"', "notes"),
-    "api.md": found(r'code="(\w+)"', *SOURCE),
-    "deploying.md": found(r'\(\s*"(feedsite_\w+)"', "feedsite"),
-    "production.md": found(r'\(\s*"(feedsite_\w+)"', "changes"),
+    "site/settings.md": found(r'read\(\s*"([A-Z_]+)"', "feedsite"),
+    "site/commands.md": {name for name, app in get_commands().items() if app.startswith(SOURCE)},
+    "engine/feed-reference.md": found(r'id="(changes\.\w+)"', "changes"),
+    "site/running-a-directory.md": set(VERBS),
+    "site/directory-feed.md": EVENT_TYPES,
+    "site/notes-feed.md": found(r'_change\("(\w+)"', "notes"),
+    "site/api.md": found(r'code="(\w+)"', *SOURCE),
+    "site/deploying.md": found(r'\(\s*"(feedsite_\w+)"', "feedsite"),
+    "engine/production.md": found(r'\(\s*"(feedsite_\w+)"', "changes"),
 }
 
 
@@ -48,7 +48,7 @@ def test_nothing_is_missing_from_its_page(page):
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/engine/guarantees.md").read_text()))
     assert named
     assert named - found(r"def (test_\w+)", "tests") == set()
 

@@ -1,4 +1,4 @@
-"""`make bench`. The method and the figures are in docs/performance.md."""
+"""`make bench`. The method and the figures are in docs/engine and docs/site, in performance.md."""
 
 import argparse
 import os

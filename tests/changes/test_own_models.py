@@ -60,7 +60,7 @@ print(json.dumps({
 
 def test_the_page_works_as_written(project):
     models, *blocks = manual()
-    more_models, *more_blocks = code_blocks("documents.md", "python")
+    more_models, *more_blocks = code_blocks("engine/documents.md", "python")
     project.configure("INSTALLED_APPS += ['taggit']")
     project.add([models, more_models]).run("makemigrations", "shop")
     project.run("migrate")
@@ -95,7 +95,7 @@ print(json.dumps(Client(headers=login).get("/orders/changes").json()))
 def test_the_shell_session_gives_the_page_that_is_shown(project):
     project.add(manual()).run("makemigrations", "shop")
     project.run("migrate")
-    [session], [shown] = (code_blocks("own-models.md", it) for it in ("pycon", "json"))
+    [session], [shown] = (code_blocks("engine/own-models.md", it) for it in ("pycon", "json"))
     page = project.python(FIRST_READ % session)
     events = [event | {"id": "evt_…", "at": "…"} for event in page["events"]]
     assert page | {"events": events, "next_cursor": "ZWNk…"} == json.loads(shown)
@@ -456,9 +456,11 @@ print(json.dumps({it["event_type"]: it | {"id": "evt_…", "at": "…"} for it i
 
 
 def test_the_page_on_publishing_works_as_written(project):
-    project.add([*manual(), *code_blocks("publishing.md", "python")]).run("makemigrations", "shop")
+    project.add([*manual(), *code_blocks("engine/publishing.md", "python")]).run(
+        "makemigrations", "shop"
+    )
     project.run("migrate")
-    found, [shown] = project.python(INVOICE), code_blocks("publishing.md", "json")
+    found, [shown] = project.python(INVOICE), code_blocks("engine/publishing.md", "json")
     assert found["invoice.updated"] == json.loads(shown)
     assert found["line.created"]["data"] == {"id": 2, "sku": "pen", "total": "9.00"}
     assert "agree" in project.run("verify_feed").stdout

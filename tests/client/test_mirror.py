@@ -152,7 +152,7 @@ def test_the_manuals_search_index_stays_fresh(shared_node, tmp_path):
 
     mirror(f"{shared_node.url}/changes", tmp_path / "board.db", once=True)
     with closing(sqlite3.connect(tmp_path / "board.db")) as index:
-        index.executescript(*code_blocks("reading.md", "sql"))
+        index.executescript(*code_blocks("site/reading.md", "sql"))
         note = shared_node.post(auth := shared_node.register(), "About a quokka.")
         index.executescript("UPDATE mirror SET cursor = ''")
         assert found() == [(note["id"],)]

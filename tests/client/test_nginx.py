@@ -53,7 +53,7 @@ class Workload:
 
 def nginx_command(folder, port, resuming_port):
     """The manual's server, and one that leaves out its advice on sessions."""
-    [site] = code_blocks("bundles.md", "nginx")
+    [site] = code_blocks("site/bundles.md", "nginx")
     site = site.replace("/var/lib/feedsite", str(folder)).replace("/etc/ssl", str(folder))
     site = site.replace("proxy_pass http://127.0.0.1:3000", "return 200")
     resuming = site.replace("cache off", "cache shared:s:1m").replace("tickets off", "tickets on")
@@ -71,7 +71,7 @@ def nginx_command(folder, port, resuming_port):
 
 
 def sync_commands(folder, url, nginx):
-    [recipe] = [it for it in code_blocks("bundles.md", "sh") if "nginx -s reload" in it]
+    [recipe] = [it for it in code_blocks("site/bundles.md", "sh") if "nginx -s reload" in it]
     recipe = recipe.replace("https://example.org/feeds", url).replace("\\\n", "")
     recipe = recipe.replace("/var/lib/feedsite", str(folder))
     recipe = recipe.replace("nginx -s", f"{' '.join(nginx)} -s")

@@ -47,7 +47,9 @@ print(json.dumps([types, invoice.data.lines[0].sku, line.data.total, expired.cod
 
 @pytest.mark.parametrize("version", ["3.0.3", "3.1.0"])
 def test_a_generated_client_reads_the_feed(project, version):
-    project.add([*manual(), *code_blocks("publishing.md", "python")]).configure(SETTINGS % version)
+    project.add([*manual(), *code_blocks("engine/publishing.md", "python")]).configure(
+        SETTINGS % version
+    )
     project.run("makemigrations", "shop"), project.run("migrate"), project.python(RECORDS)
     project.run("spectacular", "--validate", "--fail-on-warn", "--file", "schema.yml")
     options = ["--path", "schema.yml", "--meta", "none", "--output-path", "feed_client"]

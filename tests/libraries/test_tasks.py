@@ -51,7 +51,7 @@ from shop.models import Order
 Order.objects.bulk_create(Order(customer=it) for it in [User.objects.create()] * 20)
 Order.objects.update(status="paid")
 """
-_, CELERY_TASK, HANDLER = code_blocks("handlers.md", "python")
+_, CELERY_TASK, HANDLER = code_blocks("engine/handlers.md", "python")
 ONCE = ("subscription", "run", "pdfs", "--once")
 
 

@@ -1,4 +1,4 @@
-"""Random histories, compared with a plain model of the table in docs/notes-feed.md."""
+"""Random histories, compared with a plain model of the table in docs/site/notes-feed.md."""
 
 from dataclasses import dataclass
 

@@ -36,7 +36,7 @@ def write_certificate(folder):
 
 def nginx_command(folder, port, nodes):
     write_certificate(folder)
-    [site] = code_blocks("deploying.md", "nginx")
+    [site] = code_blocks("site/deploying.md", "nginx")
     site = re.sub("/var/lib/nginx|/etc/ssl", str(folder), site)
     site = site.replace("listen 443", f"listen 127.0.0.1:{port}")
     upstreams = "".join(f"server 127.0.0.1:{node.port};" for node in nodes)
@@ -199,7 +199,7 @@ def test_the_nginx_block_starts_on_debian_as_printed(tmp_path):
     if subprocess.run([*apart, "true"], capture_output=True).returncode:
         pytest.skip("only root can have folders and ports of its own")
     write_certificate(tmp_path)
-    [site] = code_blocks("deploying.md", "nginx")
+    [site] = code_blocks("site/deploying.md", "nginx")
     (tmp_path / "feedsite.conf").write_text(site)
     command = [*apart, "sh", "-ec", AS_PRINTED, program("nginx")]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)

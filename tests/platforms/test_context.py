@@ -1,4 +1,4 @@
-"""The project of docs/history.md, under real servers and in a browser."""
+"""The project of docs/engine/history.md, under real servers and in a browser."""
 
 import os
 import sys
@@ -65,7 +65,7 @@ SERVERS = {
 
 
 def set_up(project):
-    project.add([*manual(), *code_blocks("history.md", "python"), VIEWS])
+    project.add([*manual(), *code_blocks("engine/history.md", "python"), VIEWS])
     project.run("makemigrations", "shop"), project.run("migrate")
     project.python(USERS)
     return project
@@ -165,7 +165,7 @@ for number in range(48):
 
 
 def test_the_history_page_says_who_changed_what(project):
-    set_up(project).python(SESSION % code_blocks("history.md", "pycon")[0])
+    set_up(project).python(SESSION % code_blocks("engine/history.md", "pycon")[0])
     with (
         serving(project) as url,
         browser_page(base_url=url, viewport={"width": 960, "height": 620}) as page,

@@ -7,8 +7,8 @@ from tests.support.project import Project, manual
 from tests.support.services import redis_server
 from tests.support.waiting import eventually
 
-*BLOCKS, COLLECTOR = code_blocks("production.md", "python")
-[GRANTS] = code_blocks("production.md", "sql")
+*BLOCKS, COLLECTOR = code_blocks("engine/production.md", "python")
+[GRANTS] = code_blocks("engine/production.md", "sql")
 SETTINGS = """
 DATABASES["default"]["USER"] = os.environ["ROLE"]
 DATABASES["replica"] = DATABASES["default"] | {"NAME": "no such replica"}

@@ -114,7 +114,7 @@ def test_metrics_need_the_token_and_have_all_that_the_manual_alerts_on(feed, cli
     }
     assert values["feedsite_backlog", "sales"] == 1
     assert values["feedsite_upkeep_seen_seconds",] == liveness.last_seen() / SECOND > 0
-    alerts = (ROOT / "docs/production.md").read_text().partition("### What to alert on")[2]
+    alerts = (ROOT / "docs/engine/production.md").read_text().partition("### What to alert on")[2]
     assert set() < set(re.findall(r"feedsite_\w+", alerts)) <= {name for name, *_ in values}
 
 

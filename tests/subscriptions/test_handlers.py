@@ -323,7 +323,9 @@ print(json.dumps([it.to for it in mail.outbox]))
 
 
 def test_the_manuals_handler_sends_one_receipt(project):
-    project.add([*manual(), code_blocks("handlers.md", "python")[0]]).run("makemigrations", "shop")
+    project.add([*manual(), code_blocks("engine/handlers.md", "python")[0]]).run(
+        "makemigrations", "shop"
+    )
     project.run("migrate")
     assert project.python(RECEIPTS) == [["ann@example.com"]]
 

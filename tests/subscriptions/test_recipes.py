@@ -16,7 +16,7 @@ from tests.support.services import running
 from tests.support.stores import OpenSearchStore
 from tests.support.waiting import eventually, free_port
 
-SEARCH, REPORT_MODEL, REPORT, CACHE, NATS, TESTS = code_blocks("subscriptions.md", "python")
+SEARCH, REPORT_MODEL, REPORT, CACHE, NATS, TESTS = code_blocks("engine/subscriptions.md", "python")
 
 SETTINGS = """
 import sys

@@ -86,5 +86,7 @@ class Project:
 
 
 def manual():
-    """The blocks of docs/own-models.md that make up its project, the models first."""
-    return [block for block in code_blocks("own-models.md", "python") if block.startswith("# ")]
+    """The blocks of docs/engine/own-models.md that make up its project, the models first."""
+    return [
+        block for block in code_blocks("engine/own-models.md", "python") if block.startswith("# ")
+    ]

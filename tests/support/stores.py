@@ -219,7 +219,7 @@ class OwnStore:
 
     def __init__(self):
         names = {}
-        exec(code_blocks("copies.md", "python")[0], names)
+        exec(code_blocks("engine/copies.md", "python")[0], names)
         self.target = names["InMemory"]()
 
     def seen(self):

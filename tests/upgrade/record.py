@@ -159,7 +159,7 @@ def record_node(checkout, name, url, work, out):
 
 
 def record_project(checkout, name, url, work, out):
-    page = (checkout / "docs/own-models.md").read_text()
+    page = next((checkout / "docs").rglob("own-models.md")).read_text()
     blocks = re.findall(r"^```python\n(# .*?)^```", page, re.MULTILINE | re.DOTALL)
     blocks.append(f"# shop/feeds.py\n{KEPT_LONG}")
     blocks += [PICKY_FEEDS] if name == "format3" else []

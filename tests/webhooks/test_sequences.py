@@ -93,7 +93,7 @@ def test_the_manuals_receiver_drops_what_arrives_late(webhook, alice):
         "handle": done.append,
         "reload_everything": lambda: done.append("reload"),
     }
-    exec(*code_blocks("webhooks.md", "python"), manual)
+    exec(*code_blocks("engine/webhooks.md", "python"), manual)
 
     def receive(message):
         body, now = json.dumps(message), datetime.now(UTC)

@@ -52,7 +52,9 @@ def opened(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         header = file.read(100)
     if not header.startswith(b"SQLite format 3\0") or header[68:72] != APPLICATION_ID.to_bytes(4):
-        raise Refusal(f"{path.name!r} was not made by the backup command. See docs/runbook.md.")
+        raise Refusal(
+            f"{path.name!r} was not made by the backup command. See docs/site/runbook.md."
+        )
     with files.draft_folder(settings.DATA_DIR, "restoring") as folder:
         copy = shutil.copyfile(path, Path(folder, "backup"))
         if damage := _damage(copy):
