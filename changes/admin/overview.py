@@ -52,7 +52,11 @@ class Verdict:
 
     @property
     def reasons(self) -> list[str]:
-        said = ["No upkeep is running."] * self.lacks_upkeep + [*self.faults, *self.remarks, *self.delays]
+        said = ["No upkeep is running."] * self.lacks_upkeep + [
+            *self.faults,
+            *self.remarks,
+            *self.delays,
+        ]
         rest = len(said) - MOST_REASONS
         return [*said[:MOST_REASONS], f"And {rest:,} more, below."] if rest > 1 else said
 

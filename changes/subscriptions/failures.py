@@ -47,7 +47,7 @@ def _erase_quotes(feed: str, **kwargs: Any) -> None:
         for id, error in list(rows.exclude(last_error="").values_list("pk", "last_error")):
             rows.filter(pk=id).update(last_error=without_quote(error))
     failed = FailedDelivery.objects.filter(feed=feed)
-    for quoting in (failed, MirrorCheck.objects.filter(subscription__feed=feed)):
+    for quoting in list[Any]([failed, MirrorCheck.objects.filter(subscription__feed=feed)]):
         for id, error in list(quoting.exclude(error="").values_list("pk", "error")):
             if without_quote(error) != error:
                 quoting.filter(pk=id).update(error=without_quote(error))

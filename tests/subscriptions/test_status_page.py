@@ -146,7 +146,9 @@ def test_each_kind_names_the_event_and_record_that_fail(feed, admin_client):
     for url in [*urls, *(verb_url(it, "skip") for it in skippable)]:
         text = admin_client.get(url).text
         assert (event in text, record in text) == (True, True), url
-        assert ("No one event is known" in text) == (url in (page_url(batched), verb_url(batched, "skip")))
+        assert ("No one event is known" in text) == (
+            url in (page_url(batched), verb_url(batched, "skip"))
+        )
     status = admin_client.get(STATUS).text
     assert (status.count(event), "The handler handler has 1 failed delivery" in status) == (3, True)
 
@@ -319,7 +321,7 @@ def test_no_verb_is_offered_that_would_be_refused(feed, offers, read, monkeypatc
     command("pause", "handler")
     assert offers(failed) == {"discard"}
 
-    monkeypatch.setattr(feed.view, "items", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(feed.view, "read", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run_subscriptions("function")
     assert offers(stored("function")) == {"pause", "resume", "restart"}
