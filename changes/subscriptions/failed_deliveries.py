@@ -28,6 +28,12 @@ from changes.utils import sql
 MOST = 1000
 DROPPED = "Some writes could not be described, and were dropped. The log names their records."
 NEVER_DISCARDED = "An order to resync is never skipped. Mend the handler, and retry."
+# These run for each event, and the ORM would take longer to build them than a handler to run.
+FIRST_OF_RECORD = """SELECT id FROM changes_faileddelivery
+    WHERE subscription_id = %s AND record_id = %s AND record_type = %s AND source = %s
+    ORDER BY id LIMIT 1"""
+MAKE_NEXT_DUE = f"""UPDATE changes_faileddelivery SET retry_at = 0
+    WHERE retry_at IS NULL AND id = ({FIRST_OF_RECORD})"""
 
 
 def of(row: BaseSubscription) -> QuerySet[FailedDelivery]:
@@ -48,7 +54,7 @@ def add(row: BaseSubscription, now: int, error: str, **values: str) -> None:
     """With no `error`, it has not been tried, since it is behind another."""
     it = FailedDelivery(subscription_id=row.pk, feed=row.feed, since=now, error=error, **values)
     it.failures = int(bool(error))
-    if not _of_its_record(it).exists():
+    if not sql.run(FIRST_OF_RECORD, _record_of(it)):
         it.retry_at = now + leases.backoff(0) * it.failures
     it.save(using=DEFAULT_DB_ALIAS)
 
@@ -60,9 +66,8 @@ def note_failure(it: FailedDelivery, now: int, error: str) -> None:
 
 def remove(it: FailedDelivery) -> None:
     """Delete it, and make its record's next event due."""
-    FailedDelivery.objects.filter(pk=it.pk).delete()
-    first = _of_its_record(it).order_by("pk").values("pk")[:1]
-    FailedDelivery.objects.filter(pk__in=first, retry_at=None).update(retry_at=0)
+    sql.run("DELETE FROM changes_faileddelivery WHERE id = %s", [it.pk])
+    sql.run(MAKE_NEXT_DUE, _record_of(it))
 
 
 @transaction.atomic
@@ -89,9 +94,8 @@ def discard(row: BaseSubscription, ids: Collection[int], operator: str) -> list[
     return names
 
 
-def _of_its_record(it: FailedDelivery) -> QuerySet[FailedDelivery]:
-    same = {"record_id": it.record_id, "record_type": it.record_type, "source": it.source}
-    return FailedDelivery.objects.filter(subscription_id=it.subscription_id, **same)
+def _record_of(it: FailedDelivery) -> list[str]:
+    return [it.subscription_id, it.record_id, it.record_type, it.source]
 
 
 @receiver(dropping_writes)

@@ -14,8 +14,8 @@ from changes.subscriptions.models import FailedDelivery
 from changes.subscriptions.workers import Worker
 from changes.utils import sql
 
-# While new events wait, retries get this share of the time.
-SHARE = 0.04
+# While new events wait, retries get this share of the time, in turns of about this length.
+SHARE, TURN_SECONDS = 0.04, 0.015
 TOO_MANY = "It has over {:,} failed deliveries. Mend their cause, or discard them."
 
 
@@ -79,10 +79,10 @@ class RetryingWorker(Worker):
         due = rows.filter(failed_deliveries.is_due(sql.clock())).order_by("retry_at", "pk")
         while self.lease.is_held and (some := list(due[: self.retries_at_once])):
             self.redeliver(some)
-            if not is_stopped:
-                self.next_retries = started + (time.monotonic() - started) / SHARE
+            if not is_stopped and (taken := time.monotonic() - started) > TURN_SECONDS:
+                self.next_retries = started + taken / SHARE
                 return True
-        if is_stopped and rows.count() > failed_deliveries.MOST:
+        self.failed = rows.count()
+        if self.failed > failed_deliveries.MOST:
             raise Failure(TOO_MANY.format(failed_deliveries.MOST))
-        self.failed = rows.count() if is_stopped else self.failed
         return False
