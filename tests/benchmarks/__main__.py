@@ -19,7 +19,6 @@ from tests.support.postgres import cluster
 
 SECTIONS = (
     "peers",
-    "release",
     "tracking",
     "updates",
     "publishing",
@@ -43,7 +42,9 @@ SECTIONS = (
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
-parser.add_argument("--scale", type=float, default=1, help="shrinks sizes and times, such as 0.1")
+parser.add_argument(
+    "--scale", type=float, default=1, help="multiplies sizes and times, such as 0.1 or 5"
+)
 parser.add_argument(
     "--quick", action="store_const", dest="scale", const=0.03, help="rough, in under 10 minutes"
 )

@@ -20,6 +20,10 @@ class Bench:
     def scaled(self, amount):
         return max(1, round(amount * self.scale))
 
+    def rounds(self, database):
+        """For long measurements. The targets are for PostgreSQL, so SQLite gets one."""
+        return self.scaled(3) if database == "PostgreSQL" else 1
+
     def compare(self, loads, rounds=3):
         return compare(loads, seconds=3 if self.scale > 0.1 else 1, rounds=self.scaled(rounds))
 

@@ -1,4 +1,4 @@
-"""Long commands, and then the admin and a quiet topic, at 1,000,000 records."""
+"""Long commands, and then the admin and a quiet topic, at 200,000 records."""
 
 import subprocess
 import time
@@ -60,7 +60,7 @@ def storage(node):
 
 
 def run(bench, name="PostgreSQL"):
-    count = bench.scaled(1_000_000)
+    count = bench.scaled(200_000)
     database = bench.database if name == "PostgreSQL" else lambda: None
     few, *small = load(bench, name, database(), count // 10)
     node, *large = load(bench, name, database(), count)

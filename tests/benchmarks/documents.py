@@ -125,7 +125,7 @@ def project(bench, url, rows, feed=FEED):
 
 def run(bench):
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        made = project(bench, database(), rows := bench.scaled(100_000))
+        made = project(bench, database(), rows := bench.scaled(30_000))
         rate, share = made.python(UPDATE % bench.scaled(10_000))
         say(f"{name}: documents", f"{rate:,.0f}/s, {share:.0%} of the time in the function")
 

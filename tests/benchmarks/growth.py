@@ -1,10 +1,10 @@
-"""Pages at 5,000,000 events against 100,000."""
+"""Pages at 2,000,000 events against 100,000."""
 
 from tests.benchmarks import data
 from tests.benchmarks.bench import say
 from tests.benchmarks.load import Load, describe
 
-COPIES = 49
+COPIES = 19
 COUNT_QUERIES = """
 from django.db import connection
 from django.test import Client

@@ -118,7 +118,7 @@ def run(bench):
         free, held = small.python(HELD % bench.scaled(5))
         say(f"{name}: 1,000 held records", f"{held:,.0f}/s, {held / free:.0%} of {free:,.0f}")
 
-        large = project(bench, database(), rows := bench.scaled(300_000))
+        large = project(bench, database(), rows := bench.scaled(100_000))
         times = " and ".join(f"{it.python(CHECK):.1f}" for it in (small, large))
         say(f"{name}: a check for drift, few and {rows:,} rows", f"{times} ms")
 

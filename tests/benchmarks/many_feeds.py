@@ -71,13 +71,12 @@ def track(project):
 
 
 def run(bench):
-    for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        project = untracked(bench.folder / name, database())
-        bare, bare_flush = migrate_seconds(project), project.python(FLUSH)
-        track(project)
-        added = migrate_seconds(project) - bare
-        say(f"{name}: migrate with nothing to do", f"{bare:.1f} s, and the feeds add {added:.1f} s")
-        with upkeep(project) as process:
-            say(f"{name}: idle upkeep", idle(bench, process))
-            say(f"{name}: commit to function", latency(project, max(50, bench.scaled(500)), 0.2))
-        say(f"{name}: flush in a test", f"{project.python(FLUSH)}; untracked, {bare_flush}")
+    project = untracked(bench.folder / "project", bench.database())
+    bare, bare_flush = migrate_seconds(project), project.python(FLUSH)
+    track(project)
+    added = migrate_seconds(project) - bare
+    say("migrate with nothing to do", f"{bare:.1f} s, and the feeds add {added:.1f} s")
+    with upkeep(project) as process:
+        say("Idle upkeep", idle(bench, process))
+        say("Commit to function", latency(project, max(50, bench.scaled(500)), 0.2))
+    say("flush in a test", f"{project.python(FLUSH)}; untracked, {bare_flush}")

@@ -1,4 +1,4 @@
-"""A worker's memory over three minutes of mixed load."""
+"""A worker's memory over 90 s of mixed load."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -36,8 +36,8 @@ def run(bench):
         clients=20,
     )
     with ThreadPoolExecutor() as pool:
-        for minute in range(1, 4):
-            waiting = pool.submit(polls.run, bench.scaled(60))
-            result = mixed.run(bench.scaled(60))
+        for part in range(1, 4):
+            waiting = pool.submit(polls.run, bench.scaled(30))
+            result = mixed.run(bench.scaled(30))
             rates = f"{describe(result)}, long polls {describe(waiting.result())}"
-            say(f"Minute {minute}", f"{megabytes(*node.workers()):.1f} MB, {rates}")
+            say(f"After {part * 30} s", f"{megabytes(*node.workers()):.1f} MB, {rates}")

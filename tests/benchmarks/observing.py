@@ -93,7 +93,7 @@ def observe(bench):
 
 
 def audit(bench):
-    rows, seconds = bench.scaled(1_000_000), max(5, bench.scaled(40))
+    rows, seconds = bench.scaled(200_000), max(5, bench.scaled(30))
     few, many = (healing.project(bench, bench.database(), count) for count in (10, rows))
     times = " and ".join(f"{seconds_to_migrate(it):.1f}" for it in (few, many))
     say(f"migrate, with 10 and {rows:,} records", f"{times} s")

@@ -51,12 +51,12 @@ print(json.dumps([statistics.median(it) for it in found.values()]))
 
 
 def run(bench):
-    rows, rounds = bench.scaled(100_000), bench.scaled(3)
+    rows = bench.scaled(100_000)
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
 
         def measure(case, feed, name=name, database=database):
             project = updates.project(bench, database(), feed, rows)
-            return project, updates.measure(project, f"{name}, {case}", rows, rounds)
+            return project, updates.measure(project, f"{name}, {case}", rows, bench.rounds(name))
 
         _, with_fields = measure("fields", WITH_FIELDS)
         project, _ = measure("fields and a scope", WITH_SCOPE)

@@ -55,7 +55,7 @@ def upkeep(project):
 
 
 def idle(bench, process):
-    seconds, before = max(5, bench.scaled(20)), cpu_seconds(process)
+    seconds, before = max(5, bench.scaled(12)), cpu_seconds(process)
     time.sleep(seconds)
     return f"{(cpu_seconds(process) - before) / seconds:.1%} of a core"
 
@@ -96,7 +96,7 @@ def run(bench):
         project.add([FUNCTION]).run("migrate")
         with upkeep(project) as process:
             say(f"{name}: idle upkeep, one function", idle(bench, process))
-            for pace, gap, count in [("10", 0.2, 500), ("200", 0.01, 4000)]:
+            for pace, gap, count in [("10", 0.2, 300), ("200", 0.01, 2000)]:
                 times = latency(project, max(50, bench.scaled(count)), gap)
                 say(f"{name}: commit to function, about {pace} a second", times)
 

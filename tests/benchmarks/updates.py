@@ -133,7 +133,7 @@ def run(bench):
         return measure(made, f"{name}, {feed}", rows, rounds)
 
     for name, database in [("PostgreSQL", bench.database), ("SQLite", lambda: None)]:
-        plain, _ = (timed(name, database(), feed, rows, bench.scaled(3)) for feed in FEEDS)
+        plain, _ = (timed(name, database(), feed, rows, bench.rounds(name)) for feed in FEEDS)
         if name == "PostgreSQL":
-            large = timed(name, database(), "a plain feed", 10 * rows, 1)
-            say(f"{name}: ten times the rows", f"{large / plain:.1f} times as long")
+            large = timed(name, database(), "a plain feed", 3 * rows, 1)
+            say(f"{name}: three times the rows", f"{large / plain:.1f} times as long")
