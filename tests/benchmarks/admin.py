@@ -42,7 +42,7 @@ KNOWN = {
     **{it: f"SELECT min(id) FROM directory_{it}" for it in ("organization", "claim", "binding")},
 }
 PAGES = {
-    "": "/ /docs /topics /topics?after=8 /admin/",
+    "": "/ /docs /topics /topics?after=topic-5 /admin/",
     "/board?": "after={deep} topic=topic-7 topic=topic-7&after={deep} topic=quiet",
     "/threads/": "{uid} {root} {root}?after={deep}",
     "/admin/changes/": "epoch/ epoch/do/rotate/ event/{event}/change/ event/{event}/do/forget/",
@@ -52,7 +52,7 @@ PAGES = {
     " time=2020-01-01 feed=notes&type=report&audience=public&time=week q=nothing q={uid}"
     " q={sequence} q=https://a.example/notes/{uid}&feed=notes q={report} record={report}"
     " subject={uid} record={uid}&type=note&audience=public",
-    "/admin/notes/note/": "? ?flagged=yes ?q=topic-7 ?q={uid} ?q={actor} ?q=nothing ?q=usual"
+    "/admin/notes/note/": "? ?state=withdrawn ?state=published ?flagged=yes ?q=topic-7 ?q={uid} ?q={actor} ?q=nothing ?q=usual"
     " ?before=500 {note}/change/ {note}/history/ do/withdraw/?id={note}&id=1"
     " do/withdraw/?{fifty} ?account={actor} ?account={actor}&q=nothing ?account={actor}&flagged=yes"
     " ?account={actor}&before=5000 ?account=nobody",

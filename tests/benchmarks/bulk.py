@@ -62,11 +62,11 @@ def storage(node):
 def run(bench, name="PostgreSQL"):
     count = bench.scaled(200_000)
     database = bench.database if name == "PostgreSQL" else lambda: None
-    few, *small = load(bench, name, database(), count // 10)
+    few, *small = load(bench, name, database(), count // 4)
     node, *large = load(bench, name, database(), count)
     ratios = [f"{b / a:.1f}" for a, b in zip(small, large, strict=True)]
     say(
-        f"{name}: ten times the input",
+        f"{name}: four times the input",
         "import {} and baseline {} times as long".format(*ratios),
     )
     data.settle(node)
@@ -76,6 +76,6 @@ def run(bench, name="PostgreSQL"):
     node.stop()
     timed(node, name, count, "export", bench.folder / "export")
     data.settle(few)
-    timed(few, name, count // 10, "verify_feed")
-    timed(few, name, count // 10, "backup", bench.folder / "backup")
-    timed(few, name, count // 10, "restore", bench.folder / "backup", "--no-input")
+    timed(few, name, count // 4, "verify_feed")
+    timed(few, name, count // 4, "backup", bench.folder / "backup")
+    timed(few, name, count // 4, "restore", bench.folder / "backup", "--no-input")
