@@ -20,6 +20,7 @@ from changes.subscriptions import actions, failed_deliveries, foreground, status
 from changes.subscriptions.declarations import FUNCTION, MIRROR
 from changes.subscriptions.lag import Lag, lags_of
 from changes.subscriptions.models import BaseSubscription, FailedDelivery, with_identities
+from changes.subscriptions.workers import UNREADABLE
 from changes.utils.times import time_of
 
 STARTS = {
@@ -40,8 +41,9 @@ class RestartForm(RecordForm):
 
 
 def _can_skip(row: BaseSubscription) -> bool:
-    # Failed deliveries have pages of their own. A function's worker finds any event to blame.
-    if row.has_failed_deliveries or (row.kind == FUNCTION and row.failing_at is None):
+    has_no_event = row.failing_at is None and row.last_error.startswith(UNREADABLE)
+    # Failed deliveries have pages of their own.
+    if has_no_event or row.has_failed_deliveries:
         return False
     return unless_refused(foreground.check_skippable)(row)
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # The pause between two reads, while another process numbers the backlog.
 BACKLOG_SECONDS = 0.01
+UNREADABLE = "The feed cannot be read"
 RESYNC_IS_NEXT = "An order to resync comes next, and that is never skipped."
 
 
@@ -208,7 +209,7 @@ class Worker:
 
 def unreadable(error: Exception) -> Failure:
     """The Failure for an error in the feed's own view."""
-    return Failure.of(error, "The feed cannot be read")
+    return Failure.of(error, UNREADABLE)
 
 
 def worker_class(row: BaseSubscription) -> type[Worker]:

@@ -102,7 +102,8 @@ def link_to(event):
 
 
 @committing
-def test_page_command_health_and_metrics_agree_that_nothing_is_running_it(feed, read):
+def test_page_command_health_and_metrics_agree_that_nothing_is_running_it(feed, read, monkeypatch):
+    monkeypatch.setattr("changes.subscriptions.lag.LEASE", 35 * SECOND)
     subscribe(feed), order(1), run_subscriptions(), liveness.record()
     assert "Everything is in step." in read()
     wait(40)
@@ -218,6 +219,18 @@ def test_a_failed_repair_keeps_the_last_result_and_forgets_its_quote(mirror, rea
     key = (last := Order.objects.latest("pk")).pk
     last.delete(), erasure.forget(registry["sales"], Order, key)
     assert MirrorCheck.objects.get().error == "A repair could not finish"
+
+
+def test_a_check_takes_turns_with_the_worker_at_a_projects_own_instance(feed, tmp_path):
+    class Own(SQLite):
+        def records(self):
+            locked.append(declared["own"].lock.locked())
+            return super().records()
+
+    locked = []
+    feed.mirror("own", Own(tmp_path / "own.db")), migrate(), order(1), run_subscriptions()
+    check_requests.request(stored("own"), repair=False), check_requests.carry_out()
+    assert (locked, listed("own")["last_check"]["records"]) == ([True], 1)
 
 
 def test_a_copy_of_the_database_repairs_nothing(mirror, offers):
