@@ -52,7 +52,8 @@ PAGES = {
     " time=2020-01-01 feed=notes&type=report&audience=public&time=week q=nothing q={uid}"
     " q={sequence} q=https://a.example/notes/{uid}&feed=notes q={report} record={report}"
     " subject={uid} record={uid}&type=note&audience=public",
-    "/admin/notes/note/": "? ?state=withdrawn ?state=published ?flagged=yes ?q=topic-7 ?q={uid} ?q={actor} ?q=nothing ?q=usual"
+    "/admin/notes/note/": "? ?state=withdrawn ?state=published"
+    " ?flagged=yes ?q=topic-7 ?q={uid} ?q={actor} ?q=nothing ?q=usual"
     " ?before=500 {note}/change/ {note}/history/ do/withdraw/?id={note}&id=1"
     " do/withdraw/?{fifty} ?account={actor} ?account={actor}&q=nothing ?account={actor}&flagged=yes"
     " ?account={actor}&before=5000 ?account=nobody",
