@@ -18,7 +18,7 @@ from changes.capture import keys
 from changes.client import exact_json
 from changes.errors import Refusal
 from changes.feeds import Change, Feed, Source, concrete, registry
-from changes.log import contexts, heads, numbering
+from changes.log import admin_log, contexts, heads, numbering
 from changes.log.record_lookup import Found, State, look_up
 from changes.models import (
     Audience,
@@ -38,7 +38,7 @@ from changes.pipeline.tombstones import NO_TOMBSTONE
 from changes.recovery import epochs, takebacks
 from changes.utils import sql
 from changes.utils.chunks import CHUNK
-from changes.utils.times import time_of
+from changes.utils.times import model_time_of
 
 FORGETTING = "record forgotten"
 LOCK_SECONDS = 30
@@ -108,6 +108,7 @@ def forget_record(record: Record, seconds: float = math.inf) -> int:
             raise Refusal(f"{record} was written meanwhile. Try again.")
         count = _erase_events(record, record.events())
         _erase_the_rest(record, found)
+        admin_log.erase(record.label, record.id, found)
         head = Head.objects.get(feed=record.feed.name)
         note = (record.feed.name, record.label, record.id, max(head.position, sql.clock()))
         takebacks.note(FORGETTING, [orjson.dumps(note).decode()])
@@ -143,6 +144,12 @@ def other_feeds(record: Record) -> list[str]:
     return [other.feed.name for other in others if other.events().exists()]
 
 
+def unerased(record: Record) -> Iterator[Event]:
+    """The events that forgetting would change. Raises a Refusal if the format cannot be erased."""
+    for chunk in _chunks(record.events()):
+        yield from (event for event in chunk if event.payload != _erased_payload(record, event))
+
+
 def _may_be_visible(state: State) -> bool:
     return state.audience != Audience.PRIVATE if isinstance(state, Change) else bool(state)
 
@@ -157,9 +164,16 @@ def _number_backlog(feed: Feed, seconds: float) -> None:
         raise Refusal(f"Writes to the feed {feed.name} must become events first: {error}") from None
 
 
-def _erase_events(record: Record, events: QuerySet[Event]) -> int:
-    remaining, count = events.order_by("position"), 0
+def _chunks(events: QuerySet[Event]) -> Iterator[list[Event]]:
+    remaining = events = events.order_by("position")
     while chunk := list(remaining[:CHUNK]):
+        yield chunk
+        remaining = events.filter(position__gt=chunk[-1].position)
+
+
+def _erase_events(record: Record, events: QuerySet[Event]) -> int:
+    count = 0
+    for chunk in _chunks(events):
         erased = [(_erased_payload(record, event), event) for event in chunk]
         rows = [(payload, event.pk) for payload, event in erased if payload != event.payload]
         latest.copy_events(record.feed.name, Q(place__in=[event.position for event in chunk]))
@@ -167,7 +181,6 @@ def _erase_events(record: Record, events: QuerySet[Event]) -> int:
             sql.run("UPDATE changes_event SET payload = %s, subject = '' WHERE id = %s", row)
         contexts.erase(record.feed.name, chunk)
         count += len(rows)
-        remaining = events.filter(position__gt=chunk[-1].position).order_by("position")
     heads.revise(record.feed.name)
     forgotten.send(None, feed=record.feed.name, record=record)
     return count
@@ -223,8 +236,9 @@ def _repeat(note: TakeBack, before: object) -> None:
     # Also match by time, since a reader may have numbered restored writes already. Their events
     # have the writes' times, unless the function gives its own.
     if not any(getattr(it, "occurred_at", None) for each in found for it in each.states.values()):
-        is_earlier |= Q(occurred_at__lte=time_of(until))
+        is_earlier |= Q(occurred_at__lte=model_time_of(until))
     _erase_events(record, record.events().filter(is_earlier))
+    admin_log.erase(label, record_id, found, until)
     writes = [write for part in found for write in part.writes]
     is_written = any(write.written > until for write in writes)
     if is_written or record.events().exclude(is_earlier).exists():

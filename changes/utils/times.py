@@ -1,6 +1,9 @@
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
+from django.conf import settings
+from django.utils import timezone
+
 UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # In microseconds, as positions and the database's clock are.
 SECOND = 1_000_000
@@ -24,5 +27,11 @@ def time_of(microseconds: int) -> datetime:
     return UNIX_EPOCH + timedelta(microseconds=microseconds)
 
 
+def model_time_of(microseconds: int) -> datetime:
+    """The time as a `DateTimeField` takes it, which is local and naive without `USE_TZ`."""
+    at = time_of(microseconds)
+    return at if settings.USE_TZ else timezone.make_naive(at, timezone.get_default_timezone())
+
+
 def microseconds_of(moment: datetime) -> int:
-    return (moment - UNIX_EPOCH) // timedelta(microseconds=1)
+    return (moment.astimezone(UTC) - UNIX_EPOCH) // timedelta(microseconds=1)
