@@ -160,7 +160,7 @@ def step(feed: Feed, size: int) -> bool:
     stored.update(progress=None, last=asdict(it), ended_at=sql.clock())
     if it.corrected:
         message = "The audit of the feed %s has corrected %d records. Keys that differed: %s"
-        logger.warning(message, feed.name, it.corrected, ascii(it.keys))
+        logger.warning(message, feed.name, it.corrected, repr(it.keys))
     return False
 
 

@@ -124,4 +124,8 @@ def _line_to_add(source: Source, reads: list[Read]) -> str:
     ]
     paths = relations.longest([it.name for it in reads if it.kind == Kind.RELATION])
     options = {"related": paths, "fields": sorted(fields)}
-    return ", ".join(f"{name}={json.dumps(values)}" for name, values in options.items() if values)
+    return ", ".join(
+        f"{name}={json.dumps(values, ensure_ascii=False)}"
+        for name, values in options.items()
+        if values
+    )

@@ -118,7 +118,7 @@ def _give_up(feed: Feed, head: HeadState, records: QuerySet[HeldRecord], by: str
         return 0
     count = _request_deletions(feed, untold) if feed.snapshot else _mark_writes(head, untold)
     reason = f"{holds.name_some([first], count)}{holds.UNDESCRIBED}{first.error}"
-    logger.error("The feed %s gives up, as %s has decided. %s", feed.name, ascii(by), reason)
+    logger.error("The feed %s gives up, as %s has decided. %s", feed.name, repr(by), reason)
     if not feed.snapshot:
         holds.schedule(feed.name)
         heads.revise(feed.name, dropped_at=head.clock)

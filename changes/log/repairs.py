@@ -24,6 +24,7 @@ from changes.pipeline.latest import Latest
 from changes.utils import chunks
 from changes.utils.chunks import Advance
 from changes.utils.json import to_exact_json
+from changes.utils.text import printable
 
 LAST_EVENT = ("uid", "occurred_at", "scope_keys", "payload")
 
@@ -178,7 +179,9 @@ def _compare(source: Source, records: stored.Records) -> list[Finding]:
 
     def collect(row_id: str, result: Finding | BaseException | None) -> None:
         if isinstance(result, BaseException):
-            found.append(Finding(Fault.UNDESCRIBABLE, row_id, ids[row_id], ascii(result)[:300]))
+            found.append(
+                Finding(Fault.UNDESCRIBABLE, row_id, ids[row_id], printable(repr(result))[:300])
+            )
         elif result:
             found.append(result)
 

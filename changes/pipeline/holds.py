@@ -19,6 +19,7 @@ from changes.pipeline.loaded_writes import LoadedWrite
 from changes.pipeline.timeouts import NotTried, TooSlow
 from changes.utils.among import AmongIntegers
 from changes.utils.ids import digest
+from changes.utils.text import printable
 from changes.utils.times import SECOND
 
 logger = logging.getLogger(__name__)
@@ -192,7 +193,7 @@ class Holds:
 
     def _note(self, record: HeldRecord, write: LoadedWrite, error: BaseException) -> None:
         """Store why it failed, and when it is to be retried."""
-        record.error, record.since = ascii(error)[:300], min(record.since, self.now)
+        record.error, record.since = printable(repr(error))[:300], min(record.since, self.now)
         if not isinstance(error, TooSlow):
             record.cause, record.timeouts = Cause.RAISED, 0
             if write.is_own:

@@ -13,3 +13,10 @@ def one_line(text: str, what: str, most: int = 1000) -> str:
     if re.search("[\0-\x1f\x7f-\x9f\ud800-\udfff]", line):
         raise Refusal(f"The {what} contains a control character, or is not UTF-8.")
     return line
+
+
+def printable(text: str) -> str:
+    """Escape control characters and lone surrogates, and keep the letters of any script."""
+    if text.isprintable():
+        return text
+    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)

@@ -40,7 +40,7 @@ def of_error(stage: Stage, error: BaseException) -> str:
     if stage == Stage.TLS:
         return "The receiver closed the connection during the TLS handshake."
     # Escape and shorten the error, which may quote the receiver's bytes.
-    return f"No valid {stage}: {ascii(str(error) or type(error).__name__)[:200]}"
+    return f"No valid {stage}: {repr(str(error) or type(error).__name__)[:200]}"
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
