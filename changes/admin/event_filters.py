@@ -1,6 +1,6 @@
 """The event browser's filters. Django's own would scan the table for their choices."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.contrib import admin
@@ -8,12 +8,14 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
 from django.db.models.lookups import GreaterThanOrEqual, LessThanOrEqual
 from django.http import HttpRequest
+from django.utils import timezone
 
 from changes.admin.event_records import events_of
+from changes.admin.markup import moment
 from changes.log.status import event_types
 from changes.models import BLOCK, BLOCK_BITS, HAS_SUBJECT, Audience, Event, Head
 from changes.utils import sql
-from changes.utils.times import DAY, HOUR, SECOND
+from changes.utils.times import DAY, HOUR, microseconds_of
 
 SPANS = {"hour": HOUR, "day": DAY, "week": 7 * DAY, "month": 30 * DAY}
 
@@ -103,8 +105,11 @@ class TimeFilter(admin.SimpleListFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         choices = {span: f"Past {span}" for span in SPANS}
-        if chosen := self.value():
-            choices.setdefault(chosen, chosen[:16].replace("T", " "))
+        self.zone = timezone.get_current_timezone_name()
+        if (chosen := self.value()) and chosen not in SPANS:
+            start = _period(chosen)[0]
+            is_hour = "T" in chosen
+            choices[chosen] = f"The hour from {moment(start)}" if is_hour else f"{start:%F %Z}"
         return list(choices.items())
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Event]) -> QuerySet[Event]:
@@ -112,9 +117,19 @@ class TimeFilter(admin.SimpleListFilter):
             return queryset
         if value in SPANS:
             return queryset.filter(since(sql.clock() - SPANS[value]))
-        try:
-            start = int(datetime.fromisoformat(value).replace(tzinfo=UTC).timestamp()) * SECOND
-        except ValueError:
-            raise IncorrectLookupParameters from None
-        length = SPANS["hour" if "T" in value else "day"]
-        return queryset.filter(since(start), before(start + length))
+        start, end = _period(value)
+        return queryset.filter(since(microseconds_of(start)), before(microseconds_of(end)))
+
+
+def _period(text: str) -> tuple[datetime, datetime]:
+    """The start and end of a day or an hour, in the admin's zone unless `text` has an offset."""
+    zone = timezone.get_current_timezone()
+    try:
+        start = datetime.fromisoformat(text)
+        start = start.astimezone(zone) if start.tzinfo else start.replace(tzinfo=zone)
+        # When the clocks change, a day is not 24 hours long, and an hour may come twice.
+        if "T" in text:
+            return start, start.astimezone(UTC) + timedelta(hours=1)
+        return start, start + timedelta(days=1)
+    except (OverflowError, ValueError):
+        raise IncorrectLookupParameters from None

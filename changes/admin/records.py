@@ -1,9 +1,10 @@
 """Read-only pages for records, with links only where the user may go."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
+from django.contrib import admin
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.utils import (
     display_for_field,
@@ -15,7 +16,7 @@ from django.contrib.admin.utils import (
 )
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
-from django.db.models import Model, QuerySet
+from django.db.models import DateTimeField, Model, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import reverse
@@ -92,6 +93,12 @@ class RecordAdmin(ListAdmin):
             raise Http404
         return record
 
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        """Django's own columns show a time in another format, and do not name its zone."""
+        times = {it.name: it for it in self.opts.fields if isinstance(it, DateTimeField)}
+        columns = super().get_list_display(request)
+        return [_time_column(times[it]) if it in times else it for it in columns]
+
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         title = capfirst(self.opts.verbose_name_plural)
         return super().changelist_view(request, {"title": title, "buttons": self.buttons(request)})
@@ -102,8 +109,9 @@ class RecordAdmin(ListAdmin):
         if request.method not in ("GET", "HEAD"):
             raise PermissionDenied
         record = self.find(request, object_id)
+        names: Any = self.get_fields(request, record)
         context = {
-            "fields": [(it, self.label(it), self.cell(request, record, it)) for it in self.fields],
+            "fields": [(it, self.label(it), self.cell(request, record, it)) for it in names],
             "tables": [self.shown(request, it) for it in self.related(request, record) if it],
             "buttons": self.buttons(request, record),
         }
@@ -217,3 +225,12 @@ class RecordAdmin(ListAdmin):
         return TemplateResponse(
             request, template, self.admin_site.each_context(request) | common | context
         )
+
+
+def _time_column(field: Any) -> Callable[[Model], str | None]:
+    @admin.display(description=field.verbose_name)
+    def column(record: Model) -> str | None:
+        return moment(at) if (at := getattr(record, field.name)) else None
+
+    column.__name__ = field.name
+    return column

@@ -6,7 +6,7 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.markup import Table, copyable, warning
+from changes.admin.markup import Table, copyable, moment, warning
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Verb
 from changes.errors import Refusal
@@ -60,8 +60,8 @@ class ClaimAdmin(GrantAdmin):
     @admin.display(description="state")
     def condition(self, claim: Claim) -> str:
         if claim.state == Claim.State.VERIFIED and claim.absent_since:
-            day = f"{claim.absent_since + rechecks.GRACE:%Y-%m-%d}"
-            return warning(f"verified, but its TXT record is absent: lapses from {day}")
+            end = moment(claim.absent_since + rechecks.GRACE)
+            return warning(f"verified, but its TXT record is absent: lapses from {end}")
         return claim.state
 
     @admin.display(description="TXT name")
