@@ -5,10 +5,14 @@ from collections.abc import Iterator
 
 from feedsite.directory.models import Binding
 from feedsite.directory.spiffe import bundles
-from feedsite.trust.serving import is_authority
+from feedsite.trust.serving import is_authority, why_withheld
 
 # A SPIRE server adds one for each change. This directory's own sequences are far past it.
 LARGEST_USUAL_STEP = 10_000
+NO_AUTHORITY = (
+    "It has no X.509 authority that can be served. While it is active, relying parties get a "
+    "placeholder authority, which vouches for nobody, so they refuse every X.509-SVID."
+)
 
 
 def for_new_binding(bundle: bundles.Bundle) -> Iterator[str]:
@@ -24,7 +28,11 @@ def for_replacement(binding: Binding, bundle: bundles.Bundle) -> Iterator[str]:
         elif bundle.sequence == int(binding.sequence):
             yield f"Its keys differ, but its spiffe_sequence is still {bundle.sequence}, {doubt}"
     if _has_authority(binding.bundle) and not _has_authority(bundle.text):
-        yield "It has no X.509 authority, so relying parties will refuse every X.509-SVID."
+        yield NO_AUTHORITY
+
+
+def for_activation(bundle_text: str) -> list[str]:
+    return [] if _has_authority(bundle_text) else [NO_AUTHORITY]
 
 
 def _for_step(last: int, bundle: bundles.Bundle) -> Iterator[str]:
@@ -37,4 +45,4 @@ def _for_step(last: int, bundle: bundles.Bundle) -> Iterator[str]:
 
 
 def _has_authority(text: str) -> bool:
-    return any(map(is_authority, json.loads(text)["keys"]))
+    return any(is_authority(key) and not why_withheld(key) for key in json.loads(text)["keys"])

@@ -6,6 +6,7 @@ import json
 import re
 
 import pytest
+from django.core.management import call_command
 
 from changes.errors import Refusal
 from feedsite.directory.actions import bindings, claims, history, organizations
@@ -150,3 +151,20 @@ def test_with_many_organizations_a_form_asks_for_an_id(admin_client, monkeypatch
     assert "A secret name" not in form.text
     assert "No organization has this id" in form.submit(organization="x", domain="a.com")
     assert "Added" in form.submit(organization=Organization.objects.first().pk, domain="a.com")
+
+
+@pytest.mark.parametrize("uses", [[], ["jwt-svid"], ["x509-svid"]])
+def test_activating_a_bundle_with_no_authority_tells_of_the_placeholder(admin_client, uses):
+    claim, data = verified("example.com"), json.dumps({"keys": [*map(jwk, uses)]}).encode()
+    first, second = (bindings.bind(claim.organization_id, f"{it}.example.com", data) for it in "ab")
+    form, errors = Form(admin_client, verb_url(first, "activate")), io.StringIO()
+    call_command("directory", "activate", second.pk, stdout=io.StringIO(), stderr=errors)
+    preview, outcome = form.text, form.submit().partition("Activated the binding")[2][:250]
+    for said in (preview, outcome, words(admin_client.get(page_url(second))), errors.getvalue()):
+        assert ("placeholder authority" in said) == ("x509-svid" not in uses)
+    assert ("will get its bundle" in preview) == ("x509-svid" in uses)
+
+
+def test_a_bundle_is_shown_in_its_own_letters(admin_client, binding):
+    bindings.set_bundle(binding.pk, bundle(jwk(kid="ключ"), spiffe_sequence=6))
+    assert '"kid": "ключ"' in words(admin_client.get(page_url(binding)))

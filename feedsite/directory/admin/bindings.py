@@ -6,10 +6,11 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest
 
-from changes.admin.markup import Table, counted, many, verbatim
+from changes.admin.markup import Table, counted, many, verbatim, warning
 from changes.admin.verb_declaration import Done, Verb
 from changes.errors import Refusal
 from changes.log.status import count
+from changes.utils.text import printable
 from feedsite.directory import bundle_warnings, publishing
 from feedsite.directory.actions import bindings, history
 from feedsite.directory.admin import bundle_tables, effects, filters, forms
@@ -42,8 +43,10 @@ class BindingAdmin(AnnouncedAdmin):
     @admin.display(description="bundle")
     def its_bundle(self, binding: Binding) -> list[str]:
         outdated = ["A restore brought this back after it had been replaced. Set the right one."]
-        text = verbatim(json.dumps(json.loads(binding.bundle), indent=2))
-        return [*outdated * binding.is_bundle_outdated, text]
+        lines = json.dumps(json.loads(binding.bundle), indent=2, ensure_ascii=False).split("\n")
+        text = verbatim("\n".join(map(printable, lines)))
+        warnings = map(warning, bundle_warnings.for_activation(binding.bundle))
+        return [*outdated * binding.is_bundle_outdated, *warnings, text]
 
     def related(self, request: HttpRequest, binding: Binding) -> Iterable[Table]:
         yield bundle_tables.keys(binding)
@@ -70,7 +73,9 @@ class BindingAdmin(AnnouncedAdmin):
         return effects.perform(message, action, is_new=True)
 
     def to_activate(self, binding: Binding) -> Iterable[str | Table]:
-        promise = HIDDEN if _is_hidden(binding) else "Relying parties will get its bundle."
+        caveat = " ".join(bundle_warnings.for_activation(binding.bundle))
+        promise = warning(caveat) if caveat else "Relying parties will get its bundle."
+        promise = HIDDEN if _is_hidden(binding) else promise
         yield from effects.rehearse(binding, partial(bindings.activate, binding.pk), promise)
         yield from self.bundle_changes(binding)
         yield bundle_tables.keys(binding)
@@ -89,7 +94,8 @@ class BindingAdmin(AnnouncedAdmin):
     @Verb("Activate", when=state_in("pending", "suspended"), preview=to_activate)
     def activate(self, request: HttpRequest, binding: Binding) -> Done:
         """The organization must own the name."""
-        message = "Activated the binding on {.trust_domain}." + f" {HIDDEN}" * _is_hidden(binding)
+        more = [HIDDEN] if _is_hidden(binding) else bundle_warnings.for_activation(binding.bundle)
+        message = " ".join(["Activated the binding on {.trust_domain}.", *more])
         return effects.perform(message, partial(bindings.activate, binding.pk))
 
     def to_set(

@@ -100,7 +100,9 @@ def act(verb: str, given: dict[str, Any], warn: Warn) -> Record:
             warn(bundle_warnings.for_new_binding(bundles.parse(arguments[-1])))
             return binding
         case "activate":
-            return bindings.activate(*arguments)
+            binding = bindings.activate(*arguments)
+            warn(bundle_warnings.for_activation(binding.bundle))
+            return binding
         case "set-bundle":
             before = records.find(Binding, given["binding_id"])
             binding = bindings.set_bundle(*arguments, reset_reason=given["reset_sequence"])
