@@ -2,22 +2,26 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
 from django.utils.timesince import timesince
 
 from changes.admin.markup import Link, many, moment
-from changes.admin.pasted import read_pasted
+from changes.admin.pasted import issuers_of, read_pasted
 from changes.errors import Refusal
-from changes.feeds import Feed
+from changes.feeds import Feed, registry
 from changes.log import cursors, reading, status
 from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
 from changes.pipeline.environment import describing
+from changes.utils.attempts import attempt
 from changes.views import SEVERAL, FeedView, Query
 
 Fact = tuple[str, Any]
+# How many of a scope's newest events are searched for its name.
+MOST_TRIED = 20
 
 
 @dataclass
@@ -46,9 +50,10 @@ def look_up(text: str) -> Finding:
             found.facts.append(("Read as", "A cursor alone, with no parameter but its scope"))
             query = _query_for(view, bare_cursor)
         else:
-            found.facts.append(("Read as", f"?{query_string}" if query_string else "No query"))
+            found.facts.append(("Read as", query_string or "No query"))
             query = _with_own_scope(view, view.query_of(query_string))
         found.facts.append(("Scope", _scope(view.feed, query)))
+        found.facts += _origin(view, query)
         cursor = view.cursor_of(query)
         if not cursor:
             found.facts.append(("Cursor", _without_cursor(view, query)))
@@ -69,8 +74,31 @@ def _with_own_scope(view: FeedView, query: Query) -> Query:
     cursor = query.params.get(view.cursor_param, "snapshot")
     if query.scope or not view.feed.scope_for or cursor in (view.now, "snapshot"):
         return query
+    if not issuers_of(cursor, [view]):
+        return query
     own = _query_for(view, cursor)
     return replace(own, params=query.params | own.params, limit=query.limit)
+
+
+def _origin(view: FeedView, query: Query) -> list[Fact]:
+    """The feed and scope that the cursor was issued for, unless they are the query's."""
+    text = query.params.get(view.cursor_param, "")
+    try:
+        cursor, label = cursors.decode(text)
+    except Refusal:
+        return []
+    if label == cursors.decode(view.cursor_text(query, cursor))[1]:
+        return []
+    views = [view, *(feed.view(feed=feed) for feed in registry.values())]
+    if not (issuers := issuers_of(text, views)):
+        return [("Cursor's feed", "None that this node declares")]
+    issuer = issuers[0]
+    facts: list[Fact] = [] if issuer is view else [("Cursor's feed", issuer.feed.name)]
+    if label.endswith(SEVERAL):
+        return [*facts, ("Cursor's scope", "Several scopes, which it does not name")]
+    own = _query_for(issuer, text)
+    scope = _scope(issuer.feed, own) if own.scope_key else "The whole feed"
+    return [*facts, ("Cursor's scope", scope)]
 
 
 def _query_for(view: FeedView, cursor: str) -> Query:
@@ -88,14 +116,16 @@ def _query_for(view: FeedView, cursor: str) -> Query:
     # Number the backlog, which may hold the scope's first event.
     reading.catch_up(view.feed)
     keys = (key_start.ljust(32, "0"), key_start.ljust(32, "f"))
-    entry = ScopeEntry.objects.filter(key__range=keys).order_by("key", "position").last()
-    if entry and (scope := _named(view, entry)):
-        return view.query_of(urlencode(scope | params))
-    return Query(params, None, entry.key.hex if entry else keys[0], limit=100)
+    newest = ScopeEntry.objects.filter(key__range=keys).order_by("-key", "-position")
+    # The newest event's record may have been deleted, or have left the scope.
+    for entry in (entries := newest[:MOST_TRIED]):
+        if scope := attempt(partial(_named, view, entry), None):
+            return view.query_of(urlencode(scope | params))
+    return Query(params, None, entries[0].key.hex if entries else keys[0], limit=100)
 
 
 def _named(view: FeedView, entry: ScopeEntry) -> dict[str, str] | None:
-    """Find a scope's name and value by describing its newest record. Cursors hold only a digest."""
+    """Find a scope's name and value by describing a record in it. Cursors hold only a digest."""
     feed = view.feed
     event = Event.objects.filter(feed=feed.name, position=entry.position).first()
     with describing(feed):

@@ -79,20 +79,20 @@ def _cursors_in(text: str) -> list[str]:
     return found
 
 
-def _issuers(cursor: str, views: list[FeedView]) -> list[FeedView]:
+def issuers_of(cursor: str, views: list[FeedView]) -> list[FeedView]:
     label = cursors.decode(cursor)[1].partition(".k")[0]
     return [view for view in views if view.label(None) == label]
 
 
 def _view_of(cursor: str, views: list[FeedView]) -> FeedView:
-    if not (issuers := _issuers(cursor, views)):
+    if not (issuers := issuers_of(cursor, views)):
         raise cursors.invalid()
     return issuers[0]
 
 
 def _of_query(query: str, views: list[FeedView]) -> Pasted:
     """Find a query's feed: the issuer of its cursor, or else the best match for its parameters."""
-    fitting = [view for cursor in _cursors_in(query)[:1] for view in _issuers(cursor, views)]
+    fitting = [view for cursor in _cursors_in(query)[:1] for view in issuers_of(cursor, views)]
     if not fitting:
         names = {name for name, _ in parse_qsl(query, keep_blank_values=True)}
         known = {view: len(names.intersection(view.parameter_names())) for view in views}

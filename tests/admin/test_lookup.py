@@ -3,12 +3,12 @@
 import pytest
 
 from changes.feeds import Change
-from changes.log import status
+from changes.log import cursors, status
 from notes import moderation
 from notes.api import including
 from notes.models import Report
 from tests.admin.forms import look_up
-from tests.changes.conftest import declare  # noqa: F401
+from tests.changes.conftest import declare, publish  # noqa: F401
 from tests.factories import CustomerFactory
 from tests.shop.models import Customer
 from tests.support.api import get, ok, read_all, sqlite_only
@@ -125,3 +125,28 @@ def test_a_scope_that_comes_from_the_login_is_read_from_the_cursor(admin_client,
     cursor = view.cursor_text(query, view.read(query).cursor)
     CustomerFactory(name="a"), CustomerFactory(name="b")
     assert "Good, 1 event behind" in look_up(admin_client, f"?cursor={cursor}&limit=5")
+
+
+def test_a_cursor_from_elsewhere_shows_its_own_feed_and_scope(admin_client, alice):
+    alice.post(topic="dns")
+    scoped, whole, other = read_all(topic="dns")[1], read_all()[1], read_all("/v1/changes")[1]
+    for url, said in [
+        (f"/changes?topic=tls&since={scoped}", "Scope topic=tls Cursor's scope topic=dns"),
+        (f"/changes?since={scoped}", "Scope The whole feed Cursor's scope topic=dns"),
+        (f"/changes?topic=dns&since={whole}", "Cursor's scope The whole feed"),
+        (f"/changes?since={other}", "Cursor's feed directory Cursor's scope The whole feed"),
+        (f"/v1/changes?cursor={scoped}", "Cursor's feed notes Cursor's scope topic=dns"),
+        (f"/changes?since={cursors.encode(cursors.decode(whole)[0], '.f00')}", "feed None that"),
+    ]:
+        assert said in look_up(admin_client, url), url
+    assert "Cursor's" not in look_up(admin_client, f"/changes?topic=dns&since={scoped}")
+
+
+def test_a_scope_is_named_although_its_newest_record_is_gone(admin_client, publish):  # noqa: F811
+    feed = publish(Customer, "name", scopes={"name": "name"})
+    view = feed.view(feed=feed)
+    CustomerFactory.create_batch(2, name="a")[1].delete()
+    for text, said in [("name=a", "name=a"), ("name=a&name=b", "Several scopes")]:
+        query = view.query_of(text)
+        cursor = view.cursor_text(query, view.read(query).cursor)
+        assert f"Cursor's scope {said}" in look_up(admin_client, f"?name=c&cursor={cursor}")
