@@ -1,5 +1,6 @@
 """Which record an event belongs to in the admin, and which events belong to a record."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -9,11 +10,32 @@ from django.db.models.lookups import Exact
 
 from changes.admin.markup import Link
 from changes.feeds import registry
+from changes.log.erasure import label_of
 from changes.models import UID_START, UID_START_LENGTH, Event
 from changes.pipeline.answers import record_id_of
 from changes.pipeline.events import fit_id
 
 MOST_CHILDREN = 20
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+# A record as pages and commands name it, and as an event's JSON does.
+NAMED = re.compile(r"\b(\w+\.\w+)(?:#\d+)?(?:\W+id\W*:|[\s:])\s*(.+)", re.DOTALL)
+
+
+def ids_in(text: str) -> set[str]:
+    """The ids that pasted text may stand for: itself, or the last part in quotes."""
+    bare = text.strip().rstrip(",.;} ")
+    last = re.split(f"[{QUOTES}]", bare.rstrip(QUOTES))[-1]
+    return {text, bare.strip(QUOTES), last} - {""}
+
+
+def record_named(text: str) -> tuple[str, set[str]] | None:
+    """The model's label and the possible ids in text such as `shop.order 1`."""
+    match = NAMED.search(text)
+    return (label_of(match[1]), ids_in(match[2])) if match else None
+
+
+def record_events_link(text: str, feed: str, label: str, id: str) -> Link:
+    return Link(text, Event, query={"feed": feed, "q": f"{label} {id}"})
 
 
 def event_link(feed: str, uid: str) -> Link | str:

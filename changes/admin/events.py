@@ -7,27 +7,36 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.html import format_html
 
 from changes.admin import event_filters as filters
 from changes.admin.cursor_lookup import look_up
 from changes.admin.dashboard import dashboard
-from changes.admin.event_records import events_of, events_of_children, record_of, with_uid
+from changes.admin.event_records import (
+    events_of,
+    events_of_children,
+    ids_in,
+    record_events_link,
+    record_named,
+    record_of,
+    with_uid,
+)
 from changes.admin.forget_page import ForgettingAdmin
 from changes.admin.lists import Rows
-from changes.admin.markup import Link, short, verbatim
+from changes.admin.markup import Link, moment, short, verbatim
 from changes.admin.search_terms import Term
 from changes.client import exact_json
 from changes.feeds import registry
 from changes.log import contexts, reading, status
 from changes.log.cursors import MAX_POSITION
 from changes.models import BLOCK, HAS_SUBJECT, Audience, Event
-from changes.pipeline.events import fit
+from changes.pipeline.events import fit, fit_id
 from changes.utils.json import to_exact_json
 
 
 @admin.register(Event)
 class EventAdmin(ForgettingAdmin):
-    list_display = ("type", "short_subject", "recorded", "feed", "audience")
+    list_display = ("type", "named", "recorded", "feed", "audience")
     list_filter = (
         filters.RecordFilter,
         filters.SubjectFilter,
@@ -37,22 +46,34 @@ class EventAdmin(ForgettingAdmin):
         filters.TimeFilter,
     )
     search_fields = ("uid", "record_id", "subject")
-    search_help_text = "A whole event id, sequence, record id or subject, or a URL that holds one."
+    search_help_text = (
+        "A record, as app.model and its id. Or a whole event id, sequence, record id or subject,"
+        " or a URL that holds one."
+    )
     fields = (
         *("uid", "feed", "type", "audience", "recorded", "occurred_at", "position", "record"),
-        *("about", "readers", "context", "as_served"),
+        *("events", "about", "readers", "forgetting", "context", "as_served"),
     )
     ordering = ("-position",)
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        # Number the backlog before the filters list their choices.
+        for feed in registry.values():
+            reading.catch_up(feed)
+        return super().get_changelist_instance(request)
 
     def older_than(self, key: str) -> Q:
         return filters.before(min(max(int(key), 0), MAX_POSITION))
 
     def whole_matches(self, term: Term) -> list[Q]:
-        found = []
-        for piece in map(fit, term.pieces):
+        found, named = [], record_named(term.text)
+        for piece in map(fit, term.pieces if named else {*term.pieces, *ids_in(term.text)}):
             # Query uid separately: with the list's order, SQLite skips the index.
             found += [Q(pk=pk) for pk in with_uid(piece).values_list("pk", flat=True)]
             found += [Q(record_id=piece), Q(HAS_SUBJECT, subject=piece)]
+        if named:
+            label, ids = named
+            found += [Q(record_id=fit_id(id), record_type=label) for id in ids]
         found += events_of_children(self.admin_site, term.pieces)
         is_number = term.text.isascii() and term.text.isdigit() and len(term.text) < 19
         return found + ([Q(position=int(term.text))] if is_number else [])
@@ -63,8 +84,6 @@ class EventAdmin(ForgettingAdmin):
         def choices(name: str, values: list[str]) -> list[Q]:
             return [Q((name, it)) for it in values if request.GET.get(name) in (None, "", it)]
 
-        for feed in registry.values():
-            reading.catch_up(feed)
         parts, order = [choices("feed", filters.feed_names())], list[Any](["-position"])
         if term.text:
             parts.append(self.whole_matches(term))
@@ -87,14 +106,24 @@ class EventAdmin(ForgettingAdmin):
         return Rows(shown, last if len(shown) < len(found) else None)
 
     def caption(self, event: Event) -> str:
-        return f"{event.type}: {event.subject or event.record_id}"
+        return f"{event.type}: {event.subject or f'{event.record_type} {event.record_id}'}"
 
-    @admin.display(description="subject")
-    def short_subject(self, event: Event) -> str:
-        return short(event.subject)
+    @admin.display(description="record")
+    def named(self, event: Event) -> str:
+        name = short(f"{event.record_type} {event.record_id}")
+        if event.subject in ("", event.record_id):
+            return name
+        return format_html('{}<div class="quiet">{}</div>', name, short(event.subject))
+
+    def recorded(self, event: Event) -> str:
+        return moment(event.recorded)
 
     def record(self, event: Event) -> Link | str:
         return record_of(self.admin_site, event)
+
+    def events(self, event: Event) -> Link:
+        text = "Show all events of this record"
+        return record_events_link(text, event.feed, event.record_type, event.record_id)
 
     @admin.display(description="subject")
     def about(self, event: Event) -> Link | None:

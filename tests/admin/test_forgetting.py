@@ -7,6 +7,7 @@ from tests.admin.forms import Form, page_url, verb_url, words
 from tests.changes.reading import payloads, read
 from tests.factories import OrderFactory, StaffFactory
 from tests.shop.feeds import orders
+from tests.support.api import read_all
 
 pytestmark = pytest.mark.django_db
 
@@ -32,13 +33,42 @@ def test_the_preview_counts_the_events_and_the_verb_erases_them(admin_client, or
     assert [event["data"].get("customer") for event in payloads(read())] == [None, "kept", None]
 
 
-def test_a_visible_record_is_refused_and_nothing_unseen_is_erased(admin_client, order):
-    form = Form(admin_client, verb_url(order.event, "forget"))
-    assert "This would be refused. Readers can still see" in form.text
-    assert "Delete it or hide it first" in form.submit()
+def assert_not_offered(client, event, why):
+    page = client.get(page_url(event))
+    assert (why in words(page), "/do/forget/" in page.text) == (True, False)
+    form = Form(client, verb_url(event, "forget"))
+    assert (why in form.text, 'class="verb"' in form.response.text) == (True, False)
+
+
+def test_it_is_not_offered_where_it_would_be_refused(admin_client, order, alice):
+    assert_not_offered(admin_client, order.event, "Delete it or hide it first")
+    alice.withdraw(alice.post()), read_all()
+    assert_not_offered(admin_client, Event.objects.filter(feed="notes")[0], "no event without data")
+    order.event.feed = "gone"
+    order.event.save()
+    assert_not_offered(admin_client, order.event, "The feed gone is no longer declared")
+
+
+def test_nothing_unseen_is_erased(admin_client, order):
+    id = order.pk
     order.delete()
+    form = Form(admin_client, verb_url(order.event, "forget"))
+    again = OrderFactory(pk=id)
+    assert "Delete it or hide it first" in form.submit()
+    again.delete()
     assert "Nothing has been done yet" in form.submit()
     assert "private name" in str(payloads(read()))
+    assert "Erased 4 events" in form.submit()
+
+
+def test_a_second_forget_counts_only_what_is_left(admin_client, order, do):
+    id = order.pk
+    order.delete()
+    do(order.event, "forget")
+    assert_not_offered(admin_client, order.event, "has been forgotten, and nothing is left")
+    OrderFactory(pk=id).delete()
+    form = Form(admin_client, verb_url(order.event, "forget"))
+    assert "order.created public 1 order.deleted public 1" in form.text
     assert "Erased 2 events" in form.submit()
 
 
