@@ -11,11 +11,11 @@ from django.db.models import Q
 from django.http import HttpRequest
 
 from changes.admin import subscription_text as wording
-from changes.admin.event_records import event_link, record_link
+from changes.admin.event_records import event_link, record_link, record_named
+from changes.admin.gone_page import TransientAdmin
 from changes.admin.markup import Link, many, short, verbatim
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Verb
-from changes.admin.verbs import VerbAdmin
 from changes.client import exact_json
 from changes.subscriptions import failed_deliveries
 from changes.subscriptions.models import FailedDelivery, Subscription
@@ -32,7 +32,7 @@ class SubscriptionFilter(admin.SimpleListFilter):
 
 
 @admin.register(FailedDelivery)
-class FailedDeliveryAdmin(VerbAdmin):
+class FailedDeliveryAdmin(TransientAdmin):
     list_display = ("named", "short_error", "subscription", "due")
     fields = (
         "subscription",
@@ -48,9 +48,12 @@ class FailedDeliveryAdmin(VerbAdmin):
     list_select_related = ("subscription",)
     search_fields = ("event_uid", "record_id", "error")
     search_help_text = "Part of an event's id, a record's key or an error."
+    gone_title = "No longer failing"
+    why_gone = "It has left the list, as an event does once it is delivered or discarded."
 
     def whole_matches(self, term: Term) -> list[Q]:
-        return []
+        named = record_named(term.text)
+        return [Q(record_type=named[0], record_id__in=named[1])] if named else []
 
     @admin.display(description="event and record")
     def named(self, it: FailedDelivery) -> str:

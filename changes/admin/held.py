@@ -1,18 +1,26 @@
+from ast import literal_eval
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.admin.models import LogEntry
 from django.db.models import Count, Q, QuerySet, Subquery
 from django.http import HttpRequest
 
 from changes.admin.event_filters import FeedFilter
-from changes.admin.markup import Table, many, moment, short, verbatim
+from changes.admin.event_records import record_events_link, record_link, record_named
+from changes.admin.gone_page import TransientAdmin
+from changes.admin.markup import Link, Table, many, moment, short, verbatim
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Part, Verb
-from changes.admin.verbs import VerbAdmin
-from changes.feeds import registry
+from changes.capture import keys
+from changes.feeds import Source, registry
 from changes.log import outages, retries, status
 from changes.models import HeldRecord, OutboxRow
+from changes.pipeline import holds
+from changes.pipeline.answers import record_id_of
+from changes.utils.attempts import attempt
 from changes.utils.times import time_of
 
 DELETIONS = "A deletion for each record, and a creation when one of its retries succeeds."
@@ -22,17 +30,20 @@ MAY_GIVE_UP = "change_heldrecord rotate_epoch"
 
 
 @admin.register(HeldRecord)
-class HeldRecordAdmin(VerbAdmin):
-    list_display = ("record", "feed", "short_error", "held_since", "readers")
-    fields = ("feed", "source", "row_id", "whole_error", "held_since", "writes", "due", "readers")
+class HeldRecordAdmin(TransientAdmin):
+    list_display = ("record", "short_error", "feed", "held_since", "readers")
+    fields = ("feed", "its_record", "whole_error", "held_since", "writes", "due", "readers")
     list_filter = (FeedFilter,)
     search_fields = ("source", "row_id", "error")
     search_help_text = "A key, or part of a model's name or an error."
     ordering = ("-since", "-pk")
     order_in_words = "last held first"
+    gone_title = "No longer held"
+    why_gone = "It has left the list, as a record does once it is described or dropped."
 
     def whole_matches(self, term: Term) -> list[Q]:
-        return []
+        named = record_named(term.text)
+        return [Q(source__startswith=named[0], row_id__in=named[1])] if named else []
 
     def older_than(self, key: str) -> Q:
         return ~self.as_new_as(int(key))
@@ -43,6 +54,27 @@ class HeldRecordAdmin(VerbAdmin):
 
     def record(self, held: HeldRecord) -> str:
         return short(str(held))
+
+    @admin.display(description="record")
+    def its_record(self, held: HeldRecord) -> list[Link | str]:
+        sources = registry[held.feed].sources if held.feed in registry else []
+        source = next((it for it in sources if it.name == held.source), None)
+        return self.links(source, held.row_id) if source else [str(held)]
+
+    def links(self, source: Source, row_id: str) -> list[Link | str]:
+        """To the record and to its events. A deleted row's `track(key=)` is not known."""
+        key, feed = keys.parse(source.model, row_id), source.feed.name
+        where = dict(zip(keys.columns(source.model), key or (), strict=False))
+        id = attempt(lambda: record_id_of(source, source.records().get(**where)), "") if key else ""
+        if not (id or source.key == "pk"):
+            return [f"{source.name} {row_id}"]
+        return [
+            record_link(self.admin_site, feed, source.label, id or row_id),
+            record_events_link("Its events", feed, source.label, id or row_id),
+        ]
+
+    def links_after(self, last: LogEntry) -> list[Link | str]:
+        return self.links(*held) if (held := _held_in(last)) else []
 
     @admin.display(description="error")
     def short_error(self, held: HeldRecord) -> str:
@@ -100,6 +132,16 @@ class HeldRecordAdmin(VerbAdmin):
     def give_up_all(self, request: HttpRequest) -> Done:
         """Readers are told now of every held record, and no longer keep what they have."""
         return _give_up(request, HeldRecord.objects.all())
+
+
+def _held_in(entry: LogEntry) -> tuple[Source, str] | None:
+    """The source and row id in a log entry's name. Its `object_id` is only a digest of them."""
+    with suppress(SyntaxError, ValueError):
+        row_id = literal_eval(entry.object_repr.partition(" ")[2])
+        for source in (it for feed in registry.values() for it in feed.sources):
+            if str(holds.id_of(source, row_id)) == entry.object_id:
+                return source, row_id
+    return None
 
 
 def _among(records: list[HeldRecord]) -> QuerySet[HeldRecord]:

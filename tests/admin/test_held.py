@@ -7,11 +7,13 @@ from changes.feeds import Change, Feed, registry
 from changes.log import audits, numbering
 from changes.models import HeldRecord, Rewrite
 from changes.monitoring.prometheus import Collector
-from tests.admin.forms import list_url, page_url, verb_url, words
+from changes.subscriptions.models import FailedDelivery
+from tests.admin.forms import list_url, listed, page_url, verb_url, words
+from tests.changes.conftest import declare  # noqa: F401
 from tests.changes.reading import history
-from tests.factories import OrderFactory, StaffFactory
+from tests.factories import CustomerFactory, OrderFactory, StaffFactory
 from tests.shop.feeds import orders
-from tests.shop.models import Order
+from tests.shop.models import Customer, Order
 
 pytestmark = pytest.mark.django_db
 
@@ -74,6 +76,47 @@ def test_retry_now_makes_just_those_records_due(bad, do, monkeypatch):
     assert history() == [("order.created", bad[1].pk)]
     assert "2 records will be retried" in do(HeldRecord, "retry_all")
     assert (len(history()), HeldRecord.objects.count()) == (3, 0)
+
+
+def test_a_record_that_is_no_longer_held_says_so(bad, admin_client, do, monkeypatch):
+    held, other = (HeldRecord.objects.get(row_id=it.pk) for it in bad[:2])
+    events = f'href="/admin/changes/event/?feed=orders&amp;q=shop.order+{bad[0].pk}"'
+    assert events in admin_client.get(page_url(held)).text
+    monkeypatch.setattr(Order, "total", property(lambda it: 1, lambda it, value: None))
+    do(held, "retry"), do(HeldRecord, "retry_all"), history()
+    for url in (page_url(held), verb_url(held, "retry"), f"{list_url(held)}{held.pk}/history/"):
+        page = admin_client.get(url)
+        assert ("No longer held" in words(page), events in page.text) == (True, True)
+    for url in (page_url(other), verb_url([held, other], "give_up")):
+        assert "No longer held" in words(admin_client.get(url))
+    assert admin_client.get(f"{list_url(held)}x/change/").status_code == 404
+    assert "No longer failing" in words(admin_client.get(page_url(FailedDelivery(pk=7))))
+    admin_client.force_login(StaffFactory())
+    assert admin_client.get(page_url(held)).status_code == 403
+
+
+def test_a_held_record_is_found_by_its_name(bad, admin_client):
+    held = HeldRecord.objects.get(row_id=bad[1].pk)
+    assert listed(admin_client, HeldRecord, q=str(held)) == [held]
+
+
+class Unruly(Exception):
+    def __repr__(self):
+        return "да\0\ud800\n\u202e"
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [(ValueError("да 注文"), "ValueError('да 注文')"), (Unruly(), r"да\x00\ud800\n\u202e")],
+)
+def test_an_error_keeps_its_letters_and_no_control_character(admin_client, declare, error, shown):  # noqa: F811
+    def describe(customer, change):
+        raise error
+
+    feed = declare(Customer, describe, snapshot=True)
+    CustomerFactory(), numbering.number_all(feed)
+    for url in ("/admin/", list_url(HeldRecord), page_url(HeldRecord.objects.get())):
+        assert shown in words(admin_client.get(url))
 
 
 def test_giving_up_needs_the_right_to_rotate_an_epoch(bad, client):
