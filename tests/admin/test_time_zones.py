@@ -47,7 +47,8 @@ def test_each_page_has_one_zone_and_names_it(admin_client, settings, use_tz):
     Epoch.objects.update(started_at=timezone.now())
     models = [it for it in admin.site._registry if it._meta.app_label in ("changes", "notes")]
     urls = ["/admin/", f"{list_url(Event)}status/", *map(list_url, models)]
-    urls += [page_url(record) for it in models for record in listed(admin_client, it)[:1]]
+    lists = filter(None, (admin_client.get(list_url(it)).context.get("cl") for it in models))
+    urls += [page_url(record) for it in lists for record in it.result_list[:1]]
     pages = {url: words(admin_client.get(url)) for url in urls}
     pages["lookup"] = look_up(admin_client, cursor)
     recent = {f"{now + timedelta(minutes=it):%H:%M}" for it in range(-30, 30)}
