@@ -63,7 +63,9 @@ def claimed(name: str, duration: int, timeout: float) -> Iterator[NamedClaim | N
         return
     rows = Claim.objects.filter(name=name)
     with backend.transactions.undurable(timeout):
-        if not (holder := take(rows, duration)) and not rows.exists():
+        holder = take(rows, duration)
+        # A dump that is being loaded may bring the same row, and makes the primary key later.
+        if not (holder or rows.exists() or backend.load_state.is_under_way()):
             Claim.objects.bulk_create([Claim(name=name)], ignore_conflicts=True)
             holder = take(rows, duration)
     claim = NamedClaim(name, holder) if holder else None

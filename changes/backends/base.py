@@ -84,7 +84,7 @@ class Transactions(Protocol):
         """A transaction that delays nobody before its first write, however long it lasts.
 
         If `holder` loses that subscription's lease, the transaction either fails to begin or is
-        found by the next holder's `end_late_locking`.
+        found by the next holder's `end_late_locking`. One with no `holder` is left alone.
         """
 
     def end_late_locking(self, name: str) -> None:

@@ -193,7 +193,10 @@ def _end_transactions(table: Table, id: str) -> None:
 
 
 def late_locking(name: str) -> AbstractContextManager[Any]:
-    """A transaction that locks no row for longer than its worker holds the lease."""
+    """A transaction that locks no row for longer than its worker holds the lease.
+
+    A repair has no lease, so it goes on when a worker takes one.
+    """
     if connection.in_atomic_block:
         return transaction.atomic()
     return backend.transactions.late_locking(name, _holder.get())

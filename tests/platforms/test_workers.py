@@ -8,15 +8,20 @@ from rest_framework.permissions import AllowAny
 from changes.backends.postgresql.connections import pool
 from changes.backends.sqlite import transactions
 from changes.feeds import Feed
+from changes.log import liveness
+from changes.models import Claim
 from changes.subscriptions import runner
+from changes.subscriptions.leases import Lease
 from changes.subscriptions.mirrors import LogPages
+from changes.subscriptions.model_destination import ModelDestination
+from changes.subscriptions.models import Subscription
 from changes.testing import run_subscriptions
 from tests.shop.models import Customer, Invoice, Report
-from tests.subscriptions.conftest import committing, migrate, order, stored, subscribe
+from tests.subscriptions.conftest import command, committing, migrate, order, stored, subscribe
 from tests.subscriptions.test_functions import note, noted
 from tests.support.api import postgres_only, sqlite_only
 from tests.support.databases import another_connection
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, in_thread
 
 pytestmark = committing
 
@@ -61,6 +66,13 @@ def test_a_function_that_began_late_is_still_in_one_transaction(feed, start_runn
     assert (noted(), committed) == (["1"], [True])
 
 
+def mirror_an_invoice():
+    feed = Feed("shop", snapshot=True, permission_classes=[AllowAny])
+    feed.publish(Invoice, ["memo", "customer__name", "lines__quantity"])
+    feed.mirror("report", Report), migrate(), run_subscriptions()
+    Invoice.objects.create(customer=Customer.objects.create(), memo="a")
+
+
 def take_over():
     with another_connection() as other:
         other.execute("UPDATE changes_subscription SET holder = 'other'")
@@ -90,13 +102,37 @@ def test_a_mirror_that_lost_its_lease_does_not_write_to_its_model(monkeypatch):
         take_over()
         return read(pages, cursor)
 
-    feed, read = Feed("shop", snapshot=True, permission_classes=[AllowAny]), LogPages.read
-    feed.publish(Invoice, ["memo", "customer__name", "lines__quantity"])
-    feed.mirror("report", Report), migrate(), run_subscriptions()
-    Invoice.objects.create(customer=Customer.objects.create(), memo="a")
+    mirror_an_invoice()
+    read = LogPages.read
     monkeypatch.setattr(LogPages, "read", read_late)
     runner.run_once(threading.Event())
     assert (stored("report").holder, Report.objects.count()) == ("other", 0)
+
+
+@postgres_only
+def test_a_repair_goes_on_when_the_mirrors_worker_takes_its_lease(monkeypatch):
+    def write_beside_a_worker(destination, records):
+        in_thread(Lease.take, Subscription, "report").result()
+        write(destination, records)
+
+    mirror_an_invoice(), run_subscriptions(), Report.objects.all().update(memo="wrong")
+    write = ModelDestination._write
+    monkeypatch.setattr(ModelDestination, "_write", write_beside_a_worker)
+    assert command("check", "report", "--repair")["is_repaired"]
+    assert Report.objects.get().memo == "a"
+
+
+@postgres_only
+def test_upkeep_adds_no_claim_to_a_dump_that_is_being_loaded():
+    """The dump has the same row, so its primary key could not be made."""
+    Claim.objects.all().delete()
+    with another_connection() as loader:
+        loader.execute("SET application_name = 'pg_restore'")
+        liveness.record()
+        assert not Claim.objects.exists()
+        loader.execute("RESET application_name")
+    liveness.record()
+    assert liveness.is_running()
 
 
 @sqlite_only

@@ -102,12 +102,13 @@ def _is_serializable_by_default() -> bool:
 def late_locking(name: str, holder: str | None) -> AbstractContextManager[None]:
     # At a higher level, a renewal of the lease would make the cursor's move fail.
     start = f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {SERVER_KEEPALIVES};
-        SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_IDLE_SECONDS}s';
-        SELECT pg_advisory_xact_lock_shared({SUBSCRIPTIONS}::integer, hashtext({literal(name)}))"""
+        SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_IDLE_SECONDS}s'"""
     if holder:
         check = REQUIRE_LEASE.format(name=literal(name), holder=literal(holder))
         # The rollback frees the table's lock, for which a migration would have to wait.
-        start += f"; SAVEPOINT lease; DO {literal(check)}; ROLLBACK TO lease; RELEASE lease"
+        start += f""";
+        SELECT pg_advisory_xact_lock_shared({SUBSCRIPTIONS}::integer, hashtext({literal(name)}));
+        SAVEPOINT lease; DO {literal(check)}; ROLLBACK TO lease; RELEASE lease"""
     return connections.atomic_from_first_query(lambda: run(start))
 
 
