@@ -9,6 +9,8 @@ from django.db.models import QuerySet
 from changes.utils import sql
 from notes import paging
 from notes.models import LINKS, Note, Report
+from notes.search import queries, terms
+from notes.search.status import Status
 
 R = TypeVar("R", Note, Report)
 
@@ -54,6 +56,12 @@ def _headlines() -> QuerySet[Note]:
 def newest(size: int, topic_key: str = "", after: Note | None = None) -> Page[Note]:
     matching = [("topic_key", topic_key)] if topic_key else []
     return _page(paging.notes(_headlines(), size + 1, matching=matching, after=after), size)
+
+
+def search(size: int, text: str, topic_key: str, after: Note | None) -> tuple[Page[Note], Status]:
+    tokens = terms.of_query(text, topic_key=topic_key)
+    with queries.searching() as status:
+        return _page(queries.newest(_headlines(), tokens, size + 1, after), size), status
 
 
 def topics(size: int, after_key: str = "") -> Page[Note]:

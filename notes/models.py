@@ -222,3 +222,49 @@ class Removal(models.Model):
 
     def __str__(self) -> str:
         return f"the removal of {self.account}'s posts"
+
+
+class SearchIndex(models.Model):
+    """One row: how far the search index has read the notes feed."""
+
+    # Empty while the index is being cleared.
+    cursor = models.TextField(blank=True)
+    # Replaced by each write to the index, so that of two processes only one stores its step.
+    version = models.UUIDField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return "the search index"
+
+
+class SearchBlock(models.Model):
+    """The part of the search index that holds the notes with one range of primary keys."""
+
+    SIZE = 8192
+
+    number = models.BigIntegerField(primary_key=True)
+    # The range of the indexed notes' times. Null if it has none.
+    oldest_at = models.DateTimeField(null=True)
+    newest_at = models.DateTimeField(null=True)
+    # The keys that are still to be indexed, and how many notes a search misses until then.
+    next_key = models.BigIntegerField(null=True)
+    last_key = models.BigIntegerField(null=True)
+    waiting = models.IntegerField(default=0)
+    # Whether it may hold a withdrawn note, and when those were last removed.
+    needs_purge = models.BooleanField(default=False)
+    purged_at = models.DateTimeField(null=True)
+    # Searches read this generation. During a rebuild, notes are added to the next.
+    generation = models.IntegerField(default=0)
+    is_rebuilding = models.BooleanField(default=False)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"block {self.number} of the search index"
+
+    @property
+    def key_range(self) -> tuple[int, int]:
+        return self.number * self.SIZE, (self.number + 1) * self.SIZE - 1

@@ -123,10 +123,14 @@ class ListAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         """Conditions for exact matches. Each must use an index, to find records of any age."""
         return [Q(pk__in=term.pieces)]
 
+    def indexed_matches(self, records: QuerySet[Any], term: Term) -> list[Q]:
+        """The `whole_matches` that some of `records` meet."""
+        return [it for it in self.whole_matches(term) if records.filter(it).exists()]
+
     def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
         if not term.text:
             return self.newest(records, [Q()])
-        whole = [it for it in self.whole_matches(term) if records.filter(it).exists()]
+        whole = self.indexed_matches(records, term)
         if not term.core or (whole and term.is_url):
             return self.newest(records, whole) if whole else Rows([])
         in_part = term.found_in(self.search_fields)

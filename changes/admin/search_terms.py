@@ -15,6 +15,7 @@ MOST_PIECES = 4
 MOST_WORDS = 8
 # The last code point that has upper and lower case.
 LAST_CASED = 0x1E943
+URL_WITH_PATH = re.compile(r"https?://[^/?]*[/?]+[^/?]", re.IGNORECASE)
 
 
 class Term(NamedTuple):
@@ -38,7 +39,9 @@ def read_term(text: str) -> Term:
     text = text.strip().strip("\"'<>")[:MOST_CHARACTERS]
     found = [it.replace("\0", "").removesuffix(".") for it in _pieces(text) if it][-MOST_PIECES:]
     pieces = {text, *found, *map(str.lower, found)}
-    return Term(text, sorted(pieces - {""}), found[-1] if found else text)
+    # The end of a URL's path may be an id, but it is no word to look for.
+    is_whole = not found or URL_WITH_PATH.match(text)
+    return Term(text, sorted(pieces - {""}), text if is_whole else found[-1])
 
 
 def _pieces(text: str) -> list[str]:

@@ -49,10 +49,15 @@ class Home(LivePage):
 class Notes(LivePage):
     def get(self, request: Request) -> HttpResponse:
         key, after = topic_key(self.parameter("topic")), self.last_note_shown()
-        notes = browsing.newest(NOTES_SHOWN, key, after)
+        if q := self.parameter("q").strip():
+            notes, index = browsing.search(NOTES_SHOWN, q, key, after)
+        else:
+            notes, index = browsing.newest(NOTES_SHOWN, key, after), None
         # The topic is shown as a note spells it, so that it leaves the page with its last note.
         sample = notes.items[0] if key and notes.items else None
-        return pages.render("notes.html", notes=notes, after=after, has_topic=key, sample=sample)
+        return pages.render(
+            "notes.html", notes=notes, after=after, has_topic=key, sample=sample, q=q, index=index
+        )
 
 
 class Topics(LivePage):

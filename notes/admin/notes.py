@@ -14,6 +14,7 @@ from changes.log.status import count
 from notes import moderation
 from notes.admin import previews
 from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of
+from notes.admin.search import FullTextSearch
 from notes.models import NOT_ERASED, OPEN_FLAG, PUBLISHED, Account, Note, Report, Withdrawal
 from notes.topics import topic_key
 
@@ -36,11 +37,14 @@ class Flagged(admin.SimpleListFilter):
 
 
 @admin.register(Note)
-class NoteAdmin(PostAdmin):
+class NoteAdmin(FullTextSearch, PostAdmin):
     list_display = ("heading", "author", "topic", "kind", "created_at")
     list_filter = (NotesByAuthor, Flagged)
     search_fields = ("title", "account__label")
-    search_help_text = "A note's id or URL, a topic, an account's id, or part of a title or label."
+    search_help_text = (
+        "Words or a link in a note, its id or URL, a topic, an account's id,"
+        " or part of a title or label."
+    )
     fields = (
         *("uid", "state", "title", "topic", "kind", "text", "its_context", "its_sources"),
         *("its_links", "account", "created_at", "origin", "revision", "standing_reports", "events"),

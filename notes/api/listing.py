@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from django.db.models import Func, IntegerField, QuerySet, Subquery
+from django.db.models import Func, IntegerField, QuerySet
 from django.db.models.functions import Length
 
 from changes.backends import backend
@@ -14,10 +14,13 @@ from notes import finding, paging
 from notes.models import LINKS, Account, Note, Report
 from notes.paths import absolute, note_path
 from notes.presenting import NOTE_COLUMNS, REPORT_COLUMNS, show_note_row, show_report_row
+from notes.search import queries, terms
 from notes.topics import topic_key
 
-NOTE_PARAMS = ("thread", "topic", "actor_id", "kind", "limit", "after")
+NOTE_PARAMS = ("q", "thread", "topic", "actor_id", "kind", "limit", "after")
 REPORT_PARAMS = ("limit", "after")
+# A primary key that no account has.
+NO_ACCOUNT = -1
 PAGE_CHARACTERS = 1_000_000
 MOST_BYTES_A_CHARACTER = 4
 # The long text, all the columns, and the function that shows them.
@@ -30,23 +33,33 @@ R = TypeVar("R", Note, Report)
 
 
 def notes(given: dict[str, str]) -> dict[str, Any]:
-    found = Note.objects.all()
+    filters, after = _filters(given), _last_shown(Note.objects.all(), given)
+    most = parameters.limit(given) + 1
+    if "q" in given:
+        tokens = terms.of_query(given["q"], **filters)
+        with queries.searching() as status:
+            found = queries.newest(Note.objects.all(), tokens, most, after)
+            return _page(found, given, "/notes") | {"index": status.state}
+    root = filters.pop("thread", None)
+    thread = [(field, root) for field in ("pk", *LINKS)] if root else []
+    found = paging.notes(Note.objects.filter(**filters), most, matching=thread, after=after)
+    return _page(found, given, "/notes")
+
+
+def _filters(given: dict[str, str]) -> dict[str, Any]:
+    filters: dict[str, Any] = {}
     if "topic" in given:
-        found = found.filter(topic_key=topic_key(given["topic"]))
+        filters["topic_key"] = topic_key(given["topic"])
     if "actor_id" in given:
-        author = Account.objects.filter(uid=given["actor_id"])
-        found = found.filter(account=Subquery(author.values("pk")[:1]))
+        author = Account.objects.filter(uid=given["actor_id"]).values_list("pk", flat=True)
+        filters["account"] = author.first() or NO_ACCOUNT
     if "kind" in given:
         if given["kind"] not in Note.Kind.values:
             raise parameters.invalid(f"The parameter kind must be {' or '.join(Note.Kind.values)}.")
-        found = found.filter(kind=given["kind"])
-    after = _last_shown(Note.objects.all(), given)
-    thread = []
+        filters["kind"] = given["kind"]
     if "thread" in given:
-        root = finding.find_note(given["thread"], Note.objects.only("pk"))
-        thread = [(field, root.pk) for field in ("pk", *LINKS)]
-    found = paging.notes(found, parameters.limit(given) + 1, matching=thread, after=after)
-    return _page(found, given, "/notes")
+        filters["thread"] = finding.find_note(given["thread"], Note.objects.only("pk")).pk
+    return filters
 
 
 def reports(note_id: str, given: dict[str, str]) -> dict[str, Any]:

@@ -38,6 +38,7 @@ SECTIONS = (
     "bulk",
     "bulk_sqlite",
     "growth",
+    "search",
     "memory",
 )
 

@@ -23,6 +23,8 @@ from notes.utils import bulk
 APPLICATION_ID = int.from_bytes(b"FDST")
 # Rows may be large, so fewer are held at once than elsewhere.
 COPY_CHUNK = 250
+# A restore must not revive a session that was logged out. The search index is built again.
+NOT_COPIED = ("sessions.Session", "notes.SearchIndex", "notes.SearchBlock")
 
 _numbers = itertools.count()
 
@@ -96,8 +98,7 @@ def tables(apps: Apps) -> list[type[Model]]:
 
 def copy_rows(apps: Apps, source: str, target: str, advance: Advance) -> None:
     for model in tables(apps):
-        # A restore must not revive a session that was logged out.
-        if model._meta.label != "sessions.Session":
+        if model._meta.label not in NOT_COPIED:
             rows = model._base_manager.using(source).order_by().values_list(*bulk.attributes(model))
             if model._meta.db_table == OutboxRow._meta.db_table:
                 rows = outbox.portable(rows)

@@ -6,14 +6,15 @@ from drf_spectacular.utils import inline_serializer
 from rest_framework import serializers as s
 
 from notes.models import LINKS, Note, Report
+from notes.search.status import State
 
 
 def shape(name: str, *strings: str, **fields: Any) -> Any:
     return type(inline_serializer(name, {**{key: s.CharField() for key in strings}, **fields}))
 
 
-def listing(name: str, item: Any) -> Any:
-    return shape(name, items=item(many=True), next_url=s.CharField(allow_null=True))
+def listing(name: str, item: Any, **fields: Any) -> Any:
+    return shape(name, items=item(many=True), next_url=s.CharField(allow_null=True), **fields)
 
 
 ERROR = ("code", "message", "request_id")
@@ -41,7 +42,12 @@ OneReport = shape(
     context=s.DictField(),
     created_at=s.DateTimeField(),
 )
-Notes, Reports = listing("Notes", OneNote), listing("Reports", OneReport)
+INDEX = s.ChoiceField(
+    [state.value for state in State],
+    required=False,
+    help_text="With q. If behind, notes that were added lately may be missing. If building, any.",
+)
+Notes, Reports = listing("Notes", OneNote, index=INDEX), listing("Reports", OneReport)
 Withdrawal = shape("Withdrawal", *IDENTITY, withdrawn_at=s.DateTimeField())
 Withdrawn = shape("Withdrawn", *ERROR, *IDENTITY, withdrawn_at=s.DateTimeField())
 

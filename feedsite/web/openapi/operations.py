@@ -14,6 +14,7 @@ from feedsite.web.openapi import answers as a
 from notes.api import inputs, views
 from notes.api.feed_view import NotesFeedView
 from notes.models import Note
+from notes.search import terms
 
 MEANINGS = {
     200: "OK",
@@ -67,6 +68,12 @@ STREAM = query(
 )
 LAST_ID = query("Last-Event-ID", "With stream, outranks the URL's cursor.", TEXT, location="header")
 AFTER = query("after", "Where the last page ended; next_url sets it.")
+SEARCH = query(
+    "q",
+    f"Up to {terms.MOST_WORDS} words that the title or body must all have, in any case."
+    " There are no operators.",
+    TEXT | {"maxLength": terms.MOST_CHARACTERS},
+)
 RETRY_KEY = query(
     "Idempotency-Key",
     "A retry with it returns the first record.",
@@ -88,6 +95,7 @@ OPERATIONS: dict[type, dict[str, Any]] = {
         "get": operation(
             *("listNotes", "Published notes, newest first", {200: a.Notes}, 400, 404),
             parameters=[
+                SEARCH,
                 query("thread", "A note id: that note, and those linked to it."),
                 query("topic", "Compared without case or extra white space."),
                 query("actor_id", "The author."),

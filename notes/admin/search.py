@@ -1,0 +1,71 @@
+"""The search index in the admin: the search of notes, and the index's progress."""
+
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.template.loader import render_to_string
+
+from changes.admin.lists import ListAdmin, Rows
+from changes.admin.markup import Table, many
+from changes.admin.search_terms import Term
+from changes.errors import Refusal
+from notes.models import Note
+from notes.search import queries, terms
+from notes.search.status import State, Status
+
+WORDING = {
+    State.CURRENT: "The search index has every published note.",
+    State.BEHIND: "The search index may lack notes that were added lately.",
+    State.BUILDING: "The search index is being built, so a search may miss notes.",
+}
+
+
+class FullTextSearch(ListAdmin):
+    """Adds the notes that have the term's words or, if it is a URL, that link."""
+
+    def indexed_matches(self, records: QuerySet[Note], term: Term) -> list[Q]:
+        whole = super().indexed_matches(records, term)
+        try:
+            tokens = _tokens(term)
+        except Refusal:
+            return whole
+        with queries.searching():
+            keys = queries.last_stored(records, tokens, self.list_per_page + 1)
+        return [*whole, Q(pk__in=keys)] if keys else whole
+
+    def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
+        if not term.text:
+            return super().rows(request, records, older, term)
+        # Read first, since an index that is current now may not have been during the search.
+        shortcoming = _shortcoming(term)
+        rows = super().rows(request, records, older, term)
+        rows.remark = " ".join(filter(None, [rows.remark, shortcoming]))
+        return rows
+
+
+def status_section(request: HttpRequest) -> str:
+    if not request.user.has_perm("notes.view_note"):
+        return ""
+    with queries.searching() as status:
+        table = Table("Search", ["Index"], [[_describe(status)]])
+    return render_to_string("admin/changes/tables.html", {"tables": [table]})
+
+
+def _shortcoming(term: Term) -> str:
+    """Why the notes' text cannot all be searched for the term. Empty if it can."""
+    try:
+        _tokens(term)
+    except Refusal as refusal:
+        return f"Bodies were not searched. {refusal.message}"
+    with queries.searching() as status:
+        return "" if status.state is State.CURRENT else _describe(status)
+
+
+def _tokens(term: Term) -> list[str]:
+    return terms.of_link(term.text) or terms.of_query(term.text)
+
+
+def _describe(status: Status) -> str:
+    left = f" Still to be indexed: about {many(status.waiting, 'note')}." if status.waiting else ""
+    return WORDING[status.state] + left

@@ -1,0 +1,1 @@
+"""Finds notes by their words."""
