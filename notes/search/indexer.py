@@ -12,7 +12,7 @@ from datetime import timedelta
 from uuid import uuid4
 
 import orjson
-from django.db.models import Count, F, Q
+from django.db.models import F, Q
 from django.db.models.functions import Length
 from django.utils import timezone
 
@@ -64,6 +64,8 @@ class Indexer:
 
     def __init__(self) -> None:
         self.index = SearchIndex.objects.first()
+        # Fewer among large notes, since measuring a note reads it.
+        self.most_notes = NOTES
 
     @contextmanager
     def writing(self, **changes: str) -> Iterator[None]:
@@ -108,11 +110,7 @@ class Indexer:
                 has_more = store.clear_some()
         # The head comes first, so that each note is either counted here or has a later event.
         head = reading.peek(feed).end
-        numbers = Note.objects.filter(PUBLISHED).values_list(F("pk") / SearchBlock.SIZE)
-        counts = numbers.annotate(Count("pk"))
-        blocks = [SearchBlock(number, waiting=count) for number, count in counts]
-        for block in blocks:
-            block.next_key, block.last_key = block.key_range
+        blocks = list(_every_block())
         with self.writing(cursor=cursors.encode(head)):
             SearchBlock.objects.bulk_create(blocks)
 
@@ -141,8 +139,11 @@ class Indexer:
         """Index the block's next notes."""
         left = Note.objects.filter(PUBLISHED, pk__range=(block.next_key, block.last_key))
         left = left.order_by("pk")
-        sizes = list(left.values_list("pk", Length("body") + Length("sources"))[: NOTES + 1])
-        count = fitting((size for _, size in sizes[:NOTES]), CHARACTERS)
+        measured = left.values_list("pk", Length("body") + Length("sources"))
+        sizes = list(measured[: self.most_notes + 1])
+        count = fitting((size for _, size in sizes[: self.most_notes]), CHARACTERS)
+        if sizes[count:]:
+            self.most_notes = min(NOTES, 2 * count)
         block.next_key = sizes[count - 1][0] + 1 if sizes[count:] else None
         batch = left.filter(pk__lte=sizes[:count][-1][0]) if sizes else left.none()
         notes = list(batch.values("created_at", *terms.COLUMNS))
@@ -161,6 +162,17 @@ class Indexer:
                 store.drop_generation(block)
                 block.generation, block.is_rebuilding = block.generation + 1, False
             block.save()
+
+
+def _every_block() -> Iterator[SearchBlock]:
+    """Unsaved, with all their notes waiting. One count of all might outlast a server's timeout."""
+    left = keys = Note.objects.order_by("pk").values_list("pk", flat=True)
+    while (first := left.first()) is not None:
+        block = SearchBlock(first // SearchBlock.SIZE)
+        block.next_key, block.last_key = block.key_range
+        block.waiting = keys.filter(PUBLISHED, pk__range=block.key_range).count()
+        yield block
+        left = keys.filter(pk__gt=block.last_key)
 
 
 def _keys_by_block(uids: list[str]) -> dict[int, list[int]]:

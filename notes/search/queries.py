@@ -53,9 +53,10 @@ def last_stored(among: QuerySet[Note], tokens: Sequence[str], most: int) -> list
         if len(found) >= most:
             break
         if keys := store.matches(block, tokens):
-            notes = _with_keys(among, keys).filter(PUBLISHED, pk__range=block.key_range)
-            found += notes.order_by("-pk").values_list("pk", flat=True)[: most - len(found)]
-    return found
+            # With a narrow filter, every block is read, and a range costs less than a long list.
+            notes = among.filter(PUBLISHED, pk__range=(min(keys), max(keys))).order_by()
+            found += set(keys).intersection(notes.values_list("pk", flat=True))
+    return sorted(found, reverse=True)[:most]
 
 
 def _blocks(tokens: Sequence[str]) -> list[SearchBlock]:

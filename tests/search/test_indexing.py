@@ -60,7 +60,7 @@ def test_an_idle_indexer_only_reads(alice, bob):
     assert (len(queries), state()) == (3, "current")
 
 
-def test_a_withdrawn_note_is_never_found_and_leaves_the_index(alice, monkeypatch):
+def test_a_withdrawn_note_is_never_found_and_leaves_the_index(alice):
     first, second, kept = (alice.post("word") for _ in range(3))
     index()
     ok(alice.withdraw(first))
@@ -97,7 +97,7 @@ def test_a_process_that_was_overtaken_stores_nothing(alice, monkeypatch):
     note, tokens_of = alice.post("word"), terms.of_note
 
     def withdraw_meanwhile(row):
-        monkeypatch.undo()
+        monkeypatch.setattr(terms, "of_note", tokens_of)
         alice.withdraw(note)
         index()
         return tokens_of(row)
