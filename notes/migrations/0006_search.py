@@ -3,13 +3,14 @@ from typing import Any
 from django.db import migrations, models
 
 # With no statistics, which would keep samples of withdrawn notes. Each search makes many small
-# queries, for which parallel workers take too long to start.
+# queries, which must neither start parallel workers nor read a long pending list.
 ENTRIES = """
     DROP TABLE IF EXISTS notes_searchentry;
     CREATE TABLE notes_searchentry (note_id bigint PRIMARY KEY, lexemes tsvector NOT NULL)
         WITH (parallel_workers = 0);
     ALTER TABLE notes_searchentry ALTER COLUMN lexemes SET STATISTICS 0;
     CREATE INDEX searchentry_lexemes ON notes_searchentry USING gin (lexemes)
+        WITH (gin_pending_list_limit = 64)
 """
 
 

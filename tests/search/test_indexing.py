@@ -1,5 +1,7 @@
 """How the index follows the notes, and what is said while it does not."""
 
+from contextlib import suppress
+
 import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
@@ -8,6 +10,7 @@ from changes.errors import Refusal
 from changes.log.numbering import number_all
 from changes.models import Event, Head
 from changes.recovery import epochs
+from changes.utils import sql
 from notes.feeds import feed
 from notes.models import Note, SearchBlock, Withdrawal
 from notes.search import indexer, terms
@@ -103,7 +106,9 @@ def test_a_process_that_was_overtaken_stores_nothing(alice, monkeypatch):
         return tokens_of(row)
 
     monkeypatch.setattr(terms, "of_note", withdraw_meanwhile)
-    index()
+    (steps := indexer.Indexer()).read_feed()
+    with suppress(indexer.Overtaken):
+        steps.work_on_a_block()
     assert stored_with("word") == []
 
 
@@ -118,6 +123,18 @@ def test_a_note_that_commits_after_a_later_one_is_found(alice, bob):
     assert found("word") == [quick]
     index()
     assert found("word") == [quick, slow]
+
+
+@postgres_only
+def test_a_role_that_does_not_own_the_tables_keeps_the_index(alice):
+    gone, kept = alice.post("word"), alice.post("word")
+    alice.withdraw(gone)
+    number_all(feed)
+    sql.run("""CREATE ROLE indexer; GRANT USAGE ON SCHEMA public TO indexer;
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO indexer;
+        SET LOCAL ROLE indexer""")
+    indexer.catch_up()
+    assert found("word") == [kept["id"]]
 
 
 @pytest.mark.parametrize("loss", ["epoch", "pruning"])

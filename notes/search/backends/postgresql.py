@@ -13,17 +13,17 @@ from notes.models import SearchBlock
 ADD = """INSERT INTO notes_searchentry (note_id, lexemes)
     SELECT key::bigint, array_to_tsvector(string_to_array(value, ' ')) FROM json_each_text(%s)
     ON CONFLICT DO NOTHING"""
-# Every search reads all of GIN's pending list, once for each block.
-FLUSH = "SELECT gin_clean_pending_list('searchentry_lexemes')"
 MATCHES = "SELECT array_agg(note_id) FROM notes_searchentry WHERE lexemes @@ %s::tsquery"
 PURGE = """DELETE FROM notes_searchentry WHERE note_id = ANY (ARRAY(
     SELECT id FROM notes_note WHERE id BETWEEN %s AND %s AND is_withdrawn))"""
+# Not TRUNCATE, which would wait for a dump, and needs a right that the site's role may lack.
+CLEAR_SOME = """DELETE FROM notes_searchentry WHERE note_id = ANY (ARRAY(
+    SELECT note_id FROM notes_searchentry ORDER BY note_id LIMIT 2000)) RETURNING 1"""
 
 
 def add(block: SearchBlock, notes: dict[int, list[str]]) -> None:
     rows = {str(key): _lexemes(block, tokens, " ") for key, tokens in notes.items()}
     sql.run(ADD, [orjson.dumps(rows).decode()])
-    sql.run(FLUSH)
 
 
 def matches(block: SearchBlock, tokens: Sequence[str]) -> list[int]:
@@ -40,8 +40,7 @@ def drop_generation(block: SearchBlock) -> None:
 
 
 def clear_some() -> bool:
-    sql.run("TRUNCATE notes_searchentry")
-    return False
+    return bool(sql.run(CLEAR_SOME))
 
 
 def _lexemes(block: SearchBlock, tokens: Sequence[str], separator: str) -> str:
