@@ -23,7 +23,7 @@ class Store(Protocol):
         """Delete the generation that a rebuild replaces."""
 
     def clear_some(self) -> bool:
-        """Delete as much of the whole index as one short transaction may. False once it is empty."""
+        """Delete a part of the whole index, in a short time. False once it is empty."""
 
 
 store: Store = sqlite if connection.vendor == "sqlite" else postgresql
