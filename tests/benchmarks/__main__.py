@@ -37,6 +37,7 @@ SECTIONS = (
     "bulk",
     "bulk_sqlite",
     "growth",
+    "search",
     "memory",
 )
 
