@@ -69,7 +69,7 @@ def run(bench, name="PostgreSQL"):
         f"{name}: four times the input",
         "import {} and baseline {} times as long".format(*ratios),
     )
-    data.settle(node)
+    data.settle(data.index(node))
     say(f"{name}: an event with its indexes and scopes", f"{storage(node) / count:,.0f} bytes")
     read(node.start(), name, count)
     admin.measure(node, name)

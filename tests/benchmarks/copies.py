@@ -17,7 +17,7 @@ def run(bench):
     for name, url in [("PostgreSQL", bench.database()), ("SQLite", None)]:
         node = bench.node(url, FEEDSITE_RATE_LIMITS="on", **LOOPBACK)
         node.run("import", file)
-        data.settle(node)
+        data.settle(data.index(node))
         node.start()
         timed(node, name, count, "mirror", f"{node.url}/changes", bench.folder / name, "--once")
         notes = sum(type == "note" for type, _ in rows(bench.folder / name))

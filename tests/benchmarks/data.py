@@ -66,7 +66,13 @@ def fill(node, count):
     """That many events in each feed."""
     node.run("import", write_export(node.log.with_name("records"), count))
     node.python(DIRECTORY_EVENTS % count)
-    settle(node)
+    settle(index(node))
+    return node
+
+
+def index(node):
+    """Or the server would build the search index during a measurement."""
+    node.python("from notes.search import indexer; indexer.catch_up()")
     return node
 
 
