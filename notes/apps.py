@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.apps import AppConfig
 from django.db import connection
 from django.http import HttpRequest
@@ -17,8 +19,8 @@ class NotesConfig(AppConfig):
         if connection.vendor == "sqlite":
             scheduler.every(5, checkpoints.empty_log)
 
-    def status_section(self, request: HttpRequest) -> str:
-        """HTML for the admin's status page."""
-        from notes.admin.search import status_section
+    def feed_status(self, request: HttpRequest, verdict: Any) -> object:
+        """A table for the admin's status page."""
+        from notes.admin.search import status_table
 
-        return status_section(request)
+        return status_table(request, verdict)

@@ -2,6 +2,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import quote
 
+from django.apps import apps
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
@@ -43,12 +44,15 @@ def dashboard(request: HttpRequest) -> dict[str, Any]:
     for panel in panels:
         verdict.add_feed(panel["status"])
     table = subscriptions_table(request, verdict)
+    # An app that keeps a copy of its own can add a table, and its word to the verdict.
+    apps_with_one: list[Any] = [it for it in apps.get_app_configs() if hasattr(it, "feed_status")]
+    tables = [table, *(app.feed_status(request, verdict) for app in apps_with_one)]
     verdict.lacks_upkeep = not upkeep["is_running"] and bool(table or verdict.delays)
     latest = Epoch.objects.order_by("-id")[:EPOCHS_SHOWN]
     return {
         "panels": panels,
         "verdict": verdict if may_view or table else None,
-        "tables": [table] if table else [],
+        "tables": list(filter(None, tables)),
         "upkeep": upkeep if may_view else None,
         "epochs": [(it, moment(it.started_at)) for it in latest],
         "most_counted": status.MOST_COUNTED,

@@ -4,10 +4,10 @@ from typing import Any
 
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
-from django.template.loader import render_to_string
 
 from changes.admin.lists import ListAdmin, Rows
 from changes.admin.markup import Table, many
+from changes.admin.overview import Verdict
 from changes.admin.search_terms import Term
 from changes.errors import Refusal
 from notes.models import Note
@@ -44,12 +44,14 @@ class FullTextSearch(ListAdmin):
         return rows
 
 
-def status_section(request: HttpRequest) -> str:
+def status_table(request: HttpRequest, verdict: Verdict) -> Table | None:
     if not request.user.has_perm("notes.view_note"):
-        return ""
+        verdict.is_partial = True
+        return None
     with queries.searching() as status:
-        table = Table("Search", ["Index"], [[_describe(status)]])
-    return render_to_string("admin/changes/tables.html", {"tables": [table]})
+        if status.state is not State.CURRENT:
+            verdict.delays.append(WORDING[status.state])
+        return Table("Search", ["Index"], [[_describe(status)]])
 
 
 def _shortcoming(term: Term) -> str:

@@ -42,6 +42,7 @@ def test_an_incomplete_index_says_so_and_shows_its_progress(
     board, status = pages()
     assert f"being built, so notes may be missing. About {left} are" in board
     assert f"Still to be indexed: about {left} notes" in status
+    assert "Everything is in step" not in status
     index()
     board, status = pages()
     assert (state(), len(found("word")), "index" in board) == ("current", 20, False)
