@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 Job = Callable[[], object]
 _jobs: list[tuple[float, Job]] = []
 _services: list[Callable[[threading.Event], None]] = []
+# Each job's thread, and the event that ends it.
+_threads: dict[threading.Thread, threading.Event] = {}
 
 
 def every(seconds: float, job: Job) -> None:
@@ -46,9 +48,20 @@ def start() -> threading.Event:
 
 def repeat(seconds: float, job: Job, stop: threading.Event) -> None:
     name = f"{job.__module__}.{job.__name__}"
-    threading.Thread(
+    thread = threading.Thread(
         target=_repeat, args=(seconds, name, job, stop), name=name, daemon=True
-    ).start()
+    )
+    thread.start()
+    _threads[thread] = stop
+
+
+def wait_for_stopped(seconds: float) -> None:
+    """A thread that is inside the database's driver as the process exits can crash it."""
+    deadline = time.monotonic() + seconds
+    for thread, stop in list(_threads.items()):
+        if stop.is_set():
+            thread.join(max(0, deadline - time.monotonic()))
+            del _threads[thread]
 
 
 @in_background()

@@ -65,7 +65,8 @@ def finish() -> None:
     # A locked or unreachable database must not hold up the shutdown.
     thread = threading.Thread(target=last_look, daemon=True)
     thread.start()
-    thread.join(timeout=1)
+    thread.join(timeout=2)
+    scheduler.wait_for_stopped(seconds=1)
 
 
 def start() -> threading.Event:

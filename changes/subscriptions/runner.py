@@ -122,7 +122,7 @@ class Runner:
 
     def find_due(self, busy: list[str], must_scan: bool) -> list[BaseSubscription]:
         while not (must_scan or self.needs_scan(bool(busy))):
-            if busy:
+            if busy or self.stop.is_set():
                 return []
             # Nothing else needs this thread, and sleeping here costs half as much as in the loop.
             backend.connections.release()

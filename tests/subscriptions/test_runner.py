@@ -2,15 +2,17 @@
 
 import math
 import threading
+import time
 from contextlib import nullcontext
 
 import pytest
 from django.core.management import CommandError
-from django.db import connection, connections, transaction
+from django.db import OperationalError, connection, connections, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 from rest_framework.permissions import AllowAny
 
+from changes import scheduler
 from changes.feeds import Change, Feed
 from changes.subscriptions import leases, runner
 from changes.subscriptions.models import STALLED, Subscription
@@ -86,13 +88,23 @@ def test_a_long_call_keeps_its_lease_from_a_second_worker(feed, start_runner, ga
 
 
 def test_a_worker_that_lost_its_lease_in_mid_call_commits_nothing(feed, start_runner, gate, caplog):
-    consumer = subscribe(feed, action=lambda event: (gate(), note(event)))
-    start_runner(), order(1), gate.wait()
+    """PostgreSQL refuses its first query. On SQLite the call ends, and is rolled back."""
+
+    def act(event):
+        gate(), called.append(event["data"]["total"])
+        try:
+            note(event)
+        except OperationalError as error:
+            refusals.append(error)
+            raise
+
+    called, refusals = [], []
+    subscribe(feed, action=act), start_runner(), order(1), gate.wait()
     Subscription.objects.update(holder="")
     eventually(noted), gate.open()
-    eventually(lambda: "lost its lease" in caplog.text)
+    eventually(lambda: "lost its lease" in f"{caplog.text} {refusals}")
     order(2), eventually(lambda: "2" in noted())
-    assert (noted(), consumer.totals) == (["1", "2"], [1, 1, 2])
+    assert (noted(), called) == (["1", "2"], [1, 1, 2])
 
 
 def test_two_workers_count_each_event_once_through_a_new_epoch(feed, start_runner):
@@ -226,3 +238,14 @@ def test_a_feed_whose_function_hangs_delays_no_subscription_of_another(
     finally:
         gate.open()
     eventually(lambda: slow.events)
+
+
+def test_a_job_that_was_stopped_can_be_waited_for(transactional_db):
+    stop, began, ended = threading.Event(), threading.Event(), []
+
+    def job():
+        began.set(), stop.wait(30), time.sleep(0.2), ended.append(True)
+
+    scheduler.repeat(0.1, job, stop), began.wait(30), stop.set()
+    scheduler.wait_for_stopped(30)
+    assert ended
