@@ -77,12 +77,15 @@ class RetryingWorker(Worker):
         ):
             return bool(self.failed)
         due = rows.filter(failed_deliveries.is_due(sql.clock())).order_by("retry_at", "pk")
+        has_retried = False
         while self.lease.is_held and (some := list(due[: self.retries_at_once])):
             self.redeliver(some)
+            has_retried = True
             if not is_stopped and (taken := time.monotonic() - started) > TURN_SECONDS:
                 self.next_retries = started + taken / SHARE
                 return True
-        self.failed = rows.count()
+        if has_retried or is_stopped:
+            self.failed = rows.count()
         if self.failed > failed_deliveries.MOST:
             raise Failure(TOO_MANY.format(failed_deliveries.MOST))
         return False
