@@ -57,8 +57,9 @@ def test_a_quiet_stream_sends_comments_keeps_its_id_fresh_and_takes_a_seat(make_
 def test_a_client_that_stops_reading_is_dropped(make_node):
     node = make_node(FEEDSITE_WAITERS_PER_PROCESS=1)
     node.patch("from feedsite.ops.server import clients; clients.STALL_SECONDS = 1").start()
-    auth = node.register()
+    # The very first connection, as after a restart.
     with sent(node, "GET /changes?stream=sse&include=record HTTP/1.1", receive_buffer=4096) as it:
+        auth = node.register()
         assert (status_of(it), node.get("/changes", wait=1, topic="x").status_code) == (200, 503)
         for _ in range(5):
             node.post(auth, "x" * 15_000)

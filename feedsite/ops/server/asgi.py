@@ -14,7 +14,7 @@ from changes.views.open_requests import Answer
 from changes.views.protocol import Receive, Scope, Send
 from feedsite.ops.server import lifetime
 from feedsite.ops.server.capacity import Capacity
-from feedsite.ops.server.clients import DISCONNECTED, Client, drop_stalled_clients
+from feedsite.ops.server.clients import DISCONNECTED, Client
 from feedsite.ops.server.pools import Busy
 from feedsite.ops.server.readers import Readers
 from feedsite.ops.server.threads import Threads, refuse, request_of
@@ -48,8 +48,7 @@ class Application:
         with lifetime.worker():
             await send({"type": "lifespan.startup.complete"})
             # Granian opens its socket before it lets the loop run on.
-            for then in (drop_stalled_clients, self.on_listening):
-                asyncio.get_running_loop().call_later(0.05, then)
+            asyncio.get_running_loop().call_later(0.05, self.on_listening)
             await receive()
         self.readers.log.flush()
         await send({"type": "lifespan.shutdown.complete"})

@@ -5,8 +5,7 @@ import io
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from django.http import HttpRequest
 
@@ -120,22 +119,8 @@ class Client:
         await self.send({"type": "http.response.body", "body": b""})
 
 
-def drop_stalled_clients() -> None:
-    """Have Linux end a connection that takes no data. Granian offers no way to, nor its socket."""
-    if not hasattr(socket, "TCP_USER_TIMEOUT"):
-        return
-    for name in os.listdir("/dev/fd"):  # noqa: PTH208
-        with suppress(OSError), _borrowed(int(name)) as found:
-            # Accepted connections inherit it.
-            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                found.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
-
-
-@contextmanager
-def _borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """Not a duplicate: closing one of those would drop SQLite's locks on its files."""
-    found = socket.socket(fileno=descriptor)
-    try:
-        yield found
-    finally:
-        found.detach()
+def drop_stalled_clients(descriptor: int) -> None:
+    """Have Linux end each connection that takes no data. Call it before the socket listens."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)

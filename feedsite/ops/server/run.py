@@ -15,6 +15,7 @@ from feedsite.ops.database import timeouts
 from feedsite.ops.server import garbage
 from feedsite.ops.server.asgi import Application
 from feedsite.ops.server.capacity import Capacity
+from feedsite.ops.server.clients import drop_stalled_clients
 
 KILL_SECONDS = 3
 RESPAWN_SECONDS = 0.5
@@ -23,6 +24,17 @@ SWITCH_SECONDS = 0.0005
 
 
 class Server(Granian):  # type: ignore[misc,valid-type]
+    def _spawn_worker(self, idx: int, target: Callable[..., None], callback_loader: Any) -> Any:
+        """Granian has no setting for socket options, so each worker binds its socket here."""
+
+        def work(number: int, name: str, loader: Any, sockets: Any, *rest: Any) -> None:
+            (address, bound), shared = sockets
+            bound = bound or address.build()
+            drop_stalled_clients(bound.get_fd())
+            target(number, name, loader, ((None, bound), shared), *rest)
+
+        return super()._spawn_worker(idx, work, callback_loader)
+
     def _respawn_workers(self, *args: Any, **kwargs: Any) -> None:
         """Granian would end the whole server when a worker dies twice in a few seconds."""
         time.sleep(RESPAWN_SECONDS)
