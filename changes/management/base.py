@@ -27,6 +27,8 @@ class Command(BaseCommand):
         # With wrong settings, do without the pool, so that the system checks can name them.
         if not (self.is_background and is_supported(connection) and conf.has_valid_pool):
             return super().run_from_argv(argv)
+        # The loaded project is never garbage, and each scan of it would pause deliveries.
+        gc.freeze()
         try:
             with in_background():
                 super().run_from_argv(argv)

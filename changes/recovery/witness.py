@@ -83,7 +83,8 @@ def check(*, remember: bool = True) -> None:
     earlier = [saved.sighting, memory.sighting if memory[:2] == (store, origin) else None]
     # Look first: a restore that lands after the check must not be saved as the truth.
     seen = Sighting.take()
-    lost = [it for it in earlier if it and not it.still_holds(seen)]
+    distinct = earlier[:1] if earlier[0] == earlier[1] else earlier
+    lost = [it for it in distinct if it and not it.still_holds(seen)]
     if lost or takebacks.missing(saved.journal_tail):
         _recover(origin, lost or [it for it in earlier[:1] if it])
         seen = Sighting.take()

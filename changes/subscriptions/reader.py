@@ -24,6 +24,8 @@ class Reader:
         self.feed = feed
         self.view: FeedView = feed.view(feed=feed)
         self.query = self.view.query_of(scope_query)
+        # Deliver the events that exist before numbering later writes.
+        self.query.is_woken = True
 
     @classmethod
     def of(cls, row: BaseSubscription) -> "Reader":

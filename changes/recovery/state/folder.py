@@ -10,6 +10,8 @@ from changes.recovery.state.base import Store
 
 # How long to wait for another process, which may be frozen. Its `Timeout` is an OSError.
 LOCK_SECONDS = 0.2
+# A swap takes about this long, and a delivery may be waiting. The library's default is 50 ms.
+POLL_SECONDS = 0.001
 
 
 class Folder(Store):
@@ -31,7 +33,7 @@ class Folder(Store):
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
         lock = FileLock(self._made() / "lock", mode=0o600)
-        with lock.acquire(timeout=LOCK_SECONDS):
+        with lock.acquire(timeout=LOCK_SECONDS, poll_interval=POLL_SECONDS):
             if self.read(name) != old:
                 return False
             with replacing(self.path / name) as draft:
