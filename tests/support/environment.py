@@ -11,4 +11,6 @@ def clean_environment(**variables):
     # Without bytecode, each of hundreds of processes would compile the project again.
     private = (*OURS, "DATABASE_URL", "DJANGO_SETTINGS_MODULE", "PYTHONDONTWRITEBYTECODE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(private)}
+    # A crash then leaves its threads' stacks in the log.
+    kept["PYTHONFAULTHANDLER"] = "1"
     return kept | {name: str(value) for name, value in variables.items() if value is not None}
