@@ -17,13 +17,21 @@ SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -16000;
     CREATE TABLE note (
-        line INTEGER, id TEXT UNIQUE, origin TEXT UNIQUE, revision TEXT,
+        line INTEGER, id TEXT UNIQUE, origin TEXT UNIQUE, revision TEXT, time TEXT,
         derived_from TEXT, request TEXT, note BLOB, withdrawal BLOB);
     CREATE TABLE report (
         line INTEGER, id TEXT UNIQUE, origin TEXT, revision TEXT,
         note_id TEXT, note_origin TEXT, report BLOB);
     CREATE TABLE author (id TEXT PRIMARY KEY, label TEXT) WITHOUT ROWID;
     CREATE TABLE unnamed (id TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TABLE place (note INTEGER UNIQUE, time TEXT);
+"""
+# Sorts a note at its own time, or at that of a note it is linked to, if that is later.
+PLACE = """
+    INSERT INTO place SELECT rowid, max(time, (
+        SELECT coalesce(max(place.time), '') FROM note JOIN place ON place.note = note.rowid
+        WHERE note.origin IN (child.derived_from, child.request)
+    )) FROM note AS child WHERE rowid = ?
 """
 # A chunk ends early at this size, since one line may be a megabyte.
 CHUNK_BYTES = 8 * 1024 * 1024
@@ -57,6 +65,7 @@ class Spool:
         self.db = sqlite3.connect("")
         self.db.executescript(SCHEMA)
         self.largest = 1
+        self.last_created_at = ""
         self.add_author = lru_cache(10_000)(partial(self._insert, "author"))
 
     def close(self) -> None:
@@ -81,7 +90,12 @@ class Spool:
                 self._check_twins(number, line, "report FROM report WHERE id = :id")
             return
         links = line if type == "note" else line.get("feed_scopes", {})
-        row += [(links.get(name) or {}).get("origin") for name in LINKS]
+        if type == "note":
+            time = self.last_created_at = line["created_at"]
+        else:
+            # It does not say when its note was made. This keeps its place in a sorted file.
+            time = min(self.last_created_at, line["withdrawn_at"])
+        row += [time, *((links.get(name) or {}).get("origin") for name in LINKS)]
         if not self._insert("note", [*row, blob, None] if type == "note" else [*row, None, blob]):
             self._check_twins(number, line, f"{type} FROM note WHERE id = :id OR origin = :origin")
             self.db.execute(
@@ -139,7 +153,7 @@ class Spool:
         )
 
     def entries(self) -> Iterator[list[Entry]]:
-        for rows in chunks(self._parents_first(), self.chunk):
+        for rows in chunks(self._oldest_first(), self.chunk):
             query = f"SELECT rowid, note, withdrawal FROM note WHERE rowid IN ({_slots(rows)})"
             blobs = {row: pair for row, *pair in self.db.execute(query, rows)}
             yield [Entry(*(blob and pickle.loads(blob) for blob in blobs[row])) for row in rows]
@@ -148,6 +162,12 @@ class Spool:
         where = "" if note_origins is None else f"WHERE note_origin IN ({_slots(note_origins)})"
         rows = self.db.execute(f"SELECT report FROM report {where}", note_origins or ())
         return chunks((pickle.loads(blob) for (blob,) in rows), self.chunk)
+
+    def _oldest_first(self) -> Iterator[int]:
+        """Row numbers by time, since a search stops early only if keys follow times."""
+        self.db.executemany(PLACE, ((row,) for row in self._parents_first()))
+        # Times are in UTC, so they sort as text.
+        return (row for (row,) in self.db.execute("SELECT note FROM place ORDER BY time, rowid"))
 
     def _parents_first(self) -> Iterator[int]:
         """Row numbers in the file's order, except that a note follows those it is linked to."""

@@ -101,6 +101,17 @@ def test_parents_are_stored_first_whatever_the_order(load, monkeypatch, seed):
     assert ok(get("/notes/n0"))["derived_from"]["linked"] is False
 
 
+def test_notes_are_stored_oldest_first_and_a_withdrawal_keeps_its_place(load, exported):
+    load(
+        note("d", created_at="2020-01-01T11:00:00.5Z"),
+        note("a", created_at="2020-01-01T12:00:00+02:00"),
+        withdrawal("b"),
+        note("c", created_at="2020-01-01T11:00:00Z"),
+        note("e", created_at="2019-01-01T00:00:00Z", request=link(identity("d"))),
+    )
+    assert [line["id"] for line in exported()] == list("abcde")
+
+
 def test_a_revision_that_looks_like_json_stays_text_in_the_feed(load):
     load(note("a", revision=(revision := '\n","url":"/\\')))
     assert [item["revision"] for item in read_all()[0]] == [revision]

@@ -7,10 +7,11 @@ import pytest
 from notes import moderation
 from notes.models import Note
 from notes.search import terms
+from notes.search.backends import store
 from notes.transfer.lines import MAX_TEXT
 from tests.admin.forms import list_url, listed, words
 from tests.search.searching import found, index, line, load
-from tests.support.api import get, link, refused
+from tests.support.api import get, link, ok, refused
 
 pytestmark = pytest.mark.django_db
 
@@ -108,6 +109,23 @@ def test_it_agrees_with_a_plain_model(seed, small_blocks, tmp_path):
         filters += [("thread", notes[0][0]["id"]), ("actor_id", "act_nobody")]
         for _ in range(12):
             check(some_words(3), dict(dice.sample(filters, dice.randint(0, 2))).items())
+
+
+def test_a_page_reads_few_blocks_after_a_shuffled_import(small_blocks, tmp_path, monkeypatch):
+    notes = [line("common former" if n < 30 else "common", n) for n in range(120)]
+    # These must not take the notes that they are linked to out of order.
+    replies = [line("reply", it, derived_from=link(notes[-1 - it])) for it in range(0, 12, 2)]
+    load(tmp_path, random.Random(1).sample(notes + replies, 126))
+    index()
+    matches, read = store.matches, []
+    monkeypatch.setattr(store, "matches", lambda *it: read.append(matches(*it)) or read[-1])
+    for q, after, expected in [("common", 120, 119), ("former", 120, 29), ("common", 60, 59)]:
+        read.clear()
+        params = {"after": notes[after]["id"]} if notes[after:] else {}
+        page = ok(get("/notes", q=q, limit=2, **params))
+        assert [it["id"] for it in page["items"]] == [notes[expected - n]["id"] for n in (0, 1)]
+        # Of 16 blocks. A later page also reads those of the replies.
+        assert sum(map(bool, read)) <= (5 if params else 2)
 
 
 def test_the_board_pages_through_a_search_within_a_topic(alice, client, monkeypatch):
