@@ -30,17 +30,15 @@ class FullTextSearch(ListAdmin):
             tokens = _tokens(term)
         except Refusal:
             return whole
-        with queries.searching():
-            keys = queries.last_stored(records, tokens, self.list_per_page + 1)
+        keys = queries.last_stored(records, tokens, self.list_per_page + 1)
         return [*whole, Q(pk__in=keys)] if keys else whole
 
     def rows(self, request: HttpRequest, records: QuerySet[Any], older: Q, term: Term) -> Rows:
         if not term.text:
             return super().rows(request, records, older, term)
-        # Read first, since an index that is current now may not have been during the search.
-        shortcoming = _shortcoming(term)
-        rows = super().rows(request, records, older, term)
-        rows.remark = " ".join(filter(None, [rows.remark, shortcoming]))
+        with queries.searching() as status:
+            rows = super().rows(request, records, older, term)
+        rows.remark = " ".join(filter(None, [rows.remark, _shortcoming(term, status)]))
         return rows
 
 
@@ -54,14 +52,13 @@ def status_table(request: HttpRequest, verdict: Verdict) -> Table | None:
         return Table("Search", ["Index"], [[_describe(status)]])
 
 
-def _shortcoming(term: Term) -> str:
+def _shortcoming(term: Term, status: Status) -> str:
     """Why the notes' text cannot all be searched for the term. Empty if it can."""
     try:
         _tokens(term)
     except Refusal as refusal:
         return f"Bodies were not searched. {refusal.message}"
-    with queries.searching() as status:
-        return "" if status.state is State.CURRENT else _describe(status)
+    return "" if status.state is State.CURRENT else _describe(status)
 
 
 def _tokens(term: Term) -> list[str]:
