@@ -15,12 +15,13 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllow
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from changes.admin.markup import Link, Table, copyable, many, moment
+from changes.admin.markup import Link, Table, copyable, moment
 from changes.admin.records import FILTERS
 from changes.admin.verb_declaration import Done, Live, Part, RecordForm, Verb, paragraphs
 from changes.errors import Refusal
 from changes.models import Confirmation
 from changes.utils.ids import digest
+from changes.utils.text import many
 
 TOKEN, CHOSEN = "once", "id"
 METHODS = ("GET", "HEAD", "POST")

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from django.utils.timesince import timesince
 
-from changes.admin.markup import Link, many, moment
+from changes.admin.markup import Link, moment
 from changes.admin.pasted import issuers_of, read_pasted
 from changes.errors import Refusal
 from changes.feeds import Feed, registry
@@ -17,6 +17,7 @@ from changes.log.reading import MAX_LIMIT, Page
 from changes.models import Epoch, Event, ScopeEntry
 from changes.pipeline.environment import describing
 from changes.utils.attempts import attempt
+from changes.utils.text import many
 from changes.views import SEVERAL, FeedView, Query
 
 Fact = tuple[str, Any]
@@ -188,7 +189,7 @@ def _lag(view: FeedView, query: Query, page: Page) -> Lag:
 
 
 def _standing(cursor: cursors.Cursor | None, lag: Lag) -> str:
-    events = many(lag.events, "event") + " or more" * (not lag.is_exact)
+    events = many(lag.events, "event", or_more=not lag.is_exact)
     if not cursor:
         return f"{events} to read"
     if cursor.place is not None:

@@ -13,13 +13,14 @@ from django.http import HttpRequest
 from changes.admin import subscription_text as wording
 from changes.admin.event_records import event_link, record_link, record_named
 from changes.admin.gone_page import TransientAdmin
-from changes.admin.markup import Link, many, short, verbatim
+from changes.admin.markup import Link, short, verbatim
 from changes.admin.search_terms import Term
 from changes.admin.subscription_pages import outcome
 from changes.admin.verb_declaration import Done, Verb
 from changes.client import exact_json
 from changes.subscriptions import failed_deliveries
 from changes.subscriptions.models import FailedDelivery, Subscription
+from changes.utils.text import many
 
 
 class SubscriptionFilter(admin.SimpleListFilter):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest
 
 from changes.admin.event_records import record_events_link
-from changes.admin.markup import Table, many
+from changes.admin.markup import Table
 from changes.admin.verb_declaration import Done, Part, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
@@ -16,6 +16,7 @@ from changes.log import admin_log, erasure, reading
 from changes.log.erasure import Record
 from changes.models import Event
 from changes.recovery import witness
+from changes.utils.text import many
 
 BACKLOG_SECONDS = 3
 

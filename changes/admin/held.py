@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from changes.admin.event_filters import FeedFilter
 from changes.admin.event_records import record_events_link, record_link, record_named
 from changes.admin.gone_page import TransientAdmin
-from changes.admin.markup import Link, Table, many, moment, short, verbatim
+from changes.admin.markup import Link, Table, moment, short, verbatim
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Part, Verb
 from changes.capture import keys
@@ -21,6 +21,7 @@ from changes.models import HeldRecord, OutboxRow
 from changes.pipeline import holds
 from changes.pipeline.answers import record_id_of
 from changes.utils.attempts import attempt
+from changes.utils.text import many
 from changes.utils.times import time_of
 
 DELETIONS = "A deletion for each record, and a creation when one of its retries succeeds."

@@ -12,6 +12,7 @@ from django.utils.text import Truncator
 
 from changes.log.status import MOST_COUNTED
 from changes.models import Event
+from changes.utils.text import many
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,6 @@ def moment(at: datetime) -> str:
     return f"{at.astimezone(timezone.get_current_timezone()):%Y-%m-%d %H:%M:%S %Z}"
 
 
-def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def counted(count: int, noun: str) -> str:
-    """Like `many`, but adds "or more" if the count stopped at `MOST_COUNTED`."""
-    return many(count, noun) + " or more" * (count >= MOST_COUNTED)
+    """For a count that stops at `MOST_COUNTED`."""
+    return many(count, noun, or_more=count >= MOST_COUNTED)

@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 
 from changes.admin import subscription_text as wording
-from changes.admin.markup import Link, Table, counted, many, short
+from changes.admin.markup import Link, Table, counted, short
 from changes.admin.subscription_pages import with_lags
 from changes.admin.subscriptions import visible_pages
 from changes.log import backlog, liveness
@@ -18,6 +18,7 @@ from changes.subscriptions import check_results, failed_deliveries, status
 from changes.subscriptions.check_results import Checks
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import UNDECLARED, BaseSubscription, Subscription, tables
+from changes.utils.text import many
 
 HEADINGS = ("Name", "State", "Lag", "Failures", "Last check")
 MOST_REASONS = 8

@@ -5,13 +5,14 @@ import re
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from changes.admin.markup import Link, counted, many, moment, warning
+from changes.admin.markup import Link, counted, moment, warning
 from changes.log import liveness
 from changes.subscriptions.actions import OBSTACLES
 from changes.subscriptions.check_results import Checks
 from changes.subscriptions.declarations import MIRROR
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import BaseSubscription, FailedDelivery
+from changes.utils.text import many
 from changes.utils.times import time_of
 
 # A list counts no more of each subscription's events, so that it stays quick.
@@ -66,8 +67,10 @@ def behind(lag: Lag) -> str:
         return _coming(lag)
     if not lag.is_behind:
         return "None"
-    events = f"{many(lag.events, 'event')}{' or more' * (lag.events >= lag.most)} behind"
-    return f"{events}{', in the snapshot' * lag.is_in_snapshot}, for {_duration(lag.seconds)}"
+    events = many(lag.events, "event", or_more=lag.events >= lag.most)
+    return (
+        f"{events} behind{', in the snapshot' * lag.is_in_snapshot}, for {_duration(lag.seconds)}"
+    )
 
 
 def lag(it: Lag) -> list[str]:

@@ -16,10 +16,11 @@ from django.urls import URLPattern, path, reverse
 from django.utils.http import urlencode
 
 from changes.admin.confirmation_page import CHOSEN, Confirming
-from changes.admin.markup import many, moment
+from changes.admin.markup import moment
 from changes.admin.records import RecordAdmin
 from changes.admin.verb_declaration import Verb
 from changes.backends import backend
+from changes.utils.text import many
 
 
 class VerbAdmin(RecordAdmin):

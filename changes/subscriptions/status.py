@@ -10,6 +10,7 @@ from changes.subscriptions import actions, check_results, failed_deliveries, reg
 from changes.subscriptions.declarations import MIRROR, declared
 from changes.subscriptions.lag import Lag
 from changes.subscriptions.models import BaseSubscription, FailedDelivery
+from changes.utils.text import many
 from changes.utils.times import format_time, time_of
 
 MOST_LISTED = 10
@@ -62,8 +63,8 @@ def after_a_new_epoch(lag: Lag) -> str:
     if row.kind == MIRROR:
         gets = "a rebuild from the snapshot. Its copy stays until the new one is whole"
     else:
-        older = f"the {count:,}{' or more' * (count >= lag.most)} event{'s' * (count != 1)}"
-        gets = f"{older} that it is behind by, then " * bool(count) + "an order to resync"
+        older = many(count, "event", or_more=count >= lag.most)
+        gets = f"the {older} that it is behind by, then " * bool(count) + "an order to resync"
         gets += ", then the whole snapshot" if row.resyncs_with_snapshot else ", and no snapshot"
     return (
         f"{'Once it runs again, it' if row.obstacle or row.paused_because else 'It'} gets {gets}."

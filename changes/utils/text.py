@@ -20,3 +20,7 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
+
+
+def many(count: int, noun: str, *, or_more: bool = False) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}{' or more' * or_more}"

@@ -8,12 +8,13 @@ from django.http import HttpRequest
 from django.utils.functional import lazy
 
 from changes.admin import subscription_text as wording
-from changes.admin.markup import Table, many, short, warning
+from changes.admin.markup import Table, short, warning
 from changes.admin.subscription_pages import STARTS, SubscriptionPages
 from changes.admin.verb_declaration import Done, Verb, unless_refused
 from changes.feeds import registry
 from changes.subscriptions.declarations import LARGEST_BATCH
 from changes.utils import sql
+from changes.utils.text import many
 from changes.utils.times import time_of
 from changes.webhooks import actions, signatures
 from changes.webhooks.models import Webhook

@@ -6,12 +6,13 @@ from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest
 
-from changes.admin.markup import Link, Table, counted, many, moment
+from changes.admin.markup import Link, Table, counted, moment
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Part, Verb
 from changes.admin.verbs import VerbAdmin
 from changes.errors import Refusal
 from changes.log.status import MOST_COUNTED, count
+from changes.utils.text import many
 from notes import accounts, legible, removals
 from notes.admin.previews import Reports
 from notes.models import NOT_ERASED, PUBLISHED, Account, Note, Removal, Report

@@ -6,11 +6,12 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from changes.admin.markup import Link, Table, counted, events_link, many, moment, verbatim
+from changes.admin.markup import Link, Table, counted, events_link, moment, verbatim
 from changes.admin.records import RecordAdmin
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Part, Verb
 from changes.log.status import count
+from changes.utils.text import many
 from notes import moderation
 from notes.admin import previews
 from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of

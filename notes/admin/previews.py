@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from changes.admin.markup import Table, counted, many, short, verbatim
+from changes.admin.markup import Table, counted, short, verbatim
 from changes.admin.verb_declaration import Part
 from changes.log.status import MOST_COUNTED
+from changes.utils.text import many
 from notes.models import NOT_ERASED, Note, Report
 
 MOST_REPORTS_SHOWN = 50
@@ -40,7 +41,7 @@ class Reports(NamedTuple):
         return Table(title, ("Note", "Reported by", "Outcome", "Evidence", "Context"), rows, footer)
 
     def at_least(self, number: int, noun: str) -> str:
-        return many(number, noun) + " or more" * (not self.is_exact)
+        return many(number, noun, or_more=not self.is_exact)
 
 
 def of_reports(title: str, reports: QuerySet[Report], noun: str = "report") -> Iterator[Part]:

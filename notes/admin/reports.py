@@ -7,9 +7,10 @@ from django.http import HttpRequest
 
 from changes.admin.filters import RelatedFilter
 from changes.admin.lists import Rows
-from changes.admin.markup import Link, Table, events_link, many, moment, short, verbatim
+from changes.admin.markup import Link, Table, events_link, moment, short, verbatim
 from changes.admin.search_terms import Term
 from changes.admin.verb_declaration import Done, Part, Verb
+from changes.utils.text import many
 from notes import moderation
 from notes.admin import notes, previews
 from notes.admin.base import ByAuthor, PostAdmin, referring_to, title_of

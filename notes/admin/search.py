@@ -6,10 +6,11 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from changes.admin.lists import ListAdmin, Rows
-from changes.admin.markup import Table, many
+from changes.admin.markup import Table
 from changes.admin.overview import Verdict
 from changes.admin.search_terms import Term
 from changes.errors import Refusal
+from changes.utils.text import many
 from notes.models import Note
 from notes.search import queries, terms
 from notes.search.status import State, Status

@@ -6,11 +6,11 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest
 
-from changes.admin.markup import Table, counted, many, verbatim, warning
+from changes.admin.markup import Table, counted, verbatim, warning
 from changes.admin.verb_declaration import Done, Verb
 from changes.errors import Refusal
 from changes.log.status import count
-from changes.utils.text import printable
+from changes.utils.text import many, printable
 from feedsite.directory import bundle_warnings, publishing
 from feedsite.directory.actions import bindings, history
 from feedsite.directory.admin import bundle_tables, effects, filters, forms

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from changes.admin.markup import Table, many, warning
+from changes.admin.markup import Table, warning
+from changes.utils.text import many
 from feedsite.directory.models import Binding
 from feedsite.directory.spiffe import bundles
 from feedsite.directory.spiffe.describing import describe

@@ -6,9 +6,10 @@ from typing import Any
 
 from django.db import transaction
 
-from changes.admin.markup import Link, Table, many
+from changes.admin.markup import Link, Table
 from changes.admin.verb_declaration import Done
 from changes.errors import Refusal
+from changes.utils.text import many
 from feedsite.directory.actions import history
 from feedsite.directory.actions.ownership import owner_of
 from feedsite.directory.actions.records import BY_PREFIX, find_all, locked
