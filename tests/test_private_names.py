@@ -35,6 +35,12 @@ def test_granian_respawns_workers_where_our_server_steps_in():
     assert server.respawned_wrks == {}
 
 
+def test_granian_gives_a_worker_its_sockets_where_our_server_steps_in():
+    source = inspect.getsource(Granian._spawn_worker)
+    first = "args=(idx+1,self.process_name,callback_loader,((self._ssp,self._shd),self._sso),"
+    assert first in "".join(source.split())
+
+
 def test_psycopg_waits_in_a_method_that_takes_a_timeout():
     parameters = inspect.signature(psycopg.Connection.wait).parameters
     assert list(parameters) == ["self", "gen", "interval", "timeout"]
@@ -98,7 +104,15 @@ DJANGO_INTERNALS = {
 }
 OF_CONNECTIONS = ["atomic_blocks", "needs_rollback", "run_on_commit", "savepoint_ids"]
 # Of named tuples, `os` and granian.
-NOT_DJANGOS = {"_asdict", "_fields", "_make", "_replace", "_exit", "_respawn_workers"}
+NOT_DJANGOS = {
+    "_asdict",
+    "_fields",
+    "_make",
+    "_replace",
+    "_exit",
+    "_respawn_workers",
+    "_spawn_worker",
+}
 
 
 def test_django_has_each_name():
