@@ -169,15 +169,18 @@ def _follow_lists(feed: Feed, documents: Sequence[tuple[str, Document]]) -> None
 
 def _columns(model: type[Model], documents: Sequence[tuple[str, Document]]) -> list[str] | None:
     """The source's `fields`: the columns whose changes can show."""
-    found = set[str]()
+    named = set[tuple[str, str]]()
     for path, it in documents:
-        found.update(relations.extend(path, name) for name in it.columns)
+        named.update((path, name) for name in it.columns)
         if it.is_many and (it.is_filtered or it.model._meta.ordering):
             for way in ["", *it.joined]:
                 end = relations.end_of(it.model, way) if way else it.model
                 start = relations.extend(path, way) if way else path
                 every = end._meta.concrete_fields if end else ()
-                found.update(relations.extend(start, field.attname) for field in every)
+                named.update((start, field.attname) for field in every)
+    # `fields` takes no path to a column such as `_order`. If it names none of a model, all count.
+    whole = {path for path, name in named if path and name.startswith("_")}
+    found = {relations.extend(path, name) for path, name in named if path not in whole}
     own = {field.attname for field in model._meta.concrete_fields}
     # A trigger that compares no columns is faster.
     return sorted(found - own - {"pk"} if own <= found else found) or None

@@ -34,6 +34,7 @@ from tests.shop.models import (
     Issue,
     Line,
     Product,
+    Recipe,
     Seat,
     Specimen,
     Tag,
@@ -124,6 +125,14 @@ def test_a_list_is_in_its_models_order(publish, invoice, monkeypatch):
     assert last(feed)["tags"] == [a, b]
     Tag.objects.filter(name="a").update(name="c")
     assert last(feed)["tags"] == [b, a]
+
+
+def test_a_list_follows_order_with_respect_to(publish):
+    feed, recipe = publish(Recipe, "steps"), Recipe.objects.create()
+    a, b = (recipe.steps.create().pk for _ in "ab")
+    assert last(feed)["steps"] == [a, b]
+    recipe.set_step_order([b, a])
+    assert last(feed)["steps"] == [b, a]
 
 
 def test_missing_generic_and_tagged_relations(publish):

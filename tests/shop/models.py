@@ -91,6 +91,17 @@ class Line(models.Model):
     quantity = models.IntegerField(default=1)
 
 
+class Recipe(models.Model):
+    name = models.TextField(default="")
+
+
+class Step(models.Model):
+    recipe = models.ForeignKey(Recipe, models.CASCADE, related_name="steps")
+
+    class Meta:
+        order_with_respect_to = "recipe"
+
+
 class Team(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
 
