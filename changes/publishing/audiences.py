@@ -1,6 +1,6 @@
 """`where` and `scopes`: whether a published record is shown, and to whom."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -94,13 +94,33 @@ def _forms(field: Any, value: object) -> list[Any]:
     if value is None:
         return [None]
     try:
-        found = field.to_python(value.pk if isinstance(value, Model) else value)
-    except ValidationError as error:
-        message = f"where has a wrong value for {field}: {' '.join(error.messages)}"
-        raise ImproperlyConfigured(message) from None
+        found = _parsed(field, value)
+    except (ValidationError, TypeError, ValueError) as error:
+        cause = " ".join(error.messages) if isinstance(error, ValidationError) else error
+        raise ImproperlyConfigured(f"where has a wrong value for {field}: {cause}") from None
     if isinstance(found, datetime) and settings.USE_TZ and timezone.is_naive(found):
         found = timezone.make_aware(found, timezone.get_default_timezone())
     forms = [found]
     if hasattr(field, "from_db_value") and not type(field).__module__.startswith("django."):
         forms.append(attempt(partial(field.from_db_value, found, None, connection), found))
     return [attempt(partial(plain, field, it), it) for it in forms]
+
+
+def _parsed(field: Any, value: object) -> Any:
+    if isinstance(value, Model):
+        return _key_of(field, value)
+    # A text field would take any of these as its text, and then no record would match.
+    is_computed = callable(value) or hasattr(value, "resolve_expression")
+    if not (is_computed or isinstance(value, Iterator | MappingView | range)):
+        found = getattr(field, "output_field", field).to_python(value)
+        if not (isinstance(value, Mapping) and isinstance(found, str)):
+            return found
+    raise TypeError(f"It takes a value or a list of values, and no {type(value).__name__}.")
+
+
+def _key_of(field: Any, record: Model) -> Any:
+    """The value that the field has for this record."""
+    for key in (field.is_relation and field.target_field, field.primary_key and field):
+        if key and isinstance(record, key.model) and getattr(record, key.attname) is not None:
+            return key.to_python(getattr(record, key.attname))
+    raise ValueError(f"That {record._meta.label} is not saved, or is of another model.")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
-from django.db.models import F, Manager
+from django.db.models import F, Manager, TextChoices
 from django.db.models.functions import Lower
 from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
@@ -279,6 +279,20 @@ def test_a_serializer_is_followed_like_a_function(publish, invoice):
         ({"fields": [], "scopes": ["customer"]}, "must be dicts"),
         ({"fields": [], "where": {"memo__in": ["a"]}}, "memo__in"),
         ({"fields": [], "where": {"customer": "x"}}, "wrong value"),
+        ({"fields": [], "where": {"customer": Tag(pk=1)}}, "wrong value"),
+        ({"fields": [], "where": {"customer": Customer()}}, "wrong value"),
+        *(
+            ({"fields": [], "where": {"memo": it}}, "wrong value for shop.Invoice.memo")
+            for it in (
+                TextChoices("Memo", "a"),
+                {"a": 1}.keys(),
+                iter("a"),
+                {"in": ["a"]},
+                Tag.objects.values_list("name", flat=True),
+                F("memo"),
+                Tag(pk=1),
+            )
+        ),
     ],
 )
 def test_a_wrong_declaration_is_refused_with_the_valid_names(declare, options, message):
@@ -383,6 +397,15 @@ def test_a_scope_may_end_in_a_list_and_a_time_may_be_naive(publish):
     Specimen.objects.create(json=["a", "b"], datetime=datetime(2020, 1, 1, tzinfo=UTC), shouted="a")
     where = {"datetime": "2020-01-01 00:00", "shouted": "a"}
     assert len(events(publish(Specimen, "small", scopes={"of": "json"}, where=where), of="b")) == 1
+
+
+def test_where_reads_a_value_as_its_column_does(publish):
+    ticket = Ticket.objects.create(code="a", hours=2)
+    Escalation.objects.create(ticket=ticket)
+    for where in ({"ticket_id": ticket}, {"ticket__price": "20"}):
+        assert len(events(publish(Escalation, "ticket", where=where))) == 1
+    with pytest.raises(ImproperlyConfigured, match="wrong value"):
+        publish(Specimen, "small", where={"datetime": 5})
 
 
 class InStock(Manager):
