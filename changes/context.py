@@ -52,6 +52,9 @@ class Current(NamedTuple):
     text: str
     # Its user and view are read at each write, since they are not known when it begins.
     request: HttpRequest | None
+    # The block that set it, and what it replaced. One `context` may be in use in several places.
+    block: "context | None" = None
+    outer: "Current | None" = None
 
 
 _current = ContextVar[Current | None]("changes_context", default=None)
@@ -72,10 +75,16 @@ class context:
         if len(text) > MOST_BYTES:
             raise ValueError(f"A context has at most {MOST_BYTES} bytes as JSON, not {len(text)}.")
         _wrap_django()
-        self.token = _current.set(Current(orjson.loads(text), text.decode(), outer.request))
+        values = orjson.loads(text)
+        _current.set(Current(values, text.decode(), outer.request, self, _current.get()))
 
     def __exit__(self, *error: object) -> None:
-        _current.reset(self.token)
+        it = _current.get()
+        while it and it.block is not self:
+            it = it.outer
+        # A generator's block may end after the request that it began in.
+        if it:
+            _current.set(it.outer)
 
     def __call__(self, function: F) -> F:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -301,6 +301,34 @@ def test_it_decorates_plain_and_async_functions(feed):
     assert contexts(feed, plain.pk) + contexts(feed, awaited.pk) == [{"job": "a"}, {"job": "b"}]
 
 
+def test_one_context_object_serves_nested_and_overlapping_blocks(feed):
+    job = context(job="a")
+
+    async def overlap():
+        with job:
+            await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(overlap(), overlap())
+
+    with job:
+        with job:
+            async_to_sync(both)()
+        inside = Issue.objects.create()
+    after = Issue.objects.create()
+    assert contexts(feed, inside.pk) + contexts(feed, after.pk) == [{"job": "a"}, {}]
+
+
+def test_a_block_that_outlives_its_request_does_not_bring_that_context_back(feed):
+    def rows():
+        with context(job="export"):
+            yield
+
+    serve((body := rows()).__next__, User(7))
+    body.close()
+    assert contexts(feed, Issue.objects.create().pk) == [{}]
+
+
 def test_a_user_whose_loading_writes_is_loaded_once(feed):
     user = SimpleLazyObject(lambda: Issue.objects.create() and User(7))
     assert (serve(lambda: user.pk, user), Issue.objects.count()) == (7, 1)
