@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
+from inspect import isasyncgenfunction, isgeneratorfunction
 from typing import Any, NamedTuple, TypeVar, cast
 
 import orjson
@@ -87,6 +88,9 @@ class context:
             _current.set(it.outer)
 
     def __call__(self, function: F) -> F:
+        if isgeneratorfunction(function) or isasyncgenfunction(function):
+            raise TypeError("A generator runs after its call. Use `with context(…)` inside it.")
+
         def call(*args: Any, **kwargs: Any) -> Any:
             with context(**self.values):
                 return function(*args, **kwargs)

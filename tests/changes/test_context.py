@@ -301,6 +301,18 @@ def test_it_decorates_plain_and_async_functions(feed):
     assert contexts(feed, plain.pk) + contexts(feed, awaited.pk) == [{"job": "a"}, {"job": "b"}]
 
 
+def test_it_refuses_to_decorate_a_generator():
+    def rows():
+        yield
+
+    async def async_rows():
+        yield
+
+    for function in (rows, async_rows):
+        with pytest.raises(TypeError, match="inside it"):
+            context(job="a")(function)
+
+
 def test_one_context_object_serves_nested_and_overlapping_blocks(feed):
     job = context(job="a")
 
