@@ -172,7 +172,8 @@ def _is_loading(user: object) -> bool:
 
 
 def _names_watched_table(statement: str) -> bool:
-    return any(it.table.strip('"') in statement for it in import_string(CAPTURES)())
+    text = statement.lower()
+    return any(it.table.strip('"').lower() in text for it in import_string(CAPTURES)())
 
 
 @contextmanager

@@ -341,6 +341,12 @@ def test_a_block_that_outlives_its_request_does_not_bring_that_context_back(feed
     assert contexts(feed, Issue.objects.create().pk) == [{}]
 
 
+def test_raw_sql_in_capitals_has_the_user(feed):
+    issue = Issue.objects.create()
+    serve(lambda: run("UPDATE SHOP_ISSUE SET title = 'a'"), SimpleLazyObject(lambda: User(7)))
+    assert contexts(feed, issue.pk)[-1]["user"] == 7
+
+
 def test_a_user_whose_loading_writes_is_loaded_once(feed):
     user = SimpleLazyObject(lambda: Issue.objects.create() and User(7))
     assert (serve(lambda: user.pk, user), Issue.objects.count()) == (7, 1)
