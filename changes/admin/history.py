@@ -7,12 +7,14 @@ from django.contrib.admin import ModelAdmin
 from django.contrib.admin.utils import unquote
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied, ValidationError
+from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.utils.text import capfirst
 
 from changes.admin.lists import BEFORE
 from changes.admin.markup import moment
+from changes.capture.relations import tables_of
 from changes.feeds import Feed, Source, concrete, registry
 from changes.log import history
 from changes.models import Event
@@ -44,7 +46,7 @@ class HistoryMixin(ModelAdmin):  # type: ignore[type-arg]
         if not self.has_view_or_change_permission(request, record):
             raise PermissionDenied
         source = self._history_source()
-        events = history.events_of(source.feed, source.model, source.record_id(record))
+        events = history.events_of(source.feed, source.model, _id_in(source, record))
         if (before := request.GET.get(BEFORE, "")[:18]).isdecimal():
             events = events.filter(position__lt=int(before))
         # One more, since a change is measured from the event before it.
@@ -71,12 +73,21 @@ class HistoryMixin(ModelAdmin):  # type: ignore[type-arg]
 
     def _history_source(self) -> Source:
         wanted = getattr(self.history_feed, "name", self.history_feed)
-        for feed in registry.values():
-            for source in feed.sources if wanted in (None, feed.name) else ():
-                if issubclass(self.model, concrete(source.model)):
+        feeds = [it for it in registry.values() if wanted in (None, it.name)]
+        # The model itself comes before its parents.
+        for model in tables_of(self.model):
+            for source in (it for feed in feeds for it in feed.sources):
+                if concrete(source.model) is model:
                     return source
         subject = f"The feed {wanted!r} does not have" if wanted else "No feed has"
         raise ImproperlyConfigured(f"{subject} {self.opts.label}, so it has no history.")
+
+
+def _id_in(source: Source, record: Model) -> str:
+    # A multi-table child may have another primary key than its parent.
+    if source.key == "pk":
+        return str(getattr(record, source.model._meta.pk.attname))
+    return source.record_id(record)
 
 
 def _entry(event: Event, told: dict[str, Any], names: dict[str, str], *, is_first: bool) -> Entry:

@@ -6,12 +6,14 @@ from datetime import timedelta
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.contrib import admin
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import IntegrityError, connection, transaction
 from django.test import RequestFactory
 from django.utils.functional import SimpleLazyObject
 from psycopg import sql as composing
 
+from changes.admin import HistoryMixin
 from changes.context import ContextMiddleware, context
 from changes.feeds import Change
 from changes.log import pruning
@@ -20,7 +22,7 @@ from changes.pipeline import fan_out
 from changes.testing import events
 from changes.utils.sql import run
 from tests.changes.reading import verify
-from tests.shop.models import Agent, Issue, Ticket
+from tests.shop.models import Agent, Book, Issue, Kit, Product, Recipe, Ticket
 from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
@@ -147,6 +149,25 @@ def test_history_gives_the_earlier_values_and_no_departure(feed):
         ("deleted", {}),
     ]
     assert feed.history(Issue, issue.pk + 1) == []
+
+
+def newest_rows_on_page(record):
+    request = RequestFactory().get("/")
+    request.user = User(is_superuser=True)
+    page = HistoryMixin(type(record), admin.site).history_view(request, str(record.pk))
+    return page.context_data["entries"][0].rows
+
+
+def test_a_childs_page_has_its_own_events_though_its_parent_is_published(publish):
+    publish(Product, "name"), publish(Book, "author")
+    book = Book.objects.create(author="Ann")
+    assert ("author", "", "Ann") in newest_rows_on_page(book)
+
+
+def test_a_childs_page_finds_its_parents_events_by_the_parents_key(publish):
+    publish(Recipe, "name")
+    kit = Kit.objects.create(name="own", number=Recipe.objects.create(name="other").pk)
+    assert ("name", "", "own") in newest_rows_on_page(kit)
 
 
 def test_forget_erases_a_records_contexts_and_leaves_the_others(feed):

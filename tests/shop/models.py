@@ -95,6 +95,10 @@ class Recipe(models.Model):
     name = models.TextField(default="")
 
 
+class Kit(Recipe):
+    number = models.IntegerField(primary_key=True)
+
+
 class Step(models.Model):
     recipe = models.ForeignKey(Recipe, models.CASCADE, related_name="steps")
 
