@@ -6,7 +6,7 @@ from rest_framework import serializers as drf
 
 from changes.publishing.documents import KEY, Document
 from changes.publishing.publication import Publication
-from changes.publishing.serializers import readable
+from changes.publishing.serializers import is_repeated, readable
 
 Schema = dict[str, Any]
 
@@ -49,6 +49,8 @@ def of_serializer_field(field: Any) -> Schema:
     if isinstance(field, drf.ListSerializer | drf.ListField):
         return {"type": "array", "items": of_serializer_field(field.child)}
     if isinstance(field, drf.Serializer):
+        if is_repeated(field):
+            return {}
         return {"type": "object", "properties": _of_serializer_fields(readable(field))}
     if isinstance(field, drf.RelatedField | drf.ManyRelatedField):
         return {"description": "A relation's key or keys."}

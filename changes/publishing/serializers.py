@@ -22,6 +22,16 @@ def readable(serializer: Any) -> dict[str, Any]:
     return {name: field for name, field in serializer.fields.items() if not field.write_only}
 
 
+def is_repeated(serializer: Any) -> bool:
+    """Whether it is nested in one like itself. A tree's serializer is, without end."""
+    outer = serializer.parent
+    while outer is not None:
+        if type(outer) is type(serializer) and outer.fields.keys() == serializer.fields.keys():
+            return True
+        outer = outer.parent
+    return False
+
+
 def relations_of(serializer: Any, model: type[Model]) -> list[str]:
     """What a method field reads is not among them. A snapshot feed notices that by itself."""
     return list(_paths(instance_of(serializer), model, ""))
@@ -48,7 +58,8 @@ def _paths(serializer: Any, model: type[Model], start: str) -> Iterator[str]:
             path, end = relations.extend(path, name), step.joins[-1].model
             yield path
         else:
-            if isinstance(inner := getattr(field, "child", field), Serializer):
+            inner = getattr(field, "child", field)
+            if isinstance(inner, Serializer) and not is_repeated(inner):
                 yield from _paths(inner, end, path)
 
 

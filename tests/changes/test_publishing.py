@@ -19,6 +19,7 @@ from changes import install
 from changes.feeds import Change, Feed, registry
 from changes.log import numbering
 from changes.models import Epoch, HeldRecord, OutboxRow
+from changes.publishing import schemas
 from changes.testing import events
 from changes.utils.sql import run
 from tests.changes.reading import Reader, verify
@@ -451,3 +452,18 @@ def test_a_serializers_relations_are_followed_on_any_feed(publish, invoice, fiel
     feed = publish(Invoice, serializer=serializer, snapshot=False)
     Product.objects.update(name="nib")
     assert "nib" in str(last(feed))
+
+
+def test_a_serializer_may_nest_itself(publish):
+    class Tree(serializers.Serializer):
+        def get_fields(self):
+            return {"name": serializers.CharField(), "variants": Tree(many=True)}
+
+    feed, root = publish(Recipe, serializer=Tree), Recipe.objects.create()
+    leaf = root.variants.create().variants.create()
+    events(feed), install.after_migrate("default")
+    Recipe.objects.filter(pk=leaf.pk).update(name="new")
+    [variant] = feed.history(Recipe, root.pk)[-1]["data"]["variants"]
+    assert variant["variants"] == [{"name": "new", "variants": []}]
+    schema = schemas.of_publication(feed.sources[0].publication)
+    assert schema["properties"]["variants"] == {"type": "array", "items": {}}

@@ -93,6 +93,7 @@ class Line(models.Model):
 
 class Recipe(models.Model):
     name = models.TextField(default="")
+    base = models.ForeignKey("self", models.SET_NULL, null=True, related_name="variants")
 
 
 class Kit(Recipe):
