@@ -121,7 +121,10 @@ def source_of(
     related = [*fetched, *(path for path, _ in documents)]
     related += [relations.extend(path, way) for path, it in documents for way in it.joined]
     related += serializers.joined_by_lists(model, fetched)
-    code = code_digest(serializer, model) if serializer else None
+    code = serializer and (
+        code_digest(serializer, model),
+        serializers.shape_of(serializers.instance_of(serializer)),
+    )
     shapes = [(path, list(it.members), it.columns, it.is_key) for path, it in documents]
     wanted = [(names, sorted(map(repr, values))) for names, values in it.audience.where]
     return Source(

@@ -32,6 +32,16 @@ def is_repeated(serializer: Any) -> bool:
     return False
 
 
+def shape_of(serializer: Any) -> list[Any]:
+    """Its fields' names and sources. Those of a class that a function makes are in no file."""
+    found = []
+    for name, field in sorted(readable(serializer).items()):
+        inner = getattr(field, "child", field)
+        is_nested = isinstance(inner, Serializer) and not is_repeated(inner)
+        found.append((name, field.source, shape_of(inner) if is_nested else []))
+    return found
+
+
 def relations_of(serializer: Any, model: type[Model]) -> list[str]:
     """What a method field reads is not among them. A snapshot feed notices that by itself."""
     return list(_paths(instance_of(serializer), model, ""))

@@ -467,3 +467,16 @@ def test_a_serializer_may_nest_itself(publish):
     assert variant["variants"] == [{"name": "new", "variants": []}]
     schema = schemas.of_publication(feed.sources[0].publication)
     assert schema["properties"]["variants"] == {"type": "array", "items": {}}
+
+
+def test_a_change_to_a_generated_serializers_fields_reaches_readers(publish, invoice):
+    def generated(name):
+        inner = type("Inner", (serializers.Serializer,), {name: serializers.CharField()})
+        return type("Outer", (serializers.Serializer,), {"customer": inner()})
+
+    name = publish(Invoice, serializer=generated("pk"), snapshot=False).name
+    assert list(last(name)["customer"]) == ["pk"]
+    del registry[name]
+    Feed(name, permission_classes=[AllowAny]).publish(Invoice, serializer=generated("name"))
+    install.after_migrate("default")
+    assert last(name) == {"customer": {"name": "Ann"}}
