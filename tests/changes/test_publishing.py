@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
-from django.db.models import F, Manager
+from django.db.models import F, Manager, TextChoices
 from django.db.models.functions import Lower
 from django.db.models.signals import post_init
 from django.test.utils import CaptureQueriesContext
@@ -19,6 +19,7 @@ from changes import install
 from changes.feeds import Change, Feed, registry
 from changes.log import numbering
 from changes.models import Epoch, HeldRecord, OutboxRow
+from changes.publishing import schemas
 from changes.testing import events
 from changes.utils.sql import run
 from tests.changes.reading import Reader, verify
@@ -34,6 +35,7 @@ from tests.shop.models import (
     Issue,
     Line,
     Product,
+    Recipe,
     Seat,
     Specimen,
     Tag,
@@ -124,6 +126,14 @@ def test_a_list_is_in_its_models_order(publish, invoice, monkeypatch):
     assert last(feed)["tags"] == [a, b]
     Tag.objects.filter(name="a").update(name="c")
     assert last(feed)["tags"] == [b, a]
+
+
+def test_a_list_follows_order_with_respect_to(publish):
+    feed, recipe = publish(Recipe, "steps"), Recipe.objects.create()
+    a, b = (recipe.steps.create().pk for _ in "ab")
+    assert last(feed)["steps"] == [a, b]
+    recipe.set_step_order([b, a])
+    assert last(feed)["steps"] == [b, a]
 
 
 def test_missing_generic_and_tagged_relations(publish):
@@ -270,6 +280,20 @@ def test_a_serializer_is_followed_like_a_function(publish, invoice):
         ({"fields": [], "scopes": ["customer"]}, "must be dicts"),
         ({"fields": [], "where": {"memo__in": ["a"]}}, "memo__in"),
         ({"fields": [], "where": {"customer": "x"}}, "wrong value"),
+        ({"fields": [], "where": {"customer": Tag(pk=1)}}, "wrong value"),
+        ({"fields": [], "where": {"customer": Customer()}}, "wrong value"),
+        *(
+            ({"fields": [], "where": {"memo": it}}, "wrong value for shop.Invoice.memo")
+            for it in (
+                TextChoices("Memo", "a"),
+                {"a": 1}.keys(),
+                iter("a"),
+                {"in": ["a"]},
+                Tag.objects.values_list("name", flat=True),
+                F("memo"),
+                Tag(pk=1),
+            )
+        ),
     ],
 )
 def test_a_wrong_declaration_is_refused_with_the_valid_names(declare, options, message):
@@ -376,6 +400,15 @@ def test_a_scope_may_end_in_a_list_and_a_time_may_be_naive(publish):
     assert len(events(publish(Specimen, "small", scopes={"of": "json"}, where=where), of="b")) == 1
 
 
+def test_where_reads_a_value_as_its_column_does(publish):
+    ticket = Ticket.objects.create(code="a", hours=2)
+    Escalation.objects.create(ticket=ticket)
+    for where in ({"ticket_id": ticket}, {"ticket__price": "20"}):
+        assert len(events(publish(Escalation, "ticket", where=where))) == 1
+    with pytest.raises(ImproperlyConfigured, match="wrong value"):
+        publish(Specimen, "small", where={"datetime": 5})
+
+
 class InStock(Manager):
     def get_queryset(self):
         return super().get_queryset().exclude(product__name="gone")
@@ -419,3 +452,31 @@ def test_a_serializers_relations_are_followed_on_any_feed(publish, invoice, fiel
     feed = publish(Invoice, serializer=serializer, snapshot=False)
     Product.objects.update(name="nib")
     assert "nib" in str(last(feed))
+
+
+def test_a_serializer_may_nest_itself(publish):
+    class Tree(serializers.Serializer):
+        def get_fields(self):
+            return {"name": serializers.CharField(), "variants": Tree(many=True)}
+
+    feed, root = publish(Recipe, serializer=Tree), Recipe.objects.create()
+    leaf = root.variants.create().variants.create()
+    events(feed), install.after_migrate("default")
+    Recipe.objects.filter(pk=leaf.pk).update(name="new")
+    [variant] = feed.history(Recipe, root.pk)[-1]["data"]["variants"]
+    assert variant["variants"] == [{"name": "new", "variants": []}]
+    schema = schemas.of_publication(feed.sources[0].publication)
+    assert schema["properties"]["variants"] == {"type": "array", "items": {}}
+
+
+def test_a_change_to_a_generated_serializers_fields_reaches_readers(publish, invoice):
+    def generated(name):
+        inner = type("Inner", (serializers.Serializer,), {name: serializers.CharField()})
+        return type("Outer", (serializers.Serializer,), {"customer": inner()})
+
+    name = publish(Invoice, serializer=generated("pk"), snapshot=False).name
+    assert list(last(name)["customer"]) == ["pk"]
+    del registry[name]
+    Feed(name, permission_classes=[AllowAny]).publish(Invoice, serializer=generated("name"))
+    install.after_migrate("default")
+    assert last(name) == {"customer": {"name": "Ann"}}

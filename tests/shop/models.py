@@ -91,6 +91,22 @@ class Line(models.Model):
     quantity = models.IntegerField(default=1)
 
 
+class Recipe(models.Model):
+    name = models.TextField(default="")
+    base = models.ForeignKey("self", models.SET_NULL, null=True, related_name="variants")
+
+
+class Kit(Recipe):
+    number = models.IntegerField(primary_key=True)
+
+
+class Step(models.Model):
+    recipe = models.ForeignKey(Recipe, models.CASCADE, related_name="steps")
+
+    class Meta:
+        order_with_respect_to = "recipe"
+
+
 class Team(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
 
