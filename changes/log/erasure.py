@@ -3,14 +3,17 @@
 import math
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal, Inexact
 from typing import Any, NamedTuple
 
 import orjson
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import DEFAULT_DB_ALIAS, DatabaseError
-from django.db.models import Model, Q, QuerySet
+from django.db.models import DecimalField, Model, Q, QuerySet
 from django.dispatch import Signal
 
 from changes.backends import backend
@@ -92,9 +95,22 @@ def record_of(feed: Feed, label: str, key: object) -> Record:
     fields = {it.attname: it for it in source.model._meta.concrete_fields}
     field = fields.get(source.model._meta.pk.attname if source.key == "pk" else source.key)
     try:
-        return record._replace(id=fit_id(str(field.to_python(key)))) if field else record
+        return record._replace(id=fit_id(str(_as_stored(field, key)))) if field else record
     except ValidationError as error:
         raise Refusal(f"That is no key of {label}: {' '.join(error.messages)}") from None
+
+
+def _as_stored(field: Any, key: object) -> object:
+    value = field.to_python(key)
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.astimezone(UTC)
+    if isinstance(field, DecimalField):
+        step, exact = Decimal(1).scaleb(-field.decimal_places), field.context.copy()
+        # Rounding would give another record's key.
+        exact.traps[Inexact] = True
+        with suppress(ArithmeticError):
+            return value.quantize(step, context=exact)
+    return value
 
 
 def forget_record(record: Record, seconds: float = math.inf) -> int:

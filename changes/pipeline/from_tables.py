@@ -3,19 +3,22 @@
 import copy
 from bisect import bisect
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from itertools import chain
 
+import orjson
 from django.db.models import Model
 
 from changes.capture import keys, outbox
 from changes.capture.keys import Key
-from changes.capture.outbox import CHANGES, Indexed, Operation
+from changes.capture.outbox import CHANGES, WRITES, Indexed, Operation, Write
 from changes.capture.tables import Capture
 from changes.feeds import Source
 from changes.pipeline import affected_records, answers, stored
 from changes.pipeline.affected_records import Touch
 from changes.pipeline.history import announced
 from changes.pipeline.loaded_writes import Loaded, LoadedWrite
+from changes.utils.attempts import attempt
 
 
 def load(
@@ -63,7 +66,7 @@ def load(
             return bool(others) or at.row_id in earlier_rows
         return any(index >= at.index for index in others)
 
-    def loaded(touches: Sequence[Touch], before: Model | None) -> LoadedWrite:
+    def loaded(touches: Sequence[Touch], before: Model | None, shown: Write | None) -> LoadedWrite:
         # Writes with images of their own may lie between these, and must come first.
         is_related = all(touch.is_related for touch in touches)
         at = touches[-1] if own.is_whole and not is_related else touches[0]
@@ -84,9 +87,36 @@ def load(
             is_image=False,
             is_superseded=is_superseded,
             touches=touches,
+            shown=shown if source.publication or (is_related and source.gives_states) else None,
         )
 
-    return Loaded(list(map(loaded, groups, previous)), traced.overflow, traced.is_traced)
+    own_writes = [None] * len(groups) if own.is_whole else _own_writes_from(groups)
+    found = list(map(loaded, groups, previous, own_writes))
+    return Loaded(found, traced.overflow, traced.is_traced)
+
+
+def _own_writes_from(groups: Sequence[Sequence[Touch]]) -> list[Write | None]:
+    """For each group, the writes to its record's own rows from there on, merged into the last."""
+    merged, found = dict[str, Write](), list[Write | None]()
+    for touches in reversed(groups):
+        row_id = touches[0].row_id
+        for touch in reversed(touches):
+            if touch.write.operation in WRITES and not touch.is_related:
+                last = merged.get(row_id, touch.write)
+                merged[row_id] = last._replace(context=_shared(last.context, touch.write.context))
+        found.append(merged.get(row_id))
+    return found[::-1]
+
+
+def _shared(context: str, other: str) -> str:
+    """The keys on which two contexts agree. One that was set in SQL may be any text."""
+    if context == other:
+        return context
+    match [attempt(partial(orjson.loads, it), None) for it in (context, other)]:
+        case [dict(values), dict(others)]:
+            same = {name: it for name, it in values.items() if (name, it) in others.items()}
+            return orjson.dumps(same).decode()
+    return ""
 
 
 def _not_covered(touches: Sequence[Touch], imaged: Sequence[LoadedWrite]) -> Sequence[Touch]:

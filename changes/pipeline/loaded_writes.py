@@ -41,6 +41,8 @@ class LoadedWrite:
     is_superseded: bool = False
     # The outbox rows that it stands for, if it came from the tables.
     touches: Sequence[Touch] = ()
+    # If its event stands for later writes too: the last of them, with the context that all share.
+    shown: Write | None = None
 
     @property
     def rows(self) -> list[tuple[int, Write]]:
@@ -50,6 +52,8 @@ class LoadedWrite:
     @property
     def cause(self) -> Write:
         """The outbox row that its events are put down to: a project's write, if there is one."""
+        if it := self.shown:
+            return self.write._replace(operation=it.operation, xact=it.xact, context=it.context)
         if self.write.operation in WRITES:
             return self.write
         return next((it.write for it in self.touches if it.write.operation in WRITES), self.write)

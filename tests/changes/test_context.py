@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
+from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -10,6 +12,7 @@ from django.contrib import admin
 from django.contrib.auth.models import AnonymousUser, User
 from django.db import IntegrityError, connection, transaction
 from django.test import RequestFactory
+from django.utils import timezone
 from django.utils.functional import SimpleLazyObject
 from psycopg import sql as composing
 
@@ -22,7 +25,7 @@ from changes.pipeline import fan_out
 from changes.testing import events
 from changes.utils.sql import run
 from tests.changes.reading import verify
-from tests.shop.models import Agent, Book, Issue, Kit, Product, Recipe, Ticket
+from tests.shop.models import Agent, Book, Issue, Kit, Product, Rate, Reading, Recipe, Ticket
 from tests.support.api import postgres_only
 from tests.support.waiting import in_thread
 
@@ -149,6 +152,41 @@ def test_history_gives_the_earlier_values_and_no_departure(feed):
         ("deleted", {}),
     ]
     assert feed.history(Issue, issue.pk + 1) == []
+
+
+@either_way
+def test_an_event_for_several_writes_has_only_the_context_that_they_share(publish, commits):
+    feed = publish(Book, "name", "author")
+    with context(user=1, job="a"):
+        book = Book.objects.create(name="1")
+    Book.objects.create()
+    with context(user=2, job="a"):
+        Book.objects.filter(pk=book.pk).update(author="2")
+    [event] = feed.history(Book, book.pk)
+    assert (event["data"]["author"], without_transaction(event)) == ("2", {"job": "a"})
+    with context(user=3):
+        book.save()
+    assert without_transaction(feed.history(Book, book.pk)[-1]) == {"user": 3}
+
+
+@either_way
+def test_a_childs_creation_is_not_put_down_to_an_earlier_write_to_a_related_row(publish, commits):
+    feed = publish(Kit, "base__name")
+    with context(user=1):
+        base = Recipe.objects.create()
+    with context(user=2):
+        Kit.objects.create(number=7, base=base)
+    assert list(map(without_transaction, feed.history(Kit, 7))) == [{"user": 2}]
+
+
+def test_history_takes_any_spelling_of_a_key_but_does_not_round_it(publish):
+    Reading.objects.create(at=(at := timezone.now()))
+    rates, readings = publish(Rate, "percent", snapshot=False), publish(Reading, "state")
+    Rate.objects.create(percent="2.50"), Reading.objects.update(state="new")
+    keys = ("2.5", Decimal("2.500"), "2.504", "1e99")
+    assert [len(rates.history(Rate, it)) for it in keys] == [1, 1, 0, 0]
+    elsewhere = at.astimezone(ZoneInfo("Asia/Tokyo"))
+    assert readings.history(Reading, elsewhere)[-1]["data"]["state"] == "new"
 
 
 def newest_rows_on_page(record):

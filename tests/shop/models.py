@@ -174,6 +174,10 @@ class Seat(models.Model):
     state = models.TextField(default="")
 
 
+class Rate(models.Model):
+    percent = models.DecimalField(max_digits=5, decimal_places=2, primary_key=True)
+
+
 class Reading(models.Model):
     at = models.DateTimeField(primary_key=True)
     state = models.TextField(default="")
