@@ -422,7 +422,9 @@ class Feed:
         return transaction.non_atomic_requests(cast(Callable[..., HttpResponseBase], view))
 
 
-def _check_model(model: type[models.Model]) -> None:
+def _check_model(model: Any) -> None:
+    if not (isinstance(model, type) and issubclass(model, models.Model)):
+        raise ImproperlyConfigured(f"Give a model's class, not a {type(model).__name__}.")
     if model._meta.abstract:
         raise ImproperlyConfigured(f"{model.__name__} is abstract. Track its subclasses.")
 

@@ -99,7 +99,8 @@ class UsedCode:
             if type(value) is FunctionType and value not in self.followed:
                 self.add_function(value, caller)
             elif issubclass(type(value), type):
-                self._follow_import([*value.__module__.split("."), value.__qualname__])
+                # An inner class leads to the class or function that it is written in.
+                self._follow_import(f"{value.__module__}.{value.__qualname__}".split("."))
 
     def add_prefetches(self, caller: Site) -> None:
         """A `Prefetch` is digested as it is written, since its SQL may hold the time."""

@@ -127,6 +127,8 @@ SHAPES = {
     + "def make(of): return lambda it, change: of.names\ndescribe = make(Fields)",
     "a partial": CLASS
     + "def use(it, change, of): return of.names\ndescribe = partial(use, of=Fields)",
+    "a class that a function makes": "def make():\n    class Made:\n        names = [{!r}]\n"
+    "    return Made\ndescribe = make()",
     "a bound method": CLASS + "describe = Fields().describe",
     "async": "async def helper(): return {!r}\ndef describe(it, change): return helper()",
     "a lazy object": "describe = (lambda it: lambda: (it, {!r}))(SimpleLazyObject(exit))",

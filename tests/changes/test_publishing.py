@@ -302,6 +302,14 @@ def test_a_wrong_declaration_is_refused_with_the_valid_names(declare, options, m
         feed.publish(Invoice, **options)
 
 
+def test_only_a_models_class_is_taken(declare):
+    feed = Feed("wrong", permission_classes=[AllowAny])
+    for wrong, name in [("shop.Invoice", "str"), (Invoice.objects.all(), "QuerySet")]:
+        for declaration in (feed.publish, feed.track):
+            with pytest.raises(ImproperlyConfigured, match=f"model's class, not a {name}"):
+                declaration(wrong)
+
+
 @either_feed
 def test_changing_track_into_an_equal_publish_tells_readers_nothing(declare, invoice, snapshot):
     def describe(it, change):
