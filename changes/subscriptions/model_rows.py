@@ -55,9 +55,15 @@ class Rows:
         found = {}
         for field, name, convert in zip(self.fields, self.names, self.converters, strict=True):
             if (value := data.get(name, ABSENT)) is ABSENT:
-                value = _nested(data, name)
-                if value is ABSENT and (value := _nested(data, field.name)) is ABSENT:
+                given = _nested(data, name)
+                if name != field.name:
+                    given += _nested(data, field.name)
+                if not given:
                     continue
+                # A null `shipping` must not hide the city in `shipping_address`.
+                for value in given:
+                    if value is not None:
+                        break
             if value is not None:
                 found[name] = convert(value)
             else:
@@ -90,16 +96,18 @@ def _keys(schema: schemas.Schema, start: str = "") -> Iterator[tuple[str, bool]]
         yield from _keys(it, f"{start}{name}_")
 
 
-def _nested(data: Mapping[str, Any], name: str) -> Any:
-    """`customer_email` finds the email in `data["customer"]`, and None if that is null."""
+def _nested(data: Mapping[str, Any], name: str) -> list[Any]:
+    """Each value that `name` may mean.
+
+    `customer_email` finds the email in `data["customer"]`, and None if that is null.
+    """
     if name in data:
-        return data[name]
+        return [data[name]]
+    found: list[Any] = []
     for key, inner in data.items():
         if isinstance(inner, dict | None) and name.startswith(f"{key}_"):
-            found = None if inner is None else _nested(inner, name[len(key) + 1 :])
-            if found is not ABSENT:
-                return found
-    return ABSENT
+            found += [None] if inner is None else _nested(inner, name[len(key) + 1 :])
+    return found
 
 
 def _converter(field: Any) -> Callable[[Any], Any]:

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError
-from django.db import connection
+from django.db import connection, models
+from django.test.utils import isolate_apps
 from rest_framework import serializers
 from rest_framework.permissions import AllowAny
 
@@ -16,6 +17,7 @@ from changes.feeds import Feed
 from changes.guard import untracked
 from changes.subscriptions import mappings
 from changes.subscriptions.declarations import declared
+from changes.subscriptions.model_rows import Rows
 from changes.testing import run_subscriptions
 from changes.utils.sql import run
 from tests.shop.models import Customer, Invoice, Issue, Product, Report, Specimen, Stamp, Tag
@@ -134,6 +136,20 @@ def test_repair_mends_the_others_though_one_record_is_refused(shop):
     with pytest.raises(CommandError, match="refused"):
         command("check", "report", "--repair")
     assert reported("customer_name") == [(memo, "Ann") for memo in "abc"]
+
+
+@isolate_apps("tests.shop")
+def test_a_null_key_hides_no_key_whose_name_starts_with_its_own():
+    class Parcel(models.Model):
+        shipping_address_city = models.TextField()
+        shipping_agent = models.ForeignKey("self", models.DO_NOTHING, null=True)
+
+        class Meta:
+            app_label = "shop"
+
+    data = {"shipping": None, "shipping_address": {"city": "Rome"}, "shipping_agent": 7}
+    assert Rows(Parcel).values(data) == {"shipping_address_city": "Rome", "shipping_agent_id": 7}
+    assert list(Rows(Parcel).values(dict.fromkeys(data)).values()) == ["", None]
 
 
 ELSEWHERE = """
