@@ -246,7 +246,10 @@ class ModelDestination(Destination):
             }
             self.table.bulk_create(rows, update_conflicts=True, **options)
         else:
-            self.table.bulk_create(rows, ignore_conflicts=True)
+            # `ignore_conflicts` would also drop a row that another constraint refuses.
+            there = self.table.filter(pk__in=[it.pk for it in rows]).values_list("pk", flat=True)
+            keys = set(there)
+            self.table.bulk_create(it for it in rows if it.pk not in keys)
 
     def _is_key(self, id: str) -> bool:
         try:

@@ -129,6 +129,13 @@ class Report(models.Model):
     copied_at = models.DateTimeField(auto_now=True)
 
 
+class Footnote(models.Model):
+    """It refers to a mirror's row. As a destination, it has no field that a key fills."""
+
+    report = models.ForeignKey(Report, models.DO_NOTHING, null=True)
+    number = models.IntegerField(default=1, unique=True)
+
+
 class Stamp(models.Model):
     """A mirror's destination for specimens."""
 

@@ -20,7 +20,17 @@ from changes.subscriptions.declarations import declared
 from changes.subscriptions.model_rows import Rows
 from changes.testing import run_subscriptions
 from changes.utils.sql import run
-from tests.shop.models import Customer, Invoice, Issue, Product, Report, Specimen, Stamp, Tag
+from tests.shop.models import (
+    Customer,
+    Footnote,
+    Invoice,
+    Issue,
+    Product,
+    Report,
+    Specimen,
+    Stamp,
+    Tag,
+)
 from tests.subscriptions.conftest import command, committing, listed, migrate, rotate
 from tests.support.opensearch import opensearch
 from tests.support.project import manual
@@ -150,6 +160,14 @@ def test_a_null_key_hides_no_key_whose_name_starts_with_its_own():
     data = {"shipping": None, "shipping_address": {"city": "Rome"}, "shipping_agent": 7}
     assert Rows(Parcel).values(data) == {"shipping_address_city": "Rome", "shipping_agent_id": 7}
     assert list(Rows(Parcel).values(dict.fromkeys(data)).values()) == ["", None]
+
+
+def test_a_model_that_gets_only_keys_drops_no_row_silently(shop):
+    shop.mirror("keys", Footnote, model=Tag), migrate(), Tag.objects.create(), run_subscriptions()
+    Tag.objects.update(name="again"), run_subscriptions(), Tag.objects.create()
+    with pytest.raises(Refused, match="number"):
+        run_subscriptions()
+    assert (Footnote.objects.count(), listed("keys")["failed_deliveries"]) == (1, 1)
 
 
 ELSEWHERE = """
