@@ -14,7 +14,7 @@ from typing import Any, Self
 from django import db
 from django.core.exceptions import ValidationError
 from django.db import connections, router, transaction
-from django.db.models import DO_NOTHING, Model, QuerySet
+from django.db.models import DO_NOTHING, ManyToOneRel, Model, QuerySet
 
 from changes.client import (
     Checkpoint,
@@ -140,6 +140,17 @@ class ModelDestination(Destination):
     def _pages(self) -> QuerySet[StagedPage]:
         return StagedPage.objects.filter(label=self.label)
 
+    @property
+    def _constrained(self) -> set[str]:
+        """The tables whose foreign keys a write can break."""
+        return {self.model._meta.db_table} | {
+            it.field.model._meta.db_table
+            for it in list[Any](self.model._meta.get_fields(include_hidden=True))
+            if isinstance(it, ManyToOneRel) and it.on_delete is DO_NOTHING
+            if router.allow_migrate_model(self.table.db, it.field.model)
+            if it.field.model._meta.managed
+        }
+
     def _data(self, row: tuple[Any, ...]) -> Any:
         return exact_json.loads(to_exact_json(self.rows.data(row)))
 
@@ -187,7 +198,7 @@ class ModelDestination(Destination):
             try:
                 with transaction.atomic(self.table.db):
                     self._write(records)
-                    connections[self.table.db].check_constraints([self.model._meta.db_table])
+                    connections[self.table.db].check_constraints(self._constrained)
             except OF_A_RECORD as error:
                 if half := len(records) // 2:
                     write_each(records[:half])

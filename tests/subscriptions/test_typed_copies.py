@@ -170,6 +170,18 @@ def test_a_model_that_gets_only_keys_drops_no_row_silently(shop):
     assert (Footnote.objects.count(), listed("keys")["failed_deliveries"]) == (1, 1)
 
 
+@committing
+def test_a_row_that_cannot_be_deleted_holds_up_no_other(shop):
+    shop.mirror("report", Report, model=Invoice), migrate(), invoice("a"), run_subscriptions()
+    Footnote.objects.create(report=Report.objects.get()), Invoice.objects.all().delete()
+    invoice("b")
+    with pytest.raises(Refused):
+        run_subscriptions()
+    assert reported() == [("a",), ("b",)]
+    Footnote.objects.all().delete(), run_subscriptions()
+    assert (reported(), listed("report")["failed_deliveries"]) == ([("b",)], 0)
+
+
 ELSEWHERE = """
 DATABASES["reports"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": BASE_DIR / "reports.db"}
 class Router:
