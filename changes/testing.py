@@ -9,7 +9,7 @@ from changes.feeds import Feed, registry
 from changes.log import due_work, numbering
 from changes.recovery import identity
 from changes.subscriptions import actions, failed_deliveries, foreground, registration
-from changes.subscriptions.declarations import LARGEST_BATCH, parse_scope
+from changes.subscriptions.declarations import LARGEST_BATCH, MIRROR, parse_scope
 from changes.subscriptions.failures import Failure
 from changes.subscriptions.models import tables
 from changes.subscriptions.reader import Reader
@@ -55,7 +55,9 @@ def run_subscriptions(*names: str) -> None:
     rows = [*map(actions.find, names)] or actions.every()
     rows = [row for row in rows if not (row.paused_because or row.obstacle)]
     for row in rows:
-        failed_deliveries.retry(row)
+        if failed_deliveries.retry(row) and row.kind == MIRROR:
+            # The retry sends the record as the feed has it, and the test may have just mended it.
+            numbering.number_all(registry[row.feed])
     failures: dict[str, Failure] = {}
 
     async def run(worker: Worker) -> bool:

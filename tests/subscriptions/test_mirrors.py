@@ -187,7 +187,9 @@ def test_a_retry_never_undoes_a_newer_state(copy, monkeypatch):
     with monkeypatch.context() as patch:
         # As if it were killed after storing the page.
         patch.setattr(MirrorWorker, "remove", lambda *args: None)
-        Order.objects.filter(total=13).update(total=14), refused()
+        patch.setattr(MirrorWorker, "_retry_some", lambda self: False)
+        Order.objects.filter(total=13).update(total=14), run_subscriptions()
+    assert (copy.totals, listed("copy")["failed_deliveries"]) == ([1, 2, 14], 1)
     copy.sql("DROP TRIGGER picky"), run_subscriptions()
     assert (copy.totals, listed("copy")["failed_deliveries"]) == ([1, 2, 14], 0)
 

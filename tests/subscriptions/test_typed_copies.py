@@ -182,6 +182,14 @@ def test_a_row_that_cannot_be_deleted_holds_up_no_other(shop):
     assert (reported(), listed("report")["failed_deliveries"]) == ([("b",)], 0)
 
 
+def test_a_test_that_mends_a_refused_record_gets_no_error(shop):
+    shop.mirror("report", Report, model=Invoice), migrate(), invoice("a"), (twin := invoice("a"))
+    with pytest.raises(Refused):
+        run_subscriptions()
+    Invoice.objects.filter(pk=twin.pk).update(memo="b"), run_subscriptions()
+    assert reported() == [("a",), ("b",)]
+
+
 ELSEWHERE = """
 DATABASES["reports"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": BASE_DIR / "reports.db"}
 class Router:
