@@ -32,7 +32,7 @@ from changes.subscriptions.declarations import declared
 from changes.subscriptions.functions import close_broken_connections
 from changes.subscriptions.leases import late_locking
 from changes.subscriptions.model_rows import Rows
-from changes.subscriptions.models import ModelCopy, StagedPage
+from changes.subscriptions.models import FailedDelivery, ModelCopy, StagedPage
 from changes.utils.chunks import chunks, in_chunks
 from changes.utils.ids import digest
 from changes.utils.json import to_exact_json
@@ -110,10 +110,11 @@ class ModelDestination(Destination):
 
     def finish_rebuild(self, checkpoint: Checkpoint) -> None:
         def write_all(write: Write) -> None:
+            kept = self._set_aside()
             # Deletions first, since one may free a value that a unique index needs.
             for rows in self._in_chunks():
                 gone = [id for (key,) in rows if (id := str(key)) not in staged]
-                write([Record(self.type, id, is_deleted=True) for id in gone])
+                write([Record(self.type, id, is_deleted=True) for id in gone if id not in kept])
             for records in chunks(self._read(staged), ROWS_AT_ONCE):
                 write(records)
             self._pages.delete()
@@ -156,10 +157,26 @@ class ModelDestination(Destination):
 
     def _staged(self) -> LastStates:
         staged = LastStates()
-        for id in list(self._pages.order_by("pk").values_list("pk", flat=True)):
-            for text in self._pages.filter(pk=id).values_list("records", flat=True):
-                staged.add(exact_json.loads(text))
+        for page in self._each_page():
+            staged.add(page)
         return staged
+
+    def _each_page(self) -> Iterator[list[Any]]:
+        for id in list(self._pages.order_by("pk").values_list("pk", flat=True)):
+            texts = self._pages.filter(pk=id).values_list("records", flat=True)
+            yield from map(exact_json.loads, texts)
+
+    def _set_aside(self) -> set[str]:
+        """The refused records that the mirror has taken out of this rebuild.
+
+        Their rows stay until a retry succeeds, since they may hold the project's own values.
+        """
+        rows = FailedDelivery.objects.filter(subscription_id=self.subscription)
+        if not (failed := set(rows.values_list("record_id", flat=True))):
+            return failed
+        return failed.intersection(
+            id for page in self._each_page() for id, *data in page if not data
+        )
 
     def _read(self, staged: LastStates) -> Iterator[Record]:
         return (Record(self.type, id, data) for id, data in staged)

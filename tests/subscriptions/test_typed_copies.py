@@ -190,6 +190,20 @@ def test_a_test_that_mends_a_refused_record_gets_no_error(shop):
     assert reported() == [("a",), ("b",)]
 
 
+@committing
+def test_a_rebuild_ends_and_keeps_the_rows_of_refused_records(shop):
+    gone, twin, _ = map(invoice, "abc")
+    shop.mirror("report", Report, model=Invoice), migrate(), run_subscriptions()
+    Report.objects.update(remark="mine"), Footnote.objects.create(report_id=gone.pk), gone.delete()
+    Invoice.objects.filter(pk=twin.pk).update(memo="c"), invoice("d"), rotate()
+    with pytest.raises(Refused):
+        run_subscriptions()
+    assert reported("remark") == [("a", "mine"), ("b", "mine"), ("c", "mine"), ("d", "")]
+    Footnote.objects.all().delete(), twin.save(), run_subscriptions()
+    assert reported("remark") == [("b", "mine"), ("c", "mine"), ("d", "")]
+    assert listed("report")["failed_deliveries"] == 0
+
+
 ELSEWHERE = """
 DATABASES["reports"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": BASE_DIR / "reports.db"}
 class Router:
