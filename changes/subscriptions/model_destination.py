@@ -31,7 +31,7 @@ from changes.feeds import Source, concrete
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.functions import close_broken_connections
 from changes.subscriptions.leases import late_locking
-from changes.subscriptions.model_rows import Rows
+from changes.subscriptions.model_rows import OF_A_VALUE, Misfit, Rows
 from changes.subscriptions.models import FailedDelivery, ModelCopy, StagedPage
 from changes.utils.chunks import chunks, in_chunks
 from changes.utils.ids import digest
@@ -40,10 +40,7 @@ from changes.utils.query_caches import uncached
 
 ROWS_AT_ONCE = 2000
 # What a record's values can cause, in the conversion, the driver or the database.
-OF_A_RECORD = (
-    *(ValidationError, ArithmeticError, AttributeError, TypeError, ValueError),
-    *(db.DataError, db.IntegrityError),
-)
+OF_A_RECORD = (*OF_A_VALUE, db.DataError, db.IntegrityError)
 
 Write = Callable[[Sequence[Record]], None]
 
@@ -299,6 +296,5 @@ def _cause(error: Exception) -> str:
     """Without the value, which a database gives on later lines and a field in its message."""
     if isinstance(error, db.Error):
         return str(error).partition("\n")[0]
-    return (
-        f"A value does not fit its field ({getattr(error, 'code', None) or type(error).__name__})"
-    )
+    field, cause = (error, error.__cause__) if isinstance(error, Misfit) else ("its field", error)
+    return f"A value does not fit {field} ({getattr(cause, 'code', None) or type(cause).__name__})"

@@ -6,6 +6,7 @@ from decimal import Context, Decimal
 from typing import Any
 
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.db import models
 
 from changes.errors import Refusal, choose_from
@@ -14,6 +15,12 @@ from changes.publishing import schemas
 from changes.publishing.documents import plain
 
 ABSENT: Any = object()
+# What a value can cause in a field's conversion.
+OF_A_VALUE = (ValidationError, ArithmeticError, AttributeError, TypeError, ValueError)
+
+
+class Misfit(ValueError):
+    """Its argument is the field that cannot hold a value."""
 
 
 class Rows:
@@ -64,10 +71,13 @@ class Rows:
                 for value in given:
                     if value is not None:
                         break
-            if value is not None:
-                found[name] = convert(value)
-            else:
+            if value is None:
                 found[name] = "" if field.empty_strings_allowed and not field.null else None
+                continue
+            try:
+                found[name] = convert(value)
+            except OF_A_VALUE as error:
+                raise Misfit(field) from error
         return found
 
     def data(self, row: tuple[Any, ...]) -> dict[str, Any]:
@@ -117,8 +127,17 @@ def _converter(field: Any) -> Callable[[Any], Any]:
         return lambda value: field.to_python(value).quantize(step, context=digits)
     if isinstance(field, models.DateTimeField) and not settings.USE_TZ:
         return lambda value: _local(field.to_python(value))
+    if type(field).to_python in (models.CharField.to_python, models.TextField.to_python):
+        return _text
     convert: Callable[[Any], Any] = field.to_python
     return convert
+
+
+def _text(value: object) -> str:
+    # Django would store its Python `repr`.
+    if isinstance(value, dict | list):
+        raise TypeError("An object or a list needs a JSONField.")
+    return str(value)
 
 
 def _local(moment: datetime) -> datetime:

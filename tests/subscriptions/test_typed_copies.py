@@ -13,7 +13,7 @@ from rest_framework import serializers
 from rest_framework.permissions import AllowAny
 
 from changes.client import Refused
-from changes.feeds import Feed
+from changes.feeds import Change, Feed
 from changes.guard import untracked
 from changes.subscriptions import mappings
 from changes.subscriptions.declarations import declared
@@ -202,6 +202,18 @@ def test_a_rebuild_ends_and_keeps_the_rows_of_refused_records(shop):
     Footnote.objects.all().delete(), twin.save(), run_subscriptions()
     assert reported("remark") == [("b", "mine"), ("c", "mine"), ("d", "")]
     assert listed("report")["failed_deliveries"] == 0
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("datetime", "private"), ("text", {"private": 1}), ("text", ["private"])]
+)
+def test_a_value_that_does_not_fit_is_refused_with_its_fields_name(db, field, value):
+    feed = Feed("stamps", snapshot=True, permission_classes=[AllowAny])
+    feed.track(Specimen)(lambda it, change: Change("specimen.changed", data={field: value}))
+    feed.mirror("stamps", Stamp), migrate(), Specimen.objects.create()
+    with pytest.raises(Refused, match=f"does not fit shop.Stamp.{field}") as raised:
+        run_subscriptions()
+    assert "private" not in str(raised.value)
 
 
 ELSEWHERE = """
