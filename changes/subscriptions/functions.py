@@ -38,6 +38,10 @@ class FunctionWorker(Worker):
                 failure.values["failing_at"] = events[0][0] if events else None
                 raise
             self.singly, self.has_more = len(events), True
+            # Each event may succeed alone, and nothing else would then show this error.
+            self.first_failure = self.first_failure or failure
+            line = "The function %s failed on a batch, and gets its events one at a time: %s"
+            logger.warning(line, self.row, failure, exc_info=failure.__cause__)
 
     def _deliver(self, batch: Batch) -> None:
         call = partial(declared[self.row.pk].target, self._events(batch))

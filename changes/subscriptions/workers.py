@@ -51,7 +51,7 @@ class Worker:
     def __init__(self, lease: Lease, call: Call) -> None:
         self.lease, self.row, self.call = lease, lease.row, call
         self.has_more, self.has_delivered = True, False
-        # The first that became a failed delivery, and so did not stop the worker.
+        # The first that did not stop the worker, such as one that became a failed delivery.
         self.first_failure: Failure | None = None
 
     async def deliver(self, batch: Batch) -> None:

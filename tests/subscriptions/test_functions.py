@@ -314,6 +314,17 @@ def test_the_events_before_one_that_fails_are_handled_twice_at_most(feed):
     assert calls == [1, 2, 3, 1, 2, 3, 3, 3]
 
 
+def test_an_error_that_only_a_whole_batch_causes_is_raised_and_logged(feed, caplog):
+    @feed.subscribe("it")
+    def takes_one(events):
+        [_] = events
+
+    migrate(), order(1, 2)
+    with pytest.raises(ValueError, match="too many values"):
+        run_subscriptions()
+    assert "too many values" in caplog.text
+
+
 def test_an_event_from_before_an_epoch_can_be_skipped_and_the_resync_still_comes(feed):
     consumer = subscribe(orders, action=fail_at(2))
     order(1, 2, 3), rotate(), order(4), fails()
