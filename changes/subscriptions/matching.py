@@ -1,6 +1,6 @@
 """Which events call a handler."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,9 +84,11 @@ def _schema_of(field: Any) -> dict[str, Any]:
 def _test(key: str, field: Any, value: object) -> Test:
     """It compares by value, so that Decimal(9) finds "9.00"."""
     value = value.pk if isinstance(value, Model) else value
+    if callable(value):
+        raise Refusal(f"becomes takes a value for {key}, and not a function.")
     kind = _schema_of(field).get("type")
     is_nested = kind in ("object", "array")
-    if value is not None and kind and is_nested != isinstance(value, dict | list):
+    if value is not None and kind and is_nested != isinstance(value, Mapping | list | tuple | Set):
         raise Refusal(f"{key} cannot become {value!r}, since its value is one {kind}.")
     if value is not None and hasattr(field, "to_python"):
         if (wanted := attempt(partial(field.to_python, value), None)) is None:
