@@ -14,7 +14,7 @@ from typing import Any, Self
 from django import db
 from django.core.exceptions import ValidationError
 from django.db import connections, router, transaction
-from django.db.models import DO_NOTHING, Model, QuerySet
+from django.db.models import DO_NOTHING, ManyToOneRel, Model, QuerySet
 
 from changes.client import (
     Checkpoint,
@@ -31,8 +31,8 @@ from changes.feeds import Source, concrete
 from changes.subscriptions.declarations import declared
 from changes.subscriptions.functions import close_broken_connections
 from changes.subscriptions.leases import late_locking
-from changes.subscriptions.model_rows import Rows
-from changes.subscriptions.models import ModelCopy, StagedPage
+from changes.subscriptions.model_rows import OF_A_VALUE, Misfit, Rows
+from changes.subscriptions.models import FailedDelivery, ModelCopy, StagedPage
 from changes.utils.chunks import chunks, in_chunks
 from changes.utils.ids import digest
 from changes.utils.json import to_exact_json
@@ -40,10 +40,7 @@ from changes.utils.query_caches import uncached
 
 ROWS_AT_ONCE = 2000
 # What a record's values can cause, in the conversion, the driver or the database.
-OF_A_RECORD = (
-    *(ValidationError, ArithmeticError, AttributeError, TypeError, ValueError),
-    *(db.DataError, db.IntegrityError),
-)
+OF_A_RECORD = (*OF_A_VALUE, db.DataError, db.IntegrityError)
 
 Write = Callable[[Sequence[Record]], None]
 
@@ -110,10 +107,11 @@ class ModelDestination(Destination):
 
     def finish_rebuild(self, checkpoint: Checkpoint) -> None:
         def write_all(write: Write) -> None:
+            kept = self._set_aside()
             # Deletions first, since one may free a value that a unique index needs.
             for rows in self._in_chunks():
                 gone = [id for (key,) in rows if (id := str(key)) not in staged]
-                write([Record(self.type, id, is_deleted=True) for id in gone])
+                write([Record(self.type, id, is_deleted=True) for id in gone if id not in kept])
             for records in chunks(self._read(staged), ROWS_AT_ONCE):
                 write(records)
             self._pages.delete()
@@ -140,15 +138,42 @@ class ModelDestination(Destination):
     def _pages(self) -> QuerySet[StagedPage]:
         return StagedPage.objects.filter(label=self.label)
 
+    @property
+    def _constrained(self) -> set[str]:
+        """The tables whose foreign keys a write can break."""
+        return {self.model._meta.db_table} | {
+            it.field.model._meta.db_table
+            for it in list[Any](self.model._meta.get_fields(include_hidden=True))
+            if isinstance(it, ManyToOneRel) and it.on_delete is DO_NOTHING
+            if router.allow_migrate_model(self.table.db, it.field.model)
+            if it.field.model._meta.managed
+        }
+
     def _data(self, row: tuple[Any, ...]) -> Any:
         return exact_json.loads(to_exact_json(self.rows.data(row)))
 
     def _staged(self) -> LastStates:
         staged = LastStates()
-        for id in list(self._pages.order_by("pk").values_list("pk", flat=True)):
-            for text in self._pages.filter(pk=id).values_list("records", flat=True):
-                staged.add(exact_json.loads(text))
+        for page in self._each_page():
+            staged.add(page)
         return staged
+
+    def _each_page(self) -> Iterator[list[Any]]:
+        for id in list(self._pages.order_by("pk").values_list("pk", flat=True)):
+            texts = self._pages.filter(pk=id).values_list("records", flat=True)
+            yield from map(exact_json.loads, texts)
+
+    def _set_aside(self) -> set[str]:
+        """The refused records that the mirror has taken out of this rebuild.
+
+        Their rows stay until a retry succeeds, since they may hold the project's own values.
+        """
+        rows = FailedDelivery.objects.filter(subscription_id=self.subscription)
+        if not (failed := set(rows.values_list("record_id", flat=True))):
+            return failed
+        return failed.intersection(
+            id for page in self._each_page() for id, *data in page if not data
+        )
 
     def _read(self, staged: LastStates) -> Iterator[Record]:
         return (Record(self.type, id, data) for id, data in staged)
@@ -187,7 +212,7 @@ class ModelDestination(Destination):
             try:
                 with transaction.atomic(self.table.db):
                     self._write(records)
-                    connections[self.table.db].check_constraints([self.model._meta.db_table])
+                    connections[self.table.db].check_constraints(self._constrained)
             except OF_A_RECORD as error:
                 if half := len(records) // 2:
                     write_each(records[:half])
@@ -246,7 +271,10 @@ class ModelDestination(Destination):
             }
             self.table.bulk_create(rows, update_conflicts=True, **options)
         else:
-            self.table.bulk_create(rows, ignore_conflicts=True)
+            # `ignore_conflicts` would also drop a row that another constraint refuses.
+            there = self.table.filter(pk__in=[it.pk for it in rows]).values_list("pk", flat=True)
+            keys = set(there)
+            self.table.bulk_create(it for it in rows if it.pk not in keys)
 
     def _is_key(self, id: str) -> bool:
         try:
@@ -268,6 +296,5 @@ def _cause(error: Exception) -> str:
     """Without the value, which a database gives on later lines and a field in its message."""
     if isinstance(error, db.Error):
         return str(error).partition("\n")[0]
-    return (
-        f"A value does not fit its field ({getattr(error, 'code', None) or type(error).__name__})"
-    )
+    field, cause = (error, error.__cause__) if isinstance(error, Misfit) else ("its field", error)
+    return f"A value does not fit {field} ({getattr(cause, 'code', None) or type(cause).__name__})"

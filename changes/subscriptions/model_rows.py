@@ -6,6 +6,7 @@ from decimal import Context, Decimal
 from typing import Any
 
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.db import models
 
 from changes.errors import Refusal, choose_from
@@ -14,6 +15,12 @@ from changes.publishing import schemas
 from changes.publishing.documents import plain
 
 ABSENT: Any = object()
+# What a value can cause in a field's conversion.
+OF_A_VALUE = (ValidationError, ArithmeticError, AttributeError, TypeError, ValueError)
+
+
+class Misfit(ValueError):
+    """Its argument is the field that cannot hold a value."""
 
 
 class Rows:
@@ -55,13 +62,22 @@ class Rows:
         found = {}
         for field, name, convert in zip(self.fields, self.names, self.converters, strict=True):
             if (value := data.get(name, ABSENT)) is ABSENT:
-                value = _nested(data, name)
-                if value is ABSENT and (value := _nested(data, field.name)) is ABSENT:
+                given = _nested(data, name)
+                if name != field.name:
+                    given += _nested(data, field.name)
+                if not given:
                     continue
-            if value is not None:
-                found[name] = convert(value)
-            else:
+                # A null `shipping` must not hide the city in `shipping_address`.
+                for value in given:
+                    if value is not None:
+                        break
+            if value is None:
                 found[name] = "" if field.empty_strings_allowed and not field.null else None
+                continue
+            try:
+                found[name] = convert(value)
+            except OF_A_VALUE as error:
+                raise Misfit(field) from error
         return found
 
     def data(self, row: tuple[Any, ...]) -> dict[str, Any]:
@@ -90,16 +106,18 @@ def _keys(schema: schemas.Schema, start: str = "") -> Iterator[tuple[str, bool]]
         yield from _keys(it, f"{start}{name}_")
 
 
-def _nested(data: Mapping[str, Any], name: str) -> Any:
-    """`customer_email` finds the email in `data["customer"]`, and None if that is null."""
+def _nested(data: Mapping[str, Any], name: str) -> list[Any]:
+    """Each value that `name` may mean.
+
+    `customer_email` finds the email in `data["customer"]`, and None if that is null.
+    """
     if name in data:
-        return data[name]
+        return [data[name]]
+    found: list[Any] = []
     for key, inner in data.items():
         if isinstance(inner, dict | None) and name.startswith(f"{key}_"):
-            found = None if inner is None else _nested(inner, name[len(key) + 1 :])
-            if found is not ABSENT:
-                return found
-    return ABSENT
+            found += [None] if inner is None else _nested(inner, name[len(key) + 1 :])
+    return found
 
 
 def _converter(field: Any) -> Callable[[Any], Any]:
@@ -109,8 +127,17 @@ def _converter(field: Any) -> Callable[[Any], Any]:
         return lambda value: field.to_python(value).quantize(step, context=digits)
     if isinstance(field, models.DateTimeField) and not settings.USE_TZ:
         return lambda value: _local(field.to_python(value))
+    if type(field).to_python in (models.CharField.to_python, models.TextField.to_python):
+        return _text
     convert: Callable[[Any], Any] = field.to_python
     return convert
+
+
+def _text(value: object) -> str:
+    # Django would store its Python `repr`.
+    if isinstance(value, dict | list):
+        raise TypeError("An object or a list needs a JSONField.")
+    return str(value)
 
 
 def _local(moment: datetime) -> datetime:

@@ -7,18 +7,30 @@ from datetime import UTC, datetime
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError
-from django.db import connection
+from django.db import connection, models
+from django.test.utils import isolate_apps
 from rest_framework import serializers
 from rest_framework.permissions import AllowAny
 
 from changes.client import Refused
-from changes.feeds import Feed
+from changes.feeds import Change, Feed
 from changes.guard import untracked
 from changes.subscriptions import mappings
 from changes.subscriptions.declarations import declared
+from changes.subscriptions.model_rows import Rows
 from changes.testing import run_subscriptions
 from changes.utils.sql import run
-from tests.shop.models import Customer, Invoice, Issue, Product, Report, Specimen, Stamp, Tag
+from tests.shop.models import (
+    Customer,
+    Footnote,
+    Invoice,
+    Issue,
+    Product,
+    Report,
+    Specimen,
+    Stamp,
+    Tag,
+)
 from tests.subscriptions.conftest import command, committing, listed, migrate, rotate
 from tests.support.opensearch import opensearch
 from tests.support.project import manual
@@ -134,6 +146,74 @@ def test_repair_mends_the_others_though_one_record_is_refused(shop):
     with pytest.raises(CommandError, match="refused"):
         command("check", "report", "--repair")
     assert reported("customer_name") == [(memo, "Ann") for memo in "abc"]
+
+
+@isolate_apps("tests.shop")
+def test_a_null_key_hides_no_key_whose_name_starts_with_its_own():
+    class Parcel(models.Model):
+        shipping_address_city = models.TextField()
+        shipping_agent = models.ForeignKey("self", models.DO_NOTHING, null=True)
+
+        class Meta:
+            app_label = "shop"
+
+    data = {"shipping": None, "shipping_address": {"city": "Rome"}, "shipping_agent": 7}
+    assert Rows(Parcel).values(data) == {"shipping_address_city": "Rome", "shipping_agent_id": 7}
+    assert list(Rows(Parcel).values(dict.fromkeys(data)).values()) == ["", None]
+
+
+def test_a_model_that_gets_only_keys_drops_no_row_silently(shop):
+    shop.mirror("keys", Footnote, model=Tag), migrate(), Tag.objects.create(), run_subscriptions()
+    Tag.objects.update(name="again"), run_subscriptions(), Tag.objects.create()
+    with pytest.raises(Refused, match="number"):
+        run_subscriptions()
+    assert (Footnote.objects.count(), listed("keys")["failed_deliveries"]) == (1, 1)
+
+
+@committing
+def test_a_row_that_cannot_be_deleted_holds_up_no_other(shop):
+    shop.mirror("report", Report, model=Invoice), migrate(), invoice("a"), run_subscriptions()
+    Footnote.objects.create(report=Report.objects.get()), Invoice.objects.all().delete()
+    invoice("b")
+    with pytest.raises(Refused):
+        run_subscriptions()
+    assert reported() == [("a",), ("b",)]
+    Footnote.objects.all().delete(), run_subscriptions()
+    assert (reported(), listed("report")["failed_deliveries"]) == ([("b",)], 0)
+
+
+def test_a_test_that_mends_a_refused_record_gets_no_error(shop):
+    shop.mirror("report", Report, model=Invoice), migrate(), invoice("a"), (twin := invoice("a"))
+    with pytest.raises(Refused):
+        run_subscriptions()
+    Invoice.objects.filter(pk=twin.pk).update(memo="b"), run_subscriptions()
+    assert reported() == [("a",), ("b",)]
+
+
+@committing
+def test_a_rebuild_ends_and_keeps_the_rows_of_refused_records(shop):
+    gone, twin, _ = map(invoice, "abc")
+    shop.mirror("report", Report, model=Invoice), migrate(), run_subscriptions()
+    Report.objects.update(remark="mine"), Footnote.objects.create(report_id=gone.pk), gone.delete()
+    Invoice.objects.filter(pk=twin.pk).update(memo="c"), invoice("d"), rotate()
+    with pytest.raises(Refused):
+        run_subscriptions()
+    assert reported("remark") == [("a", "mine"), ("b", "mine"), ("c", "mine"), ("d", "")]
+    Footnote.objects.all().delete(), twin.save(), run_subscriptions()
+    assert reported("remark") == [("b", "mine"), ("c", "mine"), ("d", "")]
+    assert listed("report")["failed_deliveries"] == 0
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("datetime", "private"), ("text", {"private": 1}), ("text", ["private"])]
+)
+def test_a_value_that_does_not_fit_is_refused_with_its_fields_name(db, field, value):
+    feed = Feed("stamps", snapshot=True, permission_classes=[AllowAny])
+    feed.track(Specimen)(lambda it, change: Change("specimen.changed", data={field: value}))
+    feed.mirror("stamps", Stamp), migrate(), Specimen.objects.create()
+    with pytest.raises(Refused, match=f"does not fit shop.Stamp.{field}") as raised:
+        run_subscriptions()
+    assert "private" not in str(raised.value)
 
 
 ELSEWHERE = """
