@@ -1,19 +1,17 @@
 """`where` and `scopes`: whether a published record is shown, and to whom."""
 
 from collections.abc import Iterator, Mapping, MappingView, Sequence
-from datetime import datetime
 from functools import partial
 from typing import Any
 
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.db import connection
 from django.db.models import ForeignKey, Model
-from django.utils import timezone
 
 from changes.capture import relations
 from changes.publishing.documents import Document, plain
 from changes.utils.attempts import attempt
+from changes.utils.times import in_default_zone
 
 # The names of a path that ends in a column.
 Names = tuple[str, ...]
@@ -94,12 +92,10 @@ def _forms(field: Any, value: object) -> list[Any]:
     if value is None:
         return [None]
     try:
-        found = _parsed(field, value)
+        found = in_default_zone(_parsed(field, value))
     except (ValidationError, TypeError, ValueError) as error:
         cause = " ".join(error.messages) if isinstance(error, ValidationError) else error
         raise ImproperlyConfigured(f"where has a wrong value for {field}: {cause}") from None
-    if isinstance(found, datetime) and settings.USE_TZ and timezone.is_naive(found):
-        found = timezone.make_aware(found, timezone.get_default_timezone())
     forms = [found]
     if hasattr(field, "from_db_value") and not type(field).__module__.startswith("django."):
         forms.append(attempt(partial(field.from_db_value, found, None, connection), found))

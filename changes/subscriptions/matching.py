@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from django.db.models import Model
+from rest_framework.fields import DateTimeField, DecimalField
 
 from changes.capture.outbox import OPERATIONS
 from changes.client import exact_json
@@ -15,6 +16,7 @@ from changes.publishing import schemas
 from changes.publishing.documents import Document
 from changes.utils.attempts import attempt
 from changes.utils.json import to_exact_json
+from changes.utils.times import in_default_zone
 
 Test = Callable[[object], bool]
 
@@ -81,7 +83,7 @@ def _schema_of(field: Any) -> dict[str, Any]:
     return schemas.of_field(field) if is_models else schemas.of_serializer_field(field)
 
 
-def _test(key: str, field: Any, value: object) -> Test:
+def _test(key: str, field: Any, value: Any) -> Test:
     """It compares by value, so that Decimal(9) finds "9.00"."""
     value = value.pk if isinstance(value, Model) else value
     if callable(value):
@@ -93,9 +95,10 @@ def _test(key: str, field: Any, value: object) -> Test:
     if value is not None and hasattr(field, "to_python"):
         if (wanted := attempt(partial(field.to_python, value), None)) is None:
             raise Refusal(f"{key} cannot become {value!r}.")
+        wanted = in_default_zone(wanted)
         return lambda given: bool(attempt(partial(field.to_python, given), None) == wanted)
     forms = [value]
-    if value is not None and hasattr(field, "decimal_places"):
+    if value is not None and isinstance(field, DateTimeField | DecimalField):
         forms.append(field.to_representation(value))
     spellings = exact_json.loads(to_exact_json(forms))
     return lambda given: given in spellings

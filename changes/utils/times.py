@@ -1,14 +1,24 @@
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from typing import TypeVar
 
 from django.conf import settings
 from django.utils import timezone
+
+T = TypeVar("T")
 
 UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # In microseconds, as positions and the database's clock are.
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
+
+
+def in_default_zone(value: T) -> T | datetime:
+    """A naive time as Django reads it. Any other value is left as it is."""
+    if isinstance(value, datetime) and settings.USE_TZ and timezone.is_naive(value):
+        return timezone.make_aware(value, timezone.get_default_timezone())
+    return value
 
 
 def format_time(moment: datetime) -> str:

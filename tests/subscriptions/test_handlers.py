@@ -1,7 +1,7 @@
 """Handlers and their failed deliveries. tests/libraries has Celery and Django's tasks."""
 
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -95,6 +95,22 @@ def test_becomes_compares_by_value(shop):
     Handler(shop, Specimen, becomes={"decimal": Decimal(9)})
     Specimen.objects.create(decimal=9), Specimen.objects.create(decimal=90), run_subscriptions()
     assert len(handled()) == 1
+
+
+class Timed(serializers.Serializer):
+    datetime = serializers.DateTimeField()
+
+
+@pytest.mark.parametrize("shape", [{"fields": ["datetime"]}, {"serializer": Timed}])
+@pytest.mark.parametrize("time", ["2026-01-01 09:00", "2026-01-01 01:00+01:00"])
+def test_becomes_takes_a_time_in_any_zone_or_none(db, settings, shape, time):
+    settings.TIME_ZONE = "Asia/Tokyo"
+    (feed := Feed("shop", permission_classes=[AllowAny])).publish(Specimen, **shape)
+    handler = Handler(feed, Specimen, becomes={"datetime": datetime.fromisoformat(time)})
+    for hour in (0, 9):
+        Specimen.objects.create(datetime=datetime(2026, 1, 1, hour, tzinfo=UTC))
+    run_subscriptions()
+    assert [it["record"]["id"] for it in handler.events] == [str(Specimen.objects.first().pk)]
 
 
 def test_a_tracked_model_gives_its_record_change_and_context(db):
