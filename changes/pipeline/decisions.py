@@ -96,7 +96,7 @@ def decide(
         case _, Answers():
             return _changed(write, last, given)
         case Operation.DELETE, NoAnswer.NOT_NEEDED if last:
-            error = _undeletable(last)
+            error = _undeletable(write, last)
             return Decision([] if error else [Deletion(last)], None, error)
         case Operation.GIVE_UP, NoAnswer.NOT_NEEDED:
             events = [Deletion(last)] if last and last.is_in_snapshot else []
@@ -137,7 +137,7 @@ def _changed(write: LoadedWrite, last: Latest | None, new: Answers) -> Decision:
         return _changed_in_snapshot(write, last, new)
     own = [_marked(write.source, new.event, new.change)] if new.event else []
     if last and (departure := _departure(last, new)):
-        error = _undeletable(last)
+        error = _undeletable(write, last)
         return Decision(own if error else [departure, *own], following(last, new), error)
     return Decision(own, following(last, new))
 
@@ -161,7 +161,7 @@ def _changed_in_snapshot(write: LoadedWrite, last: Latest | None, new: Answers) 
     if shown and shown is not new.event:
         new = replace(new, event=shown, scope_keys=shown.scope_keys)
     if last and (departure := _departure(last, new)):
-        if error := _undeletable(last):
+        if error := _undeletable(write, last):
             raise error
         events.append(departure)
     if not shown:
@@ -217,8 +217,9 @@ def _departure(last: Latest, new: Answers) -> Deletion | None:
     return Deletion(last, " ".join(sorted(left)), " ".join(sorted(stays_in))) if left else None
 
 
-def _undeletable(last: Latest) -> Undeletable | None:
-    if last.can_be_deleted:
+def _undeletable(write: LoadedWrite, last: Latest) -> Undeletable | None:
+    # No copy has a record that the snapshot lacks, and without the old row no retry can do better.
+    if last.can_be_deleted or (write.source.feed.snapshot and not write.is_image):
         return None
     return Undeletable('The function raised when it was asked for "deleted".')
 

@@ -104,6 +104,21 @@ def test_an_outage_that_ends_in_mid_retry_gives_up_nothing(declare, snapshot):
     assert (shop.reader.told(), Epoch.objects.count()) == ([("updated",)] * 14, 1)
 
 
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_a_snapshot_holds_no_record_whose_deletion_no_retry_could_describe(declare, is_shown):
+    def describe(invoice, change):
+        assert change != "deleted"
+        return Change(change, {"id": invoice.pk}) if is_shown else None
+
+    feed = declare(Invoice, describe, snapshot=True)
+    Invoice.objects.create(customer=CustomerFactory()), events(feed)
+    # As when a partition is dropped.
+    Invoice.objects.all().delete(), OutboxRow.objects.all().delete()
+    repairs.repair(feed.sources[0])
+    assert [it["change"] for it in events(feed)] == ["created", "deleted"] * is_shown
+    assert (held(), verify()) == ([], [])
+
+
 def test_ten_records_whose_own_writes_raise_are_given_up_and_are_no_outage(declare, health):
     shop = Shop(declare, 10, snapshot=True)
     shop.break_down(), Invoice.objects.update(memo="paid")
